@@ -1,0 +1,8 @@
+attnfuzz_library(cases
+  SOURCES attention.cc case.cc case_text.cc domain.cc dtype.cc expand.cc fields.cc masks.cc noise.cc patterns.cc
+          tensor.cc words.cc
+  USES fmt::fmt nlohmann_json::nlohmann_json PkgConfig::hwy)
+target_include_directories(cases SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
+# A case must expand to the same bits everywhere, so no multiply may fuse with an add.
+target_compile_options(cases PRIVATE -ffp-contract=off -fno-math-errno -fno-trapping-math)
+set_source_files_properties(noise.cc PROPERTIES COMPILE_OPTIONS -O3)

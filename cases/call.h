@@ -1,0 +1,21 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "cases/attention.h"
+#include "cases/storage.h"
+
+namespace attnfuzz {
+
+// Keywords of the kernel's own. Each value is the JSON text of a number, a boolean, null or a string.
+using Params = std::map<std::string, std::string>;
+
+// The tensors that a case expands to, or that a file holds.
+struct Call {
+  Attention attention;
+  Storage storage;
+  Params params;
+};
+
+}  // namespace attnfuzz

@@ -1,0 +1,114 @@
+// A case is a recipe for a call: plain data to save, compare and shrink. The defaults are the simplest case.
+// fields.cc names every member for text, domains and the search. docs/cases.md says what each means to a user.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "cases/call.h"
+
+namespace attnfuzz {
+
+// How Q and K are filled, named after the scores that result.
+enum class Scores : int32_t {
+  kNormal,
+  kConstant,
+  kNeedleFirst,
+  kNeedleLast,
+  kNeedleAt,        // At the key `needle`.
+  kNeedleDiagonal,  // A needle of its own for each query.
+  kNeedleEdges,     // Likewise, next to tile edges.
+  kNeedleRandom,
+  kRampUp,
+  kRampDown,
+  kTwoLevel,
+  kSink,  // Key 0 takes most of the weight, but not all.
+  kNegative,
+  kOffset,
+  kOutlier,
+  kUniform,        // [0, 1)
+  kUniformSigned,  // [-1, 1]
+  kUniformWide,    // [-15, 15]
+};
+
+enum class Values : int32_t {
+  kNormal,
+  kOneHot,  // By key, and marked by head and batch.
+  kConstant,
+  kLargeMean,
+  kByLevel,  // The sign follows the key's level under Scores::kTwoLevel.
+  kUniform,
+  kUniformSigned,
+  kUniformWide,
+};
+
+enum class NanQuery : int32_t { kNone, kOne, kAll };
+
+enum class MaskKind : int32_t { kNone, kBool, kAdditive };
+enum class MaskType : int32_t { kSame /* As Q. */, kF32, kF16 };
+enum class MaskHidden : int32_t { kInfinity, kMinus1e4, kLowest };
+
+enum class MaskPattern : int32_t {
+  kOpen,  // Hides nothing.
+  kRandom,
+  kSparse,  // About three keys a row.
+  kCausal,  // Top left.
+  kBand,    // mask_size keys on either side of the diagonal.
+  kHideLast,
+  kHideFirst,  // mask_size keys at that end.
+  kDocuments,  // Diagonal squares of mask_size tokens.
+  kHiddenRow,  // The first row sees nothing.
+  kBias,       // Additive only: finite noise.
+  kConstant,   // Additive only: 100.642 everywhere.
+};
+
+struct Case {
+  // The plain fields.
+  DType dtype = DType::kF32;
+  int64_t batch = 1, q_heads = 1, kv_heads = 1, q_len = 1, kv_len = 1, head_dim = 1;
+  Causal causal = Causal::kNone;
+  std::optional<float> scale;
+  int64_t seed = 0;  // Below 2^53.
+
+  int64_t v_dim = -1;                    // -1: as head_dim.
+  std::vector<int64_t> q_lens, kv_lens;  // Per sequence, the longest being q_len and kv_len. Empty where all are equal.
+  int64_t window_left = -1, window_right = -1;
+  Causal window_align = Causal::kBottomRight;
+
+  MaskKind mask = MaskKind::kNone;
+  MaskType mask_dtype = MaskType::kSame;
+  MaskPattern mask_pattern = MaskPattern::kOpen;
+  int64_t mask_size = 1;
+  MaskHidden mask_hidden = MaskHidden::kInfinity;
+  int64_t mask_broadcast = 0;  // Bit n is set if axis n of [B, H, Sq, Sk] is broadcast.
+
+  int64_t block_q = 128, block_k = 128;
+  double sparsity = 0;  // The share of each row's key blocks that is dropped.
+  int64_t frame = 0;    // This many blocks along each edge are always kept.
+
+  Scores scores = Scores::kNormal;
+  int64_t score_gain = 0;  // The scores are multiplied by 2^score_gain.
+  int64_t needle = 0;
+  Values values = Values::kNormal;
+  int64_t value_gain = 0;
+  NanQuery nan_q = NanQuery::kNone;
+
+  Storage storage;
+  Params params;
+  std::vector<int64_t> steps;  // The cache form: token counts of the earlier appends, each run and judged in turn.
+  std::vector<Case> before;    // Calls that run first in the same worker, unjudged.
+
+  int64_t VDim() const { return v_dim < 0 ? head_dim : v_dim; }
+  bool operator==(const Case&) const = default;
+};
+
+// Makes the fields agree with each other, as after a mutation: resets those that do not apply, fits the lists to the
+// sizes, and makes kv_heads divide q_heads. Two cases that expand to the same call mostly become equal.
+void Normalize(Case& c);
+
+// Multiply-adds of the two products if no key were hidden, plus a weight for each element made: the unit of effort.
+double Work(const Case& c);
+
+}  // namespace attnfuzz

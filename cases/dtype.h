@@ -1,0 +1,61 @@
+// Element types, and conversions between them that give the same bits on every machine.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+namespace attnfuzz {
+
+// The values are those of attnfuzz_dtype in the C ABI. Attention itself runs in the first three.
+enum class DType : int32_t { kF32, kF16, kBF16, kF64, kBool, kI32, kI64, kU16 };
+
+constexpr int64_t SizeOf(DType dtype) {
+  constexpr int64_t kSizes[] = {4, 2, 2, 8, 1, 4, 8, 2};
+  return kSizes[static_cast<int>(dtype)];
+}
+
+constexpr bool IsFloat(DType dtype) { return dtype <= DType::kF64; }
+
+std::string_view Name(DType dtype);
+
+// Takes any usual spelling in any case: f16, fp16, float16, half, torch.float16.
+std::optional<DType> ParseDType(std::string_view text);
+
+// The conversions below are branch-free so that loops over them vectorize. They round to nearest, ties to even.
+
+inline float Bf16ToFloat(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
+
+inline uint16_t FloatToBf16(float value) {
+  const auto bits = std::bit_cast<uint32_t>(value);
+  const uint32_t rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
+  return static_cast<uint16_t>((bits & 0x7FFFFFFF) > 0x7F800000 ? 0x7FC0 : rounded);
+}
+
+inline float F16ToFloat(uint16_t bits) {
+  const uint32_t magnitude = bits & 0x7FFFU;
+  const uint32_t normal = (magnitude << 13) + (magnitude >= 0x7C00 ? 0x70000000 : 0x38000000);
+  const auto subnormal = std::bit_cast<uint32_t>(static_cast<float>(static_cast<int32_t>(magnitude)) * 0x1p-24F);
+  return std::bit_cast<float>((magnitude < 0x400 ? subnormal : normal) | ((bits & 0x8000U) << 16));
+}
+
+inline uint16_t FloatToF16(float value) {
+  const auto bits = std::bit_cast<uint32_t>(value);
+  const uint32_t magnitude = bits & 0x7FFFFFFF;
+  // Adding a half aligns the subnormal's last place with the float's, so the addition does the rounding.
+  const uint32_t subnormal = std::bit_cast<uint32_t>(std::bit_cast<float>(magnitude) + 0.5F) - 0x3F000000;
+  const uint32_t normal = (magnitude - 0x38000000 + 0xFFF + ((magnitude >> 13) & 1)) >> 13;
+  const uint32_t special = magnitude > 0x7F800000 ? 0x7E00 : 0x7C00;
+  const uint32_t finite = magnitude < 0x38800000 ? subnormal : normal;
+  return static_cast<uint16_t>((magnitude >= 0x47800000 ? special : finite) | ((bits >> 16) & 0x8000));
+}
+
+// One element of any type. `address` need not be aligned.
+double Load(DType dtype, const void* address);
+void Store(DType dtype, void* address, double value);
+
+// `value` after one rounding to a float type.
+double RoundTo(DType dtype, double value);
+
+}  // namespace attnfuzz

@@ -1,0 +1,50 @@
+#include "cases/expand.h"
+
+#include <numeric>
+
+#include "cases/masks.h"
+#include "cases/patterns.h"
+
+namespace attnfuzz {
+namespace {
+
+Call ExpandAround(const Case& c, const Tensor& k, const Tensor& v) {
+  const bool sparse = c.storage.form == Form::kSparse;
+  return {.attention = {.q = MakeQueries(c),
+                        .k = k,
+                        .v = v,
+                        .q_lens = c.q_lens,
+                        .kv_lens = c.kv_lens,
+                        .scale = c.scale,
+                        .causal = c.causal,
+                        .window_left = c.window_left,
+                        .window_right = c.window_right,
+                        .window_align = c.window_align,
+                        .mask = c.mask == MaskKind::kNone ? Tensor{} : MakeMask(c),
+                        .blocks = sparse ? MakeBlocks(c) : Tensor{},
+                        .block_q = sparse ? c.block_q : 0,
+                        .block_k = sparse ? c.block_k : 0},
+          .storage = c.storage,
+          .params = c.params};
+}
+
+}  // namespace
+
+Call Expand(const Case& c) { return ExpandAround(c, MakeKeys(c), MakeValues(c)); }
+
+std::vector<Call> ExpandSteps(const Case& c) {
+  const Tensor k = MakeKeys(c), v = MakeValues(c);
+  std::vector<Call> calls;
+  Case step = c;
+  step.storage.capacity = std::max(c.storage.capacity, c.kv_len);
+  step.kv_len = c.kv_len - c.q_len - std::accumulate(c.steps.begin(), c.steps.end(), int64_t{0});
+  for (const int64_t tokens : c.steps) {
+    step.q_len = tokens;
+    step.kv_len += tokens;
+    calls.push_back(ExpandAround(step, k.Slice(2, 0, step.kv_len), v.Slice(2, 0, step.kv_len)));
+  }
+  calls.push_back(ExpandAround(c, k, v));
+  return calls;
+}
+
+}  // namespace attnfuzz

@@ -1,0 +1,68 @@
+// Where the numbers of a call lie. Nothing here changes the right answer.
+#pragma once
+
+#include <cstdint>
+
+namespace attnfuzz {
+
+// The values of Form and Layout are those of the C ABI.
+enum class Form : int32_t {
+  kDense,   // q, k and v [B, H, S, D].
+  kPadded,  // The same, with a length per sequence.
+  kDecode,  // One query against a cache that may have unused slots.
+  kCache,   // The call appends k and v to a cache, then attends to it.
+  kPacked,  // Sequences end to end in [tokens, H, D].
+  kPaged,   // Packed queries, with k and v in pages behind a block table.
+  kSparse,  // Dense, with a list of kept blocks.
+};
+
+// The order of axes in memory. BSH is BSHD with heads and head size merged.
+enum class Layout : int32_t { kBHSD, kBSHD, kBSH };
+
+enum class Strides : int32_t {
+  kContiguous,
+  kTransposed,  // Heads and tokens swapped in memory.
+  kPadded,      // 8 unused elements after each row.
+  kPaddedOdd,   // 1 unused element after each row.
+  kInner,       // An inner stride of 2.
+  kFar,         // The outermost axis longer than 1 reaches past element 2^31.
+  kFarther,     // Past 2^32.
+};
+
+// The axes along which K and V repeat: by stride 0, or by shared pages in the paged form.
+enum class Shared : int32_t { kNone, kHeads, kBatch, kBoth };
+
+enum class PageOrder : int32_t { kInOrder, kShuffled, kFar /* Pages that lie past element 2^31. */ };
+
+// What unused cache slots, page tails and padding hold.
+enum class Fill : int32_t { kLoud, kNan };
+
+// The one rule that a call breaks on purpose. The kernel must reject it.
+enum class Invalid : int32_t {
+  kNone,
+  kKvMismatch,    // V and K differ in length.
+  kHeads,         // kv_heads does not divide q_heads.
+  kPastCapacity,  // A length exceeds the cache.
+};
+
+struct Placement {
+  Strides strides = Strides::kContiguous;
+  int64_t offset = 0;  // Elements between a 64-byte boundary and the first element.
+  bool operator==(const Placement&) const = default;
+};
+
+struct Storage {
+  Form form = Form::kDense;
+  Layout layout = Layout::kBHSD;
+  Placement q, k, v, out, mask;
+  Shared kv_shared = Shared::kNone;
+  bool mask_expand = false;  // The mask's broadcast axes have full size and stride 0, not size 1.
+  int64_t capacity = 0;      // Key slots per sequence. 0: exactly kv_len.
+  int64_t page_size = 16;
+  PageOrder page_order = PageOrder::kInOrder;
+  Fill fill = Fill::kLoud;
+  Invalid invalid = Invalid::kNone;
+  bool operator==(const Storage&) const = default;
+};
+
+}  // namespace attnfuzz

@@ -1,0 +1,27 @@
+// Reading the words that people type.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace attnfuzz {
+
+std::string Lower(std::string_view text);
+std::string_view Trim(std::string_view text);
+
+// The trimmed, non-empty pieces between any of `separators`.
+std::vector<std::string> Split(std::string_view text, std::string_view separators);
+
+// The whole of `text` as a finite number.
+std::optional<double> ParseNumber(std::string_view text);
+
+// "; did you mean 'x'?" for the known word nearest to `word`, or "" if none is near.
+std::string Suggestion(std::string_view word, std::span<const std::string> known);
+
+// A text file's contents without a byte order mark. Throws InputError if it cannot be read or exceeds 256 MiB.
+std::string ReadTextFile(const std::string& path);
+
+}  // namespace attnfuzz

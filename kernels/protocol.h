@@ -1,0 +1,77 @@
+// How the harness talks to a worker, native or Python. Private to one release: both ends always ship together.
+// python/attnfuzz/worker/ mirrors these structs.
+//
+// A worker starts with one argument, a JSON object:
+//   target   "/path/lib.so", "/path/file.py:function", "package.module:Class.method" or an adapter's name
+//   name     Native: the kernel in the plugin. "" picks the only one
+//   list     Native: if true, the hello is {"kernels": [a descriptor for each]} and the worker ends
+//   device   "cpu", "cuda:1", ...
+//   threads  How many threads the kernel may use
+//   layout   Python: "BHSD", "BSHD" or "BSH" to override the probe, or ""
+//   params   Python: the first value of each --param, which the probe passes too
+//   known    Python: the descriptor that this kernel sent before a restart, so that the probe need not run again
+// Its first message is the hello, a JSON object. That is either {"error": one message for the user}, or a descriptor:
+//   name, domain, allow ([names]), empty_rows, lse (bool), device     as in attnfuzz_kernel
+//   file       The file that holds the kernel's code. Its repository gives the commit
+//   version    If the kernel is in an installed package, that package's version, which then stands for the commit
+//   versions   {library, compiler or driver: version}, logged with the run
+//   compiles   True if the kernel is known to compile for each shape
+//   example    Optional: a case line that the kernel accepted
+//   notes      [lines for the user: what the probe found]
+//   unused     {option: why the kernel never gets it}, such as {"mask": "no parameter named attn_mask"}
+// Then it answers each Request with one Reply until the socket closes. A message is a u32 length and that many bytes.
+#pragma once
+
+#include <cstdint>
+
+#include "attnfuzz_plugin.h"
+
+namespace attnfuzz::protocol {
+
+inline constexpr int kSocketFd = 3;  // A stream socket.
+inline constexpr int kArenaFd = 4;   // A memfd that holds the tensors. It may be sparse and far larger than memory.
+
+// Each 16 bits of an output before the call. It is a NaN in every float type, and not one that arithmetic makes.
+inline constexpr uint16_t kPoison = 0xFFA5;
+
+enum class Action : int32_t {
+  kRun,
+  kSource,  // Python: run nothing, and reply with source text that makes this call without attnfuzz.
+};
+
+// A run of bytes in the arena that holds part of the call: elements, gaps between rows, or guards.
+// A worker for another device copies every extent there before the call and back after it, at the same offsets.
+struct Extent {
+  int64_t begin, size;
+};
+
+struct WireTensor {
+  char name[16];
+  int32_t dtype, rank;
+  int64_t offset;  // Bytes from the start of the arena to the first element.
+  int64_t shape[4], strides[4];
+};
+
+// Followed by its tensors, its extents, and then its params as "name\0JSON value\0" each.
+struct Request {
+  Action action;
+  int32_t tensor_count, extent_count;
+  int32_t repeats;      // The kernel is called this many times, and Reply::ns is their sum.
+  int64_t arena_bytes;  // The worker maps at least this much.
+  attnfuzz_options options;
+};
+
+// Followed by `coverage_count` u32, each (edge index << 8 | hit count), and then the text of the message.
+struct Reply {
+  int32_t status;  // An attnfuzz_status.
+  uint8_t wrote_lse;
+  uint8_t needs_restart;  // The worker cannot be trusted with another call, as after a CUDA error.
+  uint16_t reserved;
+  int64_t ns;  // The time of the call alone.
+  int64_t coverage_count;
+};
+
+static_assert(sizeof(attnfuzz_options) == 88 && sizeof(WireTensor) == 96 && sizeof(Request) == 112 &&
+              sizeof(Reply) == 24);
+
+}  // namespace attnfuzz::protocol

@@ -1,0 +1,50 @@
+// The right answer to a call, and the most that a kernel's declared roundings can move it.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "cases/attention.h"
+#include "oracles/rules.h"
+
+namespace attnfuzz {
+
+struct ExpectedRow {
+  int64_t batch = 0, head = 0, query = 0;
+  bool live = false;     // Sees a key and has tame inputs: must be finite.
+  bool decided = false;  // Live, and must be within its budget.
+  bool empty = false;    // Sees no key.
+  bool nan = false;      // Sees a key with a NaN in its query: must show a NaN.
+  double lse = 0, lse_budget = 0;
+};
+
+struct Expected {
+  Allowances allow = 0;
+  int64_t v_dim = 0;
+  std::vector<ExpectedRow> rows;    // Ordered by batch, head and query. None lies past its sequence's length.
+  std::vector<double> out, budget;  // [rows.size(), v_dim]
+  bool sampled = false;             // Some rows of the call are left out.
+  double max_score = 0;             // The largest |q.k x scale| of a visible key in these rows.
+};
+
+struct OracleOptions {
+  bool exact = false;     // Multiprecision throughout, not f64.
+  bool all_rows = false;  // Never sample.
+  int threads = 1;
+};
+
+// Above this many multiply-adds on visible keys, Expect judges a sample of rows of about this cost.
+inline constexpr double kSampleAbove = 0x1p32;
+
+// Memory never grows with q_len x kv_len. A sample depends on the shape alone, and has the first, last and tile-edge
+// rows.
+Expected Expect(const Attention& attention, Allowances allow, const OracleOptions& options = {});
+
+// Recomputes `expected.rows[row]` in multiprecision. Throws InternalError if a decided value differs from it by more
+// than a millionth of its budget.
+void Audit(const Attention& attention, const Expected& expected, size_t row);
+
+// What Audit costs on that row, in the multiply-adds that Expect does in the same time.
+double AuditWork(const Attention& attention, const ExpectedRow& row);
+
+}  // namespace attnfuzz

@@ -1,0 +1,40 @@
+// What a kernel declares about its arithmetic. docs/verdict.md derives each allowance.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace attnfuzz {
+
+// Roundings beyond the default arithmetic, as bits of an Allowances.
+enum Allowance : uint32_t {
+  kPrescale = 1,
+  kLowScores = 2,
+  kTf32 = 4,
+  kSplit = 8,
+  kRoundedSum = 16,
+  kLowLse = 32,
+  kLowSums = 64,
+};
+using Allowances = uint32_t;
+inline constexpr Allowances kEveryAllowance = 127;
+
+// Names separated by commas. Throws InputError for an unknown one.
+Allowances ParseAllowances(std::string_view text);
+std::vector<std::string> AllowanceNames(Allowances allowances);
+
+// What the output holds in a row with no visible key.
+enum class EmptyRows : int32_t { kZero, kNan, kAny };
+
+EmptyRows ParseEmptyRows(std::string_view text);
+std::string_view Name(EmptyRows rule);
+
+struct Rules {
+  Allowances allow = 0;
+  EmptyRows empty_rows = EmptyRows::kZero;
+  bool operator==(const Rules&) const = default;
+};
+
+}  // namespace attnfuzz
