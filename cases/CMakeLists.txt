@@ -1,5 +1,6 @@
 attnfuzz_library(cases
-  SOURCES attention.cc case.cc case_text.cc domain.cc dtype.cc expand.cc fields.cc masks.cc noise.cc patterns.cc
+  SOURCES attention.cc case.cc case_text.cc domain.cc dtype.cc expand.cc fields.cc forms/cache.cc forms/common.cc
+          forms/dense.cc forms/packed.cc forms/paged.cc frame.cc lower.cc masks.cc noise.cc patterns.cc
           tensor.cc words.cc
   USES fmt::fmt nlohmann_json::nlohmann_json PkgConfig::hwy)
 target_include_directories(cases SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})

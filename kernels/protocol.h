@@ -31,18 +31,9 @@ namespace attnfuzz::protocol {
 inline constexpr int kSocketFd = 3;  // A stream socket.
 inline constexpr int kArenaFd = 4;   // A memfd that holds the tensors. It may be sparse and far larger than memory.
 
-// Each 16 bits of an output before the call. It is a NaN in every float type, and not one that arithmetic makes.
-inline constexpr uint16_t kPoison = 0xFFA5;
-
 enum class Action : int32_t {
   kRun,
   kSource,  // Python: run nothing, and reply with source text that makes this call without attnfuzz.
-};
-
-// A run of bytes in the arena that holds part of the call: elements, gaps between rows, or guards.
-// A worker for another device copies every extent there before the call and back after it, at the same offsets.
-struct Extent {
-  int64_t begin, size;
 };
 
 struct WireTensor {
@@ -52,7 +43,9 @@ struct WireTensor {
   int64_t shape[4], strides[4];
 };
 
-// Followed by its tensors, its extents, and then its params as "name\0JSON value\0" each.
+// Followed by its tensors, its extents, and then its params as "name\0JSON value\0" each. cases/frame.h defines Extent
+// (i64 begin, i64 size) and the poison in the outputs (0xFFA5). A worker for another device copies every extent there
+// before the call and back after it, at the same offsets.
 struct Request {
   Action action;
   int32_t tensor_count, extent_count;

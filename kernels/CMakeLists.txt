@@ -1,0 +1,13 @@
+attnfuzz_library(kernels SOURCES plugin.cc wire.cc USES cases ${CMAKE_DL_LIBS})
+
+add_executable(attnfuzz-worker worker_main.cc coverage.cc)
+target_link_libraries(attnfuzz-worker PRIVATE kernels)
+target_link_options(attnfuzz-worker PRIVATE "LINKER:--export-dynamic-symbol=__sanitizer_cov_*"
+                                            "LINKER:--export-dynamic-symbol=__sancov_*")
+set_target_properties(attnfuzz-worker PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${ATTNFUZZ_RESOURCES})
+
+foreach(family cpu zoo ggml cuda)
+  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${family}/CMakeLists.txt)
+    add_subdirectory(${family})
+  endif()
+endforeach()

@@ -1,0 +1,17 @@
+// Loading a plugin into this process.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "attnfuzz_plugin.h"
+
+namespace attnfuzz {
+
+// The library stays loaded. Members that an older plugin lacks are null. Throws InputError.
+std::vector<attnfuzz_kernel> LoadPlugin(const std::string& path);
+
+// An empty name picks the plugin's only kernel.
+attnfuzz_kernel LoadKernel(const std::string& path, const std::string& name);
+
+}  // namespace attnfuzz

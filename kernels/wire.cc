@@ -1,0 +1,117 @@
+#include "kernels/wire.h"
+
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <limits>
+
+namespace attnfuzz {
+namespace {
+
+bool ReceiveExactly(int socket, void* data, size_t size) {
+  for (size_t done = 0; done < size;) {
+    const ssize_t count = recv(socket, static_cast<char*>(data) + done, size - done, MSG_WAITALL);
+    if (count == 0 || (count < 0 && errno != EINTR)) return false;
+    done += std::max<ssize_t>(count, 0);
+  }
+  return true;
+}
+
+}  // namespace
+
+attnfuzz_options OptionsOf(const Call& call) {
+  const Attention& a = call.attention;
+  const int64_t q_len = a.q.shape[2], kv_len = a.k.shape[2];
+  return {.size = sizeof(attnfuzz_options),
+          .form = static_cast<int32_t>(call.storage.form),
+          .layout = static_cast<int32_t>(call.storage.layout),
+          .causal = static_cast<int32_t>(a.causal),
+          .window_align = static_cast<int32_t>(a.causal == Causal::kNone ? a.window_align : a.causal),
+          .has_scale = a.scale.has_value(),
+          .scale = a.scale.value_or(std::numeric_limits<double>::quiet_NaN()),
+          .window_left = a.window_left,
+          .window_right = a.window_right,
+          .max_q_len = q_len,
+          .max_kv_len = kv_len,
+          .start_pos = call.storage.form == Form::kCache && a.kv_lens.empty() ? kv_len - q_len : -1,
+          .block_q = a.block_q,
+          .block_k = a.block_k};
+}
+
+std::string EncodeRequest(const Frame& frame, protocol::Action action, int32_t repeats) {
+  protocol::Request header{
+      action, static_cast<int32_t>(frame.slots().size()), 0, repeats, frame.bytes(), OptionsOf(frame.call())};
+  for (const Slot& slot : frame.slots()) header.extent_count += static_cast<int32_t>(slot.extents.size());
+  std::string message;
+  message.reserve(1536);
+  AppendBytes(message, header);
+  for (const Slot& slot : frame.slots()) {
+    protocol::WireTensor wire{
+        .dtype = static_cast<int32_t>(slot.tensor.dtype), .rank = slot.tensor.rank, .offset = slot.offset};
+    slot.name.copy(wire.name, sizeof wire.name - 1);
+    std::ranges::copy(slot.tensor.shape, wire.shape);
+    std::ranges::copy(slot.tensor.strides, wire.strides);
+    AppendBytes(message, wire);
+  }
+  for (const Slot& slot : frame.slots()) {
+    for (const Extent& extent : slot.extents) AppendBytes(message, extent);
+  }
+  for (const auto& [name, value] : frame.call().params) message += name + '\0' + value + '\0';
+  return message;
+}
+
+DecodedRequest::DecodedRequest(std::string_view message) {
+  TakeBytes(message, header_);
+  wire_.resize(header_.tensor_count);
+  extents_.resize(header_.extent_count);
+  for (auto& tensor : wire_) TakeBytes(message, tensor);
+  for (auto& extent : extents_) TakeBytes(message, extent);
+  const auto take_text = [&] {
+    const char* text = message.data();
+    message.remove_prefix(message.find('\0') + 1);
+    return text;
+  };
+  while (!message.empty()) params_.push_back({take_text(), take_text()});
+}
+
+attnfuzz_call DecodedRequest::Bind(std::byte* base) {
+  tensors_.resize(wire_.size());
+  pointers_.resize(wire_.size());
+  for (size_t n = 0; n < wire_.size(); ++n) {
+    tensors_[n] = {wire_[n].name, base + wire_[n].offset, wire_[n].dtype, wire_[n].rank};
+    std::ranges::copy(wire_[n].shape, tensors_[n].shape);
+    std::ranges::copy(wire_[n].strides, tensors_[n].strides);
+    pointers_[n] = &tensors_[n];
+  }
+  return {.size = sizeof(attnfuzz_call),
+          .tensor_count = header_.tensor_count,
+          .tensors = pointers_.data(),
+          .options = &header_.options,
+          .param_count = std::ssize(params_),
+          .params = params_.data(),
+          .message = message_,
+          .message_size = sizeof message_};
+}
+
+bool SendMessage(int socket, std::string_view message) {
+  std::string framed;
+  framed.reserve(sizeof(uint32_t) + message.size());
+  AppendBytes(framed, static_cast<uint32_t>(message.size()));
+  framed += message;
+  for (std::string_view rest = framed; !rest.empty();) {
+    const ssize_t count = send(socket, rest.data(), rest.size(), MSG_NOSIGNAL);
+    if (count < 0 && errno != EINTR) return false;
+    rest.remove_prefix(std::max<ssize_t>(count, 0));
+  }
+  return true;
+}
+
+std::optional<std::string> ReceiveMessage(int socket) {
+  uint32_t size = 0;
+  if (!ReceiveExactly(socket, &size, sizeof size)) return std::nullopt;
+  std::string message(size, '\0');
+  return ReceiveExactly(socket, message.data(), size) ? std::optional(std::move(message)) : std::nullopt;
+}
+
+}  // namespace attnfuzz
