@@ -1,0 +1,89 @@
+// A call of any form as sequences, heads and tokens. Header only, and plain data that a CUDA kernel can take by value.
+#pragma once
+
+#include <cstdint>
+
+#include "attnfuzz_plugin.h"
+
+#ifdef __CUDACC__
+#define ATTNFUZZ_HOST_DEVICE __host__ __device__
+#else
+#define ATTNFUZZ_HOST_DEVICE
+#endif
+
+namespace attnfuzz::kernel {
+
+// The domain of a kernel that takes every case, the invalid ones included.
+inline constexpr char kEveryCase[] =
+    "form=any layout=any causal=any window=any scale=any grouped=any own_v_dim=any empty=any invalid=any strides=any "
+    "offsets=any kv_shared=any mask=any mask_dtype=any mask_broadcast=any mask_expand=any";
+
+struct Range {
+  int64_t begin = 0, end = 0;
+};
+
+// A tensor with the axes [batch, head, token, channel], whatever its form calls them. In a pool of pages `batch` is the
+// page and `token` the slot; in a mask `channel` is the key. An axis that the tensor lacks has size 1.
+struct View {
+  struct Axes {
+    int64_t batch, head, token, channel;
+  };
+
+  char* data = nullptr;
+  int32_t dtype = ATTNFUZZ_F32;
+  int32_t element_bytes = 0;  // 0 if the call has no such tensor.
+  Axes size = {1, 1, 1, 1};
+  Axes stride = {0, 0, 0, 0};  // In elements. 0 on an axis of size 1, which therefore broadcasts.
+
+  ATTNFUZZ_HOST_DEVICE explicit operator bool() const { return element_bytes != 0; }
+
+  ATTNFUZZ_HOST_DEVICE char* Row(int64_t batch, int64_t head, int64_t token) const {
+    return data + (batch * stride.batch + head * stride.head + token * stride.token) * element_bytes;
+  }
+};
+
+struct Problem {
+  attnfuzz_options options;
+  int32_t dtype;
+  int64_t batch, heads, kv_heads, head_dim, v_dim;
+  float scale;  // The default, where the call gives none.
+
+  View q, out, lse;
+  View k, v;          // What the queries attend to: the caches, in a form that has them.
+  View new_k, new_v;  // The cache form: what to append first.
+  View mask, blocks;
+
+  // Null where the form has none.
+  const int32_t *q_lens, *kv_lens, *q_starts, *kv_starts, *block_table;
+  int64_t pages_per_sequence;
+
+  ATTNFUZZ_HOST_DEVICE int64_t QLen(int64_t b) const { return q_lens != nullptr ? q_lens[b] : q.size.token; }
+  ATTNFUZZ_HOST_DEVICE int64_t KvLen(int64_t b) const { return kv_lens != nullptr ? kv_lens[b] : k.size.token; }
+  ATTNFUZZ_HOST_DEVICE int64_t Group() const { return kv_heads == 0 ? 1 : heads / kv_heads; }
+
+  // The row of `q`, `out` or `lse` for query i of sequence b.
+  ATTNFUZZ_HOST_DEVICE char* QueryRow(const View& view, int64_t b, int64_t head, int64_t i) const {
+    return view.Row(b, head, q_starts != nullptr ? q_starts[b] + i : i);
+  }
+
+  // The row of `k` or `v` for key j of sequence b.
+  ATTNFUZZ_HOST_DEVICE char* KeyRow(const View& view, int64_t b, int64_t kv_head, int64_t j) const {
+    if (block_table == nullptr) return view.Row(b, kv_head, kv_starts != nullptr ? kv_starts[b] + j : j);
+    return view.Row(block_table[b * pages_per_sequence + j / view.size.token], kv_head, j % view.size.token);
+  }
+
+  // The keys that the length, the causal rule and the window leave to query i. Both ends rise with i, and begin <= end.
+  ATTNFUZZ_HOST_DEVICE Range Visible(int64_t b, int64_t i) const {
+    const int64_t length = KvLen(b), own = options.window_align == ATTNFUZZ_TOP_LEFT ? i : i + length - QLen(b);
+    const int64_t ahead = options.causal != ATTNFUZZ_NOT_CAUSAL ? 0 : options.window_right;
+    const auto clip = [length](int64_t key) { return key < 0 ? 0 : key > length ? length : key; };
+    return {options.window_left < 0 ? 0 : clip(own - options.window_left), ahead < 0 ? length : clip(own + ahead + 1)};
+  }
+
+  // The sparse form: `blocks.size.channel` entries, the kept key blocks of query i and then ATTNFUZZ_NO_BLOCK.
+  ATTNFUZZ_HOST_DEVICE const uint16_t* KeptBlocks(int64_t b, int64_t head, int64_t i) const {
+    return reinterpret_cast<const uint16_t*>(blocks.Row(b, head, i / options.block_q));
+  }
+};
+
+}  // namespace attnfuzz::kernel

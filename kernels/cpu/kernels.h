@@ -1,0 +1,15 @@
+// The bundled CPU kernels. Each takes a checked Problem whose cache already holds the new keys, and writes out and lse.
+// A row that sees no key gets zeros and an LSE of -infinity.
+#pragma once
+
+#include "kernels/common/problem.h"
+
+namespace attnfuzz::kernel {
+
+// The definition of attention, one row at a time in f32.
+void AttendMath(const Problem& p);
+
+// Tiled online softmax over `splits` equal shares of each sequence's keys, which are then merged in f32.
+void AttendFlash(const Problem& p, int64_t splits);
+
+}  // namespace attnfuzz::kernel
