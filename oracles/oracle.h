@@ -22,9 +22,9 @@ struct Expected {
   Allowances allow = 0;
   int64_t v_dim = 0;
   std::vector<ExpectedRow> rows;    // Ordered by batch, head and query. None lies past its sequence's length.
-  std::vector<double> out, budget;  // [rows.size(), v_dim]
+  std::vector<double> out, budget;  // [rows.size(), v_dim]. Like the LSE, they are 0 in a row that is not live.
   bool sampled = false;             // Some rows of the call are left out.
-  double max_score = 0;             // The largest |q.k x scale| of a visible key in these rows.
+  double max_score = 0;             // The largest |q.k x scale| of a visible key in the live rows.
 };
 
 struct OracleOptions {

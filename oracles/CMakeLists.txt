@@ -1,0 +1,9 @@
+attnfuzz_library(oracles
+  SOURCES block.cc block_keys.cc compare.cc exact.cc oracle.cc rows.cc rules.cc sample.cc verdict.cc
+  USES cases PkgConfig::hwy Threads::Threads)
+target_include_directories(oracles SYSTEM PRIVATE ${BOOST_INCLUDE_DIR})
+target_compile_options(oracles PRIVATE -fno-math-errno -fno-trapping-math)
+# The SIMD code keeps vectors in arrays and structs, which vectors of a size unknown at compile time do not allow.
+target_compile_definitions(oracles PRIVATE "HWY_DISABLED_TARGETS=(HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV)")
+
+attnfuzz_test(oracles_test SOURCES agreement_test.cc USES oracles)

@@ -1,0 +1,176 @@
+// The budget's formula, for scalar, SIMD and CUDA callers alike. docs/verdict.md derives it.
+//
+// A caller that knows a row's scores, their maximum and its weights p goes through these steps:
+//   1. KeyBudget::ScoreError for each key. If one key has p > 1/2, its error is the row's `shift` and becomes 0, and
+//      every other key's error grows by it: softmax ignores what all scores share.
+//   2. KeyBudget::High, Unrounded and WeightError for each key, summed over the row into a RowSums.
+//   3. Under `low-sums`, KeyBudget::SumError is added to each weight's error, but not to RowSums.
+//   4. RowBudget, given the weights' errors times |V|.
+//
+// Vector code must be compiled for its own instruction set. So a SIMD target includes this header a second time, with
+// ATTNFUZZ_BUDGET_TARGET naming a namespace for its copy of KeyBudget. Everyone else uses ScalarKeyBudget.
+#ifndef ATTNFUZZ_ORACLES_BUDGET_H_
+#define ATTNFUZZ_ORACLES_BUDGET_H_
+
+#include <cmath>
+#include <cstdint>
+
+#include "cases/dtype.h"
+#include "oracles/rules.h"
+
+#ifdef __CUDACC__
+#define ATTNFUZZ_ANYWHERE __host__ __device__ __forceinline__
+#else
+#define ATTNFUZZ_ANYWHERE inline __attribute__((always_inline))
+#endif
+
+namespace attnfuzz {
+
+inline constexpr double kUlp32 = 0x1p-23;       // A whole ulp, because tensor cores truncate.
+inline constexpr double kUndecidedAbove = 0.2;  // Weights that may move by more than this leave no meaningful answer.
+inline constexpr double kLargestExponent = 100;
+
+struct Precision {
+  double unit;   // The relative error of one rounding.
+  double tiny;   // The absolute error at underflow. f16 has subnormals, and the wider types may flush them.
+  double limit;  // Inputs beyond this may overflow a correct kernel.
+};
+
+constexpr Precision PrecisionOf(DType dtype) {
+  if (dtype == DType::kF16) return {0x1p-11, 0x1p-25, 6e4};
+  return {dtype == DType::kBF16 ? 0x1p-8 : 0x1p-24, 0x1p-120, 0x1p32};
+}
+
+// The formula's coefficients for one call. Plain data, to be passed to a device by value.
+struct Arithmetic : Precision {
+  Arithmetic(DType dtype, int64_t head_dim, double scale, Allowances allowances)
+      : Precision(PrecisionOf(dtype)), allow(allowances) {
+    const bool f32 = dtype == DType::kF32;
+    const double tf32 = f32 && Has(kTf32) ? 0x1p-9 : 0, roundings = Has(kSplit) ? 2 : 1;
+    per_size = tf32 + static_cast<double>(head_dim + 12) * kUlp32 + (Has(kPrescale) ? 2 * unit : 0);
+    per_dot = (Has(kPrescale) ? 2 * unit : 0) + (Has(kLowScores) ? 3 * unit : 0);
+    per_bias = 2 * kUlp32 + (Has(kLowScores) ? unit : 0);
+    per_input = Has(kPrescale) ? tiny * std::fmax(1.0, std::fabs(scale)) : 0;
+    exp_error = f32 ? 0x1p-21 : 0x1p-13;
+    weight_unit = tf32 + roundings * unit;
+    out_tiny = roundings * tiny;
+  }
+
+  ATTNFUZZ_ANYWHERE bool Has(Allowance allowance) const { return (allow & allowance) != 0; }
+
+  Allowances allow;
+  double per_size, per_dot, per_bias, per_input, exp_error;  // Of a score.
+  double weight_unit, out_tiny;
+};
+
+struct RowSums {
+  double keys = 0;  // How many are visible.
+  double max = 0, lse = 0;
+  double shift = 0;                 // The dominant key's score error, or 0.
+  double unrounded = 0, moved = 0;  // The sums of Unrounded and of WeightError.
+};
+
+// The budgets of a row that sees a key.
+class RowBudget {
+ public:
+  ATTNFUZZ_ANYWHERE RowBudget(const Arithmetic& c, const RowSums& row)
+      : decided_(row.moved <= kUndecidedAbove),
+        unit_(c.unit),
+        moved_(decided_ ? row.moved : kUndecidedAbove),
+        growth_(1 / (1 - moved_)),
+        floor_(c.out_tiny + row.keys * (0x1p-125 + (c.Has(kLowSums) ? 2 * c.tiny : 0))) {
+    const double sum_moved = c.Has(kRoundedSum) ? moved_ : fmin(row.unrounded, kUndecidedAbove);
+    lse_ = row.shift - log(1 - sum_moved) + 4 * kUlp32 * (fabs(row.max) + fabs(row.lse));
+    if (c.Has(kLowLse)) lse_ += c.unit * (fabs(row.lse) + lse_) + c.tiny;
+  }
+
+  ATTNFUZZ_ANYWHERE bool decided() const { return decided_; }
+  ATTNFUZZ_ANYWHERE double Lse() const { return lse_; }
+
+  // `spread` is the sum over keys of the weight's error times |v|, in this element's channel.
+  ATTNFUZZ_ANYWHERE double Out(double out, double spread) const {
+    const double inner = (spread + moved_ * fabs(out)) * growth_;
+    return inner + unit_ * (fabs(out) + inner) + floor_;
+  }
+
+ private:
+  bool decided_;
+  double unit_, moved_, growth_, floor_, lse_ = 0;
+};
+
+// What KeyBudget needs of a number type besides +, - and *.
+struct ScalarMath {
+  using Number = double;
+  static ATTNFUZZ_ANYWHERE double Of(double x) { return x; }
+  static ATTNFUZZ_ANYWHERE double Abs(double x) { return fabs(x); }
+  static ATTNFUZZ_ANYWHERE double Min(double x, double y) { return fmin(x, y); }
+  static ATTNFUZZ_ANYWHERE double Max(double x, double y) { return fmax(x, y); }
+  static ATTNFUZZ_ANYWHERE double Exp(double x) { return exp(x); }  // Never given more than kLargestExponent.
+  static ATTNFUZZ_ANYWHERE double IfAbove(double x, double y, double yes, double no) { return x > y ? yes : no; }
+};
+
+namespace plain {
+template <typename Math>
+struct KeyBudget;
+}
+using ScalarKeyBudget = plain::KeyBudget<ScalarMath>;
+
+}  // namespace attnfuzz
+
+#define ATTNFUZZ_BUDGET_TARGET plain
+#endif  // ATTNFUZZ_ORACLES_BUDGET_H_
+
+#ifdef ATTNFUZZ_BUDGET_TARGET
+namespace attnfuzz::ATTNFUZZ_BUDGET_TARGET {
+
+// The terms of one visible key.
+template <typename Math>
+struct KeyBudget {
+  using N = typename Math::Number;
+
+  // How far a score and its exponential may be off. `dot` is q.k x scale, `size` is |q|.|k| x |scale|, `score` is
+  // `dot` plus the bias, and `inputs` is the sum of every |q| and |k|, which counts under `prescale` only.
+  static ATTNFUZZ_ANYWHERE N ScoreError(const Arithmetic& c, N dot, N size, N score, N max, N inputs) {
+    return Math::Of(c.per_size) * size + Math::Of(c.per_dot) * Math::Abs(dot) +
+           Math::Of(c.per_bias) * Math::Abs(score - dot) + Math::Of(2 * kUlp32) * (Math::Abs(score) + Math::Abs(max)) +
+           Math::Of(c.per_input) * inputs + Math::Of(c.exp_error);
+  }
+
+  // The most that the weight may become.
+  static ATTNFUZZ_ANYWHERE N High(N log_p, N error) { return CappedExp(log_p + error); }
+
+  // The weight's error after an addition for each of the row's `keys`, and a merge through a rounded LSE.
+  static ATTNFUZZ_ANYWHERE N Unrounded(N p, N high, N keys, N max) {
+    return (high - p) + (keys + Math::Of(8) + Math::Abs(max)) * Math::Of(kUlp32) * high;
+  }
+
+  // The most that underflow takes from any weight of a row.
+  static ATTNFUZZ_ANYWHERE N Underflow(const Arithmetic& c, N shift) { return Math::Of(c.tiny) * CappedExp(shift); }
+
+  // The weight's error after its own rounding too.
+  static ATTNFUZZ_ANYWHERE N WeightError(const Arithmetic& c, N unrounded, N high, N underflow) {
+    return unrounded + Math::Max(Math::Of(c.weight_unit) * high, Math::Min(high, underflow));
+  }
+
+  // Under `low-sums`, each heavy key rounds the running sum twice. Adding a light key errs by no more than that key.
+  struct SumGrowth {
+    N heavy, light;
+  };
+  static ATTNFUZZ_ANYWHERE N Heavy(const Arithmetic& c, N high) {
+    return Math::IfAbove(high, Math::Of(c.unit), Math::Of(1), Math::Of(0));
+  }
+  static ATTNFUZZ_ANYWHERE SumGrowth Growth(const Arithmetic& c, N keys, N heavy_keys) {
+    const N steps = Math::Of(2) * heavy_keys + Math::Of(4);
+    return {CappedExp(steps * Math::Of(c.unit)) - Math::Of(1), CappedExp((keys + steps) * Math::Of(c.unit))};
+  }
+  static ATTNFUZZ_ANYWHERE N SumError(const Arithmetic& c, N high, const SumGrowth& growth) {
+    return high * Math::IfAbove(high, Math::Of(c.unit), growth.heavy, growth.light);
+  }
+
+ private:
+  static ATTNFUZZ_ANYWHERE N CappedExp(N x) { return Math::Exp(Math::Min(x, Math::Of(kLargestExponent))); }
+};
+
+}  // namespace attnfuzz::ATTNFUZZ_BUDGET_TARGET
+#undef ATTNFUZZ_BUDGET_TARGET
+#endif

@@ -1,0 +1,130 @@
+// The only file that includes Boost, which is slow to compile.
+#include "oracles/exact.h"
+
+#include <algorithm>
+#include <boost/multiprecision/cpp_bin_float.hpp>
+#include <cmath>
+#include <vector>
+
+#include "oracles/rows.h"
+
+namespace attnfuzz {
+namespace {
+
+using Exact = boost::multiprecision::cpp_bin_float_quad;
+
+// A weight below e^-1000, times any tame value, is far below the smallest double.
+constexpr double kLeastLogWeight = -1000;
+
+struct Key {
+  int64_t index = 0;
+  Exact score, weight;
+  double dot = 0, size = 0, inputs = 0;  // As KeyBudget::ScoreError takes them.
+  double log_p = 0;
+};
+
+std::vector<Key> Score(const Attention& a, const ExpectedRow& row, const std::vector<VisibleKey>& visible) {
+  std::vector<double> q(a.head_dim());
+  for (int64_t d = 0; d < a.head_dim(); ++d) q[d] = a.q.Get(row.batch, row.head, row.query, d);
+  const int64_t kv_head = a.KvHead(row.head);
+  const Exact scale = a.Scale();
+  std::vector<Key> keys;
+  keys.reserve(visible.size());
+  for (const auto& [index, bias] : visible) {
+    Key key{.index = index};
+    Exact dot = 0;
+    for (int64_t d = 0; d < a.head_dim(); ++d) {
+      const double k = a.k.Get(row.batch, kv_head, index, d);
+      const double product = q[d] * k;  // Exact: neither factor has more than 24 bits.
+      if (product != 0) dot += product;
+      key.size += std::fabs(product * a.Scale());
+      key.inputs += std::fabs(q[d]) + std::fabs(k);
+    }
+    dot *= scale;
+    key.dot = static_cast<double>(dot);
+    key.score = dot + bias;
+    keys.push_back(key);
+  }
+  return keys;
+}
+
+// Sets the keys' weights and returns the LSE.
+double Softmax(std::vector<Key>& keys, const Exact& max) {
+  Exact sum = 0;
+  for (Key& key : keys) {
+    const Exact exponent = key.score - max;
+    if (exponent > kLeastLogWeight) key.weight = exp(exponent);
+    sum += key.weight;
+  }
+  const Exact log_sum = log(sum);
+  for (Key& key : keys) {
+    key.weight /= sum;
+    key.log_p = static_cast<double>(key.score - max - log_sum);
+  }
+  return static_cast<double>(max + log_sum);
+}
+
+// Each weight's error. Completes `sums`.
+std::vector<double> WeightErrors(const Arithmetic& c, const std::vector<Key>& keys, const Key& top, RowSums& sums) {
+  using Formula = ScalarKeyBudget;
+  const auto score_error = [&](const Key& key) {
+    return Formula::ScoreError(c, key.dot, key.size, static_cast<double>(key.score), sums.max, key.inputs);
+  };
+  const bool dominant = static_cast<double>(top.weight) > 0.5;
+  sums.shift = dominant ? score_error(top) : 0;
+  const double underflow = Formula::Underflow(c, sums.shift);
+  std::vector<double> highs, errors;
+  double heavy_keys = 0;
+  for (const Key& key : keys) {
+    const double high = Formula::High(key.log_p, dominant && &key == &top ? 0 : score_error(key) + sums.shift);
+    const double unrounded = Formula::Unrounded(static_cast<double>(key.weight), high, sums.keys, sums.max);
+    highs.push_back(high);
+    errors.push_back(Formula::WeightError(c, unrounded, high, underflow));
+    sums.unrounded += unrounded;
+    sums.moved += errors.back();
+    heavy_keys += Formula::Heavy(c, high);
+  }
+  if (c.Has(kLowSums)) {
+    const Formula::SumGrowth growth = Formula::Growth(c, sums.keys, heavy_keys);
+    for (size_t j = 0; j < keys.size(); ++j) errors[j] += Formula::SumError(c, highs[j], growth);
+  }
+  return errors;
+}
+
+}  // namespace
+
+double ExactRow(const Attention& attention, const Arithmetic& arithmetic, bool tame_head, ExpectedRow& row, double* out,
+                double* budget) {
+  const std::vector<VisibleKey> visible = InspectRow(attention, tame_head, row);
+  if (!row.live) return 0;
+  std::vector<Key> keys = Score(attention, row, visible);
+  const Key& top =
+      *std::max_element(keys.begin(), keys.end(), [](const Key& x, const Key& y) { return x.score < y.score; });
+  row.lse = Softmax(keys, top.score);
+
+  RowSums sums{.keys = static_cast<double>(keys.size()), .max = static_cast<double>(top.score), .lse = row.lse};
+  const std::vector<double> errors = WeightErrors(arithmetic, keys, top, sums);
+  const RowBudget row_budget(arithmetic, sums);
+  row.decided = row_budget.decided();
+  row.lse_budget = row_budget.Lse();
+
+  const int64_t kv_head = attention.KvHead(row.head);
+  std::vector<Exact> answer(attention.v_dim());
+  std::vector<double> spread(attention.v_dim());
+  double max_score = 0;
+  for (size_t j = 0; j < keys.size(); ++j) {
+    max_score = std::max(max_score, std::fabs(keys[j].dot));
+    for (int64_t d = 0; d < attention.v_dim(); ++d) {
+      const double v = attention.v.Get(row.batch, kv_head, keys[j].index, d);
+      if (v != 0 && !keys[j].weight.is_zero()) answer[d] += keys[j].weight * v;
+      spread[d] += errors[j] * std::fabs(v);
+    }
+  }
+  for (int64_t d = 0; d < attention.v_dim(); ++d) {
+    out[d] = static_cast<double>(answer[d]);
+    budget[d] = row_budget.Out(out[d], spread[d]);
+  }
+  return max_score;
+}
+
+}  // namespace attnfuzz

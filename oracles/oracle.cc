@@ -1,0 +1,178 @@
+#include "oracles/oracle.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <atomic>
+#include <bit>
+#include <cmath>
+#include <future>
+#include <limits>
+
+#include "cases/errors.h"
+#include "oracles/block.h"
+#include "oracles/exact.h"
+#include "oracles/rows.h"
+#include "oracles/sample.h"
+
+namespace attnfuzz {
+namespace {
+
+constexpr int64_t kBlockScores = int64_t{1} << 23;  // A block has fewer rows sooner than keep more scores than this.
+constexpr double kWorkPerThread = 0x1p23;           // Less would not pay for starting one.
+constexpr double kExactSlowdown = 1000;             // Of a multiply-add in multiprecision against one in SIMD f64.
+constexpr double kAuditShare = 1e-6;
+
+// Whether `row` sees so few of the keys of a block that starts with `first` that it had better start another.
+bool LiesApart(const Attention& a, const ExpectedRow& first, const ExpectedRow& row) {
+  if (a.blocks && a.block_q >= 8 && (row.head != first.head || row.query / a.block_q != first.query / a.block_q)) {
+    return true;
+  }
+  return a.window_left >= 0 && a.Band(row.batch, row.query).begin > a.Band(first.batch, first.query).end + kBlockRows;
+}
+
+// Cuts the rows into blocks, in a way that depends on the call alone.
+template <typename Visit>
+void ForEachBlock(const Attention& a, const std::vector<ExpectedRow>& rows, Visit visit) {
+  const auto heads = static_cast<size_t>(a.q_heads() / a.kv_heads());
+  for (size_t first = 0, queries = 0; first < rows.size(); first += heads * queries) {
+    Block block{.batch = rows[first].batch, .kv_head = a.KvHead(rows[first].head)};
+    queries = 1;
+    while (first + queries < rows.size() && rows[first + queries].query > rows[first + queries - 1].query) ++queries;
+    int64_t keys = a.KvLen(block.batch);
+    if (a.window_left >= 0 && a.causal != Causal::kNone) keys = std::min(keys, a.window_left);
+    const auto capacity = static_cast<int>(std::bit_floor(
+        static_cast<uint64_t>(std::clamp<int64_t>(kBlockScores / std::max<int64_t>(keys, 1), 1, kBlockRows))));
+    const auto add = [&](size_t row) {
+      if (block.count == capacity || (block.count > 0 && LiesApart(a, rows[block.rows[0]], rows[row]))) {
+        visit(block);
+        block.count = 0;
+      }
+      block.rows[block.count++] = row;
+    };
+    if (a.blocks) {  // Each head has its own list.
+      for (size_t row = 0; row < heads * queries; ++row) add(first + row);
+    } else {  // The heads of one query see the same band.
+      for (size_t query = 0; query < queries; ++query) {
+        for (size_t head = 0; head < heads; ++head) add(first + head * queries + query);
+      }
+    }
+    visit(block);
+  }
+}
+
+// One thread's share of a call.
+class Worker {
+ public:
+  Worker(const Attention& attention, bool exact, Expected& expected)
+      : attention_(attention),
+        arithmetic_(attention.dtype(), attention.head_dim(), attention.Scale(), expected.allow),
+        exact_(exact),
+        expected_(expected) {}
+  Worker(const Worker&) = delete;
+  ~Worker() { TrimBlockMemory(); }
+
+  void Compute(const Block& block) {
+    if (block.batch != batch_ || block.kv_head != kv_head_) {
+      batch_ = block.batch, kv_head_ = block.kv_head;
+      tame_head_ = IsTameHead(attention_, batch_, kv_head_);
+    }
+    if (!exact_) return Note(ExpectBlock(attention_, arithmetic_, block, tame_head_, expected_));
+    for (int r = 0; r < block.count; ++r) {
+      const size_t row = block.rows[r], at = row * expected_.v_dim;
+      Note(ExactRow(attention_, arithmetic_, tame_head_, expected_.rows[row], expected_.out.data() + at,
+                    expected_.budget.data() + at));
+    }
+  }
+
+  double max_score() const { return max_score_; }
+
+ private:
+  void Note(double score) { max_score_ = std::max(max_score_, score); }
+
+  const Attention& attention_;
+  const Arithmetic arithmetic_;
+  const bool exact_;
+  Expected& expected_;
+  int64_t batch_ = -1, kv_head_ = -1;
+  bool tame_head_ = false;
+  double max_score_ = 0;
+};
+
+void ComputeOnThreads(const Attention& attention, bool exact, int threads, Expected& expected) {
+  std::vector<Block> blocks;
+  ForEachBlock(attention, expected.rows, [&](const Block& block) { blocks.push_back(block); });
+  std::atomic<size_t> next = 0;
+  const auto work = [&] {
+    Worker worker(attention, exact, expected);
+    for (size_t i = next++; i < blocks.size(); i = next++) worker.Compute(blocks[i]);
+    return worker.max_score();
+  };
+  std::vector<std::future<double>> others;
+  for (size_t i = 1; i < std::min<size_t>(threads, blocks.size()); ++i) {
+    others.push_back(std::async(std::launch::async, work));
+  }
+  expected.max_score = work();
+  for (auto& other : others) expected.max_score = std::max(expected.max_score, other.get());
+}
+
+double KeyWork(const Attention& a) { return static_cast<double>(a.head_dim() + a.v_dim()) + kWorkPerKey; }
+
+}  // namespace
+
+Expected Expect(const Attention& attention, Allowances allow, const OracleOptions& options) {
+  Expected expected{.allow = allow, .v_dim = attention.v_dim()};
+  ChooseRows(attention, options.all_rows ? std::numeric_limits<double>::infinity() : kSampleAbove, expected);
+  if (expected.rows.empty()) return expected;
+  expected.out.resize(expected.rows.size() * expected.v_dim);
+  expected.budget.resize(expected.out.size());
+
+  const double work = static_cast<double>(expected.rows.size()) * static_cast<double>(attention.k.shape[2]) *
+                      KeyWork(attention) * (options.exact ? kExactSlowdown : 1);
+  const auto threads = static_cast<int>(std::min<double>(options.threads, work / kWorkPerThread));
+  if (threads > 1) {
+    ComputeOnThreads(attention, options.exact, threads, expected);
+  } else {
+    Worker worker(attention, options.exact, expected);
+    ForEachBlock(attention, expected.rows, [&](const Block& block) { worker.Compute(block); });
+    expected.max_score = worker.max_score();
+  }
+  return expected;
+}
+
+void Audit(const Attention& attention, const Expected& expected, size_t row) {
+  const ExpectedRow& fast = expected.rows.at(row);
+  ExpectedRow exact{.batch = fast.batch, .head = fast.head, .query = fast.query};
+  std::vector<double> out(expected.v_dim), budget(expected.v_dim);
+  ExactRow(attention, Arithmetic(attention.dtype(), attention.head_dim(), attention.Scale(), expected.allow),
+           IsTameHead(attention, fast.batch, attention.KvHead(fast.head)), exact, out.data(), budget.data());
+
+  const auto disagreement = [&](const std::string& what) {
+    return InternalError(fmt::format("the f64 and multiprecision oracles disagree at batch {}, head {}, query {}: {}",
+                                     fast.batch, fast.head, fast.query, what));
+  };
+  if (fast.live != exact.live || fast.empty != exact.empty || fast.nan != exact.nan) {
+    throw disagreement("they class the row differently");
+  }
+  if (!fast.decided) return;
+  if (!(std::fabs(fast.lse - exact.lse) <= kAuditShare * fast.lse_budget)) {
+    throw disagreement(fmt::format("the LSE is {} or {}, with a budget of {}", fast.lse, exact.lse, fast.lse_budget));
+  }
+  for (int64_t d = 0; d < expected.v_dim; ++d) {
+    const size_t at = row * expected.v_dim + d;
+    if (std::fabs(expected.out[at] - out[d]) <= kAuditShare * expected.budget[at]) continue;
+    throw disagreement(
+        fmt::format("channel {} is {} or {}, with a budget of {}", d, expected.out[at], out[d], expected.budget[at]));
+  }
+}
+
+double AuditWork(const Attention& attention, const ExpectedRow& row) {
+  std::vector<KeyRange> ranges;
+  AppendKeyRanges(attention, row, ranges);
+  double keys = 4;  // The logarithm costs as much as a few keys.
+  for (const KeyRange& range : ranges) keys += static_cast<double>(range.end - range.begin);
+  const double tameness = static_cast<double>(attention.KvLen(row.batch) * (attention.head_dim() + attention.v_dim()));
+  return keys * KeyWork(attention) * kExactSlowdown + tameness;
+}
+
+}  // namespace attnfuzz

@@ -1,0 +1,147 @@
+// The loops over elements are plain, compiled once for each SIMD target and vectorized by the compiler.
+#include "oracles/rows.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <limits>
+
+#include "cases/errors.h"
+#include "oracles/budget.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "oracles/rows.cc"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace attnfuzz::HWY_NAMESPACE {
+namespace {
+
+template <typename T>
+HWY_INLINE T Element(const std::byte* from, int64_t index) {
+  T value;
+  std::memcpy(&value, from + index * static_cast<int64_t>(sizeof(T)), sizeof(T));
+  return value;
+}
+
+template <DType kType>
+HWY_INLINE double Read(const std::byte* from, int64_t index) {
+  if constexpr (kType == DType::kF16) return F16ToFloat(Element<uint16_t>(from, index));
+  if constexpr (kType == DType::kBF16) return Bf16ToFloat(Element<uint16_t>(from, index));
+  if constexpr (kType == DType::kF32) return Element<float>(from, index);
+  if constexpr (kType == DType::kF64) return Element<double>(from, index);
+  return Element<uint8_t>(from, index) != 0 ? 0 : -std::numeric_limits<double>::infinity();
+}
+
+template <DType kType>
+void ReadAll(const std::byte* HWY_RESTRICT from, int64_t stride, int64_t count, double* HWY_RESTRICT to) {
+  if (stride == 1) {
+    for (int64_t i = 0; i < count; ++i) to[i] = Read<kType>(from, i);
+  } else {
+    for (int64_t i = 0; i < count; ++i) to[i] = Read<kType>(from, i * stride);
+  }
+}
+
+// Without its sign, a float's bits order as its magnitude does, with NaN above infinity.
+template <typename Bits>
+Bits LargestMagnitude(const std::byte* from, int64_t rows, int64_t row_stride, int64_t width) {
+  Bits largest = 0;
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t i = 0; i < width; ++i) {
+      const auto magnitude = static_cast<Bits>(Element<Bits>(from, row * row_stride + i) & (Bits(~Bits{0}) >> 1));
+      largest = magnitude > largest ? magnitude : largest;
+    }
+  }
+  return largest;
+}
+
+}  // namespace
+
+void ReadElementsImpl(DType dtype, const std::byte* from, int64_t stride, int64_t count, double* to) {
+  if (dtype == DType::kF16) return ReadAll<DType::kF16>(from, stride, count, to);
+  if (dtype == DType::kBF16) return ReadAll<DType::kBF16>(from, stride, count, to);
+  if (dtype == DType::kF32) return ReadAll<DType::kF32>(from, stride, count, to);
+  if (dtype == DType::kF64) return ReadAll<DType::kF64>(from, stride, count, to);
+  if (dtype == DType::kBool) return ReadAll<DType::kBool>(from, stride, count, to);
+  throw InternalError("the oracle was given a tensor of integers");
+}
+
+bool IsTameImpl(const Tensor& tensor, int64_t batch, int64_t head, int64_t rows) {
+  int64_t width = tensor.shape[3];
+  if (rows == 0 || width == 0) return true;
+  const int64_t stride = tensor.strides[2];
+  if (stride == width) width *= rows, rows = 1;
+  const std::byte* from = tensor.At(batch, head);
+  const double limit = PrecisionOf(tensor.dtype).limit;
+  if (tensor.dtype == DType::kF32) {
+    return std::bit_cast<float>(LargestMagnitude<uint32_t>(from, rows, stride, width)) <= limit;
+  }
+  const auto largest = LargestMagnitude<uint16_t>(from, rows, stride, width);
+  return (tensor.dtype == DType::kF16 ? F16ToFloat(largest) : Bf16ToFloat(largest)) <= limit;
+}
+
+}  // namespace attnfuzz::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace attnfuzz {
+
+HWY_EXPORT(ReadElementsImpl);
+HWY_EXPORT(IsTameImpl);
+
+void ReadElements(DType dtype, const std::byte* from, int64_t stride, int64_t count, double* to) {
+  HWY_DYNAMIC_DISPATCH(ReadElementsImpl)(dtype, from, stride, count, to);
+}
+
+bool IsTameHead(const Attention& attention, int64_t batch, int64_t kv_head) {
+  const auto is_tame = HWY_DYNAMIC_DISPATCH(IsTameImpl);
+  const int64_t keys = attention.KvLen(batch);
+  return is_tame(attention.k, batch, kv_head, keys) && is_tame(attention.v, batch, kv_head, keys);
+}
+
+void AppendKeyRanges(const Attention& attention, const ExpectedRow& row, std::vector<KeyRange>& ranges) {
+  const KeyRange band = attention.Band(row.batch, row.query);
+  if (band.begin == band.end) return;
+  if (!attention.blocks) return ranges.push_back(band);
+  const size_t first = ranges.size();
+  const std::byte* list = attention.blocks.At(row.batch, row.head, row.query / attention.block_q);
+  for (int64_t n = 0; n < attention.blocks.shape[3]; ++n) {
+    uint16_t block = 0;
+    std::memcpy(&block, list + n * attention.blocks.strides[3] * SizeOf(DType::kU16), sizeof block);
+    if (block == kNoBlock) break;
+    const KeyRange kept{std::max(block * attention.block_k, band.begin),
+                        std::min((block + 1) * attention.block_k, band.end)};
+    if (kept.begin >= kept.end) continue;
+    if (ranges.size() > first && kept.begin <= ranges.back().end) {
+      ranges.back().end = std::max(ranges.back().end, kept.end);
+    } else {
+      ranges.push_back(kept);
+    }
+  }
+}
+
+std::vector<VisibleKey> InspectRow(const Attention& attention, bool tame_head, ExpectedRow& row) {
+  constexpr double kInfinity = std::numeric_limits<double>::infinity();
+  RowFacts facts{.tame = tame_head};
+  for (int64_t d = 0; d < attention.head_dim(); ++d) {
+    const double q = attention.q.Get(row.batch, row.head, row.query, d);
+    facts.nan_query |= std::isnan(q);
+    facts.tame &= std::fabs(q) <= PrecisionOf(attention.dtype()).limit;
+  }
+  const KeyRange band = attention.Band(row.batch, row.query);
+  std::vector<double> bias(band.end - band.begin);
+  if (!bias.empty()) attention.Bias(row.batch, row.head, row.query, band, bias.data());
+  std::vector<VisibleKey> keys;
+  for (int64_t key = band.begin; key < band.end; ++key) {
+    const double value = bias[key - band.begin];
+    facts.tame &= value < kInfinity;
+    if (value != -kInfinity) keys.push_back({key, value});
+  }
+  facts.sees_key = !keys.empty();
+  Classify(facts, row);
+  return keys;
+}
+
+}  // namespace attnfuzz
+#endif

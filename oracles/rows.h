@@ -1,0 +1,43 @@
+// What can be said of a row without computing it: which keys it may see, and whether it is judged.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "oracles/oracle.h"
+
+namespace attnfuzz {
+
+// Appends the keys that every rule but the mask leaves to a row: rising ranges, none empty and no two touching.
+void AppendKeyRanges(const Attention& attention, const ExpectedRow& row, std::vector<KeyRange>& ranges);
+
+// Whether a key head's K and V, within the sequence's length, are small enough that no correct kernel overflows.
+bool IsTameHead(const Attention& attention, int64_t batch, int64_t kv_head);
+
+struct RowFacts {
+  bool sees_key = false;
+  bool tame = true;  // The query, the head and the bias. NaN is not tame, nor is a bias of +infinity.
+  bool nan_query = false;
+};
+
+// Sets `live`, `empty` and `nan`.
+inline void Classify(const RowFacts& facts, ExpectedRow& row) {
+  row.live = facts.tame && facts.sees_key;
+  row.empty = facts.tame && !facts.sees_key;
+  row.nan = facts.nan_query && facts.sees_key;
+}
+
+struct VisibleKey {
+  int64_t key;
+  double bias;
+};
+
+// Classifies a row and lists its visible keys, one element at a time by Attention::Bias: the plain definition, which
+// the SIMD oracle is tested against.
+std::vector<VisibleKey> InspectRow(const Attention& attention, bool tame_head, ExpectedRow& row);
+
+// `count` elements of a float type, `stride` elements apart, as doubles. A bool becomes a bias: 0 or -infinity.
+void ReadElements(DType dtype, const std::byte* from, int64_t stride, int64_t count, double* to);
+
+}  // namespace attnfuzz

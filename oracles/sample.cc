@@ -1,0 +1,83 @@
+#include "oracles/sample.h"
+
+#include <algorithm>
+#include <numeric>
+#include <set>
+
+#include "cases/random.h"
+#include "oracles/rows.h"
+
+namespace attnfuzz {
+namespace {
+
+constexpr int64_t kFewestQueries = 4;  // The first, the last, and both sides of one tile edge.
+
+// With a block list, the middle query of each block stands for the others.
+double VisibleKeys(const Attention& a) {
+  const int64_t step = a.blocks ? a.block_q : 1, lists = a.blocks ? a.q_heads() : 1;
+  std::vector<KeyRange> ranges;
+  double keys = 0;
+  for (int64_t b = 0; b < a.batch(); ++b) {
+    for (int64_t h = 0; h < lists; ++h) {
+      for (int64_t i = 0; i < a.QLen(b); i += step) {
+        const int64_t queries = std::min(step, a.QLen(b) - i);
+        ranges.clear();
+        AppendKeyRanges(a, {.batch = b, .head = h, .query = i + queries / 2}, ranges);
+        for (const KeyRange& range : ranges) keys += static_cast<double>(queries * (range.end - range.begin));
+      }
+    }
+  }
+  return a.blocks ? keys : keys * static_cast<double>(a.q_heads());
+}
+
+double ShareWithin(const Attention& a, double work) {
+  const double per_key = static_cast<double>(a.head_dim() + a.v_dim()) + kWorkPerKey;
+  const double rows = static_cast<double>(a.batch() * a.q_heads()) * static_cast<double>(a.q.shape[2]);
+  if (rows * static_cast<double>(a.k.shape[2]) * per_key <= work) return 1;
+  return work / std::max(work, VisibleKeys(a) * per_key);
+}
+
+// Half at the edges of tiles of 16 to 256 rows, the last edges first, and half anywhere.
+std::vector<int64_t> SampleQueries(int64_t length, int64_t count, uint64_t seed) {
+  Random random(seed);
+  std::set<int64_t> queries = {0, length - 1};
+  const auto add_edge = [&](int64_t edge) {
+    if (edge > 0 && std::ssize(queries) + 2 <= std::max(count / 2, kFewestQueries)) queries.insert({edge - 1, edge});
+  };
+  for (int64_t tile = 256; tile >= 16; tile /= 2) add_edge((length - 1) / tile * tile);
+  for (int64_t tries = 0; tries < count / 4; ++tries) {
+    const int64_t tile = int64_t{16} << random.Between(0, 4);
+    add_edge(random.Between(0, (length - 1) / tile) * tile);
+  }
+  while (std::ssize(queries) < count) queries.insert(random.Between(0, length - 1));
+  return {queries.begin(), queries.end()};
+}
+
+}  // namespace
+
+void ChooseRows(const Attention& a, double work, Expected& expected) {
+  if (a.q_heads() == 0) return;
+  const double share = ShareWithin(a, work);
+  const auto count_of = [&](int64_t b) {
+    return std::min(a.QLen(b), std::max(kFewestQueries, static_cast<int64_t>(share * static_cast<double>(a.QLen(b)))));
+  };
+  int64_t total = 0;
+  for (int64_t b = 0; b < a.batch(); ++b) total += count_of(b) * a.q_heads();
+  expected.rows.reserve(total);
+
+  const int64_t group = a.q_heads() / a.kv_heads();
+  std::vector<int64_t> queries;
+  for (int64_t b = 0; b < a.batch(); ++b) {
+    const int64_t count = count_of(b);
+    const bool sampled = count < a.QLen(b);
+    expected.sampled |= sampled;
+    for (int64_t h = 0; h < a.q_heads(); ++h) {
+      if (sampled && h % group == 0) queries = SampleQueries(a.QLen(b), count, b * a.q_heads() + h);
+      for (int64_t i = 0; i < count; ++i) {
+        expected.rows.push_back({.batch = b, .head = h, .query = sampled ? queries[i] : i});
+      }
+    }
+  }
+}
+
+}  // namespace attnfuzz

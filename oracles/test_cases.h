@@ -1,0 +1,64 @@
+// Seeded cases for the oracles' tests.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+
+#include "cases/case.h"
+#include "cases/random.h"
+
+namespace attnfuzz {
+
+template <typename Enum>
+Enum UpTo(Random& random, Enum last) {
+  return static_cast<Enum>(random.Between(0, static_cast<int64_t>(last)));
+}
+
+inline void DrawVisibility(Random& random, Case& c) {
+  c.causal = UpTo(random, Causal::kBottomRight);
+  if (random.Chance(0.25)) c.window_left = random.Between(-1, c.kv_len);
+  if (random.Chance(0.15)) c.window_right = random.Between(-1, 9);
+  c.window_align = random.OneOf({Causal::kTopLeft, Causal::kBottomRight});
+  if (random.Chance(0.4)) {
+    c.mask = random.OneOf({MaskKind::kBool, MaskKind::kAdditive});
+    c.mask_dtype = UpTo(random, MaskType::kF16);
+    c.mask_pattern = UpTo(random, MaskPattern::kConstant);
+    c.mask_hidden = UpTo(random, MaskHidden::kLowest);
+    c.mask_size = random.LogUpTo(c.kv_len);
+    c.mask_broadcast = random.Chance(0.5) ? random.Between(0, 15) : 0;
+  }
+  if (random.Chance(0.2)) {
+    c.block_q = random.LogUpTo(16), c.block_k = random.LogUpTo(32);
+    c.sparsity = random.Unit();
+  }
+  if (c.batch > 1 && random.Chance(0.5)) {
+    c.q_lens = {random.Between(0, c.q_len), c.q_len};
+    c.kv_lens = {c.kv_len, random.Between(0, c.kv_len)};
+  }
+}
+
+// Draws from every pattern and rule, with sizes that keep the multiprecision oracle to about `most_work` operations.
+inline Case HostileCase(uint64_t seed, double most_work) {
+  Random random(seed);
+  Case c;
+  do {
+    c = {.dtype = UpTo(random, DType::kBF16), .batch = random.Between(1, 2), .kv_heads = random.Between(1, 2)};
+    c.q_heads = c.kv_heads * random.LogUpTo(3);
+    c.q_len = random.LogUpTo(70), c.kv_len = random.LogUpTo(1200), c.head_dim = random.LogUpTo(130);
+    if (random.Chance(0.3)) c.v_dim = random.LogUpTo(70);
+    if (random.Chance(0.02)) *random.OneOf({&c.batch, &c.q_len, &c.kv_len, &c.head_dim, &c.v_dim}) = 0;
+  } while (static_cast<double>(c.batch * c.q_heads * c.q_len * c.kv_len * (c.head_dim + c.VDim() + 32)) > most_work);
+  c.seed = static_cast<int64_t>(seed);
+  if (random.Chance(0.3)) c.scale = random.OneOf({0.0F, -0.7F, 1.0F, 0x1p-16F, 0x1p16F, 13.3F});
+  DrawVisibility(random, c);
+  c.scores = UpTo(random, Scores::kUniformWide);
+  c.needle = random.Between(0, c.kv_len - 1);
+  if (random.Chance(0.5)) c.score_gain = random.Between(-4, random.OneOf({6, 20}));
+  c.values = UpTo(random, Values::kUniformWide);
+  if (random.Chance(0.4)) c.value_gain = random.Between(-40, 32);
+  if (random.Chance(0.05)) c.nan_q = random.OneOf({NanQuery::kOne, NanQuery::kAll});
+  Normalize(c);
+  return c;
+}
+
+}  // namespace attnfuzz
