@@ -5,6 +5,7 @@
 //   target   "/path/lib.so", "/path/file.py:function", "package.module:Class.method" or an adapter's name
 //   name     Native: the kernel in the plugin. "" picks the only one
 //   list     Native: if true, the hello is {"kernels": [a descriptor for each]} and the worker ends
+//            Python: if true with no target, it is {"kernels": [{name, usable, install} for each adapter]}
 //   device   "cpu", "cuda:1", ...
 //   threads  How many threads the kernel may use
 //   layout   Python: "BHSD", "BSHD" or "BSH" to override the probe, or ""
@@ -19,6 +20,9 @@
 //   example    Optional: a case line that the kernel accepted
 //   notes      [lines for the user: what the probe found]
 //   unused     {option: why the kernel never gets it}, such as {"mask": "no parameter named attn_mask"}
+//   reading    Python: what the probe found, for the worker's own use when it comes back inside `known`
+// Ahead of the hello, a Python worker sends {"probing": its best descriptor so far} before each call of its probe. If
+// it then dies or stalls, the harness restarts it with that descriptor as `known`, so that the fault becomes a finding.
 // Then it answers each Request with one Reply until the socket closes. A message is a u32 length and that many bytes.
 #pragma once
 

@@ -1,0 +1,264 @@
+"""The arena's bytes as the arrays that a kernel takes: NumPy's, or PyTorch's on the CPU or another device."""
+
+from __future__ import annotations
+
+import abc
+import importlib
+import importlib.util
+import mmap
+import sys
+from typing import Any
+
+from attnfuzz.timing import Clock
+from attnfuzz.worker import StartError
+from attnfuzz.worker.protocol import DTYPES, EXTENT, Request, WireTensor
+
+Array = Any
+Tensors = dict[str, Array]
+
+_ITEM_BYTES = (4, 2, 2, 8, 1, 4, 8, 2)
+_ALIGNMENT = 64
+
+
+def _span(wire: WireTensor) -> int:
+    """Elements from the first to the last."""
+    span = 1
+    for size, stride in zip(wire.shape, wire.strides):
+        span += (size - 1) * stride
+    return span
+
+
+class Arrays(abc.ABC):
+    """What the worker needs of an array library."""
+
+    library: Any
+    on_host = True
+
+    def __init__(self, dtypes: list[Any]) -> None:
+        self.dtypes = dict(zip(DTYPES, dtypes))  # None for one that the library lacks.
+        self._by_code = dtypes
+
+    def load(self, arena: mmap.mmap, request: Request) -> Tensors:
+        """Views with the request's exact strides and offsets."""
+        return {name: self._view(arena, wire) for name, wire in request.tensors.items()}
+
+    def store(self, arena: mmap.mmap, request: Request) -> None:  # noqa: B027 (views of the arena need nothing)
+        """Makes the arena show what was written to the views."""
+
+    def clock(self) -> Clock:
+        return Clock()
+
+    def versions(self) -> dict[str, str]:
+        return {self.library.__name__: str(self.library.__version__)}
+
+    @abc.abstractmethod
+    def _view(self, arena: mmap.mmap, wire: WireTensor) -> Array: ...
+
+    @abc.abstractmethod
+    def make(self, values: list[Any], dtype: str) -> Array:
+        """A new array from nested lists."""
+
+    @abc.abstractmethod
+    def filled(self, count: int, bits: int) -> Array:
+        """A new run of 16-bit words."""
+
+    @abc.abstractmethod
+    def accept(self, result: object) -> Array | None:
+        """A kernel's result as an array, or None if it is no array."""
+
+    @abc.abstractmethod
+    def copy(self, target: Array, source: Array) -> None: ...
+
+    @abc.abstractmethod
+    def replace_bits(self, array: Array, old: int, new: int) -> None:
+        """Where an element's bits, read as a signed integer, are `old`, makes them `new`."""
+
+    @abc.abstractmethod
+    def floats(self, array: Array) -> Any:
+        """Nested lists of Python floats."""
+
+
+class NumpyArrays(Arrays):
+    def __init__(self) -> None:
+        self.library = numpy = _require("numpy", "pip install numpy")
+        bfloat16 = importlib.import_module("ml_dtypes").bfloat16 if importlib.util.find_spec("ml_dtypes") else None
+        super().__init__([bfloat16 if name == "bfloat16" else numpy.dtype(name) for name in DTYPES])
+
+    def _view(self, arena: mmap.mmap, wire: WireTensor) -> Array:
+        dtype, size = self._by_code[wire.dtype], _ITEM_BYTES[wire.dtype]
+        if 0 in wire.shape:
+            return self.library.empty(wire.shape, dtype)
+        return self.library.ndarray(wire.shape, dtype, arena, wire.offset, [step * size for step in wire.strides])
+
+    def make(self, values: list[Any], dtype: str) -> Array:
+        return self.library.array(values).astype(self.dtypes[dtype])
+
+    def filled(self, count: int, bits: int) -> Array:
+        return self.library.full(count, bits, "int16")
+
+    def accept(self, result: object) -> Array | None:
+        return self.library.asarray(result) if hasattr(result, "__array__") else None
+
+    def copy(self, target: Array, source: Array) -> None:
+        target[...] = source
+
+    def replace_bits(self, array: Array, old: int, new: int) -> None:
+        bits = array.view(f"i{array.itemsize}")
+        bits[bits == old] = new
+
+    def floats(self, array: Array) -> Any:
+        return array.astype("float32").tolist()
+
+
+class TorchArrays(Arrays):
+    def __init__(self, threads: int) -> None:
+        self.library = torch = _require("torch", "pip install torch")
+        super().__init__([getattr(torch, name, None) for name in DTYPES])
+        self.device = torch.device("cpu")
+        torch.set_grad_enabled(False)
+        if threads > 0:
+            torch.set_num_threads(threads)
+
+    def _view(self, arena: mmap.mmap, wire: WireTensor) -> Array:
+        dtype, size = self._by_code[wire.dtype], _ITEM_BYTES[wire.dtype]
+        if 0 in wire.shape:
+            return self.library.empty_strided(wire.shape, wire.strides, dtype=dtype, device=self.device)
+        # Each tensor gets a storage of its own, so that storage_offset() is the case's and not a place in the arena.
+        lead = wire.offset % _ALIGNMENT
+        flat = self._flat(arena, dtype, wire.offset - lead, lead // size + _span(wire))
+        return flat.as_strided(wire.shape, wire.strides, flat.storage_offset() + lead // size)
+
+    def _flat(self, arena: mmap.mmap, dtype: Any, offset: int, count: int) -> Array:
+        return self.library.frombuffer(arena, dtype=dtype, count=count, offset=offset)
+
+    def make(self, values: list[Any], dtype: str) -> Array:
+        return self.library.tensor(values).to(self.dtypes[dtype]).to(self.device)
+
+    def filled(self, count: int, bits: int) -> Array:
+        return self.library.full((count,), bits, dtype=self.library.int16, device=self.device)
+
+    def accept(self, result: object) -> Array | None:
+        return result if isinstance(result, self.library.Tensor) else None
+
+    def copy(self, target: Array, source: Array) -> None:
+        if source.data_ptr() != target.data_ptr() or source.stride() != target.stride():
+            target.copy_(source)
+
+    def replace_bits(self, array: Array, old: int, new: int) -> None:
+        bits = array.view(self.library.int16 if array.itemsize == 2 else self.library.int32)
+        bits.masked_fill_(bits == old, new)
+
+    def floats(self, array: Array) -> Any:
+        return array.float().tolist()
+
+
+class _SynchronizedClock(Clock):
+    def __init__(self, backend: Any) -> None:
+        self._backend = backend
+
+    def start(self) -> None:
+        self._backend.synchronize()
+        super().start()
+
+    def stop(self) -> int:
+        self._backend.synchronize()
+        return super().stop()
+
+
+class _EventClock(Clock):
+    def __init__(self, cuda: Any) -> None:
+        self._cuda = cuda
+        self._first, self._last = cuda.Event(enable_timing=True), cuda.Event(enable_timing=True)
+
+    def start(self) -> None:
+        self._first.record()
+
+    def stop(self) -> int:
+        self._last.record()
+        self._cuda.synchronize()
+        return int(self._first.elapsed_time(self._last) * 1e6)
+
+
+class DeviceArrays(TorchArrays):
+    """Mirrors the arena in one buffer on a device, guards included. The device "cpu:0" takes this path too."""
+
+    on_host = False
+
+    def __init__(self, device: str, threads: int) -> None:
+        super().__init__(threads)
+        torch = self.library
+        try:
+            self.device = torch.device(device)
+            self._backend = getattr(torch, self.device.type)
+            if self.device.type == "cuda":
+                _check_cuda(torch, self.device.index or 0)
+            if self.device.index is not None and hasattr(self._backend, "set_device"):
+                self._backend.set_device(self.device)
+            self._mirror = torch.empty(0, dtype=torch.uint8, device=self.device)
+            self._backend.synchronize()
+        except Exception as error:  # Each back end has its own way of being absent.
+            reason = str(error).strip().partition("\n")[0]
+            raise StartError(f"PyTorch {torch.__version__} cannot use the device '{device}': {reason}") from error
+
+    def load(self, arena: mmap.mmap, request: Request) -> Tensors:
+        torch = self.library
+        extents = [extent for extent in EXTENT.iter_unpack(request.extents) if extent[1] > 0]
+        end = max((begin + size for begin, size in extents), default=0)
+        if self._mirror.numel() < end:
+            self._mirror = self._mirror.new_empty(0)  # Free the old one first: both may not fit.
+            self._mirror = self._mirror.new_empty(end)
+        self._pairs = [
+            (torch.frombuffer(arena, dtype=torch.uint8, count=size, offset=begin), self._mirror[begin : begin + size])
+            for begin, size in extents
+        ]
+        for host, mirrored in self._pairs:
+            mirrored.copy_(host)
+        return super().load(arena, request)
+
+    def store(self, arena: mmap.mmap, request: Request) -> None:
+        while self._pairs:
+            host, mirrored = self._pairs.pop()
+            host.copy_(mirrored)
+
+    def _flat(self, arena: mmap.mmap, dtype: Any, offset: int, count: int) -> Array:
+        return self._mirror[offset : offset + count * dtype.itemsize].view(dtype)
+
+    def clock(self) -> Clock:
+        return _EventClock(self._backend) if self.device.type == "cuda" else _SynchronizedClock(self._backend)
+
+    def versions(self) -> dict[str, str]:
+        versions = super().versions()
+        if self.device.type == "cuda":
+            versions["cuda"] = str(self.library.version.cuda)
+            versions["cudnn"] = str(self.library.backends.cudnn.version())
+            versions["gpu"] = self._backend.get_device_name(self.device)
+        return versions
+
+
+def _check_cuda(torch: Any, index: int) -> None:
+    if not torch.backends.cuda.is_built():
+        raise RuntimeError("it is a build without CUDA; pass --python with a Python that has a CUDA build")
+    if index >= torch.cuda.device_count():
+        raise RuntimeError(f"it sees {torch.cuda.device_count()} CUDA devices; check the driver and the GPU's number")
+
+
+def missing_package(package: str, install: str) -> StartError:
+    return StartError(
+        f"{sys.executable} has no {package}: pass --python with a Python that has it, or install it ({install})"
+    )
+
+
+def _require(package: str, install: str) -> Any:
+    if importlib.util.find_spec(package) is None:
+        raise missing_package(package, install)
+    try:
+        return importlib.import_module(package)
+    except Exception as error:
+        raise StartError(f"{sys.executable} cannot import {package}: {type(error).__name__}: {error}") from error
+
+
+def arrays_for(library: str, device: str, threads: int) -> Arrays:
+    """NumPy arrays stay on the host whatever the device: such a kernel moves its own data."""
+    if library == "numpy":
+        return NumpyArrays()
+    return TorchArrays(threads) if device == "cpu" else DeviceArrays(device, threads)

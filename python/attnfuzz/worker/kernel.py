@@ -1,0 +1,180 @@
+"""A Python function as a kernel: its descriptor, and its answer to each request."""
+
+from __future__ import annotations
+
+import dataclasses
+import mmap
+import platform
+import sys
+from typing import Any, Callable
+
+from attnfuzz.declaration import LAYOUTS, declaration_of
+from attnfuzz.worker import StartError, protocol
+from attnfuzz.worker.arrays import Tensors, arrays_for
+from attnfuzz.worker.caller import Caller
+from attnfuzz.worker.failures import BadResult, reply_for
+from attnfuzz.worker.loading import Target, is_installed, version_of
+from attnfuzz.worker.poison import Poisoner
+from attnfuzz.worker.probe import NoCallWorks, Probe
+from attnfuzz.worker.protocol import Reply, Request
+from attnfuzz.worker.reading import Reading, domain_text, unused_options, with_domain_read
+from attnfuzz.worker.roles import Roles
+from attnfuzz.worker.signatures import layers, parameters_of
+from attnfuzz.worker.source import source_of
+from attnfuzz.worker.trials import DTYPE_NAMES
+
+_WRAPPER = """\
+Write a wrapper like this one, and name it with -k:
+
+    def attend(q, k, v, is_causal=False, scale=None):
+        # q is [batch, heads, q_len, head_dim]; k and v are [batch, heads, kv_len, head_dim].
+        return {function}({arguments})  # Shaped like q."""
+_LOGGED_LIBRARIES = ("triton", "flash_attn", "flashinfer", "jax", "ml_dtypes")
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """The part of the worker's argument that concerns one kernel."""
+
+    device: str = "cpu"
+    threads: int = 0
+    layout: str = ""
+    params: dict[str, Any] = dataclasses.field(default_factory=dict)
+    known: dict[str, Any] | None = None
+
+
+class Kernel:
+    def __init__(self, target: Target, settings: Settings, announce: Callable[[dict[str, Any]], None]) -> None:
+        """`announce` gets the best descriptor so far before each call of the probe. Raises StartError."""
+        self._target, self._device = target, settings.device
+        self._declare(settings)
+        self._arrays = arrays_for(self._declared.arrays, settings.device, settings.threads)
+        usual = ("f32", "f16", "bf16") if settings.device == "cpu" else ("f16", "bf16", "f32")
+        wanted = self._declared.dtypes or usual
+        self._dtypes = tuple(dtype for dtype in wanted if self._arrays.dtypes[DTYPE_NAMES[dtype]] is not None)
+        self._lacks_bf16 = len(self._dtypes) < len(wanted)
+        if not self._dtypes:
+            raise StartError(f"{target.name}: bf16 in NumPy needs ml_dtypes (pip install ml_dtypes)")
+        self._find_roles(settings.params)
+        if settings.known and "reading" in settings.known:
+            self.reading = Reading.from_json(settings.known["reading"])
+        else:
+            self.reading = self._probe(settings.params, lambda reading: announce(self._describe(reading)))
+        self._caller = Caller(target.function, self._roles, self.reading, self._arrays)
+        self._poisoner = Poisoner(self._arrays)
+
+    def _declare(self, settings: Settings) -> None:
+        name, kind = self._target.name, settings.device.partition(":")[0]
+        try:
+            declared = with_domain_read(declaration_of(layers(self._target.function), kind))
+        except (TypeError, ValueError) as error:
+            raise StartError(f"{name}: {error}") from error
+        if declared.devices and kind not in declared.devices:
+            raise StartError(f"{name} does not run on {kind}: pass --device {' or '.join(declared.devices)}")
+        if settings.layout:
+            if settings.layout.upper() not in LAYOUTS:
+                raise StartError(f"--layout is one of {', '.join(LAYOUTS)}, not '{settings.layout}'")
+            if self._target.package is None:  # An adapter's layout is no guess.
+                declared = dataclasses.replace(declared, layout=(settings.layout.upper(),))
+        self._declared = declared
+
+    def _find_roles(self, params: dict[str, Any]) -> None:
+        name = self._target.name
+        try:
+            self._roles = roles = Roles(parameters_of(self._target.function), self._declared, params)
+        except StartError as error:
+            raise StartError(f"{name}: {error}") from error
+        if unfilled := roles.unfilled(params):
+            problem = f"nothing is known to pass for {', '.join(unfilled)}. Give a value with --param {unfilled[0]}=..."
+            raise self._needs_wrapper(problem)
+        if not roles.forms:
+            raise self._needs_wrapper("its parameters fit no form of attention; the first three are q, k and v")
+
+    def _needs_wrapper(self, problem: str) -> StartError:
+        known = {"q": "q", "k": "k", "v": "v", "causal": "is_causal", "scale": "scale"}
+        required = (p for p in self._roles.parameters if p.default is p.empty)
+        arguments = ", ".join(known.get(self._roles.of_name.get(p.name, ""), f"<{p.name}>") for p in required)
+        wrapper = _WRAPPER.format(function=self._target.attribute, arguments=arguments)
+        return StartError(f"{self._target.name}: {problem}\n{wrapper}")
+
+    def _probe(self, params: dict[str, Any], announce: Callable[[Reading], None]) -> Reading:
+        probe = Probe(self._target.function, self._roles, self._declared, self._arrays, self._dtypes, params, announce)
+        try:
+            return probe.run()
+        except NoCallWorks as error:
+            device = " If it needs a GPU, pass --device cuda." if self._device == "cpu" else ""
+            raise self._needs_wrapper(f"no call works.{device} The first, {error}") from error
+
+    def descriptor(self) -> dict[str, Any]:
+        return self._describe(self.reading)
+
+    def _describe(self, reading: Reading) -> dict[str, Any]:
+        target, declared = self._target, self._declared
+        libraries = [*declared.libraries, *([target.package] if target.package else [])]
+        versions = {name: version_of(name) for name in (*libraries, *_LOGGED_LIBRARIES) if name in sys.modules}
+        unused = unused_options(self._roles, declared, reading)
+        if target.package is not None:
+            unused = dict.fromkeys(unused, "the adapter does not take it")
+        if self._lacks_bf16:
+            unused["bf16"] = "NumPy needs the package ml_dtypes for it"
+        package = libraries[0] if target.package else target.module.__name__ if is_installed(target.file) else None
+        optional = {"version": package and version_of(package), "example": reading.example}
+        return {
+            "name": target.name,
+            "domain": domain_text(self._roles, declared, reading, self._dtypes),
+            "allow": list(declared.allow),
+            "empty_rows": declared.empty_rows,
+            "lse": reading.lse != "none",
+            "device": self._device,
+            "file": target.file,
+            "versions": {
+                "python": platform.python_version(),
+                **self._arrays.versions(),
+                **{name: version for name, version in versions.items() if version},
+            },
+            "compiles": declared.compiles,
+            "notes": [*declared.notes, *reading.notes],
+            "unused": unused,
+            "reading": dataclasses.asdict(reading),
+            **{key: value for key, value in optional.items() if value},
+        }
+
+    def source(self, request: Request) -> str:
+        return source_of(self._target, self._roles, self.reading, self._declared.arrays, self._device, request)
+
+    def run(self, arena: mmap.mmap, request: Request) -> Reply:
+        t: Tensors = {}
+        try:
+            t = self._arrays.load(arena, request)
+            reply = self._call(t, request)
+            self._arrays.store(arena, request)
+            return reply
+        except Exception as error:
+            invalid = bool(t) and _is_invalid(t, request)
+            if invalid and isinstance(error, BadResult):
+                return Reply(protocol.OK)  # It returned where it should have raised, and that is the finding.
+            reply = reply_for(error, promised=self._declared.domain is not None)
+            return reply._replace(status=protocol.REFUSED) if invalid and not reply.needs_restart else reply
+
+    def _call(self, t: Tensors, request: Request) -> Reply:
+        call = self._caller.prepare(t, request.options, request.params)
+        poisoned = request.repeats <= 1  # Repeats are for timing, which filling memory would disturb.
+        if poisoned:
+            self._poisoner.begin(t["out"])
+        try:
+            ns = call.run(request.repeats)
+        finally:
+            self._poisoner.end()
+        call.store_out()
+        if poisoned:
+            self._poisoner.mark_unwritten(t["out"])
+        return Reply(protocol.OK, "", ns, call.store_lse())
+
+
+def _is_invalid(t: Tensors, request: Request) -> bool:
+    """Whether the call breaks one of the rules that a case may break on purpose."""
+    if "block_table" in t or "cu_seqlens_q" in t:
+        return False
+    if "k_cache" in t:
+        return bool(request.options.max_kv_len > t["k_cache"].shape[2])
+    return bool(t["k"].shape[2] != t["v"].shape[2] or t["q"].shape[1] % max(t["k"].shape[1], 1))

@@ -1,0 +1,75 @@
+"""The worker's life: a hello, and then a reply to each request."""
+
+from __future__ import annotations
+
+import faulthandler
+import gc
+import importlib.util
+import json
+import mmap
+import os
+import socket
+import sys
+from typing import Any, NoReturn
+
+from attnfuzz.worker import StartError, protocol
+from attnfuzz.worker.kernel import Kernel, Settings
+from attnfuzz.worker.loading import adapters, keep_user_code_fresh, load
+from attnfuzz.worker.probe import DeviceLost
+
+
+def _listing() -> list[dict[str, Any]]:
+    return [
+        {"name": name, "usable": importlib.util.find_spec(entry["package"]) is not None, "install": entry["install"]}
+        for name, entry in adapters().items()
+    ]
+
+
+def _start(argument: dict[str, Any], channel: protocol.Channel) -> Kernel:
+    given = {name: argument[name] for name in ("device", "threads", "layout", "params", "known") if argument.get(name)}
+    keep_user_code_fresh()
+    return Kernel(load(argument["target"]), Settings(**given), lambda guess: channel.send_json({"probing": guess}))
+
+
+def _answer(kernel: Kernel, channel: protocol.Channel) -> None:
+    arena = mmap.mmap(-1, 1)
+    while (message := channel.receive()) is not None:
+        request = protocol.parse_request(message)
+        if request.action == protocol.SOURCE:
+            channel.send(protocol.Reply(protocol.OK, kernel.source(request)).pack())
+            continue
+        if request.arena_bytes > len(arena):
+            arena = mmap.mmap(protocol.ARENA_FD, request.arena_bytes)  # The old one lasts while a tensor views it.
+        channel.send(kernel.run(arena, request).pack())
+
+
+def _serve(argument: dict[str, Any], channel: protocol.Channel) -> None:
+    if argument.get("list") and not argument.get("target"):
+        return channel.send_json({"kernels": _listing()})
+    try:
+        kernel = _start(argument, channel)
+    except StartError as error:
+        return channel.send_json({"error": str(error)})
+    channel.send_json(kernel.descriptor())
+    gc.freeze()  # Or each full collection would walk all of the library's objects, inside some kernel's time.
+    _answer(kernel, channel)
+
+
+def main(argument: str) -> NoReturn:
+    stream = socket.socket(fileno=protocol.SOCKET_FD)
+    stream.set_inheritable(False)  # A compiler that the kernel starts must not keep it open after a crash.
+    faulthandler.enable(all_threads=False)
+    status = 0
+    try:
+        _serve(json.loads(argument), protocol.Channel(stream))
+    except SystemExit as request:
+        status = request.code if isinstance(request.code, int) else int(request.code is not None)
+        print(f"the kernel called sys.exit({request.code!r})", file=sys.stderr)
+    except DeviceLost as error:
+        status = 1
+        print(error, file=sys.stderr)
+    except (BrokenPipeError, ConnectionResetError):
+        status = 1  # The harness has gone.
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)  # Waits for no thread of the kernel's, and skips the slow unloading of its library.
