@@ -213,7 +213,7 @@ class Binding:
         ]
         while leading and leading[-1].name not in given:
             leading.pop()
-        return [given.pop(p.name, None) or _default_text(p) for p in leading], given
+        return [given.pop(p.name, "") or _default_text(p) for p in leading], given
 
     def compile(self) -> Compiled:
         names: dict[str, Any] = {name: f"({source})" for name, source in _PLACEHOLDERS.items()}

@@ -18,9 +18,10 @@ import sys
 import types
 
 # The kernel's file uses the fuzzer's decorator, which changes nothing about a call.
-sys.modules["attnfuzz"] = types.SimpleNamespace(
+stand_in = types.SimpleNamespace(
     kernel=lambda f=None, **_: f or (lambda f: f), timed=contextlib.nullcontext, Refused=RuntimeError
 )
+sys.modules.setdefault("attnfuzz", stand_in)
 """
 
 _TO_DEVICE = """
