@@ -6,4 +6,5 @@ target_compile_options(oracles PRIVATE -fno-math-errno -fno-trapping-math)
 # The SIMD code keeps vectors in arrays and structs, which vectors of a size unknown at compile time do not allow.
 target_compile_definitions(oracles PRIVATE "HWY_DISABLED_TARGETS=(HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV)")
 
-attnfuzz_test(oracles_test SOURCES agreement_test.cc USES oracles)
+attnfuzz_test(oracles_test SOURCES agreement_test.cc oracle_test.cc verdict_test.cc USES oracles)
+attnfuzz_benchmark(oracle_benchmark SOURCES oracle_benchmark.cc USES oracles)

@@ -57,6 +57,8 @@ class Agreement : public testing::Test {
       Random random(~seed);
       const auto allow = static_cast<Allowances>(seed % 2 == 0 ? 0 : random.Bits() & random.Bits() & kEveryAllowance);
       const Attention attention = Expand(c).attention;
+      features_ |= (attention.blocks ? 1 : 0) | (attention.mask ? 2 : 0) | (attention.HasWindow() ? 4 : 0) |
+                   (attention.q_lens.empty() ? 0 : 8) | (attention.kv_lens.empty() ? 0 : 16);
       const Expected exact = Expect(attention, allow, {.exact = true});
       for (const ExpectedRow& row : exact.rows) decided += row.decided ? 1 : 0;
       for (const auto target : targets) {
@@ -65,13 +67,17 @@ class Agreement : public testing::Test {
             << hwy::TargetName(target) << ", allowances " << allow << ", " << CaseLine(c);
       }
     }
+    EXPECT_EQ(features_, 31) << "some rule of visibility was never drawn";
     return decided;
   }
+
+ private:
+  int features_ = 0;
 };
 
-TEST_F(Agreement, OnThousandsOfSmallCases) { EXPECT_GT(Compare(0, 2400, 2e4), 20000); }
+TEST_F(Agreement, OnThousandsOfSmallCases) { EXPECT_GT(Compare(0, 3000, 2e4), 20000); }
 
-TEST_F(Agreement, OnCasesOfManyChunks) { EXPECT_GT(Compare(10000, 60, 1e6), 1000); }
+TEST_F(Agreement, OnCasesOfManyChunks) { EXPECT_GT(Compare(10000, 150, 1e6), 1000); }
 
 }  // namespace
 }  // namespace attnfuzz

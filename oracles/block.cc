@@ -34,6 +34,7 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 // Exponentials stop falling here. No budget can tell, even grown by e^100 under `low-sums`, and no product of such a
 // weight is subnormal.
 constexpr double kLeastExponent = -300;
+constexpr double kLeastWeight = 0x1p-432;  // Just above e^-300. Lighter keys add nothing to the output.
 
 // A chunk whose weight errors are all below this is left out: times the largest value, 2^32, its weights make less
 // than 2^-39 of the budget's floor.
@@ -78,6 +79,7 @@ class BlockOracle {
         memory_(ThreadBlockMemory()),
         products_(attention, block, width, memory_),
         scale_(attention.Scale()),
+        size_underflow_(products_.SizeUnderflow()),
         size_scale_(std::fabs(scale_) * (1 + products_.SizeSlack())) {
     for (int64_t lane = 0; lane < span_; lane += kLanes) {
       for (PerRow* sum : {&query_sum_, &keys_, &max_dot_, &sum_, &shift_, &heavy_keys_, &unrounded_, &moved_,
@@ -105,12 +107,12 @@ class BlockOracle {
 
   // What the later passes need of a vector of rows.
   struct Rows {
-    Vector max, log_sum, shift, top, query_sum;
+    Vector max, inverse_sum, log_sum, shift, top, query_sum;
   };
 
   struct Weight {
     Mask seen;
-    Vector log_p, error, p, high;  // `error` is the score's. `p` and `high` are 0 for a hidden key.
+    Vector error, p, high;  // `error` is the score's. `p` and `high` are 0 for a hidden key.
   };
 
   void LoadQueries() {
@@ -139,6 +141,7 @@ class BlockOracle {
     scores_ = memory_.scores.Take<double>(count);
     const bool biased = attention_.mask && attention_.mask.dtype != DType::kBool;
     dots_ = biased ? memory_.dots.Take<double>(count) : scores_;
+    exponentials_ = memory_.exponentials.Take<double>(count);
     sizes_ = memory_.sizes.Take<T>(count);
     key_sums_ = c_.Has(kPrescale) ? memory_.inputs.Take<double>(count) : nullptr;
     tile_ = memory_.tile.Take<double>(kChunkKeys * width_);
@@ -191,7 +194,7 @@ class BlockOracle {
 
   // Meaningless for a hidden key.
   HWY_INLINE Vector ScoreError(int64_t at, Vector score, Vector max, Vector query_sum) const {
-    const Vector size = (LoadDoubles(sizes_ + at) + Of(products_.SizeUnderflow())) * Of(size_scale_);
+    const Vector size = (LoadDoubles(sizes_ + at) + Of(size_underflow_)) * Of(size_scale_);
     const Vector inputs = key_sums_ == nullptr ? query_sum : query_sum + LoadDoubles(key_sums_ + at);
     return Formula::ScoreError(c_, LoadDoubles(dots_ + at), size, score, max, inputs);
   }
@@ -203,7 +206,9 @@ class BlockOracle {
         Vector sum = Of(0);
         for (int64_t at = chunk.at + lane; at < chunk.at + chunk.count; at += span_) {
           const Vector score = LoadDoubles(scores_ + at);
-          sum = sum + VectorMath::Exp(score - max);  // A hidden key adds e^-300 to a sum of at least 1.
+          const Vector exponential = VectorMath::Exp(score - max);
+          StoreDoubles(exponential, exponentials_ + at);
+          sum = sum + exponential;  // A hidden key adds e^-300 to a sum of at least 1.
           const Mask top = score == max;
           if (hn::AllFalse(Doubles(), top)) continue;
           shift_.Raise(lane, hn::IfThenElseZero(top, ScoreError(at, score, max, query_sum_.At(lane))));
@@ -224,7 +229,8 @@ class BlockOracle {
   }
 
   HWY_INLINE Rows RowsAt(int64_t lane) const {
-    return {max_.At(lane), log_sum_.At(lane), shift_.At(lane), top_.At(lane), query_sum_.At(lane)};
+    return {max_.At(lane),   Of(1) / sum_.At(lane), log_sum_.At(lane),
+            shift_.At(lane), top_.At(lane),         query_sum_.At(lane)};
   }
 
   HWY_INLINE Weight WeightAt(int64_t at, const Rows& rows) const {
@@ -232,12 +238,12 @@ class BlockOracle {
     const Mask seen = log_p > Of(-kInfinity);
     const Vector error = hn::IfThenElseZero(hn::AndNot(score == rows.top, seen),
                                             ScoreError(at, score, rows.max, rows.query_sum) + rows.shift);
-    const Vector p = hn::IfThenElseZero(seen, VectorMath::Exp(log_p));
+    const Vector p = hn::IfThenElseZero(seen, LoadDoubles(exponentials_ + at) * rows.inverse_sum);
     if (hn::AllTrue(Doubles(), error < Of(0x1p-6))) {  // This cubic is then above e^error, by under 1e-6 of `error`.
       const Vector growth = hn::MulAdd(hn::MulAdd(error, Of(0.17), Of(0.5)), error, Of(1)) * error;
-      return {seen, log_p, error, p, hn::MulAdd(p, growth, p)};
+      return {seen, error, p, hn::MulAdd(p, growth, p)};
     }
-    return {seen, log_p, error, p, hn::IfThenElseZero(seen, Formula::High(log_p, error))};
+    return {seen, error, p, hn::IfThenElseZero(seen, Formula::High(log_p, error))};
   }
 
   void CountHeavyKeys() {
@@ -282,7 +288,7 @@ class BlockOracle {
       if (low_sums) error = error + Formula::SumError(c_, weight.high, growth);
       all_errors = all_errors + error;
       largest_error = hn::Max(largest_error, hn::IfThenElseZero(weight.high > least_high, weight.error));
-      StoreDoubles(hn::IfThenElseZero(weight.log_p > Of(kLeastExponent), weight.p), tile_ + i);
+      StoreDoubles(hn::IfThenElseZero(weight.p > Of(kLeastWeight), weight.p), tile_ + i);
       StoreDoubles(hn::IfThenElseZero(weight.seen, BlockProducts<T>::Encode(error)), error_tile_ + i);
     }
     unrounded_.Add(lane, unrounded_sum);
@@ -341,10 +347,10 @@ class BlockOracle {
   const int64_t span_;   // The distance between vectors that hold the same rows.
   BlockMemory& memory_;
   BlockProducts<T> products_;
-  const double scale_, size_scale_;
+  const double scale_, size_underflow_, size_scale_;
 
   // [key][row], for the whole block. Without an additive mask, the dots are the scores.
-  double *scores_ = nullptr, *dots_ = nullptr, *key_sums_ = nullptr;
+  double *scores_ = nullptr, *dots_ = nullptr, *exponentials_ = nullptr, *key_sums_ = nullptr;
   T* sizes_ = nullptr;
   // [key][row], for one chunk. The first holds its biases, and later its weights.
   double* tile_ = nullptr;
@@ -392,7 +398,8 @@ BlockMemory& ThreadBlockMemory() {
 
 void TrimBlockMemory() {
   BlockMemory& memory = ThreadBlockMemory();
-  for (Buffer* buffer : {&memory.scores, &memory.dots, &memory.sizes, &memory.inputs}) buffer->Trim();
+  for (Buffer* buffer : {&memory.scores, &memory.dots, &memory.exponentials, &memory.sizes, &memory.inputs})
+    buffer->Trim();
 }
 
 }  // namespace attnfuzz

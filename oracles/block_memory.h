@@ -51,7 +51,7 @@ struct ScoredChunk {
 struct BlockMemory {
   BlockKeys keys;
   std::vector<ScoredChunk> chunks;
-  Buffer scores, dots, sizes, inputs;  // These grow with the number of keys.
+  Buffer scores, dots, exponentials, sizes, inputs;  // These grow with the number of keys.
   Buffer query, q, q_abs, rows, rows_abs, out, spread, partial_spread, tile, error_tile;
 };
 

@@ -18,9 +18,9 @@
 namespace attnfuzz {
 namespace {
 
-constexpr int64_t kBlockScores = int64_t{1} << 23;  // A block has fewer rows sooner than keep more scores than this.
+constexpr int64_t kBlockScores = int64_t{1} << 22;  // A block has fewer rows sooner than keep more scores than this.
 constexpr double kWorkPerThread = 0x1p23;           // Less would not pay for starting one.
-constexpr double kExactSlowdown = 1000;             // Of a multiply-add in multiprecision against one in SIMD f64.
+constexpr double kExactSlowdown = 1600;             // Of a multiply-add in multiprecision against one in SIMD f64.
 constexpr double kAuditShare = 1e-6;
 
 // Whether `row` sees so few of the keys of a block that starts with `first` that it had better start another.

@@ -75,6 +75,10 @@ void WidenRows(const std::byte* from, int64_t stride, int64_t keys, int64_t chan
   constexpr auto kSize = static_cast<int64_t>(sizeof(Element));
   const int64_t pitch = Pitch(channels), whole = channels / kPadding * kPadding;
   for (int64_t key = 0; key < keys; ++key, from += stride * kSize, values += pitch, magnitudes += pitch) {
+    // The next call's rows arrive while these are multiplied.
+    const auto ahead = reinterpret_cast<uintptr_t>(from) + keys * stride * kSize;
+    for (int64_t byte = 0; byte < channels * kSize; byte += 64)
+      hwy::Prefetch(reinterpret_cast<const char*>(ahead + byte));
     for (int64_t c = 0; c < whole; c += kLanes) WidenVector<Element>(from + c * kSize, values + c, magnitudes + c);
     if (whole == channels) continue;
     std::byte tail[kPadding * kSize] = {};

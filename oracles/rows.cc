@@ -121,14 +121,20 @@ void AppendKeyRanges(const Attention& attention, const ExpectedRow& row, std::ve
   }
 }
 
-std::vector<VisibleKey> InspectRow(const Attention& attention, bool tame_head, ExpectedRow& row) {
-  constexpr double kInfinity = std::numeric_limits<double>::infinity();
-  RowFacts facts{.tame = tame_head};
+RowFacts InspectQuery(const Attention& attention, const ExpectedRow& row) {
+  RowFacts facts;
   for (int64_t d = 0; d < attention.head_dim(); ++d) {
     const double q = attention.q.Get(row.batch, row.head, row.query, d);
     facts.nan_query |= std::isnan(q);
     facts.tame &= std::fabs(q) <= PrecisionOf(attention.dtype()).limit;
   }
+  return facts;
+}
+
+std::vector<VisibleKey> InspectRow(const Attention& attention, bool tame_head, ExpectedRow& row) {
+  constexpr double kInfinity = std::numeric_limits<double>::infinity();
+  RowFacts facts = InspectQuery(attention, row);
+  facts.tame &= tame_head;
   const KeyRange band = attention.Band(row.batch, row.query);
   std::vector<double> bias(band.end - band.begin);
   if (!bias.empty()) attention.Bias(row.batch, row.head, row.query, band, bias.data());

@@ -21,6 +21,9 @@ struct RowFacts {
   bool nan_query = false;
 };
 
+// The facts that follow from the query alone.
+RowFacts InspectQuery(const Attention& attention, const ExpectedRow& row);
+
 // Sets `live`, `empty` and `nan`.
 inline void Classify(const RowFacts& facts, ExpectedRow& row) {
   row.live = facts.tame && facts.sees_key;

@@ -1,13 +1,32 @@
-// Seeded cases for the oracles' tests.
+// Seeded and literal cases for the oracles' tests.
 #pragma once
 
 #include <algorithm>
 #include <cmath>
+#include <vector>
 
 #include "cases/case.h"
 #include "cases/random.h"
 
 namespace attnfuzz {
+
+using Matrix = std::vector<std::vector<double>>;
+
+// [1, 1, rows, columns]
+inline Tensor OneHead(DType dtype, const Matrix& rows) {
+  const Tensor tensor = Tensor::Zeros(dtype, {1, 1, std::ssize(rows), std::ssize(rows[0])});
+  for (int64_t i = 0; i < tensor.shape[2]; ++i) {
+    for (int64_t j = 0; j < tensor.shape[3]; ++j) Store(dtype, tensor.At(0, 0, i, j), rows[i][j]);
+  }
+  return tensor;
+}
+
+// With a scale of 1, and an additive mask if `bias` is given.
+inline Attention Literal(DType dtype, const Matrix& q, const Matrix& k, const Matrix& v, const Matrix& bias = {}) {
+  Attention attention{.q = OneHead(dtype, q), .k = OneHead(dtype, k), .v = OneHead(dtype, v), .scale = 1};
+  if (!bias.empty()) attention.mask = OneHead(DType::kF64, bias);
+  return attention;
+}
 
 template <typename Enum>
 Enum UpTo(Random& random, Enum last) {
@@ -28,10 +47,12 @@ inline void DrawVisibility(Random& random, Case& c) {
     c.mask_broadcast = random.Chance(0.5) ? random.Between(0, 15) : 0;
   }
   if (random.Chance(0.2)) {
+    c.storage.form = Form::kSparse;
     c.block_q = random.LogUpTo(16), c.block_k = random.LogUpTo(32);
     c.sparsity = random.Unit();
   }
   if (c.batch > 1 && random.Chance(0.5)) {
+    if (c.storage.form == Form::kDense) c.storage.form = Form::kPadded;
     c.q_lens = {random.Between(0, c.q_len), c.q_len};
     c.kv_lens = {c.kv_len, random.Between(0, c.kv_len)};
   }
@@ -55,7 +76,7 @@ inline Case HostileCase(uint64_t seed, double most_work) {
   c.needle = random.Between(0, c.kv_len - 1);
   if (random.Chance(0.5)) c.score_gain = random.Between(-4, random.OneOf({6, 20}));
   c.values = UpTo(random, Values::kUniformWide);
-  if (random.Chance(0.4)) c.value_gain = random.Between(-40, 32);
+  if (random.Chance(0.4)) c.value_gain = random.Between(-40, 30);
   if (random.Chance(0.05)) c.nan_q = random.OneOf({NanQuery::kOne, NanQuery::kAll});
   Normalize(c);
   return c;

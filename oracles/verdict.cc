@@ -58,7 +58,8 @@ class Referee {
           Read(row);
           if (AllFinite(got_.data(), expected_.v_dim)) continue;
           if (!tame_head) tame_head = IsTameHead(attention_, b, attention_.KvHead(h));
-          InspectRow(attention_, *tame_head, row);
+          if (!*tame_head || !InspectQuery(attention_, row).tame) continue;
+          InspectRow(attention_, true, row);
           if (row.live) CheckFinite(expected_.rows.size(), row);
         }
       }

@@ -1,0 +1,128 @@
+// The oracle with its budget, the judge, and the f64 multiply-add peak of one core. scripts/bench-oracle reads this.
+#include <benchmark/benchmark.h>
+#include <fmt/format.h>
+
+#include <cstring>
+
+#include "cases/expand.h"
+#include "oracles/verdict.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "oracles/oracle_benchmark.cc"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace attnfuzz::HWY_NAMESPACE {
+
+void Peak(benchmark::State& state) {
+  namespace hn = hwy::HWY_NAMESPACE;
+  constexpr int kChains = 12, kSteps = 4096;  // Enough chains to hide the latency on two units.
+  const hn::ScalableTag<double> d;
+  double seed = 0.5;
+  for (auto _ : state) {
+    benchmark::DoNotOptimize(seed);
+    const auto factor = hn::Set(d, seed);
+    hn::Vec<decltype(d)> sums[kChains];
+    for (int i = 0; i < kChains; ++i) sums[i] = hn::Set(d, seed + i);
+    for (int step = 0; step < kSteps; ++step) {
+#pragma GCC unroll 12
+      for (auto& sum : sums) sum = hn::MulAdd(sum, factor, factor);
+    }
+    for (int i = 1; i < kChains; ++i) sums[0] = hn::Add(sums[0], sums[i]);
+    double total = hn::GetLane(hn::SumOfLanes(d, sums[0]));
+    benchmark::DoNotOptimize(total);
+  }
+  state.counters["flops"] = {2.0 * kChains * kSteps * static_cast<double>(hn::Lanes(d)),
+                             benchmark::Counter::kIsIterationInvariantRate};
+  state.SetLabel(hwy::TargetName(HWY_TARGET));
+}
+
+}  // namespace attnfuzz::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace attnfuzz {
+
+HWY_EXPORT(Peak);
+
+namespace {
+
+Case Dense(int64_t batch, int64_t heads, int64_t q_len, int64_t kv_len, int64_t head_dim) {
+  return {.dtype = DType::kF16,
+          .batch = batch,
+          .q_heads = heads,
+          .kv_heads = heads,
+          .q_len = q_len,
+          .kv_len = kv_len,
+          .head_dim = head_dim};
+}
+
+void TimeExpect(benchmark::State& state, const Case& c) {
+  const Attention attention = Expand(c).attention;
+  for (auto _ : state) benchmark::DoNotOptimize(Expect(attention, 0));
+}
+
+void TimeJudge(benchmark::State& state, const Case& c) {
+  const Attention attention = Expand(c).attention;
+  const Expected expected = Expect(attention, 0);
+  const Tensor exact = Tensor::Zeros(DType::kF64, {c.batch, c.q_heads, c.q_len, c.VDim()});
+  std::memcpy(exact.data, expected.out.data(), expected.out.size() * sizeof(double));
+  const Output output{.out = exact.As(c.dtype)};
+  for (auto _ : state) benchmark::DoNotOptimize(Judge(attention, expected, output, EmptyRows::kZero));
+}
+
+void TimeAudit(benchmark::State& state, const Case& c) {
+  const Attention attention = Expand(c).attention;
+  const Expected expected = Expect(attention, 0);
+  for (auto _ : state) Audit(attention, expected, 0);
+  state.counters["work"] = {AuditWork(attention, expected.rows[0]), benchmark::Counter::kIsIterationInvariantRate};
+}
+
+void Register(const char* kind, void (*time)(benchmark::State&, const Case&), Case c) {
+  Normalize(c);
+  const std::string name = fmt::format("{}/{},{},{},{},{}", kind, c.batch, c.q_heads, c.q_len, c.kv_len, c.head_dim);
+  benchmark::RegisterBenchmark(name.c_str(), time, c)->Unit(benchmark::kMicrosecond);
+}
+
+void RegisterVariants(const Case& dense) {
+  const auto variant = [&](const char* kind, auto change) {
+    Case c = dense;
+    change(c);
+    Register(kind, TimeExpect, c);
+  };
+  variant("causal", [](Case& c) { c.causal = Causal::kTopLeft; });
+  variant("window", [](Case& c) { c.causal = Causal::kTopLeft, c.window_left = 63; });
+  variant("blocks", [](Case& c) { c.storage.form = Form::kSparse, c.block_q = c.block_k = 64, c.sparsity = 0.75; });
+  variant("mask", [](Case& c) { c.mask = MaskKind::kBool, c.mask_pattern = MaskPattern::kRandom; });
+  variant("bias", [](Case& c) { c.mask = MaskKind::kAdditive, c.mask_pattern = MaskPattern::kBias; });
+  variant("needle", [](Case& c) { c.scores = Scores::kNeedleLast, c.score_gain = 4; });
+  variant("tiny_values", [](Case& c) { c.dtype = DType::kF32, c.score_gain = 6, c.value_gain = -40; });
+}
+
+}  // namespace
+}  // namespace attnfuzz
+
+int main(int argc, char** argv) {
+  using namespace attnfuzz;
+  benchmark::Initialize(&argc, argv);
+  if (benchmark::ReportUnrecognizedArguments(argc, argv)) return 2;
+  benchmark::RegisterBenchmark("peak", [](benchmark::State& state) { HWY_DYNAMIC_DISPATCH(Peak)(state); });
+  for (const Case& c :
+       {Dense(1, 2, 32, 32, 32), Dense(1, 32, 1, 2048, 128), Dense(2, 8, 512, 512, 64), Dense(1, 2, 2048, 2048, 128)}) {
+    Register("dense", TimeExpect, c);
+  }
+  for (const Case& c : {Dense(1, 1, 1, 1, 1), Dense(1, 2, 7, 11, 8), Dense(512, 8, 2, 3, 4)}) {
+    Register("small", TimeExpect, c);
+    Register("judge", TimeJudge, c);
+  }
+  Register("long", TimeExpect, Dense(1, 1, 1, 1 << 20, 64));
+  Register("sampled", TimeExpect, Dense(1, 2, 32768, 32768, 128));
+  Register("sampled", TimeExpect, Dense(1, 1, 4096, 1 << 20, 64));
+  RegisterVariants(Dense(2, 8, 512, 512, 64));
+  Register("judge", TimeJudge, Dense(2, 8, 512, 512, 64));
+  Register("audit", TimeAudit, Dense(1, 1, 1, 512, 64));
+  benchmark::RunSpecifiedBenchmarks();
+  benchmark::Shutdown();
+}
+#endif
