@@ -9,6 +9,7 @@
 
 #include "cases/errors.h"
 #include "cases/fields.h"
+#include "cases/json_text.h"
 #include "cases/words.h"
 
 namespace attnfuzz {
@@ -16,55 +17,15 @@ namespace {
 
 using nlohmann::json;
 
-constexpr int kMaxDepth = 16;
 constexpr size_t kMaxEarlierCalls = 1024;
 constexpr double kMaxElements = 0x1p30, kMaxScores = 0x1p42;
 
-// Where the object or array at the start of `text` ends. Checking depth here keeps hostile nesting from the parser.
-size_t ValueEnd(std::string_view text) {
-  int depth = 0;
-  bool quoted = false;
-  for (size_t i = 0; i < text.size(); ++i) {
-    const char letter = text[i];
-    if (quoted) {
-      i += letter == '\\';
-      quoted = letter != '"';
-    } else if (letter == '"') {
-      quoted = true;
-    } else if ((letter == '{' || letter == '[') && ++depth > kMaxDepth) {
-      throw InputError(fmt::format("the JSON is nested past the limit of {} levels", kMaxDepth));
-    } else if ((letter == '}' || letter == ']') && --depth <= 0) {
-      return i + 1;
-    }
-  }
-  return text.size();
-}
-
-json ParseJson(std::string_view text) {
+json ParseCaseJson(std::string_view text) {
   if (!text.starts_with('{') && !text.starts_with('[')) {
     throw InputError(R"(a case is a JSON object, such as {"dtype":"f16","q_len":8,"kv_len":65,"head_dim":64})");
   }
-  if (ValueEnd(text) != text.size()) throw InputError("more text follows the case's closing bracket");
-  std::vector<std::vector<std::string>> keys;
-  const auto reject_repeats = [&](int, json::parse_event_t event, json& parsed) {
-    if (event == json::parse_event_t::object_start) keys.emplace_back();
-    if (event == json::parse_event_t::object_end) keys.pop_back();
-    if (event != json::parse_event_t::key) return true;
-    std::string key = Lower(parsed.get_ref<const std::string&>());
-    if (std::ranges::count(keys.back(), key) > 0) throw InputError(fmt::format("the field '{}' is given twice", key));
-    if (keys.back().size() >= 1000) throw InputError("a JSON object has more than 1000 fields");
-    keys.back().push_back(std::move(key));
-    return true;
-  };
-  try {
-    return json::parse(text, reject_repeats);
-  } catch (const json::exception& error) {
-    const std::string_view what = error.what();
-    throw InputError(fmt::format("malformed JSON: {}", what.substr(what.find("] ") + 2)));
-  }
+  return ParseJson(text);
 }
-
-std::string ScalarText(const json& value) { return value.is_string() ? value.get<std::string>() : value.dump(); }
 
 std::vector<int64_t> ReadLengths(const std::string& name, const json& value) {
   if (!value.is_array()) throw InputError(fmt::format("{} must be a list of lengths, not {}", name, value.dump()));
@@ -212,7 +173,7 @@ std::string Member(const Field& field, const Case& c) {
 
 }  // namespace
 
-Case ParseCase(std::string_view text) { return FromJson(ParseJson(Trim(text)), false); }
+Case ParseCase(std::string_view text) { return FromJson(ParseCaseJson(Trim(text)), false); }
 
 std::vector<Case> ParseCases(std::string_view text, std::string_view source) {
   std::vector<Case> cases;
@@ -222,8 +183,8 @@ std::vector<Case> ParseCases(std::string_view text, std::string_view source) {
       continue;
     }
     try {
-      const std::string_view value = text.substr(at, ValueEnd(text.substr(at)));
-      const json parsed = ParseJson(value);
+      const std::string_view value = text.substr(at, JsonEnd(text.substr(at)));
+      const json parsed = ParseCaseJson(value);
       for (const json& object : parsed.is_array() ? parsed : json::array({parsed}))
         cases.push_back(FromJson(object, false));
       at += value.size();

@@ -18,21 +18,22 @@ namespace {
 
 constexpr size_t kMaxTextBytes = size_t{1} << 28;
 
+}  // namespace
+
 size_t EditDistance(std::string_view a, std::string_view b) {
-  std::vector<size_t> row(b.size() + 1);
+  std::vector<size_t> older(b.size() + 1), last(b.size() + 1), row(b.size() + 1);
   std::iota(row.begin(), row.end(), 0);
-  for (const char letter : a) {
-    size_t diagonal = row[0]++;
+  for (size_t i = 1; i <= a.size(); ++i) {
+    std::swap(older, last);
+    std::swap(last, row);
+    row[0] = i;
     for (size_t j = 1; j <= b.size(); ++j) {
-      const size_t replace = diagonal + (letter != b[j - 1]);
-      diagonal = row[j];
-      row[j] = std::min({replace, row[j] + 1, row[j - 1] + 1});
+      row[j] = std::min({last[j - 1] + (a[i - 1] != b[j - 1]), last[j] + 1, row[j - 1] + 1});
+      if (i > 1 && j > 1 && a[i - 1] == b[j - 2] && a[i - 2] == b[j - 1]) row[j] = std::min(row[j], older[j - 2] + 1);
     }
   }
   return row.back();
 }
-
-}  // namespace
 
 std::string Lower(std::string_view text) {
   std::string lower(text);
@@ -77,6 +78,13 @@ std::string Suggestion(std::string_view word, std::span<const std::string> known
   return best != nullptr ? fmt::format("; did you mean '{}'?", *best) : "";
 }
 
+std::string_view DecodeText(std::string_view bytes, std::string_view source) {
+  if (bytes.starts_with("\xFF\xFE") || bytes.starts_with("\xFE\xFF")) {
+    throw InputError(fmt::format("{} is UTF-16; save it as UTF-8", source));
+  }
+  return bytes.substr(bytes.starts_with("\xEF\xBB\xBF") ? 3 : 0);
+}
+
 std::string ReadTextFile(const std::string& path) {
   std::error_code missing;
   if (std::filesystem::is_directory(path, missing)) throw InputError(fmt::format("{} is a folder, not a file", path));
@@ -87,10 +95,7 @@ std::string ReadTextFile(const std::string& path) {
     text.append(block, file.gcount());
     if (text.size() > kMaxTextBytes) throw InputError(fmt::format("{} is past the limit of 256 MiB for text", path));
   }
-  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
-    throw InputError(fmt::format("{} is UTF-16; save it as UTF-8", path));
-  }
-  return text.starts_with("\xEF\xBB\xBF") ? text.substr(3) : text;
+  return std::string(DecodeText(text, path));
 }
 
 }  // namespace attnfuzz

@@ -8,6 +8,8 @@ find_package(tomlplusplus REQUIRED)
 find_package(benchmark REQUIRED)
 find_path(BOOST_INCLUDE_DIR boost/multiprecision/cpp_bin_float.hpp REQUIRED)
 find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
+find_path(MINIZIP_INCLUDE_DIR unzip.h PATH_SUFFIXES minizip REQUIRED)
+find_library(MINIZIP_LIBRARY minizip REQUIRED)
 pkg_check_modules(hwy REQUIRED IMPORTED_TARGET libhwy)
 
 if(ATTNFUZZ_TESTS)

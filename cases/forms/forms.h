@@ -10,6 +10,12 @@ void PlanCache(Frame& frame);  // Also decode.
 void PlanPacked(Frame& frame);
 void PlanPaged(Frame& frame);
 
+// Sequence b of [B, H, S, D] as a view with the axes of packed storage, [length, H, D, 1].
+Tensor Tokens(const Tensor& batched, int64_t b, int64_t length);
+
+// The sequences of [B, H, S, D] end to end, as [T, H, D].
+Tensor Pack(const Tensor& batched, const std::vector<int64_t>& lengths);
+
 // Out [T, H, Dv] and an optional LSE [H, T], as padded tensors with the batch first.
 Output Unpack(const Attention& attention, const Tensor& out, const Tensor& lse);
 

@@ -13,11 +13,6 @@ std::vector<int64_t> Starts(const std::vector<int64_t>& lengths) {
   return starts;
 }
 
-// Sequence b of [B, H, S, D] with the axes of packed storage, [length, H, D, 1].
-Tensor Tokens(const Tensor& batched, int64_t b, int64_t length) {
-  return batched.Slice(0, b, 1).Slice(2, 0, length).Transposed(0, 2).Transposed(2, 3);
-}
-
 void AddPacked(Frame& frame, const char* name, const Tensor& source, const std::vector<int64_t>& starts,
                Placement placement) {
   const Frame::Plan plan{name, source.dtype, {starts.back(), source.shape[1], source.shape[3]}, {}, placement};
@@ -30,6 +25,18 @@ void AddPacked(Frame& frame, const char* name, const Tensor& source, const std::
 }
 
 }  // namespace
+
+Tensor Tokens(const Tensor& batched, int64_t b, int64_t length) {
+  return batched.Slice(0, b, 1).Slice(2, 0, length).Transposed(0, 2).Transposed(2, 3);
+}
+
+Tensor Pack(const Tensor& batched, const std::vector<int64_t>& lengths) {
+  const std::vector<int64_t> starts = Starts(lengths);
+  Tensor packed = Tensor::Uninitialized(batched.dtype, {starts.back(), batched.shape[1], batched.shape[3]});
+  for (int64_t b = 0; b < batched.shape[0]; ++b)
+    Copy(Tokens(batched, b, lengths[b]), packed.Slice(0, starts[b], lengths[b]));
+  return packed;
+}
 
 void AddPackedQueries(Frame& frame) {
   const Attention& a = frame.call().attention;

@@ -1,0 +1,35 @@
+// Whole binary files.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include "cases/tensor.h"
+
+namespace attnfuzz {
+
+inline constexpr int64_t kMaxFileBytes = int64_t{1} << 34;
+
+// A file mapped for reading, so that its sizes can be checked before anything is allocated.
+class MappedFile {
+ public:
+  // Throws InputError if it is no regular file, cannot be read, or is past kMaxFileBytes.
+  explicit MappedFile(const std::filesystem::path& path);
+  std::string_view bytes() const { return bytes_; }
+
+ private:
+  std::shared_ptr<void> mapping_;
+  std::string_view bytes_;
+};
+
+// The entries of a folder in order, without the hidden ones.
+std::vector<std::filesystem::path> ListFolder(const std::filesystem::path& folder);
+
+// Writes `header`, then the elements of each tensor in row-major order. Throws InputError if the file exists or cannot
+// be written, and leaves no part of it behind.
+void WriteNewFile(const std::filesystem::path& path, std::string_view header, const std::vector<Tensor>& tensors = {});
+
+}  // namespace attnfuzz

@@ -1,0 +1,27 @@
+// Finds recordings on disk and reads them, whatever their format. Throws InputError, which names the file.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "cases/files/recording.h"
+
+namespace attnfuzz {
+
+struct ReadOptions {
+  Metadata overrides;
+  // Files that hold `out` and `lse`: .npy, or raw for a CANN folder. A relative name is tried in the recording's own
+  // folder first, then in the working folder.
+  std::string output, lse;
+  std::string cann;                     // The ten arguments, in place of args.txt.
+  std::optional<bool> lse_heads_first;  // The order of a raw LSE. By default [H, T] for golden_gpu_lse.bin alone.
+};
+
+// `path` itself if it is a recording, or else the recordings below that folder, in order. Never empty.
+std::vector<std::filesystem::path> FindRecordings(const std::filesystem::path& path);
+
+Recording ReadRecording(const std::filesystem::path& path, const ReadOptions& options = {});
+
+}  // namespace attnfuzz

@@ -1,0 +1,36 @@
+// A recording: the inputs of one call and what a kernel gave back, as docs/recordings.md lays them out.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "cases/case.h"
+#include "cases/files/arrays.h"
+
+namespace attnfuzz {
+
+struct Recording {
+  Call call;
+  Output output;
+  std::string kernel, allow, empty_rows;  // As the metadata gives them, or empty.
+  std::optional<std::string> damage;      // What is wrong with the caches that were recorded after the call.
+  std::optional<Case> origin;             // The case that it was exported from, if its inputs are still that case's.
+};
+
+// Gives arrays their meaning. `overrides` replaces metadata. Throws InputError unless every size and index fits.
+Recording ToRecording(Arrays arrays, const Metadata& overrides = {});
+
+// A hash of all that decides the right answer. Padding, strides and the form do not count.
+uint64_t HashInputs(const Attention& attention);
+
+// The case that stands for a recording in a database: its origin, or else one with the same sizes and options, whose
+// seed is a hash of the inputs.
+Case CaseOf(const Recording& recording);
+
+// The inputs of a valid case's last call as a recording holds them. `call` is Expand(c).
+Arrays ToArrays(const Case& c, const Call& call);
+
+// A tensor with the axes of Output::out, or of Output::lse, in the shape that the recording of `call` gives those.
+Tensor AsRecorded(const Call& call, const Tensor& tensor);
+
+}  // namespace attnfuzz

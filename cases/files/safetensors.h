@@ -1,0 +1,16 @@
+// The safetensors format: the length of a JSON header, the header, and the tensors' bytes.
+#pragma once
+
+#include <filesystem>
+#include <string_view>
+
+#include "cases/files/arrays.h"
+
+namespace attnfuzz {
+
+// Throws InputError.
+Arrays ParseSafetensors(std::string_view bytes);
+
+void WriteSafetensors(const std::filesystem::path& path, const Arrays& arrays);
+
+}  // namespace attnfuzz
