@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import inspect
+import re
 import sys
 
 from attnfuzz.worker.binding import HELPERS, Binding, literals, variant_of
@@ -80,8 +81,12 @@ def _adapter_code(target: Target) -> str:
     while more := [s for s in statements if s not in kept and (_defined(s) & needed or _is_set_up(s))]:
         kept += more
         needed |= {name.id for statement in more for name in ast.walk(statement) if isinstance(name, ast.Name)}
-    texts = (ast.unparse(statement) for statement in statements if statement in kept)
-    return "\n".join(f"\n\n{text}" if text.startswith(("def ", "@", "class ")) else text for text in texts) + "\n"
+    text = "\n".join(
+        f"\n\n{ast.unparse(s)}\n\n" if isinstance(s, (ast.FunctionDef, ast.ClassDef)) else ast.unparse(s)
+        for s in statements
+        if s in kept
+    )
+    return re.sub(r"\n{4,}", "\n\n\n", text).strip() + "\n"
 
 
 def _uses_attnfuzz() -> bool:
@@ -95,15 +100,17 @@ def _uses_attnfuzz() -> bool:
 def _call_lines(binding: Binding, function: str, roles: Roles, reading: Reading) -> list[str]:
     arguments = [*binding.positional, *(f"{name}={value}" for name, value in binding.keywords.items())]
     lines = [f"result = {function}(", *(f"    {argument}," for argument in arguments), ")"]
-    lines.append("out, lse = (*result, None)[:2] if isinstance(result, (tuple, list)) else (result, None)")
+    if reading.lse == "none":
+        lines.append("out, lse = result[0] if isinstance(result, (tuple, list)) else result, None")
+    else:
+        lines.append("out, lse = (*result, None)[:2] if isinstance(result, (tuple, list)) else (result, None)")
     if "out" in roles:
         lines.append(f"out = {binding.present('out')} if out is None else out")
     if binding.restore_out() != "out":
         lines.append(f"out = {binding.restore_out()}")
-    absent = 't["lse"]' if "lse" in roles else "None"
-    lines.append(
-        "lse = None" if reading.lse == "none" else f"lse = {absent} if lse is None else {binding.restore_lse()}"
-    )
+    if reading.lse != "none":
+        absent = 't["lse"]' if "lse" in roles else "None"
+        lines.append(f"lse = {absent} if lse is None else {binding.restore_lse()}")
     return lines
 
 

@@ -1,0 +1,100 @@
+"""PyTorch's FlexAttention, compiled. On the CPU it needs release 2.6 and a C++ compiler."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch._inductor.config
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+import attnfuzz
+
+Tensor = Any
+
+
+def _link_sleef() -> None:
+    """conda-forge's PyTorch keeps SLEEF apart and does not link generated code to it, so no vector code would load."""
+    for library in Path(sys.prefix, "lib").glob("libsleef.so.?"):
+        ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
+        torch._inductor.config.cpp.vec_isa_ok = True  # Its own check runs in another process, which lacks the library.
+
+
+_link_sleef()
+# Past its limit of variants PyTorch would run the unfused fallback, which is not the kernel under test.
+torch._dynamo.config.cache_size_limit = 1 << 20
+torch._dynamo.config.accumulated_cache_size_limit = 1 << 20
+_compiled = torch.compile(flex_attention, dynamic=False, fullgraph=True)
+
+
+def _band(q: Tensor, k: Tensor, align: str, left: int, right: int) -> Tensor:
+    """The keys within `left` and `right` of each query's own place. -1 leaves a side open."""
+    q_len, kv_len = q.shape[2], k.shape[2]
+    place = torch.arange(q_len, device=q.device)[:, None] + (kv_len - q_len if align == "bottom_right" else 0)
+    ahead = torch.arange(kv_len, device=q.device) - place
+    return ((ahead >= -left) | (left < 0)) & ((ahead <= right) | (right < 0))
+
+
+def _in_blocks(q: Tensor, k: Tensor, blocks: Tensor, block_q: int, block_k: int) -> Tensor:
+    count = blocks.shape[-1]
+    kept = torch.zeros((*blocks.shape[:-1], count + 1), dtype=torch.bool, device=q.device)
+    kept.scatter_(-1, blocks.long().clamp(max=count), True)  # The padding lands in the spare column.
+    rows = torch.arange(q.shape[2], device=q.device) // block_q
+    return kept[:, :, rows][..., torch.arange(k.shape[2], device=q.device) // block_k]
+
+
+# Each scale is compiled in as a constant, so it gets few of them.
+@attnfuzz.kernel(
+    layout="BHSD",
+    causal="top_left,bottom_right",
+    mask_with_causal=True,
+    grouped=True,
+    own_v_dim=True,
+    lse=False,
+    compiles=True,
+    devices="cpu,cuda",
+    notes=lambda device: () if device == "cpu" else "this adapter has not been tried on a GPU",
+    domain="scale=default,1,0.25,0,-0.5",
+)
+def flex(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor = None,
+    causal: str | bool = False,
+    scale: float | None = None,
+    window_size: tuple[int, int] = (-1, -1),
+    window_align: str = "bottom_right",
+    blocks: Tensor = None,
+    block_q: int = 128,
+    block_k: int = 128,
+) -> Tensor:
+    """All that hides keys goes into one table, so that another mask of the same shape needs no new compilation."""
+    shape = (*q.shape[:3], k.shape[2])
+    visible = _band(q, k, str(causal or window_align), window_size[0], 0 if causal else window_size[1])
+    if blocks is not None:
+        visible = visible & _in_blocks(q, k, blocks, block_q, block_k)
+    score_mod = None
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        visible = visible & attn_mask
+    elif attn_mask is not None:
+        bias = attn_mask.expand(shape).contiguous()
+
+        def score_mod(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+            return score + bias[b, h, i, j]
+
+    table = visible.expand(shape).contiguous()
+    block_mask = create_block_mask(
+        lambda b, h, i, j: table[b, h, i, j], *shape, device=q.device, BLOCK_SIZE=(block_q, block_k)
+    )
+    try:
+        with attnfuzz.timed():
+            return _compiled(q, k, v, score_mod, block_mask, scale=scale, enable_gqa=q.shape[1] != k.shape[1])
+    except Exception as error:
+        reasons = [line.strip() for line in str(error).splitlines() if "NotImplementedError" in line or "NYI" in line]
+        if reasons or isinstance(error, NotImplementedError) or "InvalidCxxCompiler" in str(error):
+            raise attnfuzz.Refused(reasons[0] if reasons else str(error)) from error
+        raise
