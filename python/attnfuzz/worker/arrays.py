@@ -126,7 +126,7 @@ class TorchArrays(Arrays):
         # Each tensor gets a storage of its own, so that storage_offset() is the case's and not a place in the arena.
         lead = wire.offset % _ALIGNMENT
         flat = self._flat(arena, dtype, wire.offset - lead, lead // size + _span(wire))
-        return flat.as_strided(wire.shape, wire.strides, flat.storage_offset() + lead // size)
+        return flat.as_strided(wire.shape, wire.strides, lead // size + (0 if self.on_host else flat.storage_offset()))
 
     def _flat(self, arena: mmap.mmap, dtype: Any, offset: int, count: int) -> Array:
         return self.library.frombuffer(arena, dtype=dtype, count=count, offset=offset)

@@ -127,7 +127,8 @@ class Probe:
             self._learn(f"causal {self._alignments[0]}, as the name is_causal says")
         if open_grouped:
             self._find_grouping(base)
-        return self.reading
+        causal = base.trial.causal if base.trial.causal in self.reading.causal else self.reading.causal[-1]
+        return dataclasses.replace(self.reading, example=base.trial._replace(causal=causal).case_line())
 
     def _learn(self, note: str, **fields: Any) -> None:
         self.reading = dataclasses.replace(self.reading, notes=(*self.reading.notes, note), **fields)
