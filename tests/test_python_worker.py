@@ -72,6 +72,7 @@ class Staged:
     ("name", "clauses", "lse"),
     [
         ("styles.py:bare", "form=dense layout=BHSD causal=none", False),
+        ("styles.py:short_only", "form=dense layout=BHSD causal=none", False),
         ("styles.py:with_weights", "form=dense layout=BHSD causal=none", False),
         ("styles.py:Layer", "form=dense layout=BHSD causal=none,top_left", False),
         ("styles.py:Layer.forward", "form=dense layout=BHSD causal=none,top_left", False),

@@ -34,6 +34,12 @@ def bare(query, key, value):
     return core(query, key, value)[0]
 
 
+def short_only(q, k, v):
+    """It declines the probe's first shape, but not that shape with heads and tokens swapped."""
+    assert k.shape[2] <= 64
+    return bare(q, k, v)
+
+
 def like_pytorch(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False):
     assert enable_gqa or query.shape[1] == key.shape[1]
     return core(query, key, value, "top_left" if is_causal else None, scale, attn_mask)[0]

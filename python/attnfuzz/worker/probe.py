@@ -38,6 +38,7 @@ _FORMS_BY_CLARITY = ("dense", "padded", "packed", "cache", "paged", "sparse", "d
 _FLASH_ATTN_NAMES = ("softmax_scale", "window_size", "cache_seqlens", "cu_seqlens_q", "start_pos")
 _EXACT = 0.003  # As a distance. Rounding to bf16 stays far below it.
 _CLEARLY_NEARER = 0.01
+_ALIKE = 0.5  # A wrong layout gives about 1.
 
 
 class NoCallWorks(Exception):
@@ -79,11 +80,12 @@ class Probe:
         named = ("bottom_right" if "start_pos" in roles else "top_left",) if roles.name("causal") == "is_causal" else ()
         self._alignments = declared.causal or named
         self._failure = ""
+        causal = declared.causal or ("none",)
+        if "causal" in roles:
+            causal = self._causal(self._alignments or self._usual_alignment())
         self.reading = Reading(
             layouts=declared.layout or self._layouts()[:1],
-            causal=self._causal(self._alignments or self._usual_alignment())
-            if "causal" in roles
-            else declared.causal or ("none",),
+            causal=causal,
             grouped="enable_gqa" in roles if declared.grouped is None else declared.grouped,
             lse=declared.lse or ("BHS" if "lse" in roles else "none"),
         )
@@ -114,11 +116,7 @@ class Probe:
             self._learn(f"the probe found no call that works, so its conventions are guesses: {self._failure}")
             return self.reading
         self._learn_from(base)
-        if (
-            "causal" not in self.roles
-            and not declared.causal
-            and base.distance("top_left") < _EXACT < base.distance("none")
-        ):
+        if self.reading.causal == ("none",) and base.distance("top_left") < _EXACT < base.distance("none"):
             self._learn("always causal", causal=self._usual_alignment())
             open_causal = True
         if open_causal:
@@ -164,40 +162,42 @@ class Probe:
         lse = "BHS" if call.lse_fits() else "BSH" if swapped.lse_fits() else "none"
         return _Outcome(trial, trial.observed(self.arrays, t["out"]), lse)
 
-    def _candidates(self) -> Iterator[list[Trial]]:
-        """Each is one call in every layout that is still possible."""
+    def _candidates(self) -> Iterator[Trial]:
+        """Without a layout."""
         forms = sorted(self.roles.forms, key=_FORMS_BY_CLARITY.index)
         pages = [(form, size) for form in forms for size in ((256, 16) if form == "paged" else (256,))]
-        tells_heads = "q_heads" in self.roles or "head_dim" in self.roles or bool(self.declared.layout)
-        for heads, q_len, kv_len, head_dim in _SHAPES:
-            for (form, page_size), causal, dtype in itertools.product(pages, self.reading.causal[:2], self.dtypes):
-                trial = Trial(
-                    form, "", dtype, heads, heads, 1 if form == "decode" else q_len, kv_len, head_dim, causal, page_size
-                )
-                yield [
-                    trial._replace(layout=layout, q_heads=1, kv_heads=1)
-                    if layout == "BSH" and not tells_heads
-                    else trial._replace(layout=layout)
-                    for layout in self._layouts()
-                ]
+        for shape, (form, page_size), causal, dtype in itertools.product(
+            _SHAPES, pages, self.reading.causal[:2], self.dtypes
+        ):
+            heads, q_len, kv_len, head_dim = shape
+            q_len = 1 if form == "decode" else q_len
+            yield Trial(form, "", dtype, heads, heads, q_len, kv_len, head_dim, causal, page_size)
 
     def _first_accepted(self) -> _Outcome | None:
-        for trials in self._candidates():
-            best = None
-            for trial in trials:
-                if trial.q_heads < trials[0].q_heads and best is not None and best.out is not None:
-                    continue  # One head without an axis fits any function that broadcasts, so it is a last resort.
-                likeliest = best.trial if best is not None and best.nearest() < 0.5 else trial
+        """Tries each layout until it is accepted once, and stops at the first shape that gives a likeness."""
+        tells_heads = "q_heads" in self.roles or "head_dim" in self.roles or bool(self.declared.layout)
+        untried = list(self._layouts())
+        best: _Outcome | None = None
+        for candidate in self._candidates():
+            for layout in tuple(untried):
+                trial = candidate._replace(layout=layout)
+                if layout == "BSH" and not tells_heads:
+                    if best is not None:
+                        continue  # One head without an axis fits any function that broadcasts: a last resort.
+                    trial = trial._replace(q_heads=1, kv_heads=1)
+                likeliest = best.trial if best is not None and best.nearest() < _ALIKE else trial
                 layouts = self.declared.layout or (likeliest.layout,)
                 if_lost = dataclasses.replace(self.reading, layouts=layouts, example=likeliest.case_line())
-                outcome = self._try(trial, if_lost)
-                if outcome is not None and (best is None or outcome.nearest() < best.nearest() - _CLEARLY_NEARER):
+                if (outcome := self._try(trial, if_lost)) is None:
+                    continue
+                untried.remove(layout)
+                if best is None or outcome.nearest() < best.nearest() - _CLEARLY_NEARER:
                     best = outcome
-                if best is not None and best.nearest() < _EXACT:
+                if best.nearest() < _EXACT:
                     break
-            if best is not None:
-                return best
-        return None
+            if best is not None and best.nearest() < _ALIKE:
+                break
+        return best
 
     def _find_alignment(self, base: Trial) -> None:
         usual = self._usual_alignment()[0]
