@@ -10,3 +10,22 @@ target_link_libraries(cases PRIVATE ${MINIZIP_LIBRARY})
 # A case must expand to the same bits everywhere, so no multiply may fuse with an add.
 target_compile_options(cases PRIVATE -ffp-contract=off -fno-math-errno -fno-trapping-math)
 set_source_files_properties(noise.cc PROPERTIES COMPILE_OPTIONS -O3)
+
+attnfuzz_test(cases_test
+  SOURCES case_text_test.cc domain_test.cc dtype_test.cc files/recording_test.cc frame_test.cc lower_test.cc
+          patterns_test.cc testing.cc
+  USES cases)
+
+# ctest runs each reader's fuzzer briefly from its seeds. New inputs go to the first folder that it is given.
+if(ATTNFUZZ_SANITIZE AND ATTNFUZZ_TESTS)
+  foreach(reader case_text domain safetensors npy npz)
+    add_executable(read_${reader}_fuzzer readers_fuzzer.cc)
+    target_compile_definitions(read_${reader}_fuzzer PRIVATE ATTNFUZZ_READER=${reader})
+    target_link_libraries(read_${reader}_fuzzer PRIVATE cases)
+    target_link_options(read_${reader}_fuzzer PRIVATE -fsanitize=fuzzer)
+    file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/found/${reader})
+    add_test(NAME read_${reader}_fuzzer
+             COMMAND read_${reader}_fuzzer -seed=1 -runs=5000 -max_len=4096 -verbosity=0 found/${reader}
+                     ${CMAKE_CURRENT_SOURCE_DIR}/seeds/${reader})
+  endforeach()
+endif()

@@ -130,6 +130,7 @@ Case FromJson(const json& object, bool is_earlier) {
   for (const auto& [key, value] : object.items()) {
     std::string name = Lower(Trim(key));
     std::ranges::replace(name, '-', '_');
+    if (std::ranges::count(given, name) > 0) throw InputError(fmt::format("the field '{}' is given twice", name));
     if (name == "q_lens" || name == "kv_lens" || name == "steps") {
       (name == "q_lens" ? c.q_lens : name == "kv_lens" ? c.kv_lens : c.steps) = ReadLengths(name, value);
     } else if (name == "params") {
