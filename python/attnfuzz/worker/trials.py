@@ -100,9 +100,9 @@ class Trial(NamedTuple):
             if heads_first
             else [(h, i) for i in tokens for h in range(heads)]
         )
-        rows = [[*pattern(*place)] * (self.head_dim // 2) for place in places]
-        slack = [[0.0] * self.head_dim] * (len(rows) * (self.q_heads // heads - 1))
-        flat = arrays.make(rows + slack, DTYPE_NAMES[self.dtype])[: len(rows)]
+        slack = [(0.0, 0.0)] * (len(places) * (self.q_heads // heads - 1))
+        pairs = arrays.make([pattern(*place) for place in places] + slack, DTYPE_NAMES[self.dtype])
+        flat = arrays.library.tile(pairs, (1, self.head_dim // 2))[: len(places)]
         if heads_first:
             return flat.reshape(1, heads, len(tokens), self.head_dim)
         tokens_first = flat.reshape(len(tokens), heads, self.head_dim)
