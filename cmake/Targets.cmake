@@ -42,3 +42,12 @@ function(attnfuzz_benchmark name)
     target_link_libraries(${name} PRIVATE ${ARG_USES} benchmark::benchmark)
   endif()
 endfunction()
+
+# Turns a text file into a string literal that the target's sources get with #include "folder/<output>".
+function(attnfuzz_embed target input output)
+  cmake_path(ABSOLUTE_PATH input)
+  file(READ ${input} text)
+  file(CONFIGURE OUTPUT ${CMAKE_CURRENT_BINARY_DIR}/${output} CONTENT "R\"embedded(@text@)embedded\"" @ONLY)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${input})
+  target_include_directories(${target} PRIVATE ${PROJECT_BINARY_DIR})
+endfunction()

@@ -1,0 +1,4 @@
+attnfuzz_library(db
+  SOURCES database.cc finding.cc lookup.cc run_writer.cc sqlite.cc
+  USES cases oracles SQLite::SQLite3)
+attnfuzz_embed(db schema.sql schema.inc)

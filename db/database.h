@@ -1,0 +1,31 @@
+// The one file that holds all of attnfuzz's state. schema.sql describes it.
+#pragma once
+
+#include <string>
+
+#include "db/sqlite.h"
+
+namespace attnfuzz {
+
+class Database : public Connection {
+ public:
+  enum Mode { kExisting, kCreate };
+
+  // Throws InputError, having changed nothing, for a file that is missing, is not ours, or is from a newer release.
+  Database(const std::string& path, Mode mode);
+
+  // Whether there is a database to open. Throws as the constructor would for a file that is something else.
+  static bool Exists(const std::string& path);
+
+  // Marks the runs on this host whose supervisor has died. Does nothing if the file is read-only.
+  void MarkDeadRuns() const;
+};
+
+std::string HostName();
+
+// Names a process for as long as it lives, and no other after it. Empty if there is none.
+std::string ProcessIdentity(int pid);
+
+double UnixTime();
+
+}  // namespace attnfuzz

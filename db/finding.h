@@ -1,0 +1,55 @@
+// One cause of failures in one kernel, with its smallest case.
+#pragma once
+
+#include <nlohmann/json_fwd.hpp>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "cases/case.h"
+#include "db/database.h"
+#include "oracles/verdict.h"
+
+namespace attnfuzz {
+
+struct Finding {
+  std::string id;  // A hash of the kernel's name, the kind, what it fits and `features`.
+  std::string kernel;
+  Verdict kind = Verdict::kOverBudget;
+  bool corner = false;
+  double ratio = 0;
+  Case c;
+  std::string detail;  // The worst element, or the message.
+
+  std::vector<std::string> features;  // The names of what it needs.
+  std::string needs;                  // The same for people, with the neighbours that pass.
+  std::string region;                 // The same as a domain: failures inside it count as this finding.
+  // Every smallest set of allowances or conventions under which it passes, the tightest first.
+  std::vector<std::vector<std::string>> fits;
+  std::vector<std::string> others;   // The kernels that pass this case.
+  int64_t reruns = 0, recurred = 0;  // Of a failure that does not always recur.
+  bool minimal = true;               // False if shrinking was cut short.
+  // Where the errors lie: the worst ratio in each cell of a grid over the output's rows (down) and channels (across).
+  std::vector<std::vector<float>> error_map;
+  std::string settings;  // Settings::Stored.
+
+  // These depend on who asks, and are not stored with the rest.
+  int64_t count = 0;  // Failures seen, in a run or in all.
+  bool fixed = false;
+  std::optional<std::string> known;  // The reason given in --known.
+};
+
+// The public form, as --json prints it.
+nlohmann::json FindingJson(const Finding& finding);
+
+// With the private members too.
+std::string FindingBody(const Finding& finding);
+Finding ParseFindingBody(const std::string& body);
+
+// Open ones first, corners last. An empty `kernel` means all.
+std::vector<Finding> LoadFindings(const Database& database, const std::string& kernel = "");
+
+// JSON text that is valid whatever bytes a kernel's messages held.
+std::string DumpJson(const nlohmann::json& value, int indent = -1);
+
+}  // namespace attnfuzz

@@ -1,0 +1,28 @@
+// Finding what an id, or any unique prefix of one, names.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "db/finding.h"
+
+namespace attnfuzz {
+
+bool LooksLikeId(std::string_view text);
+
+// Each throws InputError if the prefix fits more than one.
+std::optional<Finding> FindFinding(const Database& database, const std::string& prefix);
+
+struct StoredCase {
+  Case c;
+  std::string kernel, settings;  // Of its latest result.
+};
+
+// Fuzzed cases have no index, so looking for one reads them all.
+std::optional<StoredCase> FindCase(const Database& database, const std::string& prefix);
+
+// The lines of the cases that earlier searches of a kernel kept.
+std::vector<std::string> LoadCorpus(const Database& database, const std::string& kernel);
+
+}  // namespace attnfuzz

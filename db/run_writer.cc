@@ -1,0 +1,184 @@
+#include "db/run_writer.h"
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <random>
+
+#include "cases/case_text.h"
+#include "cases/fields.h"
+#include "cases/words.h"
+
+namespace attnfuzz {
+namespace {
+
+constexpr double kFlushSeconds = 0.5;
+constexpr int kSequenceBits = 40;
+constexpr int64_t kCorpusPerKernel = 20'000;
+
+std::optional<std::string_view> UnlessEmpty(std::string_view text) {
+  return text.empty() ? std::nullopt : std::optional(text);
+}
+
+}  // namespace
+
+CaseRow CaseRow::Of(const Case& c) {
+  CaseRow row{{0, static_cast<int64_t>(c.dtype), c.batch, c.q_heads, c.kv_heads, c.q_len, c.kv_len, c.head_dim,
+               static_cast<int64_t>(c.causal), c.seed,
+               c.scale ? *ParseNumber(fmt::to_string(*c.scale)) : std::nan("")}};  // 0.1, not 0.10000000149.
+  std::string line = "{";
+  for (const std::string& member : CaseMembers(c)) {
+    line.append(line.size() > 1 ? "," : "").append(member);
+    const Field* field = FindField(std::string_view(member).substr(1, member.find('"', 1) - 1));
+    if (field == nullptr || !field->Is(Field::kPlain)) row.members.append(member).push_back('\n');
+  }
+  line.push_back('}');
+  row.plain.id = HashBytes(line.data(), line.size());
+  return row;
+}
+
+int64_t Totals::Cases() const { return std::accumulate(counts.begin(), counts.end(), int64_t{0}); }
+int64_t Totals::Failed() const {
+  return Cases() - Count(Verdict::kPass) - Count(Verdict::kUndecided) - Count(Verdict::kRefused);
+}
+
+RunWriter::RunWriter(const Database& database, const RunInfo& info, const std::vector<EntryInfo>& entries)
+    : database_(database), last_flush_(UnixTime()) {
+  std::random_device entropy;
+  id_ =
+      fmt::format("{:x}{:03x}{:08x}", 10 + entropy() % 6, entropy() % 0x1000, entropy());  // Never looks like a number.
+  database.MarkDeadRuns();
+  Transaction transaction(database);
+  database.Execute("INSERT INTO _run VALUES (NULL, ?, ?, ?3, ?3, 'running', ?4, ?, ?, ?, ?, ?)", id_, info.command,
+                   last_flush_, info.seed, info.jobs, HostName(), ProcessIdentity(getpid()), info.machine,
+                   info.version);
+  number_ = *database.QueryInt("SELECT last_insert_rowid()");
+  for (const EntryInfo& entry : entries) {
+    database.Execute(
+        R"(INSERT INTO _entry (run, kernel, commit_id, repo, subject, device, threads, allow, versions, settings)
+                        VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?))",
+        number_, entry.kernel, entry.commit_id, entry.repo, entry.subject, entry.device, entry.threads, entry.allow,
+        entry.versions, entry.settings);
+    entries_.push_back({*database.QueryInt("SELECT last_insert_rowid()"), entry.kernel});
+  }
+  transaction.Commit();
+}
+
+void RunWriter::Add(Row row) {
+  Totals& totals = entries_[row.entry].totals;
+  const int verdict = static_cast<int>(row.outcome.verdict);
+  ++totals.counts[verdict];
+  totals.max_ratios[verdict] = std::max(totals.max_ratios[verdict], row.outcome.figures.ratio);
+  rows_.push_back(std::move(row));
+}
+
+void RunWriter::AddFuzzed(size_t entry, CaseRow row, const Outcome& outcome) { Add({entry, std::move(row), outcome}); }
+
+void RunWriter::AddPinned(size_t entry, const Case& c, const Outcome& outcome) {
+  Add({entry, CaseRow::Of(c), outcome, CaseLine(c)});
+}
+
+void RunWriter::AddJudged(size_t entry, const Case& shape, uint64_t content, const std::string& file,
+                          const Outcome& outcome) {
+  Row row{entry, CaseRow::Of(shape), outcome, CaseLine(shape), file};
+  row.c.plain.id = content;
+  Add(std::move(row));
+}
+
+void RunWriter::SetFindings(std::vector<Finding> findings) { findings_ = std::move(findings); }
+
+int64_t RunWriter::TermId(std::string_view text) {
+  const auto [term, added] = terms_.try_emplace(std::string(text));
+  if (added) {
+    database_.Execute("INSERT OR IGNORE INTO _term (text) VALUES (?)", text);
+    term->second = *database_.QueryInt("SELECT id FROM _term WHERE text = ?", text);
+  }
+  return term->second;
+}
+
+void RunWriter::WriteRows() {
+  Statement fuzzed = database_.Query("INSERT INTO _fuzzed VALUES (?,?,?, ?,?,?,?,?,?,?,?,?,?, ?,?, ?,?,?,?,?,?,?,?,?)");
+  Statement known = database_.Query("INSERT OR IGNORE INTO _case VALUES (?,?,?, ?,?,?,?,?,?,?,?,?,?)");
+  Statement pinned = database_.Query("INSERT INTO _pinned VALUES (?,?,?, ?,?,?,?,?,?,?,?,?)");
+  std::string terms, lists;
+  for (const Row& row : rows_) {
+    const CaseRow::Plain& c = row.c.plain;
+    const int64_t entry = entries_[row.entry].id, sequence = sequence_++;
+    const auto insert = [&](Statement& statement, const auto&... first) {
+      const auto& [verdict, figures, hash, ns, sampled] = row.outcome;
+      statement
+          .With(first..., static_cast<int>(verdict), figures.ratio, figures.rms, figures.bias, figures.max_error,
+                figures.lse_error, hash, ns < 0 ? std::nullopt : std::optional(ns), int{sampled})
+          .Run();
+    };
+    if (!row.line.empty()) {
+      known
+          .With(c.id, row.line, row.file, c.dtype, c.batch, c.q_heads, c.kv_heads, c.q_len, c.kv_len, c.head_dim,
+                c.causal, c.scale, c.seed)
+          .Run();
+      insert(pinned, entry, sequence, c.id);
+      continue;
+    }
+    terms.clear(), lists.clear();
+    for (std::string_view rest = row.c.members; !rest.empty(); rest.remove_prefix(rest.find('\n') + 1)) {
+      const std::string_view member = rest.substr(0, rest.find('\n'));
+      std::string& text = member.ends_with(']') ? lists : terms;
+      text.append(text.empty() ? "" : ",")
+          .append(member.ends_with(']') ? std::string(member) : std::to_string(TermId(member)));
+    }
+    insert(fuzzed, number_ << kSequenceBits | sequence, entry, c.id, c.dtype, c.batch, c.q_heads, c.kv_heads, c.q_len,
+           c.kv_len, c.head_dim, c.causal, c.scale, c.seed, UnlessEmpty(terms), UnlessEmpty(lists));
+  }
+}
+
+void RunWriter::WriteFindings() {
+  for (const std::string& id : fixed_) database_.Execute("UPDATE _finding SET fixed_in = ? WHERE id = ?", number_, id);
+  if (!findings_) return;
+  database_.Execute("DELETE FROM _sighting WHERE run = ?", number_);
+  for (const Finding& finding : *findings_) {
+    database_.Execute(R"(INSERT INTO _finding VALUES (?, ?, ?, ?, NULL)
+                         ON CONFLICT (id) DO UPDATE SET case_id = excluded.case_id, body = excluded.body, fixed_in = NULL)",
+                      finding.id, finding.kernel, CaseId(finding.c), FindingBody(finding));
+    database_.Execute("INSERT INTO _sighting VALUES (?, ?, ?)", finding.id, number_, finding.count);
+  }
+  database_.Execute("DELETE FROM _finding WHERE id NOT IN (SELECT finding FROM _sighting)");
+}
+
+void RunWriter::WriteTotals() {
+  for (const Entry& entry : entries_) {
+    database_.Execute("UPDATE _entry SET covered = ?, skipped = ? WHERE id = ?", entry.covered, entry.totals.skipped,
+                      entry.id);
+    for (int verdict = 0; verdict < kVerdictCount; ++verdict) {
+      if (entry.totals.counts[verdict] == 0) continue;
+      database_.Execute("REPLACE INTO _total VALUES (?, ?, ?, ?)", entry.id, verdict, entry.totals.counts[verdict],
+                        entry.totals.max_ratios[verdict]);
+    }
+  }
+}
+
+void RunWriter::Flush(const std::string& status) {
+  last_flush_ = UnixTime();
+  Transaction transaction(database_);
+  WriteRows();
+  WriteFindings();
+  WriteTotals();
+  Statement learn = database_.Query("REPLACE INTO _corpus (kernel, line) VALUES (?, ?)");
+  for (const auto& [entry, line] : corpus_) learn.With(entries_[entry].kernel, line).Run();
+  for (size_t n = 0; status != "running" && n < entries_.size(); ++n) {
+    database_.Execute(
+        "DELETE FROM _corpus WHERE id IN (SELECT id FROM _corpus WHERE kernel = ? ORDER BY id DESC LIMIT -1 OFFSET ?)",
+        entries_[n].kernel, kCorpusPerKernel);
+  }
+  database_.Execute("UPDATE _run SET updated = ?, status = ? WHERE number = ?", last_flush_, status, number_);
+  transaction.Commit();
+  rows_.clear(), corpus_.clear(), fixed_.clear(), findings_.reset();
+}
+
+void RunWriter::FlushIfDue() {
+  if (std::abs(UnixTime() - last_flush_) >= kFlushSeconds) Flush();
+}
+
+}  // namespace attnfuzz

@@ -1,0 +1,123 @@
+// Logging one run. Everything is buffered, and written by Flush in one transaction.
+#pragma once
+
+#include <array>
+#include <map>
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "cases/case.h"
+#include "db/database.h"
+#include "db/finding.h"
+#include "oracles/verdict.h"
+
+namespace attnfuzz {
+
+struct RunInfo {
+  std::string command;  // "fuzz", "replay", "judge", ...
+  std::optional<int64_t> seed;
+  int jobs = 1;
+  std::string machine, version;
+};
+
+// One kernel of a run.
+struct EntryInfo {
+  std::string kernel, commit_id, repo, subject, device = "cpu";
+  int threads = 1;
+  std::string allow;                             // Names, separated by commas.
+  std::string versions = "{}", settings = "{}";  // JSON.
+};
+
+// What is logged of one case on one kernel.
+struct Outcome {
+  Verdict verdict = Verdict::kUndecided;
+  Figures figures;
+  uint64_t output_hash = 0;
+  int64_t ns = -1;  // Negative if unknown.
+  bool sampled = false;
+};
+
+// A case in the encoding of the tables. A job makes it, so that the one writer has little left to do.
+struct CaseRow {
+  struct Plain {
+    uint64_t id;
+    int64_t dtype, batch, q_heads, kv_heads, q_len, kv_len, head_dim, causal, seed;
+    double scale;  // NaN if absent.
+  } plain;
+  std::string members;  // Of the other fields, each ended by a newline.
+
+  static CaseRow Of(const Case& c);
+};
+
+struct Totals {
+  std::array<int64_t, kVerdictCount> counts{};
+  std::array<double, kVerdictCount> max_ratios{};
+  int64_t skipped = 0;
+
+  int64_t Count(Verdict verdict) const { return counts[static_cast<int>(verdict)]; }
+  int64_t Cases() const;
+  int64_t Failed() const;
+};
+
+class RunWriter {
+ public:
+  // Records the run at once, as running. Below, `entry` is an index into `entries`.
+  RunWriter(const Database& database, const RunInfo& info, const std::vector<EntryInfo>& entries);
+
+  const std::string& id() const { return id_; }
+  int64_t number() const { return number_; }
+  int64_t entry_id(size_t entry) const { return entries_[entry].id; }
+  const Totals& totals(size_t entry) const { return entries_[entry].totals; }
+
+  void AddFuzzed(size_t entry, CaseRow row, const Outcome& outcome);
+  void AddPinned(size_t entry, const Case& c, const Outcome& outcome);
+  // `shape` has the recording's plain fields and options, and `content` is a hash of its inputs.
+  void AddJudged(size_t entry, const Case& shape, uint64_t content, const std::string& file, const Outcome& outcome);
+  void AddSkipped(size_t entry, int64_t count = 1) { entries_[entry].totals.skipped += count; }
+  void SetCovered(size_t entry, std::string json) { entries_[entry].covered = std::move(json); }
+  void AddToCorpus(size_t entry, std::string line) { corpus_.emplace_back(entry, std::move(line)); }
+
+  // All the findings of this run so far, with its own counts. One that an earlier call listed and this one does not is
+  // taken back.
+  void SetFindings(std::vector<Finding> findings);
+  void MarkFixed(std::string finding_id) { fixed_.push_back(std::move(finding_id)); }
+
+  // These throw DatabaseError.
+  void Flush(const std::string& status = "running");
+  void FlushIfDue();
+
+ private:
+  struct Entry {
+    int64_t id;
+    std::string kernel, covered = "{}";
+    Totals totals;
+  };
+  struct Row {
+    size_t entry;
+    CaseRow c;
+    Outcome outcome;
+    std::string line;  // Empty for a fuzzed case.
+    std::optional<std::string> file;
+  };
+
+  void Add(Row row);
+  void WriteRows();
+  void WriteFindings();
+  void WriteTotals();
+  int64_t TermId(std::string_view text);
+
+  const Database& database_;
+  std::string id_;
+  int64_t number_ = 0, sequence_ = 0;
+  double last_flush_ = 0;
+  std::vector<Entry> entries_;
+  std::vector<Row> rows_;
+  std::vector<std::pair<size_t, std::string>> corpus_;
+  std::optional<std::vector<Finding>> findings_;
+  std::vector<std::string> fixed_;
+  std::unordered_map<std::string, int64_t> terms_;
+};
+
+}  // namespace attnfuzz

@@ -1,0 +1,163 @@
+-- Version 1 of the database. The views are the public schema (docs/database.md). Tables start with _ and are ours.
+
+CREATE TABLE _run (
+  number INTEGER PRIMARY KEY,  -- Local to this file.
+  id TEXT NOT NULL UNIQUE,     -- Random, so that databases merge.
+  command TEXT NOT NULL,
+  started REAL NOT NULL,       -- Unix time.
+  updated REAL NOT NULL,       -- A live run renews it every second.
+  status TEXT NOT NULL,
+  seed INTEGER,
+  jobs INTEGER NOT NULL,
+  host TEXT NOT NULL,
+  process TEXT NOT NULL,       -- Tells on that host whether the supervisor still lives.
+  machine TEXT NOT NULL,
+  version TEXT NOT NULL        -- Of attnfuzz.
+);
+
+-- One kernel in one run, with its totals.
+CREATE TABLE _entry (
+  id INTEGER PRIMARY KEY,
+  run INTEGER NOT NULL REFERENCES _run,
+  kernel TEXT NOT NULL,
+  commit_id TEXT NOT NULL,
+  repo TEXT NOT NULL,
+  subject TEXT NOT NULL,
+  device TEXT NOT NULL,
+  threads INTEGER NOT NULL,
+  allow TEXT NOT NULL,
+  versions TEXT NOT NULL,      -- JSON, as are the next two.
+  settings TEXT NOT NULL,
+  covered TEXT NOT NULL DEFAULT '{}',
+  skipped INTEGER NOT NULL DEFAULT 0,
+  UNIQUE (run, kernel)
+);
+
+CREATE TABLE _total (
+  entry INTEGER NOT NULL REFERENCES _entry,
+  verdict INTEGER NOT NULL,
+  count INTEGER NOT NULL,
+  max_ratio REAL NOT NULL,
+  PRIMARY KEY (entry, verdict)
+) WITHOUT ROWID;
+
+CREATE TABLE _verdict (id INTEGER PRIMARY KEY, name TEXT NOT NULL);
+
+-- Members of case lines, such as "mask":"bool", stored once.
+CREATE TABLE _term (id INTEGER PRIMARY KEY, text TEXT NOT NULL UNIQUE);
+
+-- A night adds a hundred million rows here, so it is append-only and has no index.
+CREATE TABLE _fuzzed (
+  key INTEGER PRIMARY KEY,     -- _run.number << 40 | the sequence number.
+  entry INTEGER NOT NULL,
+  case_id INTEGER NOT NULL,
+  dtype INTEGER, batch INTEGER, q_heads INTEGER, kv_heads INTEGER, q_len INTEGER, kv_len INTEGER, head_dim INTEGER,
+  causal INTEGER, scale REAL, seed INTEGER,
+  terms TEXT,                  -- The case's other fields: ids in _term, separated by commas.
+  lists TEXT,                  -- Those that hold lists, as members of a JSON object.
+  verdict INTEGER NOT NULL, ratio REAL, rms REAL, bias REAL, max_error REAL, lse_error REAL,
+  output_hash INTEGER, ns INTEGER, sampled INTEGER
+);
+
+-- Cases that were replayed or judged.
+CREATE TABLE _case (
+  id INTEGER PRIMARY KEY,
+  line TEXT NOT NULL,          -- For a recording, only its shape and options.
+  file TEXT,                   -- The recording.
+  dtype INTEGER, batch INTEGER, q_heads INTEGER, kv_heads INTEGER, q_len INTEGER, kv_len INTEGER, head_dim INTEGER,
+  causal INTEGER, scale REAL, seed INTEGER
+);
+
+CREATE TABLE _pinned (
+  entry INTEGER NOT NULL REFERENCES _entry,
+  sequence INTEGER NOT NULL,
+  case_id INTEGER NOT NULL REFERENCES _case,
+  verdict INTEGER NOT NULL, ratio REAL, rms REAL, bias REAL, max_error REAL, lse_error REAL,
+  output_hash INTEGER, ns INTEGER, sampled INTEGER,
+  PRIMARY KEY (entry, sequence)
+) WITHOUT ROWID;
+
+CREATE TABLE _finding (
+  id TEXT PRIMARY KEY,
+  kernel TEXT NOT NULL,
+  case_id INTEGER NOT NULL,
+  body TEXT NOT NULL,          -- JSON: see db/finding.h.
+  fixed_in INTEGER REFERENCES _run
+);
+
+CREATE TABLE _sighting (
+  finding TEXT NOT NULL REFERENCES _finding,
+  run INTEGER NOT NULL REFERENCES _run,
+  count INTEGER NOT NULL,
+  PRIMARY KEY (finding, run)
+) WITHOUT ROWID;
+
+-- The cases that taught the search something, from which the next run goes on.
+CREATE TABLE _corpus (
+  id INTEGER PRIMARY KEY,
+  kernel TEXT NOT NULL,
+  line TEXT NOT NULL,
+  UNIQUE (kernel, line)
+);
+
+CREATE VIEW runs AS
+SELECT r.id AS run, r.command, datetime(r.started, 'unixepoch') AS started, round(r.updated - r.started, 3) AS seconds,
+       CASE WHEN r.status = 'running' AND r.updated < strftime('%s', 'now') - 60 THEN 'interrupted' ELSE r.status END AS status,
+       (SELECT group_concat(kernel, ', ') FROM _entry WHERE run = r.number) AS kernels,
+       (SELECT coalesce(sum(count), 0) FROM _entry e JOIN _total t ON t.entry = e.id WHERE e.run = r.number) AS cases,
+       (SELECT count(*) FROM _sighting WHERE run = r.number) AS findings,
+       r.seed, r.jobs, r.host, r.machine, r.version
+FROM _run r;
+
+CREATE VIEW totals AS
+SELECT r.id AS run, datetime(r.started, 'unixepoch') AS started, e.kernel, e.commit_id, e.subject,
+       coalesce(sum(t.count), 0) AS cases,
+       coalesce(sum(t.count * (t.verdict = 0)), 0) AS passed,
+       coalesce(sum(t.count * (t.verdict = 1)), 0) AS undecided,
+       coalesce(sum(t.count * (t.verdict = 2)), 0) AS refused,
+       coalesce(sum(t.count * (t.verdict > 2)), 0) AS failed,
+       e.skipped, max(t.max_ratio) AS max_ratio, e.device, e.threads, e.allow, e.versions, e.covered
+FROM _entry e JOIN _run r ON r.number = e.run LEFT JOIN _total t ON t.entry = e.id
+GROUP BY e.id;
+
+-- Both kinds of result in one shape, still in their stored encoding.
+CREATE VIEW _result AS
+SELECT e.run, f.key & 1099511627775 AS sequence, f.entry, 'fuzzed' AS source, f.case_id,
+       dtype, batch, q_heads, kv_heads, q_len, kv_len, head_dim, causal, scale, seed, NULL AS file,
+       '{"dtype":"' || CASE dtype WHEN 0 THEN 'f32' WHEN 1 THEN 'f16' ELSE 'bf16' END
+         || printf('","batch":%d,"q_heads":%d,"kv_heads":%d,"q_len":%d,"kv_len":%d,"head_dim":%d,"seed":%d',
+                   batch, q_heads, kv_heads, q_len, kv_len, head_dim, seed)
+         || CASE causal WHEN 0 THEN '' WHEN 1 THEN ',"causal":"top_left"' ELSE ',"causal":"bottom_right"' END
+         || coalesce(',"scale":' || scale, '')
+         || coalesce((SELECT ',' || group_concat(t.text) FROM json_each('[' || f.terms || ']') j JOIN _term t ON t.id = j.value), '')
+         || coalesce(',' || lists, '') || '}' AS line,
+       verdict, ratio, rms, bias, max_error, lse_error, output_hash, ns, sampled
+FROM _entry e CROSS JOIN _fuzzed f ON f.key BETWEEN e.run << 40 AND (e.run + 1 << 40) - 1 AND f.entry = e.id
+UNION ALL
+SELECT e.run, p.sequence, p.entry, CASE WHEN c.file IS NULL THEN 'replayed' ELSE 'judged' END, p.case_id,
+       dtype, batch, q_heads, kv_heads, q_len, kv_len, head_dim, causal, scale, seed, c.file, c.line,
+       verdict, ratio, rms, bias, max_error, lse_error, output_hash, ns, sampled
+FROM _entry e CROSS JOIN _pinned p ON p.entry = e.id JOIN _case c ON c.id = p.case_id;
+
+CREATE VIEW results AS
+SELECT r.id AS run, x.sequence, e.kernel, e.commit_id, printf('%016x', x.case_id) AS case_id,
+       CASE x.dtype WHEN 0 THEN 'f32' WHEN 1 THEN 'f16' ELSE 'bf16' END AS dtype,
+       x.batch, x.q_heads, x.kv_heads, x.q_len, x.kv_len, x.head_dim,
+       CASE x.causal WHEN 0 THEN 'none' WHEN 1 THEN 'top_left' ELSE 'bottom_right' END AS causal,
+       x.scale, x.seed, coalesce(json_extract(x.line, '$.form'), 'dense') AS form,
+       v.name AS verdict, x.ratio, x.rms, x.bias, x.max_error, x.lse_error, x.ns,
+       printf('%016x', x.output_hash) AS output_hash, x.sampled, x.source, x.file, x.line AS case_line
+FROM _run r CROSS JOIN _entry e ON e.run = r.number CROSS JOIN _result x ON x.entry = e.id
+     JOIN _verdict v ON v.id = x.verdict;
+
+CREATE VIEW findings AS
+SELECT f.id, f.kernel, json_extract(body, '$.kind') AS kind, json_extract(body, '$.corner') AS corner,
+       CASE WHEN f.fixed_in IS NULL THEN 'open' ELSE 'fixed' END AS status,
+       (SELECT sum(count) FROM _sighting WHERE finding = f.id) AS count,
+       json_extract(body, '$.ratio') AS ratio, json_extract(body, '$.fits') AS fits,
+       json_extract(body, '$.needs') AS needs, json_extract(body, '$.detail') AS detail,
+       (SELECT r.id FROM _sighting s JOIN _run r ON r.number = s.run WHERE finding = f.id ORDER BY started LIMIT 1) AS first_run,
+       (SELECT r.id FROM _sighting s JOIN _run r ON r.number = s.run WHERE finding = f.id ORDER BY started DESC LIMIT 1) AS last_run,
+       (SELECT id FROM _run WHERE number = f.fixed_in) AS fixed_run,
+       printf('%016x', f.case_id) AS case_id, json_extract(body, '$.case') AS case_line
+FROM _finding f;

@@ -1,0 +1,129 @@
+// A thin owner of SQLite's handles. Values are always bound, never pasted into SQL.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <variant>
+
+#include "cases/errors.h"
+
+struct sqlite3;
+struct sqlite3_stmt;
+
+namespace attnfuzz {
+
+// The database cannot be used: it is locked, full or damaged, or the SQL is wrong.
+struct DatabaseError : InputError {
+  using InputError::InputError;
+};
+
+using Value = std::variant<std::monostate, int64_t, double, std::string>;
+
+class Connection;
+
+class Statement {
+ public:
+  Statement(const Connection& connection, sqlite3_stmt* statement);
+
+  // Starts over with these values. NaN, an empty optional and nullptr are NULL.
+  template <typename... Values>
+  Statement& With(const Values&... values) & {
+    Reset();
+    int index = 0;
+    (Bind(++index, values), ...);
+    return *this;
+  }
+
+  // Moves to the next row. False after the last.
+  bool Next();
+
+  // Runs to the end.
+  void Run();
+
+  int ColumnCount() const;
+  std::string ColumnName(int column) const;
+  bool IsNull(int column) const;
+  int64_t Int(int column) const;
+  double Real(int column) const;  // NaN for NULL.
+  std::string Text(int column) const;
+  Value Get(int column) const;  // A blob comes as hex digits.
+
+ private:
+  void Reset();
+  void Bind(int index, std::nullptr_t);
+  void Bind(int index, int64_t value);
+  void Bind(int index, int value) { Bind(index, int64_t{value}); }
+  void Bind(int index, uint64_t bits) { Bind(index, static_cast<int64_t>(bits)); }
+  void Bind(int index, double value);
+  void Bind(int index, std::string_view text);
+  template <typename T>
+  void Bind(int index, const std::optional<T>& value) {
+    value ? Bind(index, *value) : Bind(index, nullptr);
+  }
+
+  const Connection* connection_;
+  std::unique_ptr<sqlite3_stmt, int (*)(sqlite3_stmt*)> statement_;
+};
+
+class Connection {
+ public:
+  Connection(std::string path, bool create);
+  Connection(const Connection&) = delete;
+
+  const std::string& path() const { return path_; }
+
+  template <typename... Values>
+  Statement Query(std::string_view sql, const Values&... values) const {
+    Statement statement = Prepare(sql);
+    statement.With(values...);
+    return statement;
+  }
+
+  template <typename... Values>
+  void Execute(std::string_view sql, const Values&... values) const {
+    Query(sql, values...).Run();
+  }
+
+  // The first column of the first row.
+  template <typename... Values>
+  std::optional<int64_t> QueryInt(std::string_view sql, const Values&... values) const {
+    Statement statement = Query(sql, values...);
+    return statement.Next() && !statement.IsNull(0) ? std::optional(statement.Int(0)) : std::nullopt;
+  }
+
+  // Any number of statements, with nothing to bind.
+  void ExecuteScript(const std::string& sql) const;
+
+  // One statement of a user's, which may only read.
+  Statement UserQuery(std::string_view sql) const;
+
+  int64_t Changes() const;
+  bool InTransaction() const;
+
+  [[noreturn]] void Fail() const;
+
+ private:
+  friend class Transaction;
+  Statement Prepare(std::string_view sql, const char** rest = nullptr) const;
+
+  std::string path_;
+  std::unique_ptr<sqlite3, int (*)(sqlite3*)> handle_;
+};
+
+// Takes the write lock at once, and rolls back unless committed.
+class Transaction {
+ public:
+  explicit Transaction(const Connection& connection);
+  Transaction(const Transaction&) = delete;
+  ~Transaction();
+
+  void Commit();
+
+ private:
+  const Connection& connection_;
+};
+
+}  // namespace attnfuzz

@@ -1,0 +1,158 @@
+#include "harness/catalog.h"
+
+#include <fmt/format.h>
+#include <fnmatch.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "cases/errors.h"
+#include "cases/words.h"
+#include "harness/worker.h"
+
+namespace attnfuzz {
+namespace {
+
+namespace fs = std::filesystem;
+using nlohmann::json;
+
+constexpr double kListSeconds = 60;
+
+// Families that are built only where their library is found.
+const std::map<std::string, std::string> kOptionalFamilies = {
+    {"cuda.flash", "build attnfuzz where the CUDA Toolkit's nvcc is on PATH"},
+    {"cuda.split", "build attnfuzz where the CUDA Toolkit's nvcc is on PATH"},
+    {"ggml.flash", "build attnfuzz with -DATTNFUZZ_GGML=PREFIX, where ggml is installed (conda-forge: llama.cpp)"},
+};
+
+fs::path PluginOf(const std::string& family) { return ResourceFolder() / "kernels" / (family + ".so"); }
+
+std::string FamilyOf(const std::string& name) { return name.substr(0, name.find('.')); }
+
+json Adapters() { return json::parse(ReadTextFile(ResourceFolder() / "python/attnfuzz/adapters/index.json")); }
+
+json AskForList(bool python, const Settings& settings, json request) {
+  request["list"] = true;
+  Worker worker(WorkerLaunch(python, settings, request.dump()));
+  const Worker::Received hello = worker.Receive(kListSeconds);
+  if (!hello.message) throw InputError(fmt::format("the worker that lists kernels {}", worker.Failure(hello)));
+  const json answer = json::parse(*hello.message);
+  if (answer.contains("error")) throw InputError(answer["error"].get<std::string>());
+  return answer.at("kernels");
+}
+
+void AddNative(std::vector<BundledKernel>& kernels, const std::string& family) {
+  for (const json& kernel : AskForList(false, Settings(), {{"target", PluginOf(family)}})) {
+    kernels.push_back({.name = family + "." + kernel.at("name").get<std::string>(),
+                       .domain = kernel.at("domain"),
+                       .allow = kernel.at("allow"),
+                       .device = kernel.at("device")});
+  }
+}
+
+bool IsBundledName(const std::string& name) {
+  return name.find_first_of(":/") == std::string::npos && !name.ends_with(".so") && !name.ends_with(".py");
+}
+
+}  // namespace
+
+fs::path ProgramPath() {
+  static const fs::path kPath = fs::read_symlink("/proc/self/exe");
+  return kPath;
+}
+
+fs::path ResourceFolder() {
+  const fs::path home = ProgramPath().parent_path();
+  for (const fs::path& folder : {home / "lib/attnfuzz", home.parent_path() / "lib/attnfuzz"}) {
+    if (fs::exists(folder / "attnfuzz-worker")) return folder;
+  }
+  throw InputError(fmt::format("the folder lib/attnfuzz is missing beside {}; link to the program, do not copy it",
+                               ProgramPath().string()));
+}
+
+std::vector<BundledKernel> BundledKernels(const std::string& family, const std::string& python) {
+  const auto wanted = [&](const std::string& name) { return family.empty() || FamilyOf(name) == family; };
+  std::set<std::string> families;
+  for (const auto& file : fs::directory_iterator(ResourceFolder() / "kernels")) {
+    if (file.path().extension() == ".so" && wanted(file.path().stem())) families.insert(file.path().stem());
+  }
+  std::vector<BundledKernel> kernels;
+  for (const std::string& found : families) AddNative(kernels, found);
+  for (const auto& [name, install] : kOptionalFamilies) {
+    if (wanted(name) && !families.contains(FamilyOf(name)))
+      kernels.push_back({.name = name, .usable = false, .install = install});
+  }
+  const json adapters = Adapters();
+  const json states = python.empty() ? json::array() : AskForList(true, Settings{.python = python}, json::object());
+  for (const auto& [name, adapter] : adapters.items()) {
+    if (!wanted(name)) continue;
+    kernels.push_back(
+        {.name = name, .python = true, .device = adapter.value("device", ""), .install = adapter.value("install", "")});
+    for (const json& state : states) {
+      if (state.at("name") == name) kernels.back().usable = state.at("usable");
+    }
+  }
+  return kernels;
+}
+
+std::vector<std::string> ExpandKernelNames(const std::vector<std::string>& patterns) {
+  std::vector<std::string> names;
+  const auto add = [&](const std::string& name) {
+    if (std::ranges::count(names, name) == 0) names.push_back(name);
+  };
+  for (const std::string& pattern : patterns) {
+    if (!IsBundledName(pattern)) {
+      add(pattern);
+      continue;
+    }
+    const bool any_family = FamilyOf(pattern).find_first_of("*?[") != std::string::npos;
+    bool matched = false;
+    for (const BundledKernel& kernel : BundledKernels(any_family ? "" : FamilyOf(pattern))) {
+      if (fnmatch(pattern.c_str(), kernel.name.c_str(), 0) != 0 || (any_family && !kernel.usable)) continue;
+      if (!kernel.usable) throw InputError(fmt::format("{} is not built; {}", kernel.name, kernel.install));
+      add(kernel.name);
+      matched = true;
+    }
+    if (matched) continue;
+    std::vector<std::string> known;
+    for (const BundledKernel& kernel : BundledKernels()) known.push_back(kernel.name);
+    const std::string suggestion = Suggestion(pattern, known);
+    throw InputError(fmt::format(
+        "unknown kernel '{}'{}", pattern,
+        !suggestion.empty()
+            ? suggestion
+            : "; `attnfuzz kernels` lists the bundled ones, and your own is FILE.py:FUNCTION or LIBRARY.so"));
+  }
+  return names;
+}
+
+Target FindTarget(const Settings& settings) {
+  const std::string& kernel = settings.kernel;
+  if (IsBundledName(kernel)) {
+    if (Adapters().contains(kernel)) return {.python = true, .bundled = true, .target = kernel};
+    return {.bundled = true, .target = PluginOf(FamilyOf(kernel)), .name = kernel.substr(kernel.find('.') + 1)};
+  }
+  const size_t colon = kernel.ends_with(".so") ? std::string::npos : kernel.rfind(':');
+  const std::string file = kernel.substr(0, colon), member = colon == std::string::npos ? "" : kernel.substr(colon + 1);
+  const bool plugin = file.ends_with(".so") || file.find(".so.") != std::string::npos;
+  if (!plugin && member.empty()) throw InputError(fmt::format("name the function too, as in -k {}:attention", file));
+  if (!plugin && !file.ends_with(".py") && file.find('/') == std::string::npos)
+    return {.python = true, .target = kernel};
+  const fs::path path = (fs::path(settings.folder) / file).lexically_normal();
+  if (!fs::is_regular_file(path)) throw InputError(fmt::format("the kernel's file {} does not exist", path.string()));
+  if (plugin) return {.target = path, .name = member};
+  return {.python = true, .target = path.string() + ":" + member};
+}
+
+Launch WorkerLaunch(bool python, const Settings& settings, const std::string& request) {
+  Launch launch{.arguments = {ResourceFolder() / "attnfuzz-worker", request}};
+  if (python) launch.arguments = {settings.python, ResourceFolder() / "python/attnfuzz/worker/__main__.py", request};
+  if (fs::is_directory(settings.folder)) launch.folder = settings.folder;
+  for (const char* name : {"OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "ATTNFUZZ_THREADS"}) {
+    launch.environment[name] = std::to_string(settings.threads);
+  }
+  return launch;
+}
+
+}  // namespace attnfuzz

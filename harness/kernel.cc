@@ -1,0 +1,210 @@
+#include "harness/kernel.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "cases/case_text.h"
+#include "cases/errors.h"
+#include "harness/interrupt.h"
+#include "kernels/wire.h"
+
+namespace attnfuzz {
+namespace {
+
+using nlohmann::json;
+
+constexpr double kStartSeconds = 600, kCompileSeconds = 600;
+constexpr int64_t kLeakBytes = int64_t{1} << 31;
+constexpr size_t kMaxShapes = 1 << 16;
+
+// Efforts in the unit of Work, of which a core does about 1e10 a second. They are fixed so that a seeded run repeats.
+struct Efforts {
+  double call, restart;
+};
+constexpr Efforts kNativeEfforts = {3e5, 5e7}, kPythonEfforts = {2e6, 2e10};
+constexpr double kCompileEffort = 2e10, kHangEffort = 2e9;
+
+Descriptor ParseDescriptor(const json& hello) {
+  Descriptor descriptor{.domain = Domain::ParseDeclared(hello.value("domain", "")),
+                        .rules = {.empty_rows = ParseEmptyRows(hello.value("empty_rows", "zero"))},
+                        .lse = hello.value("lse", false),
+                        .compiles = hello.value("compiles", false)};
+  const auto read = [&](const char* key, auto& member) {
+    if (hello.contains(key) && !hello[key].is_null()) hello[key].get_to(member);
+  };
+  read("device", descriptor.device), read("file", descriptor.file), read("version", descriptor.version);
+  read("versions", descriptor.versions), read("unused", descriptor.unused), read("notes", descriptor.notes);
+  for (const json& name : hello.value("allow", json::array()))
+    descriptor.rules.allow |= ParseAllowances(name.get<std::string>());
+  if (const json example = hello.value("example", json()); !example.is_null()) {
+    descriptor.example = ParseCase(example.is_string() ? example.get<std::string>() : example.dump());
+  }
+  return descriptor;
+}
+
+json StartRequest(const Settings& settings, const Target& target, const std::string& known) {
+  json request = {
+      {"target", target.target},     {"name", target.name},
+      {"threads", settings.threads}, {"layout", settings.layout},
+      {"params", json::object()},    {"device", settings.device.empty() && target.python ? "cpu" : settings.device}};
+  for (const auto& [name, values] : settings.params) request["params"][name] = json::parse(values.front());
+  if (!known.empty()) request["known"] = json::parse(known);
+  return request;
+}
+
+// What a compiler may specialize on: everything but the values.
+uint64_t ShapeHash(const Frame& frame) {
+  const attnfuzz_options options = OptionsOf(frame.call());
+  uint64_t hash = HashBytes(&options, sizeof options);
+  for (const Slot& slot : frame.slots()) {
+    hash = HashBytes(&slot.tensor.shape, sizeof slot.tensor.shape, hash + static_cast<uint64_t>(slot.tensor.dtype));
+    hash = HashBytes(&slot.tensor.strides, sizeof slot.tensor.strides, hash + slot.offset);
+  }
+  for (const auto& [name, value] : frame.call().params) hash = HashBytes(value.data(), value.size(), hash);
+  return hash;
+}
+
+}  // namespace
+
+Kernel::Kernel(Settings settings) : settings_(std::move(settings)), target_(FindTarget(settings_)) {
+  try {
+    Start();
+    descriptor_ = ParseDescriptor(json::parse(known_));
+  } catch (const InputError& error) {
+    const std::string_view what = error.what();
+    throw InputError(what.starts_with(name()) ? std::string(what) : fmt::format("{}: {}", name(), what));
+  }
+  rules_ = {descriptor_.rules.allow | settings_.allow, settings_.empty_rows.value_or(descriptor_.rules.empty_rows)};
+}
+
+void Kernel::Start() {
+  const double start = Now();
+  const std::string request =
+      StartRequest(settings_, target_, known_).dump(-1, ' ', false, json::error_handler_t::replace);
+  worker_ = std::make_unique<Worker>(WorkerLaunch(target_.python, settings_, request), &arena_);
+  overhead_ += (target_.python ? kPythonEfforts : kNativeEfforts).restart;
+  shapes_.clear();
+  calls_ = settled_bytes_ = 0;
+  for (std::string guess;;) {
+    const double probe_limit = settings_.timeout ? TimeLimit(0, true, Patience::kLong) : 120;
+    const Worker::Received received = worker_->Receive(guess.empty() ? kStartSeconds : probe_limit);
+    if (!received.message && guess.empty())
+      throw InputError(fmt::format("its worker {} while loading", worker_->Failure(received)));
+    if (!received.message) {  // The kernel took the probe down. The search will find out why.
+      known_ = guess;
+      return Start();
+    }
+    const json hello = json::parse(*received.message);
+    if (hello.contains("error")) throw InputError(hello["error"].get<std::string>());
+    if (hello.contains("probing")) {
+      guess = hello["probing"].dump();
+      calls_ = 1;  // The probe's calls may have left state behind.
+      continue;
+    }
+    if (known_.empty()) known_ = *received.message;
+    start_seconds_ = std::max(start_seconds_, Now() - start);
+    return;
+  }
+}
+
+void Kernel::Restart() {
+  if (!IsFresh()) worker_.reset();
+}
+
+double Kernel::CallOverhead() const { return (target_.python ? kPythonEfforts : kNativeEfforts).call; }
+
+double Kernel::TimeLimit(double work, bool new_shape, Patience patience) const {
+  // A slow kernel on a large case is no hang: allow many times what its pace so far predicts.
+  const double pace = total_work_ > 0 ? total_seconds_ / total_work_ : 1e-9;
+  const double size = 20 * (work + CallOverhead()) * std::max(pace, 1e-10);
+  const double base = settings_.timeout.value_or(target_.python ? 10 : 2);
+  const double compile = !new_shape ? 0 : descriptor_.compiles ? kCompileSeconds : 10 * slowest_first_seconds_;
+  if (patience == Patience::kShort) return std::min(base, target_.python ? 1 : 0.1) + size + compile;
+  const double usual = base + size + compile + (new_shape ? 2 * base + start_seconds_ : 0);
+  return patience == Patience::kLong ? 2 * usual : usual;
+}
+
+Response Kernel::Exchange(Frame& frame, const std::string& request, double limit) {
+  frame.Write(arena_.Reserve(frame.bytes()));
+  worker_->Send(request);
+  overhead_ += CallOverhead();
+  ++calls_;
+  const Worker::Received received = worker_->Receive(limit);
+  std::string_view rest = received.message ? std::string_view(*received.message) : "";
+  protocol::Reply reply{};
+  if (!TakeBytes(rest, reply) || reply.coverage_count < 0 || reply.coverage_count > std::ssize(rest) / 4) {
+    const bool hung = !received.message && !received.wait_status;
+    Response response{hung ? Response::kHang : Response::kCrash,
+                      received.message ? "broke its worker" : worker_->Failure(received)};
+    response.ns = static_cast<int64_t>(received.seconds * 1e9);
+    overhead_ += hung ? kHangEffort : 0;
+    worker_.reset();
+    return response;
+  }
+
+  Response response{.ns = reply.ns, .coverage = std::vector<uint32_t>(reply.coverage_count)};
+  for (uint32_t& hit : response.coverage) TakeBytes(rest, hit);
+  if (reply.status == ATTNFUZZ_OK) {
+    response.output = frame.Read(reply.wrote_lse != 0);
+  } else {
+    response.kind = reply.status == ATTNFUZZ_REFUSED ? Response::kRefused : Response::kError;
+    response.message = rest.empty() ? fmt::format("status {}", reply.status) : std::string(rest);
+  }
+  response.damage = frame.Damage(reply.status == ATTNFUZZ_OK ? &response.output : nullptr);
+  if (reply.needs_restart != 0) worker_.reset();
+  return response;
+}
+
+void Kernel::CheckForLeak() {
+  if (worker_ == nullptr || Now() < next_leak_check_) return;
+  next_leak_check_ = Now() + 0.05;
+  const int64_t bytes = worker_->PrivateBytes();
+  if (settled_bytes_ == 0) settled_bytes_ = bytes;
+  if (bytes > settled_bytes_ + kLeakBytes) worker_.reset();
+}
+
+Response Kernel::Invoke(const Call& call, double work, const CallOptions& options) {
+  CheckForLeak();
+  if (worker_ == nullptr) Start();
+  Frame frame(call);
+  const std::string request = EncodeRequest(frame, protocol::Action::kRun, options.repeats);
+  if (shapes_.size() >= kMaxShapes) shapes_.clear();
+  const bool new_shape = target_.python && shapes_.insert(ShapeHash(frame)).second;
+  work *= options.repeats;
+
+  Response response = Exchange(frame, request, TimeLimit(work, new_shape, options.patience));
+  if (response.kind != Response::kReturned) return response;
+  const double seconds = 1e-9 * static_cast<double>(response.ns);
+  if (new_shape && compiles()) overhead_ += kCompileEffort;
+  // A first call that may have compiled is timed again. Its output stands: a fault may show on that call only.
+  if (new_shape && worker_ != nullptr && (compiles() || calls_ == 1 || seconds > 0.02 + 2e-9 * work)) {
+    slowest_first_seconds_ = std::max(slowest_first_seconds_, seconds);
+    Response again = Exchange(frame, request, TimeLimit(work, true, options.patience));
+    if (again.kind == Response::kCrash || again.kind == Response::kHang) return again;
+    if (again.kind == Response::kReturned) response.ns = again.ns;
+    if (seconds > 0.2 && seconds > 5e-9 * static_cast<double>(again.ns)) ++slow_first_calls_;
+  } else if (new_shape && slow_first_calls_ > 0 && !compiles()) {
+    --slow_first_calls_;  // A few stalls among many quick shapes are no pattern.
+  }
+  total_seconds_ += 1e-9 * static_cast<double>(response.ns);
+  total_work_ += work + CallOverhead();
+  return response;
+}
+
+std::string Kernel::Source(const Call& call) {
+  if (worker_ == nullptr) Start();
+  Frame frame(call);
+  frame.Write(arena_.Reserve(frame.bytes()));
+  worker_->Send(EncodeRequest(frame, protocol::Action::kSource));
+  const Worker::Received received = worker_->Receive(kStartSeconds);
+  std::string_view rest = received.message ? std::string_view(*received.message) : "";
+  protocol::Reply reply{};
+  if (!TakeBytes(rest, reply))
+    throw InternalError(fmt::format("the worker of {} {}", name(), worker_->Failure(received)));
+  if (reply.status != ATTNFUZZ_OK) throw InputError(fmt::format("{}: {}", name(), rest));
+  return std::string(rest);
+}
+
+}  // namespace attnfuzz

@@ -1,0 +1,102 @@
+// A kernel under test, behind a worker that is restarted whenever it dies, hangs or swells.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <unordered_set>
+#include <vector>
+
+#include "cases/frame.h"
+#include "harness/catalog.h"
+#include "harness/settings.h"
+#include "harness/worker.h"
+
+namespace attnfuzz {
+
+// What a kernel says of itself. kernels/protocol.h explains each member.
+struct Descriptor {
+  Domain domain;
+  Rules rules;
+  bool lse = false, compiles = false;
+  std::string device, file, version;
+  std::map<std::string, std::string> versions, unused;
+  std::optional<Case> example;
+  std::vector<std::string> notes;
+};
+
+// What came of one call, before any judging.
+struct Response {
+  enum Kind { kReturned, kRefused, kError, kCrash, kHang };
+  Kind kind = kReturned;
+  std::string message;  // Why it did not return.
+  Output output;
+  std::optional<std::string> damage;  // See Frame::Damage.
+  int64_t ns = 0;
+  std::vector<uint32_t> coverage;  // See kernels/coverage.h.
+};
+
+// How long to wait for a call, as against its usual limit.
+enum class Patience {
+  kShort,  // While shrinking a hang: a wrong guess there is caught when the result is confirmed.
+  kUsual,
+  kLong,  // To confirm that a hang is not just a slow call.
+};
+
+struct CallOptions {
+  Patience patience = Patience::kUsual;
+  int32_t repeats = 1;  // Response::ns is their sum.
+};
+
+class Kernel {
+ public:
+  // Starts the worker. Throws InputError if the kernel cannot be loaded.
+  explicit Kernel(Settings settings);
+
+  const std::string& name() const { return settings_.kernel; }
+  const Settings& settings() const { return settings_; }
+  const Target& target() const { return target_; }
+  const Descriptor& descriptor() const { return descriptor_; }
+
+  // The kernel's own declarations, under the settings.
+  const Rules& rules() const { return rules_; }
+
+  // Whether it compiles anew for each shape: declared, or seen from the times of first calls.
+  bool compiles() const { return descriptor_.compiles || slow_first_calls_ >= 3; }
+
+  // The effort spent on it so far beyond the cases' own Work: calls, restarts and compilations, in the same unit.
+  double overhead() const { return overhead_; }
+  double CallOverhead() const;
+
+  // `work` is the Work of the call, which stretches its time limit.
+  Response Invoke(const Call& call, double work, const CallOptions& options = {});
+
+  // Python source that makes this call. See protocol::Action::kSource.
+  std::string Source(const Call& call);
+
+  // The next call gets a fresh worker.
+  void Restart();
+  bool IsFresh() const { return worker_ == nullptr || calls_ == 0; }
+
+ private:
+  void Start();
+  double TimeLimit(double work, bool new_shape, Patience patience) const;
+  Response Exchange(Frame& frame, const std::string& request, double limit);
+  void CheckForLeak();
+
+  Settings settings_;
+  Target target_;
+  Descriptor descriptor_;
+  Rules rules_;
+  std::string known_;  // The descriptor's text, which spares a restarted worker its probe.
+
+  Arena arena_;
+  std::unique_ptr<Worker> worker_;
+  std::unordered_set<uint64_t> shapes_;  // That this worker has run.
+  int64_t calls_ = 0, settled_bytes_ = 0, slow_first_calls_ = 0;
+  double next_leak_check_ = 0;
+  double overhead_ = 0, start_seconds_ = 0, slowest_first_seconds_ = 0, total_seconds_ = 0, total_work_ = 0;
+};
+
+}  // namespace attnfuzz

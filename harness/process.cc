@@ -1,0 +1,143 @@
+#include "harness/process.h"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <poll.h>
+#include <sched.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+#include <csignal>
+#include <cstring>
+#include <fstream>
+
+#include "cases/errors.h"
+#include "harness/interrupt.h"
+
+namespace attnfuzz {
+namespace {
+
+[[noreturn]] void Execute(const Launch& launch, int failure) {
+  setpgid(0, 0);
+  constexpr int kClear = 100;  // Above every descriptor that a child is given.
+  failure = fcntl(failure, F_DUPFD_CLOEXEC, kClear);
+  std::map<int, int> files = launch.files;
+  files.emplace(STDIN_FILENO, open("/dev/null", O_RDONLY | O_CLOEXEC));
+  for (auto& [theirs, ours] : files) ours = fcntl(ours, F_DUPFD_CLOEXEC, kClear);
+  for (const auto& [theirs, ours] : files) dup2(ours, theirs);
+  for (const auto& [name, value] : launch.environment) setenv(name.c_str(), value.c_str(), 1);
+  const rlimit no_core = {0, 0};
+  setrlimit(RLIMIT_CORE, &no_core);
+  std::vector<char*> arguments;
+  for (const std::string& argument : launch.arguments) arguments.push_back(const_cast<char*>(argument.c_str()));
+  arguments.push_back(nullptr);
+  if (launch.folder.empty() || chdir(launch.folder.c_str()) == 0) execvp(arguments[0], arguments.data());
+  const int error = errno;
+  _exit(write(failure, &error, sizeof error) < 0 ? 126 : 127);
+}
+
+}  // namespace
+
+FileDescriptor::~FileDescriptor() {
+  if (fd_ >= 0) close(fd_);
+}
+
+std::pair<FileDescriptor, FileDescriptor> SocketPair() {
+  int ends[2];
+  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0) {
+    throw InternalError(fmt::format("cannot make a socket: {}", std::strerror(errno)));
+  }
+  return {FileDescriptor(ends[0]), FileDescriptor(ends[1])};
+}
+
+pid_t ForkBoundChild() {
+  std::fflush(nullptr);
+  const pid_t parent = getpid(), pid = fork();
+  if (pid < 0) throw InternalError(fmt::format("cannot start a process: {}", std::strerror(errno)));
+  if (pid == 0 && (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != parent)) _exit(1);
+  return pid;
+}
+
+Process::Process(const Launch& launch) {
+  auto [ours, theirs] = SocketPair();  // Closes on a successful exec, or carries errno.
+  pid_ = ForkBoundChild();
+  if (pid_ == 0) Execute(launch, theirs.get());
+  theirs = FileDescriptor();
+  int error = 0;
+  if (read(ours.get(), &error, sizeof error) == sizeof error) {
+    waitpid(pid_, nullptr, 0);
+    throw InputError(fmt::format("cannot run {}: {}", launch.arguments[0], std::strerror(error)));
+  }
+}
+
+Process::~Process() {
+  kill(-pid_, SIGKILL);
+  if (status_) return;
+  kill(pid_, SIGKILL);  // It may have left its group.
+  waitpid(pid_, nullptr, 0);
+}
+
+std::optional<int> Process::Poll() {
+  if (int status = 0; !status_ && waitpid(pid_, &status, WNOHANG) == pid_) status_ = status;
+  return status_;
+}
+
+std::string DescribeExit(int wait_status) {
+  if (WIFSIGNALED(wait_status))
+    return fmt::format("signal {} ({})", WTERMSIG(wait_status), strsignal(WTERMSIG(wait_status)));
+  return fmt::format("exit code {}", WEXITSTATUS(wait_status));
+}
+
+Finished RunProgram(Launch launch) {
+  auto [output, their_output] = SocketPair();
+  auto [errors, their_errors] = SocketPair();
+  launch.files.insert({{STDOUT_FILENO, their_output.get()}, {STDERR_FILENO, their_errors.get()}});
+  Process process(launch);
+  their_output = FileDescriptor(), their_errors = FileDescriptor();
+
+  Finished finished;
+  pollfd streams[] = {{output.get(), POLLIN}, {errors.get(), POLLIN}};
+  while (true) {
+    if (WasInterrupted()) throw Interrupted();
+    const bool ended = process.Poll().has_value(), open = streams[0].fd >= 0 || streams[1].fd >= 0;
+    if (poll(streams, 2, ended ? 0 : open ? 50 : 1) <= 0) {
+      if (ended) break;
+      continue;
+    }
+    for (int n = 0; n < 2; ++n) {
+      char block[1 << 14];
+      const ssize_t count = streams[n].revents != 0 ? read(streams[n].fd, block, sizeof block) : -1;
+      if (count > 0) (n == 0 ? finished.output : finished.errors).append(block, count);
+      if (count == 0) streams[n].fd = -1;
+    }
+  }
+  finished.wait_status = *process.Poll();
+  finished.ok = finished.wait_status == 0;
+  return finished;
+}
+
+int UsableCores() {
+  cpu_set_t allowed;
+  int cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : 1;
+  double quota = 0, period = 0;
+  if (std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period)
+    cores = std::min(cores, static_cast<int>(std::ceil(quota / period)));
+  return std::max(cores, 1);
+}
+
+std::string ShellQuote(const std::string& text) {
+  const auto is_plain = [](unsigned char letter) {
+    return std::isalnum(letter) != 0 || std::strchr("_-./:=,%+@", letter) != nullptr;
+  };
+  if (!text.empty() && std::ranges::all_of(text, is_plain)) return text;
+  std::string quoted = "'";
+  for (const char letter : text) quoted += letter == '\'' ? std::string("'\\''") : std::string(1, letter);
+  return quoted + "'";
+}
+
+}  // namespace attnfuzz

@@ -1,0 +1,79 @@
+// Child processes that never outlive their parent.
+#pragma once
+
+#include <sys/types.h>
+
+#include <map>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace attnfuzz {
+
+class FileDescriptor {
+ public:
+  explicit FileDescriptor(int fd = -1) : fd_(fd) {}
+  FileDescriptor(FileDescriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  FileDescriptor& operator=(FileDescriptor other) noexcept {
+    std::swap(fd_, other.fd_);
+    return *this;
+  }
+  ~FileDescriptor();
+
+  int get() const { return fd_; }
+
+ private:
+  int fd_;
+};
+
+// The two ends of a stream socket.
+std::pair<FileDescriptor, FileDescriptor> SocketPair();
+
+struct Launch {
+  std::vector<std::string> arguments;              // The first is looked up in PATH.
+  std::string folder;                              // Empty: the current one.
+  std::map<std::string, std::string> environment;  // Added to ours.
+  std::map<int, int> files;                        // The child's descriptor, and ours that it copies.
+};
+
+// Runs in a process group of its own, which the destructor kills.
+class Process {
+ public:
+  // Standard input is empty. Throws InputError if the program cannot be started.
+  explicit Process(const Launch& launch);
+  Process(const Process&) = delete;
+  ~Process();
+
+  pid_t pid() const { return pid_; }
+
+  // The wait status if it has ended.
+  std::optional<int> Poll();
+
+ private:
+  pid_t pid_ = -1;
+  std::optional<int> status_;
+};
+
+// Forks. The child gets 0, and is killed when this process dies.
+pid_t ForkBoundChild();
+
+// "signal 11 (Segmentation fault)" or "exit code 1".
+std::string DescribeExit(int wait_status);
+
+struct Finished {
+  bool ok = false;  // Exit code 0.
+  int wait_status = 0;
+  std::string output, errors;
+};
+
+// Runs a program to its end. Throws Interrupted, having killed it, on a signal.
+Finished RunProgram(Launch launch);
+
+// The cores that this process may use, by its affinity and its cgroup's quota.
+int UsableCores();
+
+// Text as one word of a POSIX shell.
+std::string ShellQuote(const std::string& text);
+
+}  // namespace attnfuzz

@@ -1,0 +1,70 @@
+#include "harness/provenance.h"
+
+#include <fmt/format.h>
+#include <sys/utsname.h>
+#include <unistd.h>
+
+#include <fstream>
+#include <iterator>
+
+#include "cases/errors.h"
+#include "cases/words.h"
+
+namespace attnfuzz {
+namespace {
+
+std::optional<Commit> HeadOf(const std::string& folder, const std::string& file) {
+  const auto top = Git(folder, {"rev-parse", "--show-toplevel"});
+  const auto head = top ? Git(folder, {"log", "-1", "--no-show-signature", "--format=%H%n%s"}) : std::nullopt;
+  if (!head) return std::nullopt;
+  const size_t end = std::min(head->find('\n'), head->size());
+  const bool changed = !Git(*top, {"status", "--porcelain", "--untracked-files=no"}).value_or("").empty();
+  const bool untracked =
+      file.ends_with(".py") && !Git(folder, {"ls-files", "--others", "--", file}).value_or("").empty();
+  return Commit{head->substr(0, end) + (changed || untracked ? "-dirty" : ""), *top,
+                std::string(Trim(head->substr(end)))};
+}
+
+}  // namespace
+
+std::optional<std::string> Git(const std::string& folder, const std::vector<std::string>& arguments) {
+  // Through env, a missing git is a failed command like any other.
+  Launch launch{.arguments = {"env", "GIT_OPTIONAL_LOCKS=0", "git", "-C", folder}};
+  launch.arguments.insert(launch.arguments.end(), arguments.begin(), arguments.end());
+  const Finished finished = RunProgram(launch);
+  return finished.ok ? std::optional(std::string(Trim(finished.output))) : std::nullopt;
+}
+
+Commit CommitOf(const Settings& settings, const Descriptor& descriptor) {
+  std::optional<Commit> head;
+  if (!settings.repo.empty()) {
+    head = HeadOf(settings.repo, "");
+    if (!head) throw InputError(fmt::format("--repo {} is not a git repository with a commit", settings.repo));
+  } else if (descriptor.version.empty() && !descriptor.file.empty()) {
+    head = HeadOf(std::filesystem::path(descriptor.file).parent_path(), descriptor.file);
+  }
+  if (!settings.commit.empty()) return {settings.commit, head ? head->repo : ""};
+  if (head) return *head;
+  if (!descriptor.version.empty()) return {descriptor.version};
+  if (descriptor.file.starts_with(ResourceFolder().string())) return {std::string(ProgramVersion())};
+  std::ifstream file(descriptor.file, std::ios::binary);
+  const std::string bytes(std::istreambuf_iterator<char>(file), {});
+  return {fmt::format("file-{:012x}", HashBytes(bytes.data(), bytes.size()) >> 16)};
+}
+
+std::string MachineKind() {
+  std::string model = "unknown processor";
+  std::ifstream cpus("/proc/cpuinfo");
+  for (std::string line; std::getline(cpus, line);) {
+    if (!line.starts_with("model name") && !line.starts_with("CPU part")) continue;
+    model = Trim(line.substr(line.find(':') + 1));
+    break;
+  }
+  utsname system{};
+  uname(&system);
+  return fmt::format("{}, {}, {} cores", model, system.machine, sysconf(_SC_NPROCESSORS_ONLN));
+}
+
+std::string_view ProgramVersion() { return ATTNFUZZ_VERSION; }
+
+}  // namespace attnfuzz

@@ -1,0 +1,29 @@
+// Which code ran, and on what.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "harness/kernel.h"
+
+namespace attnfuzz {
+
+struct Commit {
+  std::string id;    // A git hash, with "-dirty" after it if so; a package's version; or a hash of the kernel's file.
+  std::string repo;  // The top folder, if git gave the id.
+  std::string subject;  // Likewise.
+};
+
+// Throws InputError if --repo is no repository.
+Commit CommitOf(const Settings& settings, const Descriptor& descriptor);
+
+// The trimmed output of a git command in `folder`. Empty if it fails, or if git is not installed.
+std::optional<std::string> Git(const std::string& folder, const std::vector<std::string>& arguments);
+
+// The kind of machine, without its name: "Intel(R) Xeon(R) ..., x86_64, 16 cores". Times compare only within one kind.
+std::string MachineKind();
+
+std::string_view ProgramVersion();
+
+}  // namespace attnfuzz

@@ -1,0 +1,76 @@
+// The one path on which a case is run and judged.
+#pragma once
+
+#include <deque>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "cases/case.h"
+#include "harness/kernel.h"
+#include "oracles/verdict.h"
+
+namespace attnfuzz {
+
+struct Result {
+  Verdict verdict = Verdict::kUndecided;
+  Figures figures;
+  uint64_t output_hash = 0;
+  int64_t ns = 0;
+  bool sampled = false;
+  double max_score = 0;
+
+  std::string message;          // Why a verdict came about that no element explains.
+  std::optional<Worst> worst;   // Else that element.
+  size_t step = 0;              // The call that either is about.
+  std::vector<Output> outputs;  // Of each call that returned.
+  std::vector<uint32_t> coverage;
+
+  // One line: the message, or "out[0,0,0,3] = 0.1104, exact 0.8721, budget 0.0036".
+  std::string Detail() const;
+};
+
+// A case on its way through one or more kernels, which share its tensors and its answer.
+class Trial {
+ public:
+  explicit Trial(Case c) : case_(std::move(c)), work_(Work(case_)) {}
+
+  const Case& c() const { return case_; }
+  double work() const { return work_; }
+
+  // The calls that are judged, and the answer to each. Both are made on first use.
+  const std::vector<Call>& calls();
+  const Expected& Answer(size_t step, Allowances allow, const Settings& settings);
+
+  // Empty if the case lies outside the kernel's domain even when lowered. Ignores --only.
+  std::optional<Result> Run(Kernel& kernel, const CallOptions& options = {});
+
+  // Recomputes the row that failed in multiprecision, if a row did. Throws InternalError if the oracles differ.
+  void Confirm(const Kernel& kernel, const Result& result);
+
+  // Likewise for a random decided row, if `credit` covers the work. Takes that off it.
+  void Audit(const Kernel& kernel, Random& random, double& credit);
+
+ private:
+  void JudgeStep(const Kernel& kernel, size_t step, Response& response, Result& result);
+
+  Case case_;
+  double work_;
+  std::vector<Call> calls_;
+  struct Cached {
+    size_t step;
+    bool exact, all_rows;
+    Expected expected;
+  };
+  std::deque<Cached> answers_;
+};
+
+OracleOptions OracleOptionsOf(const Settings& settings);
+
+// The verdict under --track-only and --max-rms.
+Verdict UnderSettings(const Judgement& judgement, const Expected& expected, const Settings& settings);
+
+// The case with the first value of each --param that it lacks.
+Case WithParams(Case c, const Settings& settings);
+
+}  // namespace attnfuzz

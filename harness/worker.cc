@@ -1,0 +1,149 @@
+#include "harness/worker.h"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <poll.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <cstring>
+#include <fstream>
+
+#include "cases/errors.h"
+#include "cases/words.h"
+#include "harness/interrupt.h"
+#include "kernels/wire.h"
+
+namespace attnfuzz {
+namespace {
+
+constexpr int64_t kKeptBytes = int64_t{1}
+                               << 26;  // Pages past this go back to the system after the call that used them.
+constexpr size_t kPrintedBytes = 4096;
+constexpr int kPollMs = 20;
+
+}  // namespace
+
+Arena::Arena() : file_(memfd_create("attnfuzz", MFD_CLOEXEC | MFD_ALLOW_SEALING)) {
+  if (fd() < 0) throw InternalError(fmt::format("cannot make shared memory: {}", std::strerror(errno)));
+  fcntl(fd(), F_ADD_SEALS, F_SEAL_SHRINK);
+}
+
+Arena::~Arena() {
+  if (base_ != nullptr) munmap(base_, size_);
+}
+
+std::byte* Arena::Reserve(int64_t bytes) {
+  if (last_bytes_ > kKeptBytes)
+    fallocate(fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, kKeptBytes, size_ - kKeptBytes);
+  last_bytes_ = bytes;
+  if (bytes <= size_) return base_;
+  const auto size = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(std::max<int64_t>(bytes, 1 << 20))));
+  void* base = ftruncate(fd(), size) == 0
+                   ? mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, fd(), 0)
+                   : MAP_FAILED;
+  if (base == MAP_FAILED) {
+    throw InputError(
+        fmt::format("cannot map {} MiB of shared memory: {}; raise `ulimit -v` and `ulimit -f`, or add "
+                    "--only 'strides!=far,farther page_order!=far'",
+                    size >> 20, std::strerror(errno)));
+  }
+  if (base_ != nullptr) munmap(base_, size_);
+  size_ = size;
+  return base_ = static_cast<std::byte*>(base);
+}
+
+Worker::Worker(Launch launch, const Arena* arena) {
+  auto [socket, their_socket] = SocketPair();
+  int ends[2];
+  if (pipe2(ends, O_CLOEXEC) != 0) throw InternalError(fmt::format("cannot make a pipe: {}", std::strerror(errno)));
+  const FileDescriptor their_output(ends[1]);
+  output_ = FileDescriptor(ends[0]);
+  socket_ = std::move(socket);
+  fcntl(output_.get(), F_SETFL, O_NONBLOCK);
+  launch.files = {{STDOUT_FILENO, ends[1]}, {STDERR_FILENO, ends[1]}, {protocol::kSocketFd, their_socket.get()}};
+  if (arena != nullptr) launch.files[protocol::kArenaFd] = arena->fd();
+  process_ = std::make_unique<Process>(launch);
+  // If memory runs out, the system should end the kernel and not the run.
+  std::ofstream(fmt::format("/proc/{}/oom_score_adj", process_->pid())) << 1000;
+}
+
+void Worker::Send(std::string_view message) {
+  printed_.clear();
+  AppendBytes(unsent_, static_cast<uint32_t>(message.size()));
+  unsent_ += message;
+}
+
+bool Worker::ReadSocket() {
+  char block[1 << 14];
+  const ssize_t count = recv(socket_.get(), block, sizeof block, MSG_DONTWAIT);
+  if (count > 0) inbox_.append(block, count);
+  return count > 0 || (count < 0 && (errno == EAGAIN || errno == EINTR));
+}
+
+bool Worker::ReadOutput() {
+  char block[1 << 16];
+  const ssize_t count = read(output_.get(), block, sizeof block);
+  if (count > 0) printed_.append(block, count);
+  if (printed_.size() > kPrintedBytes) printed_.erase(0, printed_.size() - kPrintedBytes);
+  if (count == 0) output_ = FileDescriptor();
+  return count > 0;
+}
+
+std::optional<std::string> Worker::TakeMessage() {
+  std::string_view rest = inbox_;
+  uint32_t size = 0;
+  if (!TakeBytes(rest, size) || rest.size() < size) return std::nullopt;
+  std::string message(rest.substr(0, size));
+  inbox_.erase(0, sizeof size + size);
+  return message;
+}
+
+Worker::Received Worker::Receive(double limit_seconds) {
+  Received received;
+  bool connected = true;
+  double last = Now(), last_check = last;
+  while (!(received.message = TakeMessage())) {
+    if (WasInterrupted()) throw Interrupted();
+    if (!unsent_.empty()) {
+      const ssize_t count = send(socket_.get(), unsent_.data(), unsent_.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
+      unsent_.erase(0, std::max<ssize_t>(count, 0));
+    }
+    const auto events = static_cast<short>(unsent_.empty() ? POLLIN : POLLIN | POLLOUT);
+    pollfd streams[] = {{connected ? socket_.get() : -1, events}, {output_.get(), POLLIN}};
+    poll(streams, 2, connected ? kPollMs : 1);
+    if (streams[1].revents != 0) ReadOutput();
+    const bool has_input = (streams[0].revents & ~POLLOUT) != 0;
+    if (has_input) connected = ReadSocket();
+
+    // A long gap means that we were stopped or suspended ourselves, which is not the kernel's time.
+    const double now = Now();
+    received.seconds += std::min(now - std::exchange(last, now), 0.25);
+    if (has_input && connected) continue;
+    // The socket stays open after a crash if the kernel has forked, so ask after the process too.
+    if (!connected || now - last_check > 1e-3 * kPollMs) received.wait_status = process_->Poll(), last_check = now;
+    if (received.wait_status || received.seconds > limit_seconds) {
+      ReadOutput();
+      break;
+    }
+  }
+  return received;
+}
+
+std::string Worker::Failure(const Received& received) const {
+  if (!received.wait_status) return fmt::format("gave no answer in {:.2g} s", received.seconds);
+  std::string text =
+      (WIFSIGNALED(*received.wait_status) ? "died of " : "ended with ") + DescribeExit(*received.wait_status);
+  const std::vector<std::string> lines = Split(printed_, "\r\n");
+  return lines.empty() ? text : fmt::format("{} after printing: {}", text, lines.back().substr(0, 300));
+}
+
+int64_t Worker::PrivateBytes() const {
+  int64_t total = 0, resident = 0, shared = 0;
+  std::ifstream(fmt::format("/proc/{}/statm", process_->pid())) >> total >> resident >> shared;
+  return (resident - shared) * sysconf(_SC_PAGESIZE);
+}
+
+}  // namespace attnfuzz

@@ -1,0 +1,65 @@
+// The harness's end of one worker process.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "harness/process.h"
+
+namespace attnfuzz {
+
+// Memory shared with workers. It has no name in the file system, so nothing is left behind however we die.
+class Arena {
+ public:
+  Arena();
+  Arena(const Arena&) = delete;
+  ~Arena();
+
+  int fd() const { return file_.get(); }
+
+  // At least `bytes`, of which only the pages touched take memory. An earlier result is no longer valid.
+  std::byte* Reserve(int64_t bytes);
+
+ private:
+  FileDescriptor file_;
+  std::byte* base_ = nullptr;
+  int64_t size_ = 0, last_bytes_ = 0;
+};
+
+class Worker {
+ public:
+  explicit Worker(Launch launch, const Arena* arena = nullptr);
+
+  // With no message, the worker has died or has passed the time limit, and is of no more use.
+  struct Received {
+    std::optional<std::string> message;
+    std::optional<int> wait_status;
+    double seconds = 0;
+  };
+
+  void Send(std::string_view message);
+
+  // Throws Interrupted on a signal.
+  Received Receive(double limit_seconds);
+
+  // "died of signal 11 (Segmentation fault)", with the last line that it printed since the last Send.
+  std::string Failure(const Received& received) const;
+
+  // Memory that the process holds and shares with no other.
+  int64_t PrivateBytes() const;
+
+ private:
+  bool ReadSocket();
+  bool ReadOutput();
+  std::optional<std::string> TakeMessage();
+
+  FileDescriptor socket_, output_;
+  std::unique_ptr<Process> process_;
+  std::string unsent_, inbox_, printed_;
+};
+
+}  // namespace attnfuzz
