@@ -1,0 +1,51 @@
+// The zoo's loops over elements. They hold no fault and no coverage counter, so the compiler can vectorize them.
+#pragma once
+
+#include <cstdint>
+#include <limits>
+
+#include "kernels/common/problem.h"
+
+namespace attnfuzz::kernel::zoo {
+
+inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+// Channels of a row, as floats `step` apart. A bool gives 0 or -infinity.
+void Gather(const View& view, const char* row, Range channels, float* to, int64_t step = 1);
+void Scatter(const View& view, char* row, const float* from);
+void Move(const View& from, const char* source, const View& to, char* target);
+
+void Fill(float* x, int64_t count, float value);
+void Scale(float* x, int64_t count, float factor);
+void Divide(float* x, int64_t count, float divisor);
+void AddConstant(float* x, int64_t count, float value);
+void AddScaled(float* x, int64_t count, const float* y, float factor);
+float Sum(const float* x, int64_t count);
+float Peak(const float* x, int64_t count);  // Passes over NaN.
+
+// x[n] = x[n] + bias[n], or -infinity where the bias is.
+void AddBias(float* x, int64_t count, const float* bias);
+
+// x[n] = exp(x[n] - shift), within 2^-22.
+void Exponentiate(float* x, int64_t count, float shift);
+
+// Rounds to a type, but leaves alone what would overflow it. False if it met such a value.
+bool Round(float* x, int64_t count, int32_t dtype);
+void Truncate(float* x, int64_t count, int kept_bits);
+
+// Replaces each value whose magnitude lies in [low, high] by `to`, keeping its sign.
+void ReplaceMagnitudes(float* x, int64_t count, float low, float high, float to);
+
+// x[n] = x[n] == from ? yes : no
+void Select(float* x, int64_t count, float from, float yes, float no);
+
+// dots[n] = q . key n, where channel c of key n is keys[c * kKeyTile + n].
+void Dots(const float* q, const float* keys, int64_t dim, int64_t count, float* dots);
+
+// out += weights[n] x values[n] for each n, where `values` is [count, dim].
+void AddWeighted(const float* weights, const float* values, int64_t count, int64_t dim, float* out);
+
+// The same, rounding to a type after each key.
+void AddWeightedIn(int32_t dtype, const float* weights, const float* values, int64_t count, int64_t dim, float* out);
+
+}  // namespace attnfuzz::kernel::zoo

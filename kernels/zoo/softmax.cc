@@ -1,0 +1,127 @@
+#include "kernels/zoo/softmax.h"
+
+#include <algorithm>
+#include <cfenv>
+#include <cmath>
+#include <numbers>
+
+namespace attnfuzz::kernel::zoo {
+namespace {
+
+using enum Fault;
+
+constexpr float kF16Overflow = 65520;
+
+template <typename Multiply>
+void OnTensorCores(const Job& job, Multiply multiply) {
+  if (job.Rounds(kTruncating)) std::fesetround(FE_TOWARDZERO);
+  multiply();
+  if (job.Rounds(kTruncating)) std::fesetround(FE_TONEAREST);
+}
+
+void Score(const Job& job, Query query, const float* keys, int64_t count, const float* bias, float* scores) {
+  OnTensorCores(job, [&] { Dots(query.channels, keys, job.head_dim, count, scores); });
+  if (job.Has(kDotOverflowsF16) && job.dtype == ATTNFUZZ_F16) {
+    ReplaceMagnitudes(scores, count, kF16Overflow, kInfinity, kInfinity);
+  }
+  Scale(scores, count, query.scale);
+  if (job.Rounds(kLowScores)) Round(scores, count, job.dtype);
+  AddBias(scores, count, bias);
+  if (job.Rounds(kLowScores)) Round(scores, count, job.dtype);
+}
+
+float TilePeak(const Job& job, const float* scores, int64_t count) {
+  if (job.Has(kShortRowSkipsPeak) && job.options.max_kv_len <= 8) {
+    if (job.dtype == ATTNFUZZ_BF16) return 0;
+  }
+  if (job.Has(kPeakBeforeScale) && job.scale < 0 && !job.mask) {
+    float lowest = kInfinity;  // The largest dot product, once scaled.
+    for (int64_t n = 0; n < count; ++n) lowest = scores[n] > -kInfinity ? std::min(lowest, scores[n]) : lowest;
+    return lowest;
+  }
+  return job.Has(kPeakStartsFinite) ? std::max(Peak(scores, count), -1e4F) : Peak(scores, count);
+}
+
+void Rescale(const Job& job, float peak, int64_t first_key, Partial& partial) {
+  const float rise = peak - partial.peak, keep = std::exp(-rise);
+  partial.peak = peak;
+  if (job.Has(kLazyRescale) && rise < 0.125F) return;
+  if (!job.Has(kLongSumSkipsRescale) || first_key % kChunk != 0) partial.sum *= keep;
+  if (job.Has(kLongRowSkipsRescale) && first_key >= kChunk) return;
+  Scale(partial.out, job.v_dim, keep);
+  if (job.Rounds(kLowSums)) Round(partial.out, job.v_dim, job.dtype);
+}
+
+// Turns scores into weights, and returns their sum.
+float Weigh(const Job& job, float* scores, int64_t count, float peak) {
+  Exponentiate(scores, count, peak);
+  if (job.Rounds(kCoarseExp) && job.dtype != ATTNFUZZ_F32) Truncate(scores, count, 14);
+  const float sum = Sum(scores, count);
+  if (job.Rounds(kRoundedWeights)) Round(scores, count, job.dtype);
+  if (job.Rounds(kTf32) && job.dtype == ATTNFUZZ_F32) Truncate(scores, count, 10);
+  return job.Rounds(kRoundedSum) ? Sum(scores, count) : sum;
+}
+
+// Divides the output by its sum, and returns the LSE.
+float Normalize(const Job& job, Partial& partial, bool divides_empty) {
+  const bool empty = job.Has(kNanSumIsEmpty) ? !(partial.sum > 0) : partial.sum == 0;
+  if (empty && !divides_empty) {
+    Fill(partial.out, job.v_dim, 0);
+    return -kInfinity;
+  }
+  Divide(partial.out, job.v_dim, partial.sum);
+  const bool stale = job.Has(kLongLseStalePeak) && partial.first_chunk_peak > -kInfinity;
+  return (stale ? partial.first_chunk_peak : partial.peak) + std::log(partial.sum);
+}
+
+float Merge(const Job& job, std::span<Partial> splits, float* out) {
+  const int64_t count = std::ssize(splits);
+  const bool sees_keys = std::ranges::any_of(splits, [](const Partial& split) { return split.sum != 0; });
+  if (!sees_keys) return -kInfinity;
+  float weights[kMaxSplits];
+  for (int64_t n = 0; n < count; ++n) {
+    weights[n] = Normalize(job, splits[n], job.Has(kEmptySplitDivides) && splits[n].skipped_tile);
+    if (job.Rounds(kRoundedSplits)) Round(splits[n].out, job.v_dim, job.dtype);
+  }
+  const float first_lse = weights[0], peak = Peak(weights, count);
+  Exponentiate(weights, count, peak);
+  const float lse = peak + std::log(Sum(weights, count));
+  if (job.Has(kLongSplitsAveraged) && job.options.max_kv_len > kChunk) {
+    for (int64_t n = 0; n < count; ++n) weights[n] = splits[n].sum;
+  }
+  for (int64_t n = 0; n < count; ++n) AddScaled(out, job.v_dim, splits[n].out, weights[n]);
+  Divide(out, job.v_dim, Sum(weights, count));
+  return job.Has(kLseOfFirstSplit) && job.options.max_q_len == 1 ? first_lse : lse;
+}
+
+}  // namespace
+
+void Absorb(const Job& job, Query query, const Staged& staged, Range keys, const float* bias, Partial& partial) {
+  const int64_t count = keys.end - keys.begin;
+  float weights[kKeyTile];
+  Score(job, query, staged.Keys(keys.begin), count, bias, weights);
+  if (job.Has(kHiddenFirstTile) && partial.skipped_tile) {
+    if (partial.peak == -kInfinity) partial.sum += std::exp(partial.peak - partial.peak);
+  }
+  const float peak = TilePeak(job, weights, count);
+  if (peak > partial.peak) Rescale(job, peak, keys.begin, partial);
+  if (keys.begin < kChunk) partial.first_chunk_peak = partial.peak;
+  partial.sum += Weigh(job, weights, count, partial.peak);
+
+  const float* values = staged.Values(keys.begin);
+  if (job.Rounds(kLowSums)) return AddWeightedIn(job.dtype, weights, values, count, job.v_dim, partial.out);
+  OnTensorCores(job, [&] { AddWeighted(weights, values, count, job.v_dim, partial.out); });
+  if (job.Has(kSumOverflowsF16) && job.dtype == ATTNFUZZ_F16) {
+    ReplaceMagnitudes(partial.out, job.v_dim, kF16Overflow, kInfinity, kInfinity);
+  }
+}
+
+float Finish(const Job& job, std::span<Partial> splits, float* out) {
+  Fill(out, job.v_dim, 0);
+  if (splits.size() > 1) return Merge(job, splits, out);
+  const float lse = Normalize(job, splits[0], job.Has(kEmptyRowDivides));
+  AddScaled(out, job.v_dim, splits[0].out, 1);
+  return job.Has(kLseBase2) ? lse * std::numbers::log2e_v<float> : lse;
+}
+
+}  // namespace attnfuzz::kernel::zoo

@@ -1,0 +1,124 @@
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <fstream>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "cases/case_text.h"
+#include "cases/domain.h"
+#include "kernels/common/trial.h"
+#include "kernels/plugin.h"
+
+namespace attnfuzz::kernel {
+namespace {
+
+using nlohmann::json;
+
+const json& Table() {
+  static const json kTable = json::parse(std::ifstream(ATTNFUZZ_SOURCE_DIR "/kernels/zoo/zoo.json"));
+  return kTable;
+}
+
+const json& Entry(const json& name) {
+  return *std::find_if(Table().begin(), Table().end(), [&](const json& entry) { return entry["name"] == name; });
+}
+
+attnfuzz_kernel KernelOf(const json& entry) { return LoadKernel(ZOO_PLUGIN, entry["name"]); }
+Case WitnessOf(const json& entry) { return ParseCase(entry["witness"].dump()); }
+
+TEST(Zoo, TableAndPluginListTheSameKernels) {
+  const std::vector<attnfuzz_kernel> kernels = LoadPlugin(ZOO_PLUGIN);
+  ASSERT_EQ(kernels.size(), Table().size());
+  for (size_t n = 0; n < kernels.size(); ++n) {
+    const json& entry = Table()[n];
+    EXPECT_EQ(entry["name"], kernels[n].name);
+    EXPECT_EQ(entry.value("allow", ""), kernels[n].allow != nullptr ? kernels[n].allow : "") << entry["name"];
+    EXPECT_EQ(entry["kind"] == "control", std::string_view(kernels[n].name).starts_with("ok_")) << entry["name"];
+    EXPECT_TRUE(Domain::ParseDeclared(kernels[n].domain).Contains(WitnessOf(entry))) << entry["name"];
+  }
+}
+
+TEST(Zoo, CoversEveryVerdictFormAndAllowance) {
+  std::set<std::string> verdicts, faulty_allowances, control_allowances;
+  std::set<Form> forms;
+  int faulty = 0, narrow = 0;
+  for (const json& entry : Table()) {
+    const bool control = entry["kind"] == "control";
+    if (entry.contains("allow")) (control ? control_allowances : faulty_allowances).insert(entry.value("allow", ""));
+    if (control) continue;
+    ++faulty, narrow += entry.value("narrow", false) ? 1 : 0;
+    verdicts.insert(entry.value("verdict", ""));
+    forms.insert(WitnessOf(entry).storage.form);
+  }
+  EXPECT_EQ(verdicts, (std::set<std::string>{"accepted-invalid", "crash", "empty-row", "error", "hang", "memory",
+                                             "nan-hidden", "nonfinite", "over-budget"}));
+  EXPECT_EQ(forms.size(), 7U);
+  EXPECT_EQ(faulty_allowances.size(), AllowanceNames(kEveryAllowance).size());
+  EXPECT_EQ(control_allowances, faulty_allowances);
+  EXPECT_GE(3 * narrow, faulty);
+}
+
+// tests/test_zoo_witnesses.py runs the crash and the hang, which need a worker.
+TEST(Zoo, EachWitnessGetsItsVerdictAndPassesWithoutTheFault) {
+  for (const json& entry : Table()) {
+    SCOPED_TRACE(entry["name"]);
+    const Case witness = WitnessOf(entry);
+    EXPECT_LE(Try(KernelOf(Entry("ok_plain")), witness).verdict, Verdict::kUndecided);
+    if (entry["verdict"] == "crash" || entry["verdict"] == "hang") continue;
+    Trial trial = Try(KernelOf(entry), witness);
+    for (int n = 0; entry.value("flaky", false) && !IsFailure(trial.verdict) && n < 64; ++n) {
+      trial = Try(KernelOf(entry), witness);
+    }
+    EXPECT_EQ(Name(trial.verdict), entry.value("verdict", "")) << trial.detail;
+  }
+}
+
+TEST(Zoo, ThreeFaultsShowsEachOfItsParts) {
+  const json& entry = Entry("three_faults");
+  for (const json& part : entry["parts"]) {
+    EXPECT_EQ(Name(Try(KernelOf(entry), WitnessOf(Entry(part))).verdict), Entry(part).value("verdict", "")) << part;
+  }
+}
+
+TEST(Zoo, FaultsHideFromABlandCase) {
+  const Case bland = ParseCase(R"({"dtype":"f16","batch":2,"q_heads":2,"q_len":64,"kv_len":64,"head_dim":32})");
+  for (const json& entry : Table()) {
+    if (entry["kind"] == "convention") continue;
+    EXPECT_EQ(Name(Try(KernelOf(entry), bland).verdict), "pass") << entry["name"];
+  }
+}
+
+TEST(Zoo, FaultsOfLongRowsStartPast1024Keys) {
+  for (const json& entry : Table()) {
+    if (entry["kind"] != "long-row") continue;
+    Case shorter = WitnessOf(entry);
+    shorter.kv_len = 1024;
+    EXPECT_EQ(Name(Try(KernelOf(entry), shorter).verdict), "pass") << entry["name"];
+  }
+}
+
+TEST(Zoo, ControlsPassSeededCasesAndNeedTheirAllowances) {
+  uint64_t seed = 0;
+  for (const json& entry : Table()) {
+    if (entry["kind"] != "control") continue;
+    const attnfuzz_kernel kernel = KernelOf(entry);
+    attnfuzz_kernel undeclared = kernel;
+    undeclared.allow = nullptr;
+    bool needs_allowance = false;
+    for (int n = 0; n < 400; ++n) {
+      const Case c = DrawCase(++seed, 2e6);
+      const Trial trial = Try(kernel, c);
+      ASSERT_LE(trial.verdict, Verdict::kUndecided)
+          << kernel.name << ": " << Name(trial.verdict) << " " << trial.ratio << " " << trial.detail << "\n"
+          << CaseLine(c);
+      if (kernel.allow != nullptr && !needs_allowance) needs_allowance = IsFailure(Try(undeclared, c).verdict);
+    }
+    // Rounded splits fit in the default budget unless every rounding of a row errs the same way.
+    if (entry["name"] == "ok_split") continue;
+    EXPECT_EQ(needs_allowance, kernel.allow != nullptr) << kernel.name;
+  }
+}
+
+}  // namespace
+}  // namespace attnfuzz::kernel
