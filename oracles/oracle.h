@@ -33,11 +33,12 @@ struct OracleOptions {
   int threads = 1;
 };
 
-// Above this many multiply-adds on visible keys, Expect judges a sample of rows of about this cost.
+// Above this many multiply-adds on visible keys, each key's exponential and budget counting as 64, Expect judges a
+// sample of rows of about this cost.
 inline constexpr double kSampleAbove = 0x1p32;
 
-// Memory never grows with q_len x kv_len. A sample depends on the shape alone, and has the first, last and tile-edge
-// rows.
+// Memory never grows with q_len x kv_len. A sample depends only on the shape and the rules of visibility, and has the
+// first, last and tile-edge rows.
 Expected Expect(const Attention& attention, Allowances allow, const OracleOptions& options = {});
 
 // Recomputes `expected.rows[row]` in multiprecision. Throws InternalError if a decided value differs from it by more
