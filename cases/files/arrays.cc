@@ -122,7 +122,7 @@ void Arrays::AddMetadata(const nlohmann::json& object) {
 
 void Arrays::AddMetadataText(std::string_view json_text) {
   if (json_text.size() > kMaxHeaderBytes) throw InputError("the metadata is past the limit of 1 MiB");
-  AddMetadata(ParseJson(json_text));
+  AddMetadata(Trim(json_text).starts_with('{') ? ParseJson(json_text) : nlohmann::json());
 }
 
 }  // namespace attnfuzz

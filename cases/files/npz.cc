@@ -2,7 +2,6 @@
 #include <unzip.h>
 
 #include <algorithm>
-#include <cstring>
 #include <memory>
 
 #include "cases/files/disk.h"
@@ -46,6 +45,14 @@ zlib_filefunc64_def Callbacks(Cursor& cursor) {
   return io;
 }
 
+// minizip-ng salvages what it can of an archive without its last record, which would lose arrays silently.
+bool HasEndRecord(std::string_view bytes) {
+  constexpr size_t kRecordBytes = 22, kMaxCommentBytes = 0xFFFF;
+  if (bytes.size() < kRecordBytes) return false;
+  const size_t last = bytes.size() - kRecordBytes, first = last - std::min(last, kMaxCommentBytes);
+  return bytes.find("PK\5\6", first) <= last;
+}
+
 std::string Inflate(unzFile archive, const unz_file_info64& info) {
   if ((info.flag & 1) != 0 || unzOpenCurrentFile(archive) != UNZ_OK) {
     throw InputError("it is damaged, encrypted, or compressed by a method other than deflate");
@@ -69,7 +76,7 @@ Arrays ParseNpz(std::string_view bytes) {
   Cursor cursor{bytes};
   zlib_filefunc64_def io = Callbacks(cursor);
   const std::unique_ptr<void, int (*)(unzFile)> archive(unzOpen2_64("npz", &io), unzClose);
-  if (!archive) throw InputError(kDamaged);
+  if (!archive || !HasEndRecord(bytes)) throw InputError(kDamaged);
 
   Arrays arrays;
   uint64_t room = std::min<uint64_t>(bytes.size() * kMaxInflation, kMaxFileBytes);

@@ -74,7 +74,10 @@ Arrays ReadCann(const fs::path& folder, const ReadOptions& options) {
 void AddResult(const fs::path& recording, const std::string& name, const ReadOptions& options, Arrays& arrays) {
   const fs::path given = name == "out" ? options.output : options.lse;
   if (given.empty()) return;
-  const fs::path file = Exists(recording / given) ? recording / given : given;
+  if (options.several && (given.is_absolute() || !IsFolder(recording))) {
+    throw InputError("with several recordings, --output and --lse name a file inside each one's folder");
+  }
+  const fs::path file = options.several || Exists(recording / given) ? recording / given : given;
   if (IsCannFolder(recording) && Extension(file) != ".npy") {
     return AddCannResult(file, name, options.lse_heads_first.value_or(file.filename() == "golden_gpu_lse.bin"), arrays);
   }

@@ -15,6 +15,7 @@ struct ReadOptions {
   // Files that hold `out` and `lse`: .npy, or raw for a CANN folder. A relative name is tried in the recording's own
   // folder first, then in the working folder.
   std::string output, lse;
+  bool several = false;                 // Recordings cannot share a result, so each must have its own inside it.
   std::string cann;                     // The ten arguments, in place of args.txt.
   std::optional<bool> lse_heads_first;  // The order of a raw LSE. By default [H, T] for golden_gpu_lse.bin alone.
 };

@@ -203,7 +203,6 @@ Case CaseOf(const Recording& recording) {
          .head_dim = a.head_dim(),
          .causal = a.causal,
          .scale = a.scale ? std::optional(static_cast<float>(*a.scale)) : std::nullopt,
-         .seed = static_cast<int64_t>(HashInputs(a) >> 11),
          .v_dim = a.v_dim(),
          .q_lens = a.q_lens,
          .kv_lens = a.kv_lens,

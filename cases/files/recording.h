@@ -23,8 +23,7 @@ Recording ToRecording(Arrays arrays, const Metadata& overrides = {});
 // A hash of all that decides the right answer. Padding, strides and the form do not count.
 uint64_t HashInputs(const Attention& attention);
 
-// The case that stands for a recording in a database: its origin, or else one with the same sizes and options, whose
-// seed is a hash of the inputs.
+// The case that describes a recording: its origin, or else one with the same sizes and options but other values.
 Case CaseOf(const Recording& recording);
 
 // The inputs of a valid case's last call as a recording holds them. `call` is Expand(c).
