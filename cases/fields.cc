@@ -73,6 +73,11 @@ void SetLargeScores(Case& c, double large) {
   if (ScoreBound(c) > kLargeScore) c.scale.reset();
 }
 
+// The largest gain that keeps the scores within `bound`.
+void SetScoreBound(Case& c, double bound) {
+  for (c.score_gain = 40; ScoreBound(c) > bound && c.score_gain > -16;) --c.score_gain;
+}
+
 void AddShapeFields(std::vector<Field>& fields) {
   using enum Field::Flags;
   fields.insert(
@@ -345,6 +350,11 @@ void AddDerivedFields(std::vector<Field>& fields) {
                      .set = SetLargeScores,
                      .flags = kDerived,
                      .words = answers},
+                    {.name = "score_bound",
+                     .get = [](const Case& c) { return std::floor(std::min(ScoreBound(c), kMaxSeed)); },
+                     .set = SetScoreBound,
+                     .flags = kDerived,
+                     .max = kMaxSeed},
                     {.name = "start_pos",
                      .get = [](const Case& c) { return static_cast<double>(c.kv_len - c.q_len); },
                      .set = [](Case& c, double x) { c.kv_len = c.q_len + static_cast<int64_t>(x); },

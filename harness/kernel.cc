@@ -84,7 +84,7 @@ void Kernel::Start() {
   const std::string request =
       StartRequest(settings_, target_, known_).dump(-1, ' ', false, json::error_handler_t::replace);
   worker_ = std::make_unique<Worker>(WorkerLaunch(target_.python, settings_, request), &arena_);
-  overhead_ += (target_.python ? kPythonEfforts : kNativeEfforts).restart;
+  overhead_ += RestartOverhead(false);
   shapes_.clear();
   calls_ = settled_bytes_ = 0;
   for (std::string guess;;) {
@@ -114,6 +114,12 @@ void Kernel::Restart() {
 }
 
 double Kernel::CallOverhead() const { return (target_.python ? kPythonEfforts : kNativeEfforts).call; }
+
+double Kernel::RestartOverhead(bool after_hang) const {
+  // A hang first waits out the time limit, which is at least as long as a few restarts of Python.
+  return (target_.python ? kPythonEfforts : kNativeEfforts).restart +
+         (after_hang ? 20 * kHangEffort * (target_.python ? 10 : 1) : 0);
+}
 
 double Kernel::TimeLimit(double work, bool new_shape, Patience patience) const {
   // A slow kernel on a large case is no hang: allow many times what its pace so far predicts.

@@ -68,6 +68,7 @@ class Kernel {
   // The effort spent on it so far beyond the cases' own Work: calls, restarts and compilations, in the same unit.
   double overhead() const { return overhead_; }
   double CallOverhead() const;
+  double RestartOverhead(bool after_hang) const;
 
   // `work` is the Work of the call, which stretches its time limit.
   Response Invoke(const Call& call, double work, const CallOptions& options = {});

@@ -1,0 +1,74 @@
+// How a command declares its arguments. Only command.cc sees the parsing library, whose header is slow to compile.
+//
+// To add a command: write `Action DefineName(Command&)` in a file of its own, and list it in main.cc and
+// CMakeLists.txt.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <nlohmann/json_fwd.hpp>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace CLI {
+class App;
+}
+
+namespace attnfuzz {
+
+enum ExitCode { kExitClean = 0, kExitFound = 1, kExitBadInput = 2, kExitInternal = 3 };
+
+// The options of every command.
+struct Context {
+  std::string db;
+  bool json = false;
+};
+
+// Runs the command once its arguments are parsed. It throws InputError or InternalError, which main reports.
+using Action = std::function<ExitCode(const Context&)>;
+
+class Command {
+ public:
+  explicit Command(CLI::App& app) : app_(app) {}
+
+  // A place for the arguments, which lives as long as the action.
+  template <typename T>
+  T& Make() {
+    return *std::static_pointer_cast<T>(kept_.emplace_back(std::make_shared<T>()));
+  }
+
+  // `names` is like "-o,--output". `value_name` stands for the value in --help.
+  void Flag(const std::string& names, bool& value, const std::string& help);
+  void Option(const std::string& names, std::string& value, const std::string& value_name, const std::string& help);
+  void Option(const std::string& names, std::optional<int64_t>& value, int64_t least, const std::string& help);
+  void Repeated(const std::string& names, std::vector<std::string>& values, const std::string& value_name,
+                const std::string& help);
+
+  enum Need { kOptional, kRequired };
+  void Positional(const std::string& name, std::string& value, Need need, const std::string& help);
+  void Positionals(const std::string& name, std::vector<std::string>& values, Need need, const std::string& help);
+
+  // Whole command lines, shown at the end of --help.
+  void Examples(const std::vector<std::string>& lines);
+
+ private:
+  CLI::App& app_;
+  std::vector<std::shared_ptr<void>> kept_;
+};
+
+struct CommandInfo {
+  const char* name;
+  const char* summary;
+  Action (*define)(Command&);
+};
+
+// Parses the command line and runs the command that it names.
+ExitCode RunCommandLine(std::span<const CommandInfo> commands, int argc, char** argv);
+
+// The one JSON value of --json, on standard output.
+void PrintJson(const nlohmann::json& value);
+
+}  // namespace attnfuzz

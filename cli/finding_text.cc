@@ -1,0 +1,66 @@
+#include "cli/finding_text.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "cases/case_text.h"
+#include "cli/text.h"
+#include "fuzz/reading.h"
+#include "harness/process.h"
+
+namespace attnfuzz {
+namespace {
+
+std::string FitText(const std::vector<std::string>& names) {
+  std::vector<std::string> conventions, allowances;
+  for (const std::string& name : names) {
+    const std::string_view meaning = ExplainConvention(name);
+    (meaning.empty() ? allowances : conventions).push_back(meaning.empty() ? name : std::string(meaning));
+  }
+  std::string text = conventions.empty() ? "" : fmt::format("passes if {}", fmt::join(conventions, " and "));
+  if (allowances.empty()) return text;
+  return fmt::format("{}{}within the budget of {} (--allow {})", text, text.empty() ? "" : ", ",
+                     fmt::join(allowances, " and "), fmt::join(allowances, ","));
+}
+
+}  // namespace
+
+std::string KindText(const Finding& finding) {
+  if (finding.kind != Verdict::kOverBudget) return std::string(Name(finding.kind));
+  const bool round = finding.ratio >= 100 && finding.ratio < 1e9;
+  return fmt::format("over-budget, {}x",
+                     round ? Grouped(static_cast<int64_t>(finding.ratio)) : fmt::format("{:.3g}", finding.ratio));
+}
+
+std::string FindingText(const Finding& finding, const std::string& database, bool strict) {
+  const std::string label = finding.fixed               ? Paint("FIXED", Colour::kGreen)
+                            : finding.known             ? Paint("KNOWN", Colour::kYellow)
+                            : finding.corner && !strict ? Paint("WARN", Colour::kYellow)
+                                                        : Paint("FAIL", Colour::kRed);
+  std::string text = fmt::format("{} {}  {}  {}{}{}\n", label, finding.id, Printable(finding.kernel), KindText(finding),
+                                 finding.corner ? ", in a corner" : "",
+                                 finding.count > 1 ? fmt::format("  (seen {} times)", Grouped(finding.count)) : "");
+  const auto line = [&](std::string_view name, const std::string& value) {
+    if (!value.empty()) text += fmt::format("  {:<7} {}\n", name, Printable(value));
+  };
+  line("case", Describe(finding.c));
+  line("needs", finding.needs.empty() && finding.minimal ? "nothing special" : finding.needs);
+  line(finding.kind >= Verdict::kNonfinite && finding.kind <= Verdict::kNanHidden ? "worst" : "why", finding.detail);
+  for (const auto& names : finding.fits) line(&names == finding.fits.data() ? "fits" : "or", FitText(names));
+  if (finding.kind == Verdict::kEmptyRow)
+    line("hint", "if the kernel is meant to do that, declare it: --empty-rows nan or any");
+  if (finding.reruns > 0) line("flaky", fmt::format("failed in {} of {} reruns", finding.recurred, finding.reruns));
+  if (!finding.others.empty()) {
+    const std::span first(finding.others.data(), finding.others.size() - 1);
+    line("others", first.empty()
+                       ? finding.others.back() + " passes this case"
+                       : fmt::format("{} and {} pass this case", fmt::join(first, ", "), finding.others.back()));
+  }
+  line("known", finding.known.value_or(""));
+  const std::string arguments = finding.id + (database == "attnfuzz.db" ? "" : " --db " + ShellQuote(database));
+  if (!finding.minimal) line("shrink", "attnfuzz minimize " + arguments);
+  line("rerun", "attnfuzz repro " + arguments);
+  return text;
+}
+
+}  // namespace attnfuzz

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <string>
+
+#include "db/finding.h"
+
+namespace attnfuzz {
+
+// "over-budget, 214x"
+std::string KindText(const Finding& finding);
+
+// The lines that explain a finding. `database` is named in the command that reruns it, unless it is the default.
+std::string FindingText(const Finding& finding, const std::string& database, bool strict = false);
+
+}  // namespace attnfuzz

@@ -1,0 +1,77 @@
+#include "cli/kernel_flags.h"
+
+#include <filesystem>
+
+#include "cases/errors.h"
+#include "cli/config.h"
+#include "harness/catalog.h"
+
+namespace attnfuzz {
+namespace {
+
+Settings Parse(const std::string& kernel, const SettingTexts& texts, int threads) {
+  Settings settings = Settings::Parse(kernel, texts);
+  if (!texts.contains("threads")) settings.threads = threads;
+  return settings;
+}
+
+}  // namespace
+
+void KernelFlags::Define(Command& command) {
+  command.Repeated("-k,--kernel", kernels_, "K",
+                   "A bundled name or glob, FILE.py:FUNCTION, MODULE:FUNCTION or LIBRARY.so[:NAME]");
+  for (const SettingInfo& info : SettingInfos()) {
+    const std::string flag = "--" + info.name;
+    switch (info.kind) {
+      case SettingInfo::kSwitch: command.Flag(flag, switches_[info.name], info.help); break;
+      case SettingInfo::kList: command.Repeated(flag, lists_[info.name], info.value_name, info.help); break;
+      default: command.Option(flag, values_[info.name], info.value_name, info.help);
+    }
+  }
+}
+
+SettingTexts KernelFlags::Texts() const {
+  SettingTexts texts;
+  for (const SettingInfo& info : SettingInfos()) {
+    const std::string& name = info.name;
+    if (switches_.contains(name) && switches_.at(name)) texts[name] = {"true"};
+    if (lists_.contains(name) && !lists_.at(name).empty()) texts[name] = lists_.at(name);
+    if (!values_.contains(name) || values_.at(name).empty()) continue;
+    texts[name] = {info.kind == SettingInfo::kPath
+                       ? AbsoluteSetting(name, values_.at(name), std::filesystem::current_path())
+                       : values_.at(name)};
+  }
+  return texts;
+}
+
+std::vector<Settings> KernelFlags::Resolve(const std::vector<std::string>& fallback, int threads) const {
+  const Config config = Config::Find(std::filesystem::current_path());
+  const std::vector<std::string> patterns = HasKernels()               ? kernels_
+                                            : config.Kernels().empty() ? fallback
+                                                                       : config.Kernels();
+  if (patterns.empty()) throw InputError("name a kernel with -k; `attnfuzz kernels` lists the bundled ones");
+  std::vector<Settings> kernels;
+  for (const std::string& name : ExpandKernelNames(patterns))
+    kernels.push_back(Parse(name, Overlay(config.For(name), Texts()), threads));
+  return kernels;
+}
+
+std::vector<Settings> KernelFlags::ResolveStored(const std::string& kernel, const std::string& stored,
+                                                 int threads) const {
+  SettingTexts remembered = Settings::ParseStored(stored);
+  // These were about that run, and not about how the kernel is called.
+  for (const char* name : {"commit", "known", "only", "no-corners"}) remembered.erase(name);
+  std::error_code missing;
+  if (!std::filesystem::is_directory(remembered["folder"].at(0), missing)) remembered.erase("folder");
+  const auto recalled = [&] { return Parse(kernel, Overlay(remembered, Texts()), threads); };
+  if (!HasKernels()) return {recalled()};
+  std::vector<Settings> kernels = Resolve({}, threads);
+  for (Settings& settings : kernels) {
+    if (settings.kernel != kernel) continue;
+    remembered["folder"] = {settings.folder};
+    settings = recalled();
+  }
+  return kernels;
+}
+
+}  // namespace attnfuzz

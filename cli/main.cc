@@ -1,0 +1,49 @@
+#include <fmt/format.h>
+
+#include <csignal>
+
+#include "cases/errors.h"
+#include "cli/command.h"
+#include "cli/text.h"
+#include "harness/interrupt.h"
+
+namespace attnfuzz {
+
+Action DefineFuzz(Command&);
+Action DefineFindings(Command&);
+Action DefineRepro(Command&);
+Action DefineMinimize(Command&);
+Action DefineReplay(Command&);
+Action DefineRuns(Command&);
+Action DefineKernels(Command&);
+Action DefineQuery(Command&);
+
+constexpr CommandInfo kCommands[] = {
+    {"fuzz", "Search for failures, minimize them, and log every case", DefineFuzz},
+    {"findings", "List the findings, or explain one", DefineFindings},
+    {"repro", "Run one case again, or write a program that does", DefineRepro},
+    {"minimize", "Shrink a failing case", DefineMinimize},
+    {"replay", "Run pinned cases as a run", DefineReplay},
+    {"runs", "List the runs", DefineRuns},
+    {"kernels", "List the bundled kernels, and say which are usable", DefineKernels},
+    {"query", "Run a read-only SQL query on the database", DefineQuery},
+};
+
+}  // namespace attnfuzz
+
+int main(int argc, char** argv) {
+  using namespace attnfuzz;
+  std::signal(SIGXFSZ, SIG_IGN);  // A file that cannot grow is an error to report, like a full disk.
+  try {
+    return RunCommandLine(kCommands, argc, argv);
+  } catch (const Interrupted&) {
+    fmt::print(stderr, "attnfuzz: interrupted\n");
+    return kExitBadInput;
+  } catch (const InputError& error) {
+    fmt::print(stderr, "attnfuzz: {}\n", Printable(error.what(), true));
+    return kExitBadInput;
+  } catch (const std::exception& error) {
+    fmt::print(stderr, "attnfuzz: internal error: {}\n", Printable(error.what(), true));
+    return kExitInternal;
+  }
+}

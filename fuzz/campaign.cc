@@ -1,0 +1,242 @@
+#include "fuzz/campaign.h"
+
+#include <fmt/format.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <csignal>
+#include <list>
+#include <nlohmann/json.hpp>
+
+#include "cases/case_text.h"
+#include "db/lookup.h"
+#include "fuzz/job.h"
+#include "fuzz/known.h"
+#include "harness/interrupt.h"
+#include "harness/provenance.h"
+#include "kernels/wire.h"
+
+namespace attnfuzz {
+namespace {
+
+constexpr double kStopSeconds = 1.2;  // For a job to send its last report once told to stop.
+constexpr double kProgressSeconds = 0.25;
+constexpr int kMaxReplacements = 20;
+
+struct RunningJob {
+  JobShare share;
+  Channel channel;
+  pid_t pid = -1;  // Until it has ended.
+  int64_t drawn = 0;
+  std::vector<KernelReport> reports;
+};
+
+class Campaign {
+ public:
+  explicit Campaign(const Plan& plan) : plan_(plan), inherited_(plan.kernels.size()) {
+    for (const Settings& settings : plan.kernels) {
+      known_.push_back(settings.known.empty() ? KnownFindings() : KnownFindings::Read(settings.known));
+    }
+    if (!Database::Exists(plan.database) || !plan.search) return;
+    const Database database(plan.database, Database::kExisting);
+    for (size_t n = 0; n < plan.kernels.size(); ++n) {
+      inherited_[n].open = LoadFindings(database, plan.kernels[n].kernel);
+      std::erase_if(inherited_[n].open, [](const Finding& finding) { return finding.fixed; });
+      // Those that fit a reading come first, since the others were found under it.
+      std::ranges::partition(inherited_[n].open, [](const Finding& finding) { return !finding.fits.empty(); });
+      if (plan.feedback.Any()) inherited_[n].corpus = LoadCorpus(database, plan.kernels[n].kernel);
+    }
+  }
+
+  ~Campaign() {
+    for (const RunningJob& job : jobs_) {
+      if (job.pid > 0) kill(job.pid, SIGKILL), waitpid(job.pid, nullptr, 0);
+    }
+  }
+
+  Summary Run(const std::function<void(const Summary&)>& progress) {
+    for (int index = 0; index < plan_.jobs; ++index) {
+      JobShare share{index, SubKey(plan_.seed, index)};
+      if (plan_.runs) share.runs = (*plan_.runs + plan_.jobs - 1 - index) / plan_.jobs;
+      Start(share);
+    }
+    for (double next_progress = 0; Step();) {
+      if (!writer_ || Now() < next_progress) continue;
+      next_progress = Now() + kProgressSeconds;
+      Summarize();
+      Save([&] { writer_->FlushIfDue(); });
+      progress(summary_);
+    }
+    if (!writer_ && summary_.error.empty()) throw Interrupted();
+    if (!writer_) summary_.error_is_ours ? throw InternalError(summary_.error) : throw InputError(summary_.error);
+    Summarize();
+    Save([&] {
+      writer_->Flush(!summary_.error.empty() ? "failed" : summary_.interrupted ? "interrupted" : "finished");
+    });
+    return summary_;
+  }
+
+ private:
+  void Start(const JobShare& share) {
+    RunningJob& job = jobs_.emplace_back(RunningJob{share});
+    if ((job.pid = ForkBoundChild()) == 0) {
+      job.channel.BecomeWriter();
+      Job::Run(plan_, inherited_, share, job.channel);
+    }
+    job.channel.BecomeReader();
+  }
+
+  void Stop() {
+    if (stop_time_) return;
+    stop_time_ = Now();
+    for (const RunningJob& job : jobs_) {
+      if (job.pid > 0) kill(job.pid, SIGTERM);
+    }
+  }
+
+  void Fail(const std::string& error, bool ours) {
+    if (summary_.error.empty()) summary_.error = error, summary_.error_is_ours = ours;
+    Stop();
+  }
+
+  // Once the database has failed, the run only winds down and reports.
+  void Save(const std::function<void()>& write) {
+    try {
+      if (!unsaved_) write();
+    } catch (const DatabaseError& error) {
+      unsaved_ = true;
+      Fail(fmt::format("{}; the latest results were not saved", error.what()), false);
+    }
+  }
+
+  // Returns whether any job still runs.
+  bool Step() {
+    if (WasInterrupted()) summary_.interrupted = true, Stop();
+    size_t received = 0;
+    for (RunningJob& job : jobs_) {
+      if (job.pid < 0) continue;
+      if (stop_time_ && Now() > *stop_time_ + kStopSeconds) kill(job.pid, SIGKILL);
+      int status = 0;
+      const bool ended = waitpid(job.pid, &status, WNOHANG) == job.pid;
+      const auto handle = [&](Message type, std::string_view text) { Handle(job, type, text); };
+      for (size_t bytes = 0; (received += bytes = job.channel.Receive(handle)), ended && bytes > 0;) {
+      }
+      if (ended) Ended(job, status);
+    }
+    const bool running = std::ranges::any_of(jobs_, [](const RunningJob& job) { return job.pid > 0; });
+    // Sleeping, and not waiting on the pipes, lets a job write many results without waking anyone.
+    if (running && received < (1 << 18)) usleep(writer_ && Now() - start_ > 0.1 ? 10'000 : 1'000);
+    return running;
+  }
+
+  void Ended(RunningJob& job, int status) {
+    job.pid = -1;
+    if (stop_time_ || (status == 0 && !plan_.first)) return;
+    if (status == 0) {
+      if (std::ranges::any_of(job.reports, [](const KernelReport& report) { return !report.findings.empty(); })) Stop();
+      return;
+    }
+    const bool killed = WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL;
+    if (!killed || !plan_.search || std::ssize(jobs_) >= plan_.jobs + kMaxReplacements) {
+      return Fail(fmt::format("a job ended with {}{}", DescribeExit(status), killed ? "; memory may have run out" : ""),
+                  true);
+    }
+    JobShare share{plan_.jobs, SubKey(plan_.seed, std::ssize(jobs_)), job.share.runs};
+    if (share.runs) *share.runs -= job.drawn;
+    if (plan_.seconds && writer_) share.deadline = start_ + *plan_.seconds;
+    for (KernelReport& report : job.reports) report.notes.emplace_back("a job was killed, and another took its place");
+    Start(share);
+  }
+
+  void Handle(RunningJob& job, Message type, std::string_view text) {
+    if (type == Message::kInputError || type == Message::kInternalError)
+      return Fail(std::string(text), type == Message::kInternalError);
+    if (type == Message::kReports) {
+      job.reports = DecodeReports(text);
+      stale_ = true;
+      if (!writer_ && summary_.error.empty()) Begin(job.reports);
+      return;
+    }
+    ResultHeader header{};
+    if (!TakeBytes(text, header) || !writer_) return;
+    job.drawn = header.drawn;
+    if (type == Message::kFuzzed) writer_->AddFuzzed(header.kernel, {header.plain, std::string(text)}, header.outcome);
+    if (type == Message::kPinned) writer_->AddPinned(header.kernel, ParseCase(text), header.outcome);
+    if (type == Message::kCorpus) writer_->AddToCorpus(header.kernel, std::string(text));
+  }
+
+  void Begin(const std::vector<KernelReport>& reports) {
+    std::vector<EntryInfo> entries;
+    for (const KernelReport& report : reports) entries.push_back(report.entry);
+    const RunInfo info{plan_.command, plan_.search ? std::optional(plan_.seed) : std::nullopt, plan_.jobs,
+                       MachineKind(), std::string(ProgramVersion())};
+    database_.emplace(plan_.database, Database::kCreate);
+    writer_.emplace(*database_, info, entries);
+    summary_.run = writer_->id();
+    start_ = Now();
+  }
+
+  void AddUpReports() {
+    summary_.kernels.clear();
+    for (const RunningJob& job : jobs_) {
+      for (size_t n = 0; n < job.reports.size(); ++n) {
+        if (summary_.kernels.size() == n) {
+          summary_.kernels.push_back(job.reports[n]);
+        } else {
+          summary_.kernels[n].Add(job.reports[n]);
+        }
+      }
+    }
+    std::vector<Finding> findings;
+    for (size_t n = 0; n < summary_.kernels.size(); ++n) {
+      KernelReport& report = summary_.kernels[n];
+      for (Finding& finding : report.findings) {
+        finding.known = known_[n].Reason(finding.id);
+        std::erase(report.fixed, finding.id);
+        findings.push_back(finding);
+      }
+      int64_t skipped = 0;
+      for (const auto& [reason, count] : report.skipped) skipped += count;
+      writer_->AddSkipped(n, skipped - writer_->totals(n).skipped);
+      writer_->SetCovered(n, DumpJson(CoveredJson(report.covered)));
+      for (const std::string& id : report.fixed) writer_->MarkFixed(id);
+    }
+    if (plan_.shrink) writer_->SetFindings(std::move(findings));
+  }
+
+  void Summarize() {
+    if (std::exchange(stale_, false)) AddUpReports();
+    for (size_t n = 0; n < summary_.kernels.size(); ++n) summary_.kernels[n].totals = writer_->totals(n);
+    summary_.seconds = Now() - start_;
+  }
+
+  const Plan& plan_;
+  std::vector<KnownFindings> known_;
+  std::vector<Inheritance> inherited_;
+  std::list<RunningJob> jobs_;
+  std::optional<Database> database_;
+  std::optional<RunWriter> writer_;  // From when the first job has loaded the kernels.
+  Summary summary_;
+  double start_ = 0;
+  std::optional<double> stop_time_;
+  bool stale_ = false, unsaved_ = false;
+};
+
+}  // namespace
+
+int64_t Summary::Cases() const {
+  int64_t cases = 0;
+  for (const KernelReport& kernel : kernels) cases += kernel.totals.Cases();
+  return cases;
+}
+
+Summary RunCampaign(const Plan& plan, const std::function<void(const Summary&)>& progress) {
+  return Campaign(plan).Run(progress);
+}
+
+bool FailsRun(const Finding& finding, const Settings& settings) {
+  return !finding.known && (!finding.corner || settings.strict);
+}
+
+}  // namespace attnfuzz

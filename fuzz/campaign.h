@@ -1,0 +1,32 @@
+// The supervisor of a run. It starts the jobs, alone writes the database, and outlives whatever happens to them.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "fuzz/plan.h"
+#include "fuzz/report.h"
+
+namespace attnfuzz {
+
+struct Summary {
+  std::string run;
+  double seconds = 0;
+  bool interrupted = false;
+  std::vector<KernelReport> kernels;  // In the plan's order.
+
+  // What stopped the run early, once it had begun.
+  std::string error;
+  bool error_is_ours = false;
+
+  int64_t Cases() const;
+};
+
+// `progress` is called a few times a second. Throws InputError, having changed nothing, if the run cannot begin.
+Summary RunCampaign(const Plan& plan, const std::function<void(const Summary&)>& progress);
+
+// Whether a finding of a kernel makes the run fail.
+bool FailsRun(const Finding& finding, const Settings& settings);
+
+}  // namespace attnfuzz

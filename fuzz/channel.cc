@@ -1,0 +1,61 @@
+#include "fuzz/channel.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include "cases/errors.h"
+#include "kernels/wire.h"
+
+namespace attnfuzz {
+namespace {
+
+constexpr int kPipeBytes = 1 << 20;
+
+}  // namespace
+
+Channel::Channel() {
+  int ends[2];
+  if (pipe2(ends, O_CLOEXEC) != 0) throw InternalError(std::string("cannot make a pipe: ") + std::strerror(errno));
+  reader_ = FileDescriptor(ends[0]), writer_ = FileDescriptor(ends[1]);
+  fcntl(ends[0], F_SETFL, O_NONBLOCK);
+  fcntl(ends[0], F_SETPIPE_SZ, kPipeBytes);
+}
+
+void Channel::Send(Message type, std::string_view text) {
+  buffer_.clear();
+  AppendBytes(buffer_, text.size());
+  AppendBytes(buffer_, type);
+  buffer_ += text;
+  for (std::string_view rest = buffer_; !rest.empty();) {
+    const ssize_t count = write(writer_.get(), rest.data(), rest.size());
+    if (count < 0 && errno != EINTR) _exit(1);  // The supervisor has gone.
+    rest.remove_prefix(std::max<ssize_t>(count, 0));
+  }
+}
+
+void Channel::Send(Message type, const ResultHeader& header, std::string_view text) {
+  std::string message;
+  AppendBytes(message, header);
+  Send(type, message.append(text));
+}
+
+size_t Channel::Receive(const std::function<void(Message, std::string_view)>& handle) {
+  size_t received = 0;
+  char block[1 << 16];
+  for (ssize_t count; received < kPipeBytes && (count = read(reader_.get(), block, sizeof block)) > 0;
+       received += count) {
+    buffer_.append(block, count);
+  }
+  std::string_view done = buffer_;
+  size_t size = 0;
+  Message type{};
+  for (std::string_view rest = done; TakeBytes(rest, size) && TakeBytes(rest, type) && rest.size() >= size;
+       done = rest) {
+    handle(type, rest.substr(0, size));
+    rest.remove_prefix(size);
+  }
+  buffer_.erase(0, buffer_.size() - done.size());
+  return received;
+}
+
+}  // namespace attnfuzz

@@ -1,0 +1,48 @@
+// The pipe from a job to the supervisor. A result is written at once, so none waits behind a slow call.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <string_view>
+
+#include "db/run_writer.h"
+#include "harness/process.h"
+
+namespace attnfuzz {
+
+enum class Message : char {
+  kReports,     // EncodeReports. The first one says that the kernels have loaded.
+  kFuzzed,      // A ResultHeader, and CaseRow::members.
+  kPinned,      // A ResultHeader, and the case's line.
+  kCorpus,      // A ResultHeader, and the case's line.
+  kInputError,  // The job's last words.
+  kInternalError,
+};
+
+struct ResultHeader {
+  size_t kernel;
+  int64_t drawn;  // By this job so far.
+  CaseRow::Plain plain;
+  Outcome outcome;
+};
+
+class Channel {
+ public:
+  Channel();
+
+  // After the fork, each side closes the other's end.
+  void BecomeWriter() { reader_ = FileDescriptor(); }
+  void BecomeReader() { writer_ = FileDescriptor(); }
+
+  void Send(Message type, std::string_view text);
+  void Send(Message type, const ResultHeader& header, std::string_view text);
+
+  // Hands over the messages that have come, without waiting. Returns how many bytes that was.
+  size_t Receive(const std::function<void(Message, std::string_view)>& handle);
+
+ private:
+  FileDescriptor reader_, writer_;
+  std::string buffer_;
+};
+
+}  // namespace attnfuzz

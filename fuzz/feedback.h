@@ -1,0 +1,26 @@
+// What tells libFuzzer that a case is worth mutating further.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+
+#include "harness/trial.h"
+
+namespace attnfuzz {
+
+struct Feedback {
+  bool error = true;  // A higher share of the budget within a class of cases.
+  bool shape = true;  // A new option, pair of options, or kind of size.
+  bool edges = true;  // A new path through an instrumented plugin.
+
+  bool Any() const { return error || shape || edges; }
+
+  // "none", or names separated by commas. Throws InputError.
+  static Feedback Parse(const std::string& text);
+
+  // Sets the counters that a result earns. `kernel` keeps the kernels of one run apart.
+  void Reward(std::span<uint8_t> counters, size_t kernel, const Case& c, const Result& result) const;
+};
+
+}  // namespace attnfuzz

@@ -1,0 +1,188 @@
+#include "fuzz/job.h"
+
+#include <fmt/format.h>
+#include <malloc.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "cases/case_text.h"
+#include "fuzz/search.h"
+#include "harness/interrupt.h"
+
+namespace attnfuzz {
+namespace {
+
+constexpr double kReportSeconds = 1;
+constexpr double kGraceSeconds = 30;  // Past the deadline, to finish shrinking a failure.
+constexpr size_t kMaxOthers = 8;
+constexpr int kFlakyTries = 200;
+
+}  // namespace
+
+Job::Job(const Plan& plan, const std::vector<Inheritance>& inherited, const JobShare& share, Channel& channel)
+    : plan_(plan),
+      inherited_(inherited),
+      share_(share),
+      channel_(channel),
+      random_(share.seed),
+      deadline_(share.deadline) {}
+
+void Job::Run(const Plan& plan, const std::vector<Inheritance>& inherited, const JobShare& share, Channel& channel) {
+  // Tensors of a few megabytes come and go with every case. Returning them to the system each time costs more than the
+  // rest.
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  mallopt(M_TRIM_THRESHOLD, 256 << 20);
+  Job job(plan, inherited, share, channel);
+  job.Guarded([&] {
+    job.Load();
+    for (size_t kernel = 0; kernel < inherited.size(); ++kernel) {
+      for (const Finding& finding : inherited[kernel].open) job.Retry(kernel, finding);
+    }
+    for (size_t n = share.index; !share.deadline && n < plan.pinned.size(); n += plan.jobs) job.Replay(plan.pinned[n]);
+    if (plan.search) Search(job);
+  });
+  job.Finish();
+}
+
+void Job::Load() {
+  TriageOptions options{.out_of_time = [this] { return deadline_ && Now() > *deadline_ + kGraceSeconds; },
+                        .changed = [this] { Publish(); },
+                        .ask_others = [this](Finding& finding) { AskOthers(finding); }};
+  options.max_effort *= plan_.effort;
+  for (const Settings& settings : plan_.kernels) {
+    subjects_.push_back(std::make_unique<Subject>(settings, options));
+    if (plan_.search) subjects_.back()->CheckSearchable(random_);
+  }
+  start_ = Now();
+  if (plan_.seconds && !share_.deadline) deadline_ = start_ + *plan_.seconds;
+  loaded_ = true;
+  Publish();
+}
+
+void Job::Publish() {
+  std::vector<KernelReport> reports;
+  for (const auto& subject : subjects_) {
+    reports.push_back(subject->Report(plan_.search));
+    const auto fails_run = [&](const Finding& finding) {
+      return !finding.corner || subject->kernel().settings().strict;
+    };
+    found_ = std::ranges::any_of(reports.back().findings, fails_run) || (found_ && reports.size() > 1);
+  }
+  channel_.Send(Message::kReports, EncodeReports(reports));
+  next_report_ = Now() + kReportSeconds;
+}
+
+void Job::AskOthers(Finding& finding) {
+  Case bare = finding.c;
+  bare.params.clear();
+  for (Case& earlier : bare.before) earlier.params.clear();
+  Trial trial(bare);
+  for (size_t n = 0; n < subjects_.size() && finding.others.size() < kMaxOthers; ++n) {
+    Subject& other = *subjects_[n];
+    if (other.kernel().name() == finding.kernel || other.triage().Avoids(bare)) continue;
+    const std::optional<Result> result = trial.Run(other.kernel(), {.patience = Patience::kShort});
+    if (result && result->verdict <= Verdict::kUndecided) finding.others.push_back(other.kernel().name());
+  }
+}
+
+void Job::Log(size_t kernel, const Trial& trial, const Result& result, bool pinned) {
+  const CaseRow row = CaseRow::Of(trial.c());
+  const ResultHeader header{
+      kernel, drawn_, row.plain, {result.verdict, result.figures, result.output_hash, result.ns, result.sampled}};
+  channel_.Send(pinned ? Message::kPinned : Message::kFuzzed, header, pinned ? CaseLine(trial.c()) : row.members);
+  if (Now() > next_report_) Publish();
+}
+
+void Job::KeepInCorpus(size_t kernel, std::string_view line) {
+  channel_.Send(Message::kCorpus, {kernel, drawn_}, line);
+}
+
+void Job::Retry(size_t kernel, const Finding& finding) {
+  Subject& subject = *subjects_[kernel];
+  if (subject.Objection(finding.c)) return;
+  // Only the first job logs it, but each must know it. It counts as a drawn case, so that --runs stays exact.
+  const bool logs = share_.index == 0 && plan_.search && !IsDone();
+  if (!finding.c.before.empty()) subject.kernel().Restart();
+  Trial trial(finding.c);
+  Result result = subject.Run(trial, random_, false);
+  for (int n = 0; finding.reruns > 0 && n < kFlakyTries && !subject.Fails(result); ++n)
+    result = trial.Run(subject.kernel()).value();
+  drawn_ += logs;
+  if (logs) Log(kernel, trial, result, false);
+  if (!subject.Fails(result)) {
+    if (result.verdict != Verdict::kRefused || finding.kind != Verdict::kRefused) subject.MarkFixed(finding.id);
+    return;
+  }
+  subject.MarkFailure(Now() - start_, drawn_);
+  if (subject.triage().Adopt(finding, trial, result, logs ? 1 : 0)) return;
+  subject.MarkFixed(finding.id);  // What fails now is something else.
+  subject.triage().Report(trial, result, false);
+}
+
+void Job::Replay(const Case& c) {
+  Trial trial(c);
+  for (size_t kernel = 0; kernel < subjects_.size(); ++kernel) {
+    Subject& subject = *subjects_[kernel];
+    if (const auto objection = subject.Objection(c)) {
+      subject.Skip(*objection);
+      continue;
+    }
+    if (!c.before.empty()) subject.kernel().Restart();
+    Result result = subject.Run(trial, random_, false);
+    for (int n = 1; n < plan_.tries && !subject.Fails(result); ++n) result = trial.Run(subject.kernel()).value();
+    Log(kernel, trial, result, true);
+    if (!subject.Fails(result)) continue;
+    subject.MarkFailure(Now() - start_, drawn_);
+    plan_.shrink ? subject.triage().Report(trial, result, true) : subject.triage().ReportUnshrunk(trial, result);
+  }
+}
+
+void Job::Fuzz(size_t owner, Trial& trial, const std::function<void(size_t, const Result&)>& passed) {
+  if (subjects_[owner]->Objection(trial.c())) return;
+  ++drawn_;
+  for (size_t kernel = 0; kernel < subjects_.size(); ++kernel) {
+    Subject& subject = *subjects_[kernel];
+    if (kernel != owner && !subject.Wants(trial.c())) continue;
+    const Result result = subject.Run(trial, random_, true);
+    Log(kernel, trial, result, false);
+    if (result.verdict <= Verdict::kUndecided) passed(kernel, result);
+    if (!subject.Fails(result)) continue;
+    subject.MarkFailure(Now() - start_, drawn_);
+    subject.triage().Report(trial, result, false);
+  }
+}
+
+bool Job::IsDone() const {
+  return WasInterrupted() || (share_.runs && drawn_ >= *share_.runs) || (deadline_ && Now() >= *deadline_) ||
+         (plan_.first && found_);
+}
+
+void Job::Guarded(const std::function<void()>& work) {
+  try {
+    work();
+  } catch (const Interrupted&) {
+    Exit(0);
+  } catch (const InputError& error) {
+    channel_.Send(Message::kInputError, error.what());
+    Exit(2);
+  } catch (const std::exception& error) {
+    channel_.Send(Message::kInternalError, error.what());
+    Exit(3);
+  }
+}
+
+void Job::Finish() {
+  Guarded([&] {
+    for (const auto& subject : subjects_) subject->triage().Finish();
+  });
+  Exit(0);
+}
+
+void Job::Exit(int code) {
+  if (loaded_) Publish();
+  subjects_.clear();
+  _exit(code);  // Not exit, at which libFuzzer would report a crash.
+}
+
+}  // namespace attnfuzz

@@ -1,0 +1,324 @@
+#include "fuzz/needs.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <set>
+
+#include "cases/fields.h"
+
+namespace attnfuzz {
+namespace {
+
+// Lengths up to this only give a fault room to show. So do scores up to that, which needles stay below.
+constexpr int64_t kSmallLength = 4;
+constexpr double kLoudScore = 48, kCornerScore = 1e4;
+
+// The features that several fields share, since one mistake usually breaks them all.
+std::string FeatureOf(const Field& field, const Case& c) {
+  const std::string& name = field.name;
+  if (name.ends_with("_strides")) return field.get(c) >= static_cast<double>(Strides::kFar) ? "far" : "strides";
+  if (name == "layout" || name == "kv_shared" || name == "mask_expand") return "strides";
+  if (name.ends_with("_offset")) return "offset";
+  if (name == "page_order" && c.storage.page_order == PageOrder::kFar) return "far";
+  return name == "form" || name == "invalid" ? name + "=" + field.Text(field.get(c)) : name;
+}
+
+std::string Phrase(const Field& field, const std::vector<std::string>& values) {
+  static const std::map<std::string, std::string> kPhrases = {{"grouped", "grouped heads"},
+                                                              {"own_v_dim", "V with its own head size"},
+                                                              {"window", "a window"},
+                                                              {"empty", "a zero size"},
+                                                              {"ragged_q", "unequal query lengths"},
+                                                              {"ragged_kv", "unequal key lengths"},
+                                                              {"earlier_calls", "an earlier call"},
+                                                              {"nan_q", "NaN in Q"},
+                                                              {"fill", "NaN in unused slots"},
+                                                              {"mask_expand", "a mask broadcast by stride 0"}};
+  const auto phrase = kPhrases.find(field.name);
+  if (phrase != kPhrases.end()) return phrase->second;
+  if (values.size() > 4) return fmt::format("any {} but {}", field.name, field.words.front());
+  return fmt::format("{} {}", field.name, fmt::join(values, " or "));
+}
+
+class Analysis {
+ public:
+  Analysis(const Case& c, const ShrinkProblem& problem) : case_(c), problem_(problem) {}
+
+  void Options() {
+    for (const Field& field : Fields()) {
+      const bool shows_only = field.name == "scores" || field.name == "values" || field.name == "mask_pattern" ||
+                              field.name == "large_scores";
+      if (shows_only || field.IsDefault(case_) || (field.words.empty() && !field.name.ends_with("_offset"))) continue;
+      Case without = case_;
+      field.set(without, field.Default(without));
+      Normalize(without);
+      if (field.name == "grouped") without = case_, without.kv_heads = without.q_heads;
+      if (problem_.allowed(without) || HasAlternative(field)) Word(field);
+    }
+    for (const auto& [name, choices] : problem_.params) {
+      const auto value = case_.params.find(name);
+      if (value == case_.params.end() || value->second == choices.front()) continue;
+      Add("param " + name, fmt::format("{}={}", name, value->second), "");
+    }
+  }
+
+  void Values(double max_score) {
+    if (case_.scale && *case_.scale <= 0) {
+      Add("scale<=0", "a scale of zero or less", "scale<=0");
+    } else if (Case usual = case_; case_.scale && (usual.scale.reset(), problem_.allowed(usual))) {
+      Add("scale", "a scale of its own", "scale!=default");
+    }
+    if (max_score > kLoudScore) {
+      const auto bound = static_cast<int64_t>(std::min(
+          max_score > kCornerScore ? std::max(kCornerScore, max_score / 4) : std::max(kLoudScore, max_score / 4),
+          1e15));
+      Add("large scores", fmt::format("scores as large as {:.3g}", max_score), fmt::format("score_bound>={}", bound));
+    }
+    if (case_.value_gain > 0) Add("large values", fmt::format("V times 2^{}", case_.value_gain), "value_gain>0");
+    if (case_.value_gain < 0) Add("tiny values", fmt::format("V times 2^{}", case_.value_gain), "value_gain<0");
+    static const std::map<Scores, const char*> kPhrases = {{Scores::kNeedleFirst, "a dominant first key"},
+                                                           {Scores::kNeedleLast, "a dominant last key"},
+                                                           {Scores::kNeedleAt, "a dominant key"}};
+    if (kPhrases.contains(case_.scores)) phrases.emplace_back(kPhrases.at(case_.scores));
+    for (const char* name : {"scores", "values", "mask_pattern"}) {
+      const Field& field = GetField(name);
+      if (field.IsDefault(case_) || (field.name == "scores" && kPhrases.contains(case_.scores))) continue;
+      phrases.push_back(Phrase(field, {field.Text(field.get(case_))}));
+    }
+  }
+
+  void Sizes() {
+    for (const char* name : {"batch", "q_heads", "q_len", "kv_len", "head_dim", "page_size", "block_q", "block_k"}) {
+      const Field& field = GetField(name);
+      if (field.AppliesTo(case_) && field.get(case_) > 0) Size(field, static_cast<int64_t>(field.get(case_)));
+    }
+    if (case_.v_dim > kSmallLength) Size(GetField("v_dim"), case_.v_dim);
+  }
+
+  std::set<std::string> features;
+  std::vector<std::string> phrases, clauses;
+
+ private:
+  void Add(const std::string& feature, std::string phrase, std::string clause) {
+    if (!feature.empty()) features.insert(feature);
+    if (!phrase.empty()) phrases.push_back(std::move(phrase));
+    if (!clause.empty()) clauses.push_back(std::move(clause));
+  }
+
+  // Empty if it cannot be tried.
+  std::optional<bool> Fails(Case c, bool reveal) const {
+    Normalize(c);
+    if (!problem_.allowed(c) || problem_.exhausted()) return std::nullopt;
+    if (problem_.fails(c)) return true;
+    const auto fails = [&](const Case& other) {
+      return problem_.allowed(other) && !problem_.exhausted() && problem_.fails(other);
+    };
+    return reveal && std::ranges::any_of(Revealers(c), fails);
+  }
+
+  std::optional<Case> With(const Field& field, double value) const {
+    Case c = case_;
+    for (Case& earlier : c.before) {
+      if (field.get(earlier) == field.get(c)) Steer(earlier, field, value);
+    }
+    if (field.name == "q_heads" && c.q_heads > 0)
+      c.kv_heads = std::max<int64_t>(static_cast<int64_t>(value) * c.kv_heads / c.q_heads, 1);
+    field.name == "q_heads" ? field.set(c, value) : Steer(c, field, value);
+    Normalize(c);
+    // Where the lengths must be equal, they move together.
+    if (field.name.ends_with("_len") && case_.q_len == case_.kv_len && !problem_.allowed(c))
+      c.q_len = c.kv_len = static_cast<int64_t>(value);
+    return field.get(c) == value && problem_.allowed(c) ? std::optional(c) : std::nullopt;
+  }
+
+  std::optional<bool> FailsAt(const Field& field, int64_t value, bool reveal = true) const {
+    const std::optional<Case> c = With(field, static_cast<double>(value));
+    return c ? Fails(*c, reveal) : std::nullopt;
+  }
+
+  // Where the domain rules out a field's default, the field is a need only if some other value is allowed.
+  bool HasAlternative(const Field& field) const {
+    for (double word = 0; field.words.size() > 2 && word <= field.max; ++word) {
+      if (word != field.get(case_) && With(field, word)) return true;
+    }
+    return false;
+  }
+
+  void Word(const Field& field) {
+    std::vector<std::string> values;
+    bool some_pass = field.words.size() <= 2;
+    for (int64_t value = 0; value <= static_cast<int64_t>(field.max); ++value) {
+      const bool own = static_cast<double>(value) == field.get(case_);
+      // The minimizer has tried the default already.
+      const auto fails = own          ? true
+                         : value == 0 ? (With(field, 0) ? std::optional(false) : std::nullopt)
+                                      : FailsAt(field, value, false);
+      if (fails == true) values.push_back(field.Text(static_cast<double>(value)));
+      some_pass |= fails == false;
+    }
+    if (!some_pass && field.name != "invalid" && field.name != "form") return;
+    Add(FeatureOf(field, case_), field.words.empty() ? field.name + " above 0" : Phrase(field, values),
+        fmt::format("{}={}", field.name, fmt::join(values, ",")));
+  }
+
+  // Whether the next few sizes pass, and not merely because they upset the distance between the lengths.
+  bool IsNarrow(const Field& field, int64_t size) const {
+    const int64_t step =
+        field.name == "q_heads" ? std::max<int64_t>(case_.q_heads / std::max<int64_t>(case_.kv_heads, 1), 1) : 1;
+    for (const int64_t steps : {1, 2, 3}) {
+      if (FailsAt(field, size + steps * step) != false) return false;
+    }
+    Case both = case_;
+    ++both.q_len, ++both.kv_len;
+    return !field.name.ends_with("_len") || Fails(both, true) != true;
+  }
+
+  void Size(const Field& field, int64_t size) {
+    const std::string& name = field.name;
+    const bool counts = name == "batch" || (name == "q_heads" && case_.kv_heads == case_.q_heads);
+    // A size that the domain imposes is no need of the fault's.
+    bool can_shrink = false;
+    for (const int64_t smaller : {size - 1, size / 2, int64_t{1}})
+      can_shrink |= smaller > 0 && smaller < size && With(field, static_cast<double>(smaller));
+    const bool large = can_shrink && size > (counts ? 1 : kSmallLength);
+    if (can_shrink) clauses.push_back(fmt::format("{}>={}", name, size));
+
+    if (IsNarrow(field, size)) {
+      const std::string passing = size > 1 ? fmt::format("{} and {} pass", size - 1, size + 1) : "2 passes";
+      for (int64_t period = 4; period <= 1024; period *= 2) {
+        if (FailsAt(field, size + period) != true || FailsAt(field, size + 2 * period) != true) continue;
+        return Add(name + " remainder", fmt::format("{} {}, or {} more ({})", name, size, period, passing),
+                   fmt::format("{}%{}={}", name, period, size % period));
+      }
+      return Add(name + " exact", fmt::format("{} {} ({})", name, size, passing), fmt::format("{}={}", name, size));
+    }
+    if (large)
+      Add(name,
+          fmt::format("{} {} or more{}", name, size,
+                      With(field, static_cast<double>(size - 1)) ? fmt::format(" ({} passes)", size - 1) : ""),
+          "");
+    const auto next_multiple = [&](int64_t tile) { return (size / tile + 1) * tile; };
+    if (counts || name == "q_heads" || FailsAt(field, next_multiple(128)) != false ||
+        FailsAt(field, next_multiple(128) + 1) != true)
+      return;
+    for (int64_t tile = 2; tile <= 128; tile *= 2) {
+      if (size % tile == 0 || FailsAt(field, next_multiple(tile)) != false ||
+          FailsAt(field, next_multiple(tile) + tile) != false)
+        continue;
+      return Add(name + " remainder", fmt::format("{} no multiple of {}", name, tile),
+                 fmt::format("{}%{}!=0", name, tile));
+    }
+  }
+
+  const Case& case_;
+  const ShrinkProblem& problem_;
+};
+
+bool IsLowerBound(const Term& term) { return term.modulus == 0 && !term.negated && std::isinf(term.ranges[0].high); }
+
+std::set<std::string> FeatureStems(const Finding& finding) {
+  std::set<std::string> stems;
+  for (const std::string& feature : finding.features) stems.insert(feature.starts_with("form=") ? "form" : feature);
+  return stems;
+}
+
+bool IsNumeric(Verdict kind) { return kind >= Verdict::kNonfinite && kind <= Verdict::kNanHidden; }
+
+}  // namespace
+
+void FindNeeds(Finding& finding, double max_score, const ShrinkProblem& problem) {
+  Analysis analysis(finding.c, problem);
+  analysis.Options();
+  analysis.Sizes();
+  analysis.Values(max_score);
+  finding.features = {analysis.features.begin(), analysis.features.end()};
+  finding.needs = fmt::to_string(fmt::join(analysis.phrases, "; "));
+  finding.region = fmt::to_string(fmt::join(analysis.clauses, " "));
+  finding.corner = IsCorner(finding.c, max_score);
+}
+
+bool IsCorner(const Case& c, double max_score) {
+  static const Domain kOrdinary = Domain::Parse("no-corners").Without({"large_scores"});
+  return max_score > kCornerScore || !kOrdinary.Contains(c);
+}
+
+std::string Outside(const Domain& region) {
+  std::vector<std::string> terms;
+  for (const Clause& clause : region.clauses()) {
+    const Term& term = clause.terms[0];
+    const bool counts = term.field->name == "batch" || term.field->name == "q_heads";
+    const bool is_size = term.field->Is(Field::kPlain) || term.field->applies != nullptr;
+    if (IsLowerBound(term) && is_size && !counts && term.ranges[0].low <= kSmallLength) continue;
+    // A term about a field that a case does not use holds, and so would its opposite.
+    if (term.field->applies != nullptr && region.clauses().size() > 1 && term.field->name != "mask") continue;
+    std::string text = clause.text;
+    const size_t at = text.find_first_of("=!<>"), length = text.find_first_not_of("=!<>", at) - at;
+    static const std::map<std::string, std::string> kOpposites = {{"=", "!="}, {"!=", "="}, {">=", "<"},
+                                                                  {"<=", ">"}, {">", "<="}, {"<", ">="}};
+    terms.push_back(text.replace(at, length, kOpposites.at(text.substr(at, length))));
+  }
+  return fmt::to_string(fmt::join(terms, "|"));
+}
+
+bool KindExplains(Verdict found, Verdict seen) {
+  return found == seen || ((found == Verdict::kNonfinite || found == Verdict::kOverBudget) && IsNumeric(seen));
+}
+
+std::string Signature(std::string_view message) {
+  std::string signature;
+  for (const char letter : message.substr(0, 200)) {
+    if (std::isalpha(static_cast<unsigned char>(letter)) != 0) signature += letter;
+  }
+  return signature;
+}
+
+bool Subsumes(const Finding& general, const Finding& special) {
+  if (general.kernel != special.kernel) return false;
+  if (general.id == special.id) return true;
+  if (!general.fits.empty() || !special.fits.empty())
+    return !general.fits.empty() && !special.fits.empty() && general.fits[0] == special.fits[0];
+  if (!KindExplains(general.kind, special.kind) || (general.corner && !special.corner) || !general.minimal)
+    return false;
+  const Domain region = Domain::Parse(general.region);
+  if (region.Contains(special.c) && !general.features.empty()) return true;
+  if (!std::ranges::includes(FeatureStems(special), FeatureStems(general))) return false;
+  // Exact sizes and remainders are guesses from a few neighbours, and one option's values stand for each other.
+  return std::ranges::all_of(region.clauses(),
+                             [&](const Clause& clause) {
+                               const Term& term = clause.terms[0];
+                               const bool binding = term.field->name == "form" ||
+                                                    (IsLowerBound(term) && term.ranges[0].low > kSmallLength);
+                               return !binding || clause.Holds(special.c);
+                             }) &&
+         (!general.features.empty() || region.Contains(special.c));
+}
+
+void NameFinding(Finding& finding) {
+  // What a fitting failure needs is an accident of where the search met it.
+  const std::string name = fmt::format("{}\n{}\n{}", finding.kernel, Name(finding.kind),
+                                       fmt::join(finding.fits.empty() ? finding.features : finding.fits.front(), "\n"));
+  finding.id = fmt::format("{:08x}", HashBytes(name.data(), name.size()) >> 32);
+}
+
+void JoinFinding(std::vector<Finding>& findings, Finding finding) {
+  for (auto other = findings.begin(); other != findings.end();) {
+    const bool theirs = Subsumes(*other, finding), ours = Subsumes(finding, *other);
+    if (!theirs && !ours) {
+      ++other;
+      continue;
+    }
+    const auto rank = [](const Finding& f) { return std::tuple(f.corner, !f.minimal, f.kind != Verdict::kOverBudget); };
+    const bool better = rank(finding) != rank(*other) ? rank(finding) < rank(*other) : Simpler(finding.c, other->c);
+    const int64_t count = finding.count + other->count;
+    if (!ours || (theirs && !better)) finding = *other;
+    finding.count = count;
+    other = findings.erase(other);
+  }
+  findings.push_back(std::move(finding));
+}
+
+}  // namespace attnfuzz

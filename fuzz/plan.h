@@ -1,0 +1,39 @@
+// What a run is asked to do.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "db/finding.h"
+#include "fuzz/feedback.h"
+#include "harness/settings.h"
+
+namespace attnfuzz {
+
+struct Plan {
+  std::string command;  // For the log.
+  std::string database;
+  std::vector<Settings> kernels;
+  int jobs = 1;
+
+  std::vector<Case> pinned;  // Run first, each once.
+  bool shrink = true;        // Whether their failures are minimized and kept as findings, or only explained.
+  double effort = 1;         // Multiplies the minimizer's limit.
+  int tries = 1;             // Runs of each, until one fails.
+
+  bool search = false;
+  std::optional<double> seconds;  // From when the kernels have loaded.
+  std::optional<int64_t> runs;    // Cases drawn, by all jobs together.
+  int64_t seed = 0;
+  Feedback feedback;
+  bool first = false;  // Stop at the first finding that fails the run.
+};
+
+// What earlier runs left for one kernel.
+struct Inheritance {
+  std::vector<Finding> open;
+  std::vector<std::string> corpus;
+};
+
+}  // namespace attnfuzz

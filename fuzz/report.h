@@ -1,0 +1,45 @@
+// What a job knows of one kernel so far. It travels to the supervisor as JSON, where the jobs' reports are added up.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "db/finding.h"
+#include "db/run_writer.h"
+#include "fuzz/refusals.h"
+
+namespace attnfuzz {
+
+// Of the cases that the kernel took.
+struct Covered {
+  std::map<std::string, std::map<std::string, int64_t>> counts;  // By field and word.
+  std::map<std::string, int64_t> largest;                        // By size.
+};
+
+struct KernelReport {
+  EntryInfo entry;
+  std::vector<std::string> notes;
+  std::map<std::string, std::string> never_drawn;  // An option, and why.
+  Covered covered;
+  std::vector<Finding> findings;
+  std::vector<std::string> fixed;  // Ids.
+  std::vector<Refusal> refusals;
+  std::string learned;                     // What it takes, as its refusals showed.
+  std::optional<std::string> passes_only;  // The --only under which nothing failed or was refused.
+  std::map<std::string, int64_t> skipped;  // By reason.
+  int64_t sampled = 0, repeats = 0, unrepeatable = 0;
+  double first_failure_seconds = -1;  // From the start of the search.
+  int64_t first_failure_case = -1;
+
+  Totals totals;  // The supervisor's own count.
+
+  void Add(const KernelReport& other);
+};
+
+std::string EncodeReports(const std::vector<KernelReport>& reports);
+std::vector<KernelReport> DecodeReports(std::string_view text);
+
+nlohmann::json CoveredJson(const Covered& covered);
+
+}  // namespace attnfuzz

@@ -1,0 +1,53 @@
+// Running a kernel again and again on cases that may fail as an earlier one did, within a limit on effort.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "fuzz/minimizer.h"
+#include "fuzz/reading.h"
+
+namespace attnfuzz {
+
+class Reproducer {
+ public:
+  // `failure` is how the case failed under `reading`. `out_of_time` may end the work before the effort is spent.
+  Reproducer(Kernel& kernel, Reading reading, const Result& failure, double max_effort,
+             std::function<bool()> out_of_time);
+
+  // The case that fails so in a fresh worker: `c` itself, or `c` after some of the calls in `history`, the latest last.
+  // Learns on the way whether the failure is flaky.
+  std::optional<Case> Confirm(const Case& c, const std::vector<Case>& history);
+
+  // Confirms the result too, and falls back on slower ways until one holds.
+  Shrunk Shrink(const Case& c, const std::function<bool(const Case&)>& allowed);
+
+  // For trying neighbours of a shrunk case. It has a further share of effort of its own.
+  ShrinkProblem Problem(std::function<bool(const Case&)> allowed, double share);
+
+  // The latest failure that was confirmed.
+  const Result& failure() const { return failure_; }
+  double effort() const { return work_ + kernel_.overhead() - first_overhead_; }
+
+  // Of a flaky failure: counts how often the case fails. Both are 0 otherwise.
+  struct Recurrence {
+    int64_t reruns = 0, recurred = 0;
+  };
+  Recurrence Count(const Case& c);
+
+ private:
+  std::optional<Result> RunOnce(const Case& c, Patience patience);
+  std::optional<Result> Run(const Case& c, Patience patience);
+  bool FailsFresh(const Case& c);
+
+  Kernel& kernel_;
+  Reading reading_;
+  Result failure_;
+  double max_effort_, first_overhead_, work_ = 0;
+  std::function<bool()> out_of_time_;
+  int64_t tries_ = 1;     // Of each candidate, where the failure does not always recur.
+  bool restart_ = false;  // Before each candidate, where the kernel keeps state.
+};
+
+}  // namespace attnfuzz

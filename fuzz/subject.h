@@ -1,0 +1,70 @@
+// One kernel in one job, with all that the job has learned of it.
+#pragma once
+
+#include <deque>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "fuzz/report.h"
+#include "fuzz/triage.h"
+
+namespace attnfuzz {
+
+class Subject {
+ public:
+  // Throws InputError if the kernel cannot be loaded.
+  Subject(const Settings& settings, TriageOptions options);
+
+  Kernel& kernel() { return kernel_; }
+  Triage& triage() { return triage_; }
+
+  // Spent on the cases that it was given.
+  double effort() const { return effort_; }
+
+  // Makes the cases of a search. It keeps clear of refusals and of frequent faults, but now and then tries a refusal
+  // again.
+  const Generator& NextGenerator(Random& random);
+
+  // Throws InputError, naming the clause in the way, if the kernel's domain and --only have no case in common.
+  void CheckSearchable(Random& random);
+
+  // Why a case is not for this kernel. Empty if it is.
+  std::optional<std::string> Objection(const Case& c) const;
+
+  // Whether a case that was drawn for another kernel is worth its time.
+  bool Wants(const Case& c) const;
+
+  // Runs a case that it has no objection to, and keeps count of it. Failures are left to the caller.
+  Result Run(Trial& trial, Random& random, bool searching);
+
+  // Whether the verdict is one for triage.
+  bool Fails(const Result& result) const;
+
+  void Skip(const std::string& reason) { ++report_.skipped[reason]; }
+  void Note(const std::string& note);
+  void MarkFixed(const std::string& id) { report_.fixed.push_back(id); }
+  void MarkFailure(double seconds, int64_t drawn);
+
+  KernelReport Report(bool searching) const;
+
+ private:
+  void CountCovered(const Case& c);
+  void ShrinkRefusal(Refusal& refusal, const Result& result);
+  std::optional<std::string> PassesOnly() const;
+  std::map<std::string, std::string> NeverDrawn() const;
+
+  Kernel kernel_;
+  std::function<bool()> out_of_time_;
+  Triage triage_;
+  Refusals refusals_;
+  Domain searchable_;
+  std::map<std::string, Generator> generators_;  // By the clauses that they add to `searchable_`.
+  KernelReport report_;
+  std::vector<std::vector<int64_t>> counts_;  // For each field: by word, or the largest size.
+  std::deque<Case> passed_, not_passed_;      // The latest of each.
+  double effort_ = 0, audit_credit_ = 0;
+};
+
+}  // namespace attnfuzz

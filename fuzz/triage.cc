@@ -1,0 +1,322 @@
+#include "fuzz/triage.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "cases/case_text.h"
+#include "cases/lower.h"
+#include "fuzz/error_map.h"
+#include "fuzz/needs.h"
+#include "fuzz/reproducer.h"
+
+namespace attnfuzz {
+namespace {
+
+constexpr size_t kHistory = 256, kMaxWaiting = 16, kMaxRegions = 32;
+constexpr double kFailureShare = 0.05;  // Of all effort, for the failures of one finding.
+constexpr double kWasteShare = 0.3;     // Likewise for shrinking failures that turn out to be known.
+
+// One rule broken, or one message, is one cause wherever it shows.
+bool HasNoRegion(Verdict kind) {
+  return kind == Verdict::kEmptyRow || kind == Verdict::kNanHidden || kind == Verdict::kError ||
+         kind == Verdict::kRefused || kind == Verdict::kInaccurate;
+}
+
+bool SameMessage(const Finding& finding, const Result& result) {
+  return (finding.kind != Verdict::kError && finding.kind != Verdict::kRefused) ||
+         Signature(finding.detail) == Signature(result.message);
+}
+
+bool IsUnconfirmed(const Finding& finding) { return finding.reruns > 0 && finding.recurred == 0; }
+
+double MaxScore(const Case& c, const Kernel& kernel) {
+  if (c.storage.invalid != Invalid::kNone) return 0;
+  Trial trial(c);
+  return trial.Answer(trial.calls().size() - 1, 0, kernel.settings()).max_score;
+}
+
+}  // namespace
+
+Triage::Triage(Kernel& kernel, TriageOptions options)
+    : kernel_(kernel),
+      options_(std::move(options)),
+      generator_(kernel.descriptor().domain & kernel.settings().only, kernel.settings().params) {}
+
+std::vector<Finding> Triage::Findings() const {
+  std::vector<Finding> findings;
+  for (const Cause& cause : causes_) findings.push_back(cause.finding);
+  if (pending_) findings.push_back(*pending_);
+  return findings;
+}
+
+void Triage::Remember(const Case& c, double effort) {
+  effort_ += effort;
+  history_.push_back(c);
+  if (history_.size() > kHistory + 1) history_.pop_front();
+}
+
+Triage::Cause* Triage::Explaining(const Case& c, const Result& result) {
+  const Case seen = Lower(c, kernel_.descriptor().domain).value_or(c);
+  for (const bool same_kind : {true, false}) {
+    for (Cause& cause : causes_) {
+      const Finding& finding = cause.finding;
+      const bool explains = same_kind ? finding.kind == result.verdict : KindExplains(finding.kind, result.verdict);
+      if (!explains || !finding.fits.empty() || IsUnconfirmed(finding) || !SameMessage(finding, result)) continue;
+      if (finding.corner && result.message.empty() && !IsCorner(c, result.max_score)) continue;
+      if (HasNoRegion(finding.kind) && (!finding.corner || IsCorner(c, result.max_score))) return &cause;
+      const auto contains = [&](const Domain& region) { return region.Contains(c) || region.Contains(seen); };
+      if (std::ranges::any_of(cause.regions, contains)) return &cause;
+    }
+  }
+  return nullptr;
+}
+
+void Triage::UpdateReading() {
+  reading_ = {};
+  for (const Cause& cause : causes_) {
+    if (!cause.finding.fits.empty()) reading_ = reading_ | Reading::FromNames(cause.finding.fits.front());
+  }
+}
+
+// A failure that the present reading does not cover may still tell two tied readings apart.
+bool Triage::SwitchReading(Trial& trial, const Result& result) {
+  for (Cause& cause : causes_) {
+    auto remaining = cause.finding.fits;
+    std::erase_if(remaining, [&](const auto& names) {
+      return IsFailure(Rejudge(trial, kernel_, result, Reading::FromNames(names)).result.verdict);
+    });
+    if (remaining.empty()) continue;
+    cause.finding.fits = remaining;
+    ++cause.finding.count;
+    NameFinding(cause.finding);
+    UpdateReading();
+    options_.changed();
+    return true;
+  }
+  return false;
+}
+
+void Triage::Report(Trial& trial, const Result& own, bool pinned) {
+  const Result result = Rejudge(trial, kernel_, own, reading_).result;
+  if (result.verdict < Verdict::kRefused) {
+    // It counts under the first fitting finding that covers it alone.
+    const auto fitting = [&](const Cause& cause) {
+      return !cause.finding.fits.empty() &&
+             !IsFailure(Rejudge(trial, kernel_, own, Reading::FromNames(cause.finding.fits.front())).result.verdict);
+    };
+    const auto has_fits = [](const Cause& cause) { return !cause.finding.fits.empty(); };
+    auto cause = std::ranges::count_if(causes_, has_fits) > 1 ? std::ranges::find_if(causes_, fitting) : causes_.end();
+    if (cause == causes_.end()) cause = std::ranges::find_if(causes_, has_fits);
+    ++cause->finding.count;
+    cause->finding.corner &= !pinned;
+    return;
+  }
+  if (Cause* cause = Explaining(trial.c(), result)) {
+    ++cause->finding.count;
+    cause->finding.corner &= !pinned;
+    const bool restarts = result.verdict == Verdict::kCrash || result.verdict == Verdict::kHang;
+    cause->effort +=
+        trial.work() + (restarts ? kernel_.RestartOverhead(result.verdict == Verdict::kHang) : kernel_.CallOverhead());
+    return;
+  }
+  if (result.verdict == Verdict::kOverBudget && SwitchReading(trial, own)) return;
+  trial.Confirm(kernel_, own);
+  if (wasted_ <= kWasteShare * effort_) {
+    return Investigate(trial.c(), result, pinned, {history_.begin(), history_.end() - !history_.empty()});
+  }
+  // The cheapest ones wait their turn. The rest are most likely more of the latest cause.
+  waiting_.emplace_back(trial.c(), pinned);
+  if (waiting_.size() <= kMaxWaiting) return;
+  waiting_.erase(std::ranges::max_element(waiting_, {}, [](const auto& entry) { return Work(entry.first); }));
+  if (!causes_.empty()) ++causes_.back().finding.count;
+}
+
+void Triage::Finish() {
+  while (!waiting_.empty() && !options_.out_of_time()) {
+    const auto [c, pinned] = waiting_.back();
+    waiting_.pop_back();
+    wasted_ = 0;
+    Trial trial(c);
+    if (const auto result = trial.Run(kernel_); result && IsFailure(result->verdict)) Report(trial, *result, pinned);
+  }
+}
+
+Finding Triage::Describe(const Case& c, const Result& failure) const {
+  return {.kernel = kernel_.name(),
+          .kind = failure.verdict,
+          .ratio = failure.figures.ratio,
+          .c = c,
+          .detail = failure.Detail(),
+          .settings = kernel_.settings().Stored(),
+          .count = 1};
+}
+
+void Triage::AddFits(Finding& finding, const std::function<bool(const Case&)>& known,
+                     std::optional<Case>* over_budget) {
+  if (finding.kind < Verdict::kNonfinite || finding.kind > Verdict::kNanHidden) return;
+  Trial trial(finding.c);
+  std::optional<Result> result = trial.Run(kernel_);
+  if (!result || !IsFailure(result->verdict)) return;
+  finding.error_map = ErrorMap(trial, kernel_, *result);
+  if (finding.reruns > 0) return;
+  const Fits fits = FindFits(kernel_, finding.c, *result, reading_, generator_, known);
+  for (const Reading& reading : fits.readings) finding.fits.push_back(reading.Names());
+  if (over_budget != nullptr) *over_budget = fits.over_budget;
+}
+
+void Triage::Investigate(const Case& c, const Result& failure, bool pinned, const std::vector<Case>& history) {
+  Reproducer reproducer(kernel_, reading_, failure, options_.max_effort, options_.out_of_time);
+  const auto publish = [&](const Case& as_yet) {
+    pending_ = Describe(as_yet, failure);
+    pending_->minimal = false;
+    pending_->corner = !pinned && IsCorner(as_yet, failure.max_score);
+    pending_->id = IdText(CaseId(as_yet)).substr(0, 8);
+    options_.changed();
+  };
+  // A hang may be a stall, and a kill may come from outside. Anything else has been seen for certain.
+  const bool doubtful = failure.verdict == Verdict::kHang || failure.message.starts_with("died of signal 9 ");
+  if (!doubtful) publish(c);
+  const std::optional<Case> confirmed = reproducer.Confirm(c, history);
+  if (!confirmed) {
+    wasted_ += reproducer.effort();
+    pending_.reset();
+    if (doubtful)
+      return options_.note(
+          fmt::format("a {} did not recur in a fresh worker, so it is no finding", Name(failure.verdict)));
+    Finding finding = Describe(c, failure);
+    finding.features = {"flaky"}, finding.reruns = 40, finding.minimal = false;
+    finding.corner = !pinned && IsCorner(c, failure.max_score);
+    NameFinding(finding);
+    Add(std::move(finding));
+    return;
+  }
+  publish(*confirmed);
+
+  // Candidates stay as native as the case was, and outside the causes that are known not to be its own.
+  const Domain& native = kernel_.descriptor().domain;
+  const bool lowered = !native.Contains(*confirmed);
+  const Domain only = kernel_.settings().only.Without({"earlier_calls"});
+  const auto valid = [&](const Case& candidate) {
+    return (lowered ? Lower(candidate, native).has_value() : native.Contains(candidate)) &&
+           (only.Contains(candidate) || !only.Contains(*confirmed));
+  };
+  const auto known = [&](const Case& candidate) { return Explaining(candidate, reproducer.failure()) != nullptr; };
+  const auto allowed = [&](const Case& candidate) { return valid(candidate) && !known(candidate); };
+
+  Case start = *confirmed;
+  for (int round = 0; round < 3; ++round) {
+    const Shrunk shrunk = reproducer.Shrink(start, allowed);
+    Finding finding = Describe(shrunk.c, reproducer.failure());
+    const auto [reruns, recurred] = reproducer.Count(shrunk.c);
+    finding.reruns = reruns, finding.recurred = std::max<int64_t>(recurred, reruns > 0),
+    finding.minimal = shrunk.minimal;
+    FindNeeds(finding, MaxScore(shrunk.c, kernel_), reproducer.Problem(valid, 0.5));
+    finding.corner &= !pinned;
+    std::optional<Case> over_budget;
+    AddFits(finding, known, &over_budget);
+    if (!finding.fits.empty() && finding.kind != Verdict::kOverBudget && over_budget) {
+      // A convention shows more plainly in a wrong value than in the empty rows that it leads to.
+      Trial trial(*over_budget);
+      const Result result = Rejudge(trial, kernel_, trial.Run(kernel_).value(), reading_).result;
+      if (result.verdict == Verdict::kOverBudget) return Investigate(*over_budget, result, pinned, {});
+    }
+    if (finding.kind == Verdict::kError || finding.kind == Verdict::kRefused)
+      finding.features = {Signature(finding.detail)};
+    NameFinding(finding);
+    options_.ask_others(finding);
+    const bool covers = !finding.fits.empty() || HasNoRegion(finding.kind) || !shrunk.minimal;
+    pending_.reset();
+    const bool is_new = Add(std::move(finding));
+    if (!is_new) wasted_ += reproducer.effort();
+    // If the first case lacks what the small one needs, shrinking has slid to another fault. Go back for this one.
+    if (covers || !is_new || known(*confirmed) || options_.out_of_time()) break;
+  }
+  effort_ += reproducer.effort();
+}
+
+// Returns whether it is a new cause.
+bool Triage::Add(Finding finding) {
+  Cause cause{std::move(finding)};
+  if (cause.finding.minimal || !cause.finding.region.empty())
+    cause.regions.push_back(Domain::Parse(cause.finding.region));
+  bool is_new = true;
+  for (auto other = causes_.begin(); other != causes_.end();) {
+    std::vector<Finding> joined = {other->finding};
+    JoinFinding(joined, cause.finding);
+    if (joined.size() > 1) {
+      ++other;
+      continue;
+    }
+    is_new = false;
+    cause.finding = joined.front();
+    cause.effort += other->effort;
+    cause.regions.insert(cause.regions.end(), other->regions.begin(), other->regions.end());
+    other = causes_.erase(other);
+  }
+  cause.regions.resize(std::min(cause.regions.size(), kMaxRegions));
+  if (cause.finding.fits.empty()) cause.outside = Outside(Domain::Parse(cause.finding.region));
+  causes_.push_back(std::move(cause));
+  UpdateReading();
+  options_.changed();
+  return is_new;
+}
+
+void Triage::ReportUnshrunk(Trial& trial, const Result& result) {
+  trial.Confirm(kernel_, result);
+  Finding finding = Describe(trial.c(), result);
+  finding.id = IdText(CaseId(trial.c()));
+  finding.minimal = false;
+  AddFits(finding, [](const Case&) { return false; });
+  options_.ask_others(finding);
+  causes_.push_back({std::move(finding)});
+  options_.changed();
+}
+
+bool Triage::Adopt(Finding finding, Trial& trial, const Result& own, int64_t count) {
+  const Result result = finding.fits.empty() ? Rejudge(trial, kernel_, own, reading_).result : own;
+  if (!KindExplains(finding.kind, result.verdict) || !SameMessage(finding, result)) return false;
+  if (!finding.fits.empty()) {
+    const Reading reading = reading_ | Reading::FromNames(finding.fits.front());
+    if (Rejudge(trial, kernel_, own, reading).result.verdict == Verdict::kOverBudget) return false;
+  }
+  trial.Confirm(kernel_, own);
+  finding.ratio = result.figures.ratio, finding.detail = result.Detail(),
+  finding.settings = kernel_.settings().Stored();
+  finding.count = count, finding.fixed = false;
+  Add(std::move(finding));
+  return true;
+}
+
+const std::string& Triage::Steering() {
+  bool changed = false;
+  for (Cause& cause : causes_) {
+    const bool avoided = !cause.outside.empty() && cause.effort > kFailureShare * effort_;
+    changed |= std::exchange(cause.avoided, avoided) != avoided;
+  }
+  if (changed || causes_.empty()) steering_.clear();
+  for (const Cause& cause : causes_) {
+    if (changed && cause.avoided) steering_ += cause.outside + " ";
+  }
+  return steering_;
+}
+
+bool Triage::Avoids(const Case& c) const {
+  return std::ranges::any_of(causes_, [&](const Cause& cause) {
+    return cause.effort > kFailureShare * effort_ && !cause.regions.empty() && cause.regions.front().Contains(c);
+  });
+}
+
+std::vector<std::string> Triage::Exclusions() const {
+  std::vector<std::string> clauses;
+  for (const Cause& cause : causes_) {
+    for (const Domain& region : cause.regions) {
+      const std::string outside = Outside(region);
+      if (!outside.empty() && std::ranges::count(clauses, outside) == 0) clauses.push_back(outside);
+    }
+  }
+  return clauses;
+}
+
+}  // namespace attnfuzz

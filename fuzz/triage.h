@@ -1,0 +1,82 @@
+// From the failures of one kernel to its findings: one for each cause.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "db/finding.h"
+#include "fuzz/fits.h"
+
+namespace attnfuzz {
+
+struct TriageOptions {
+  double max_effort = 3e11;                      // For shrinking one failure: about half a minute.
+  std::function<bool()> out_of_time;             // Ends shrinking early.
+  std::function<void()> changed;                 // Findings were added or replaced.
+  std::function<void(Finding&)> ask_others;      // Fills in Finding::others.
+  std::function<void(const std::string&)> note;  // Something that the summary should say.
+};
+
+class Triage {
+ public:
+  Triage(Kernel& kernel, TriageOptions options);
+
+  // The finding being worked on is among them, unshrunk, so that an interrupted run still reports it.
+  std::vector<Finding> Findings() const;
+
+  // Every call that the kernel gets, in order, since a failure may need earlier ones.
+  void Remember(const Case& c, double effort);
+
+  // Counts a failure under its finding, after shrinking and explaining it if it is new. A pinned case is never a
+  // corner.
+  void Report(Trial& trial, const Result& result, bool pinned);
+
+  // Explains a failure as it is, under the id of its case.
+  void ReportUnshrunk(Trial& trial, const Result& result);
+
+  // Takes over a finding of an earlier run whose case has just failed again. False if it failed in another way.
+  bool Adopt(Finding finding, Trial& trial, const Result& result, int64_t count);
+
+  // Works through the failures that had to wait.
+  void Finish();
+
+  // Where the search should stay for now, so that frequent faults do not take all its time: clauses of a domain.
+  const std::string& Steering();
+  bool Avoids(const Case& c) const;
+
+  // Clauses that together leave out every finding that can be left out.
+  std::vector<std::string> Exclusions() const;
+
+ private:
+  struct Cause {
+    Finding finding;
+    std::vector<Domain> regions;  // Its own, and those of the findings that it absorbed.
+    std::string outside;
+    double effort = 0;  // Spent on its failures.
+    bool avoided = false;
+  };
+
+  Cause* Explaining(const Case& c, const Result& result);
+  bool SwitchReading(Trial& trial, const Result& result);
+  void Investigate(const Case& c, const Result& failure, bool pinned, const std::vector<Case>& history);
+  Finding Describe(const Case& c, const Result& failure) const;
+  void AddFits(Finding& finding, const std::function<bool(const Case&)>& known,
+               std::optional<Case>* over_budget = nullptr);
+  bool Add(Finding finding);
+  void UpdateReading();
+
+  Kernel& kernel_;
+  TriageOptions options_;
+  Generator generator_;  // Over all that the kernel and the settings allow.
+  std::vector<Cause> causes_;
+  std::optional<Finding> pending_;
+  Reading reading_;  // What the fitting findings add up to.
+  std::deque<Case> history_;
+  std::vector<std::pair<Case, bool>> waiting_;
+  double effort_ = 0, wasted_ = 0;  // In all, and on failures that turned out to be known.
+  std::string steering_;
+};
+
+}  // namespace attnfuzz

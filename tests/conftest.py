@@ -1,0 +1,79 @@
+"""What the end-to-end tests share. They run the built program, as a user would."""
+
+import json
+import os
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+PROGRAM = Path(os.environ.get("ATTNFUZZ_PROGRAM", ROOT / "build" / "attnfuzz"))
+
+
+class Cli:
+    """Runs attnfuzz in a folder of its own. Python kernels run in the interpreter that runs the tests."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.db = folder / "attnfuzz.db"
+        self.env = {**os.environ, "ATTNFUZZ_PYTHON": sys.executable}
+
+    def __call__(self, *arguments, code=0, timeout=600):
+        """The finished process. Asserts its exit code, unless `code` is None."""
+        command = [PROGRAM, *map(str, arguments)]
+        done = subprocess.run(command, cwd=self.folder, env=self.env, capture_output=True, text=True, timeout=timeout)
+        assert code in (None, done.returncode), f"exit code {done.returncode}\n{done.stdout}\n{done.stderr}"
+        return done
+
+    def json(self, *arguments, code=0):
+        return json.loads(self(*arguments, "--json", code=code).stdout)
+
+    def error(self, *arguments):
+        """The message of a command that must be refused as bad input."""
+        done = self(*arguments, code=2)
+        assert done.stderr.startswith("attnfuzz: ")
+        return done.stderr
+
+    def fuzz(self, kernel, *arguments, runs=2000, seed=1, code=0):
+        """A search that repeats exactly."""
+        return self.json("fuzz", "-k", kernel, "--runs", runs, "--seed", seed, "--jobs", 1, *arguments, code=code)
+
+    def start(self, *arguments):
+        command = [PROGRAM, *map(str, arguments)]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        return subprocess.Popen(command, cwd=self.folder, env=self.env, text=True, **pipes)
+
+    def sql(self, query, *values):
+        """Rows as dictionaries, read with plain SQLite."""
+        with closing(sqlite3.connect(self.db)) as connection:
+            connection.row_factory = sqlite3.Row
+            return [dict(row) for row in connection.execute(query, values)]
+
+    def write(self, name, text):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+        return path
+
+
+@pytest.fixture
+def cli(tmp_path):
+    return Cli(tmp_path)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the slow tests on real libraries and programs")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: runs only under scripts/test --all")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if "slow" in item.keywords and not config.getoption("--all"):
+            item.add_marker(pytest.mark.skip(reason="slow: run scripts/test --all"))
