@@ -2,6 +2,7 @@ add_executable(attnfuzz
   main.cc command.cc
   case_source.cc config.cc finding_text.cc kernel_flags.cc rerun.cc rows.cc summary.cc text.cc
   findings.cc fuzz.cc kernels.cc minimize.cc query.cc replay.cc repro.cc runs.cc
+  export.cc judge.cc oracle_flags.cc
 )
 target_link_libraries(attnfuzz PRIVATE fuzz CLI11::CLI11 tomlplusplus::tomlplusplus)
 target_compile_options(attnfuzz PRIVATE -O1) # Nothing here is hot, and its libraries are slow to optimize.

@@ -14,6 +14,8 @@ Action DefineFindings(Command&);
 Action DefineRepro(Command&);
 Action DefineMinimize(Command&);
 Action DefineReplay(Command&);
+Action DefineJudge(Command&);
+Action DefineExport(Command&);
 Action DefineRuns(Command&);
 Action DefineKernels(Command&);
 Action DefineQuery(Command&);
@@ -24,6 +26,8 @@ constexpr CommandInfo kCommands[] = {
     {"repro", "Run one case again, or write a program that does", DefineRepro},
     {"minimize", "Shrink a failing case", DefineMinimize},
     {"replay", "Run pinned cases as a run", DefineReplay},
+    {"judge", "Judge outputs that were recorded elsewhere", DefineJudge},
+    {"export", "Write the inputs, the answer and the budget of cases to files", DefineExport},
     {"runs", "List the runs", DefineRuns},
     {"kernels", "List the bundled kernels, and say which are usable", DefineKernels},
     {"query", "Run a read-only SQL query on the database", DefineQuery},

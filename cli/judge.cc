@@ -1,0 +1,210 @@
+// attnfuzz judge: verdicts on outputs that were recorded elsewhere.
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "cases/case_text.h"
+#include "cases/files/reader.h"
+#include "cases/words.h"
+#include "cli/oracle_flags.h"
+#include "cli/text.h"
+#include "db/run_writer.h"
+#include "harness/provenance.h"
+#include "harness/trial.h"
+
+namespace attnfuzz {
+namespace {
+
+using nlohmann::json;
+
+constexpr const char* kUnnamedKernel = "recorded";
+
+struct Flags {
+  std::vector<std::string> paths, assignments;
+  std::string kernel, layout, scale, causal, lse_layout, commit;
+  ReadOptions read;
+  OracleFlags oracle;
+};
+
+// A recording that has been read once and found sound. It is read again to be judged, so only one is in memory.
+struct Item {
+  std::string file;
+  size_t entry;
+  Rules rules;
+};
+
+struct Plan {
+  ReadOptions read;
+  std::vector<Item> items;
+  std::vector<EntryInfo> entries;
+};
+
+ReadOptions ReadOptionsOf(const Flags& flags) {
+  ReadOptions options = flags.read;
+  for (const std::string& assignment : flags.assignments) {
+    const size_t equals = assignment.find('=');
+    if (equals == std::string::npos) throw InputError(fmt::format("--set takes NAME=VALUE, not '{}'", assignment));
+    options.overrides[assignment.substr(0, equals)] = assignment.substr(equals + 1);
+  }
+  for (const auto& [name, text] :
+       Metadata{{"kernel", flags.kernel}, {"layout", flags.layout}, {"scale", flags.scale}, {"causal", flags.causal}}) {
+    if (!text.empty()) options.overrides[name] = text;
+  }
+  if (const std::string axes = Lower(flags.lse_layout); !axes.empty()) {
+    if (axes != "th" && axes != "ht")
+      throw InputError(fmt::format("--lse-layout is TH or HT, not '{}'", flags.lse_layout));
+    options.lse_heads_first = axes == "ht";
+  }
+  return options;
+}
+
+Rules RulesOf(const Recording& recording, const Settings& settings) {
+  Rules rules{settings.texts.contains("allow") ? settings.allow : ParseAllowances(recording.allow)};
+  if (settings.empty_rows || !recording.empty_rows.empty()) {
+    rules.empty_rows = settings.empty_rows ? *settings.empty_rows : ParseEmptyRows(recording.empty_rows);
+  }
+  return rules;
+}
+
+// A kernel's entry lists every allowance that one of its recordings has.
+size_t AddToEntry(std::vector<EntryInfo>& entries, const std::string& kernel, Allowances allow) {
+  const size_t index = std::ranges::find(entries, kernel, &EntryInfo::kernel) - entries.begin();
+  if (index == entries.size()) entries.push_back({.kernel = kernel, .device = "recorded"});
+  entries[index].allow = fmt::to_string(fmt::join(AllowanceNames(ParseAllowances(entries[index].allow) | allow), ","));
+  return index;
+}
+
+Plan CheckRecordings(const Flags& flags, const Settings& settings) {
+  Plan plan{ReadOptionsOf(flags)};
+  std::vector<std::filesystem::path> files;
+  for (const std::string& path : flags.paths) std::ranges::copy(FindRecordings(path), std::back_inserter(files));
+  plan.read.several = files.size() > 1;
+  for (const std::filesystem::path& file : files) {
+    const Recording recording = ReadRecording(file, plan.read);
+    const Rules rules = Within(file.string(), [&] { return RulesOf(recording, settings); });
+    const std::string kernel = recording.kernel.empty() ? kUnnamedKernel : recording.kernel;
+    plan.items.push_back({file.string(), AddToEntry(plan.entries, kernel, rules.allow), rules});
+  }
+  const Commit commit = settings.repo.empty() ? Commit{settings.commit} : CommitOf(settings, {});
+  for (EntryInfo& entry : plan.entries)
+    entry.commit_id = commit.id, entry.repo = commit.repo, entry.subject = commit.subject;
+  return plan;
+}
+
+uint64_t HashOutput(const Attention& attention, const Output& output) {
+  uint64_t hash = 0;
+  for (int64_t b = 0; b < attention.batch(); ++b) {
+    for (const Tensor& tensor : {output.out, output.lse}) {
+      if (tensor) hash = HashElements(tensor.Slice(0, b, 1).Slice(2, 0, attention.QLen(b)), hash);
+    }
+  }
+  return hash;
+}
+
+Result JudgeRecording(const Recording& recording, const Rules& rules, const Settings& settings) {
+  const Attention& attention = recording.call.attention;
+  const Expected expected = Expect(attention, rules.allow, OracleOptionsOf(settings));
+  const Judgement judgement = Judge(attention, expected, recording.output, rules.empty_rows);
+  if (IsFailure(judgement.verdict) && !settings.exact && judgement.worst &&
+      judgement.worst->row < expected.rows.size()) {
+    Audit(attention, expected, judgement.worst->row);
+  }
+  return {.verdict = recording.damage ? Verdict::kMemory : UnderSettings(judgement, expected, settings),
+          .figures = judgement.figures,
+          .output_hash = HashOutput(attention, recording.output),
+          .sampled = expected.sampled,
+          .message = recording.damage.value_or(""),
+          .worst = judgement.worst};
+}
+
+json ResultJson(const Item& item, const std::string& kernel, const Result& result) {
+  const Figures& figures = result.figures;
+  return {{"file", item.file},
+          {"kernel", kernel},
+          {"verdict", Name(result.verdict)},
+          {"ratio", figures.ratio},
+          {"rms", figures.rms},
+          {"bias", figures.bias},
+          {"max_error", figures.max_error},
+          {"lse_error", figures.lse_error},
+          {"sampled", result.sampled},
+          {"detail", result.Detail()}};
+}
+
+void PrintResult(const Item& item, const Case& shape, const Result& result) {
+  const Figures& figures = result.figures;
+  const std::string file = Printable(item.file);
+  if (IsFailure(result.verdict)) {
+    const std::string factor = result.verdict == Verdict::kOverBudget ? fmt::format(", {:.5g}x", figures.ratio) : "";
+    fmt::print("{} {}  {}{}\n  case    {}\n  worst   {}\n", Paint("FAIL", Colour::kRed), file, Name(result.verdict),
+               factor, Printable(Describe(shape)), result.Detail());
+  } else if (result.verdict == Verdict::kUndecided) {
+    fmt::print("undecided {}  proves nothing: f32 cannot resolve its scores, or zeros would pass\n", file);
+  } else {
+    fmt::print("pass {}  {:.3g} of the budget, rms {:.3g}\n", file, figures.ratio, figures.rms);
+  }
+  if (result.sampled)
+    fmt::print("  sampled: the other rows were only checked to be finite; --all-rows judges them all\n");
+}
+
+ExitCode Run(const Flags& flags, const Context& context) {
+  Settings settings = flags.oracle.Resolve();
+  settings.commit = flags.commit;
+  const Plan plan = CheckRecordings(flags, settings);
+  const Database database(context.db, Database::kCreate);
+  RunWriter run(database, {.command = "judge", .machine = MachineKind(), .version = std::string(ProgramVersion())},
+                plan.entries);
+  json results = json::array();
+  int64_t failed = 0, undecided = 0;
+  for (const Item& item : plan.items) {
+    const Recording recording = ReadRecording(item.file, plan.read);
+    const Result result = JudgeRecording(recording, item.rules, settings);
+    const Case shape = CaseOf(recording);
+    run.AddJudged(item.entry, shape, HashInputs(recording.call.attention), item.file,
+                  {.verdict = result.verdict,
+                   .figures = result.figures,
+                   .output_hash = result.output_hash,
+                   .sampled = result.sampled});
+    run.FlushIfDue();
+    failed += IsFailure(result.verdict);
+    undecided += result.verdict == Verdict::kUndecided;
+    results.push_back(ResultJson(item, plan.entries[item.entry].kernel, result));
+    if (!context.json) PrintResult(item, shape, result);
+  }
+  run.Flush("finished");
+  if (context.json) {
+    PrintJson({{"run", run.id()}, {"results", results}});
+  } else {
+    fmt::print("Run {}: {} passed, {} failed, {} undecided\n", run.id(), std::ssize(results) - failed - undecided,
+               failed, undecided);
+  }
+  return failed > 0 ? kExitFound : kExitClean;
+}
+
+}  // namespace
+
+Action DefineJudge(Command& command) {
+  auto& flags = command.Make<Flags>();
+  command.Positionals("FILE|DIR", flags.paths, Command::kRequired, "Recordings, or folders of them");
+  command.Option("-k,--kernel", flags.kernel, "NAME",
+                 "The name to log. Like the flags below, it overrides the metadata");
+  command.Option("--layout", flags.layout, "L", "BHSD, BSHD or BSH");
+  command.Option("--scale", flags.scale, "X", "The factor of the scores");
+  command.Option("--causal", flags.causal, "RULE", "none, top_left or bottom_right");
+  command.Repeated("--set", flags.assignments, "NAME=VALUE", "Any other metadata, such as window_left=63");
+  command.Option("--output", flags.read.output, "FILE",
+                 "The kernel's output: an .npy, or a raw file for a CANN folder");
+  command.Option("--lse", flags.read.lse, "FILE", "Its LSE, likewise");
+  command.Option("--lse-layout", flags.lse_layout, "TH|HT",
+                 "The axes of a raw LSE. Default: TH, but HT for golden_gpu_lse.bin");
+  command.Option("--cann", flags.read.cann, "ARGS", "The ten arguments of a CANN folder, in place of its args.txt");
+  command.Option("--commit", flags.commit, "ID", "The commit to log. Default: the HEAD of --repo, or none");
+  flags.oracle.Define(command,
+                      {"allow", "empty-rows", "max-rms", "track-only", "oracle", "all-rows", "threads", "repo"});
+  command.Examples({"attnfuzz judge call.safetensors --causal top_left", "attnfuzz judge cann-data/ --output out.bin"});
+  return [&](const Context& context) { return Run(flags, context); };
+}
+
+}  // namespace attnfuzz

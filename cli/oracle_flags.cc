@@ -1,0 +1,31 @@
+#include "cli/oracle_flags.h"
+
+#include <algorithm>
+
+#include "harness/process.h"
+
+namespace attnfuzz {
+
+void OracleFlags::Define(Command& command, const std::vector<std::string>& names) {
+  for (const SettingInfo& info : SettingInfos()) {
+    if (std::ranges::count(names, info.name) == 0) continue;
+    if (info.kind == SettingInfo::kSwitch) {
+      command.Flag("--" + info.name, switches_[info.name], info.help);
+    } else {
+      command.Repeated("--" + info.name, texts_[info.name], info.value_name, info.help);
+    }
+  }
+}
+
+Settings OracleFlags::Resolve() const {
+  SettingTexts texts = texts_;
+  std::erase_if(texts, [](const auto& setting) { return setting.second.empty(); });
+  for (const auto& [name, is_set] : switches_) {
+    if (is_set) texts[name] = {"true"};
+  }
+  Settings settings = Settings::Parse("", texts);
+  if (!texts.contains("threads")) settings.threads = UsableCores();
+  return settings;
+}
+
+}  // namespace attnfuzz
