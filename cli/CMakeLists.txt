@@ -8,3 +8,4 @@ target_link_libraries(attnfuzz PRIVATE fuzz CLI11::CLI11 tomlplusplus::tomlplusp
 target_compile_options(attnfuzz PRIVATE -O1) # Nothing here is hot, and its libraries are slow to optimize.
 set_target_properties(attnfuzz PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 add_dependencies(attnfuzz attnfuzz-worker cpu_plugin)
+add_dependencies(program attnfuzz)

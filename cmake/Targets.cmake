@@ -6,6 +6,9 @@ foreach(folder python corpus)
 endforeach()
 file(CREATE_LINK ${PROJECT_SOURCE_DIR}/kernels/include ${ATTNFUZZ_RESOURCES}/include SYMBOLIC)
 
+# All that a user needs: the program, its worker and the bundled kernels.
+add_custom_target(program)
+
 # One library per folder. USES lists what it may call: the linker rejects any other folder.
 function(attnfuzz_library name)
   cmake_parse_arguments(ARG "" "" "SOURCES;USES" ${ARGN})
@@ -20,6 +23,7 @@ function(attnfuzz_plugin family)
   add_library(${family}_plugin MODULE ${ARG_SOURCES})
   target_include_directories(${family}_plugin PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/kernels/include)
   target_link_libraries(${family}_plugin PRIVATE ${ARG_USES})
+  add_dependencies(program ${family}_plugin)
   set_target_properties(${family}_plugin PROPERTIES PREFIX "" OUTPUT_NAME ${family} CXX_VISIBILITY_PRESET hidden
                                                     LIBRARY_OUTPUT_DIRECTORY ${ATTNFUZZ_RESOURCES}/kernels)
 endfunction()

@@ -1,0 +1,26 @@
+# The toolchain for users without root. scripts/run and scripts/test create it themselves if they find conda or mamba.
+name: attnfuzz
+channels:
+  - conda-forge
+dependencies:
+  - clang=19
+  - clangxx=19
+  - clang-tools=19
+  - compiler-rt=19
+  - cmake
+  - ninja
+  - pkg-config
+  - git
+  - benchmark
+  - cli11
+  - fmt
+  - gmock
+  - gtest
+  - libboost-headers
+  - libhwy
+  - minizip
+  - nlohmann_json
+  - sqlite
+  - tomlplusplus
+  - xxhash
+  - zlib
