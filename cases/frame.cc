@@ -126,7 +126,7 @@ Slot& Frame::Add(const Plan& plan, Slot::Writer write) {
       slot.extents.push_back({begin, end - begin});
     }
   };
-  if (!plan.used.empty()) {
+  if (!plan.used.empty() && tensor.Count() > 0) {
     for (const int64_t index : plan.used) cover(index * tensor.strides[0], Span(tensor.Slice(0, 0, 1)));
   } else if (far >= 0) {
     for (int64_t index = 0; index < tensor.shape[far]; ++index)

@@ -51,7 +51,8 @@ std::vector<Settings> KernelFlags::Resolve(const std::vector<std::string>& fallb
                                                                        : config.Kernels();
   if (patterns.empty()) throw InputError("name a kernel with -k; `attnfuzz kernels` lists the bundled ones");
   std::vector<Settings> kernels;
-  for (const std::string& name : ExpandKernelNames(patterns))
+  const bool on_gpu = Settings::Parse("", Overlay(config.For(""), Texts())).device.starts_with("cuda");
+  for (const std::string& name : ExpandKernelNames(patterns, on_gpu))
     kernels.push_back(Parse(name, Overlay(config.For(name), Texts()), threads));
   return kernels;
 }

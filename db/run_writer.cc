@@ -101,8 +101,8 @@ int64_t RunWriter::TermId(std::string_view text) {
 
 void RunWriter::WriteRows() {
   Statement fuzzed = database_.Query("INSERT INTO _fuzzed VALUES (?,?,?, ?,?,?,?,?,?,?,?,?,?, ?,?, ?,?,?,?,?,?,?,?,?)");
-  Statement known = database_.Query("INSERT OR IGNORE INTO _case VALUES (?,?,?, ?,?,?,?,?,?,?,?,?,?)");
-  Statement pinned = database_.Query("INSERT INTO _pinned VALUES (?,?,?, ?,?,?,?,?,?,?,?,?)");
+  Statement known = database_.Query("INSERT OR IGNORE INTO _case VALUES (?,?, ?,?,?,?,?,?,?,?,?,?)");
+  Statement pinned = database_.Query("INSERT INTO _pinned VALUES (?,?,?,?, ?,?,?,?,?,?,?,?,?)");
   std::string terms, lists;
   for (const Row& row : rows_) {
     const CaseRow::Plain& c = row.c.plain;
@@ -116,10 +116,10 @@ void RunWriter::WriteRows() {
     };
     if (!row.line.empty()) {
       known
-          .With(c.id, row.line, row.file, c.dtype, c.batch, c.q_heads, c.kv_heads, c.q_len, c.kv_len, c.head_dim,
-                c.causal, c.scale, c.seed)
+          .With(c.id, row.line, c.dtype, c.batch, c.q_heads, c.kv_heads, c.q_len, c.kv_len, c.head_dim, c.causal,
+                c.scale, c.seed)
           .Run();
-      insert(pinned, entry, sequence, c.id);
+      insert(pinned, entry, sequence, c.id, row.file);
       continue;
     }
     terms.clear(), lists.clear();

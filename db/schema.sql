@@ -63,7 +63,6 @@ CREATE TABLE _fuzzed (
 CREATE TABLE _case (
   id INTEGER PRIMARY KEY,
   line TEXT NOT NULL,          -- For a recording, only its shape and options.
-  file TEXT,                   -- The recording.
   dtype INTEGER, batch INTEGER, q_heads INTEGER, kv_heads INTEGER, q_len INTEGER, kv_len INTEGER, head_dim INTEGER,
   causal INTEGER, scale REAL, seed INTEGER
 );
@@ -72,6 +71,7 @@ CREATE TABLE _pinned (
   entry INTEGER NOT NULL REFERENCES _entry,
   sequence INTEGER NOT NULL,
   case_id INTEGER NOT NULL REFERENCES _case,
+  file TEXT,                   -- The recording that was judged.
   verdict INTEGER NOT NULL, ratio REAL, rms REAL, bias REAL, max_error REAL, lse_error REAL,
   output_hash INTEGER, ns INTEGER, sampled INTEGER,
   PRIMARY KEY (entry, sequence)
@@ -134,8 +134,8 @@ SELECT e.run, f.key & 1099511627775 AS sequence, f.entry, 'fuzzed' AS source, f.
        verdict, ratio, rms, bias, max_error, lse_error, output_hash, ns, sampled
 FROM _entry e CROSS JOIN _fuzzed f ON f.key BETWEEN e.run << 40 AND (e.run + 1 << 40) - 1 AND f.entry = e.id
 UNION ALL
-SELECT e.run, p.sequence, p.entry, CASE WHEN c.file IS NULL THEN 'replayed' ELSE 'judged' END, p.case_id,
-       dtype, batch, q_heads, kv_heads, q_len, kv_len, head_dim, causal, scale, seed, c.file, c.line,
+SELECT e.run, p.sequence, p.entry, CASE WHEN p.file IS NULL THEN 'replayed' ELSE 'judged' END, p.case_id,
+       dtype, batch, q_heads, kv_heads, q_len, kv_len, head_dim, causal, scale, seed, p.file, c.line,
        verdict, ratio, rms, bias, max_error, lse_error, output_hash, ns, sampled
 FROM _entry e CROSS JOIN _pinned p ON p.entry = e.id JOIN _case c ON c.id = p.case_id;
 

@@ -96,7 +96,7 @@ std::vector<BundledKernel> BundledKernels(const std::string& family, const std::
   return kernels;
 }
 
-std::vector<std::string> ExpandKernelNames(const std::vector<std::string>& patterns) {
+std::vector<std::string> ExpandKernelNames(const std::vector<std::string>& patterns, bool on_gpu) {
   std::vector<std::string> names;
   const auto add = [&](const std::string& name) {
     if (std::ranges::count(names, name) == 0) names.push_back(name);
@@ -107,14 +107,19 @@ std::vector<std::string> ExpandKernelNames(const std::vector<std::string>& patte
       continue;
     }
     const bool any_family = FamilyOf(pattern).find_first_of("*?[") != std::string::npos;
-    bool matched = false;
-    for (const BundledKernel& kernel : BundledKernels(any_family ? "" : FamilyOf(pattern))) {
-      if (fnmatch(pattern.c_str(), kernel.name.c_str(), 0) != 0 || (any_family && !kernel.usable)) continue;
+    std::vector<BundledKernel> matched = BundledKernels(any_family ? "" : FamilyOf(pattern));
+    std::erase_if(matched, [&](const BundledKernel& kernel) {
+      return fnmatch(pattern.c_str(), kernel.name.c_str(), 0) != 0 || (any_family && !kernel.usable);
+    });
+    const auto elsewhere = [&](const BundledKernel& kernel) {
+      return !kernel.python ? (kernel.device == "cuda") != on_gpu : kernel.device == "cuda" && !on_gpu;
+    };
+    if (!std::ranges::all_of(matched, elsewhere)) std::erase_if(matched, elsewhere);
+    for (const BundledKernel& kernel : matched) {
       if (!kernel.usable) throw InputError(fmt::format("{} is not built; {}", kernel.name, kernel.install));
       add(kernel.name);
-      matched = true;
     }
-    if (matched) continue;
+    if (!matched.empty()) continue;
     std::vector<std::string> known;
     for (const BundledKernel& kernel : BundledKernels()) known.push_back(kernel.name);
     const std::string suggestion = Suggestion(pattern, known);

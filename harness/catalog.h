@@ -27,8 +27,9 @@ struct BundledKernel {
 // The kernels of one family, such as "cpu", or of all. Asks `python` which adapters are usable, unless it is empty.
 std::vector<BundledKernel> BundledKernels(const std::string& family = "", const std::string& python = "");
 
-// Expands globs over the bundled kernels and drops repeats. Throws InputError for a name that matches none.
-std::vector<std::string> ExpandKernelNames(const std::vector<std::string>& patterns);
+// Expands globs over the bundled kernels and drops repeats. Without a GPU in use, a glob that matches other kernels too
+// leaves out those that need one. Throws InputError for a name that matches none.
+std::vector<std::string> ExpandKernelNames(const std::vector<std::string>& patterns, bool on_gpu);
 
 struct Target {
   bool python = false;

@@ -1,7 +1,6 @@
 """Python kernels through the command line."""
 
 import json
-import sys
 from pathlib import Path
 
 import pytest
@@ -15,7 +14,7 @@ SMALL = {"q_heads": 2, "q_len": 3, "kv_len": 6, "head_dim": 8}
 
 def attempt(cli, *arguments):
     """Returns the exit code and the JSON output."""
-    done = cli(*arguments, "--python", sys.executable, "--json")
+    done = cli(*arguments, "--json", code=None)
     return done.returncode, json.loads(done.stdout)
 
 
@@ -57,6 +56,6 @@ def test_the_example_passes_in_f32(cli):
 
 
 def test_a_function_that_accepts_no_call_gets_a_wrapper_to_fill_in(cli):
-    done = cli("fuzz", "-k", f"{KERNELS}/faulty.py:never_works", "--python", sys.executable)
+    done = cli("fuzz", "-k", f"{KERNELS}/faulty.py:never_works", code=None)
     assert done.returncode == 2
     assert "expected five axes" in done.stderr and "def attend(" in done.stderr
