@@ -13,7 +13,7 @@ constexpr double kNightlySeconds = 600;  // A run this long replays the suite `d
 struct Arguments {
   KernelFlags kernels;
   std::string time, feedback;
-  std::optional<int64_t> runs, jobs, seed;
+  std::optional<int64_t> runs, jobs, seed, effort;
   bool first = false;
 };
 
@@ -21,6 +21,7 @@ ExitCode Fuzz(const Arguments& arguments, const Context& context) {
   Plan plan{
       .command = "fuzz", .database = context.db, .search = true, .runs = arguments.runs, .first = arguments.first};
   plan.seed = arguments.seed.value_or(std::random_device()() % 1'000'000'000);
+  plan.effort = static_cast<double>(arguments.effort.value_or(1));
   if (!arguments.feedback.empty()) plan.feedback = Feedback::Parse(arguments.feedback);
   if (!arguments.time.empty() || !plan.runs)
     plan.seconds = arguments.time.empty() ? kDefaultSeconds : ParseDuration(arguments.time, "--time");
@@ -40,6 +41,7 @@ Action DefineFuzz(Command& command) {
   command.Option("-j,--jobs", arguments.jobs, 1, "Searches side by side. Default: the usable cores");
   command.Option("--seed", arguments.seed, 0, "With --runs, one job and an empty database, a seed repeats exactly");
   command.Flag("--first", arguments.first, "Stop at the first finding that is no corner");
+  command.Option("--effort", arguments.effort, 0, "Multiplies the limit on shrinking one failure. 0 only confirms it");
   command.Option("--feedback", arguments.feedback, "A,B",
                  "What guides the search: error, shape, edges, or none. Default: all");
   arguments.kernels.Define(command);

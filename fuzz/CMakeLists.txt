@@ -2,3 +2,9 @@ attnfuzz_library(fuzz
   SOURCES campaign.cc channel.cc draws.cc error_map.cc feedback.cc fits.cc generator.cc job.cc known.cc minimizer.cc
           needs.cc reading.cc refusals.cc report.cc reproducer.cc search.cc subject.cc triage.cc
   USES harness db ${LIBFUZZER_ARCHIVE} Threads::Threads)
+
+if(ATTNFUZZ_TESTS)
+  add_executable(grid_baseline grid_baseline.cc)
+  target_link_libraries(grid_baseline PRIVATE harness)
+  set_target_properties(grid_baseline PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+endif()

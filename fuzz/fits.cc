@@ -4,7 +4,7 @@
 #include <bit>
 
 #include "cases/case_text.h"
-#include "fuzz/minimizer.h"
+#include "fuzz/needs.h"
 
 namespace attnfuzz {
 namespace {
@@ -57,14 +57,36 @@ std::vector<Case> Neighbours(const Case& c, const Generator& generator, bool com
   return cases;
 }
 
+// A convention holds for the whole kernel. So it is no explanation if some case that passes now would fail under it.
+void DropContradicted(std::vector<Reading>& candidates, Kernel& kernel, const Case& c, const Reading& base,
+                      const Generator& generator) {
+  Random random(CaseId(c));
+  const auto has_convention = [](const Reading& reading) { return reading.conventions != 0; };
+  for (int n = 0;
+       n < (kernel.compiles() ? kCompiledShapes : kNeighbours) && std::ranges::any_of(candidates, has_convention);
+       ++n) {
+    const std::optional<Case> other = n % 2 == 0 ? generator.Draw(random, 1e5) : generator.Mutate(c, random, 1e5);
+    if (!other || IsCorner(*other, 0)) continue;
+    Trial trial(*other);
+    const std::optional<Result> seen = trial.Run(kernel, {.patience = Patience::kShort});
+    if (seen && (seen->verdict == Verdict::kCrash || seen->verdict == Verdict::kHang)) return;
+    if (!seen || Rejudge(trial, kernel, *seen, base).result.verdict != Verdict::kPass) continue;
+    std::erase_if(candidates, [&](const Reading& reading) {
+      return has_convention(reading) &&
+             Rejudge(trial, kernel, *seen, base | reading).result.verdict == Verdict::kOverBudget;
+    });
+  }
+}
+
 }  // namespace
 
 Fits FindFits(Kernel& kernel, const Case& c, const Result& result, const Reading& base, const Generator& generator,
               const std::function<bool(const Case&)>& known) {
-  if (!result.message.empty() || result.verdict == Verdict::kNanHidden) return {};
+  if (!result.message.empty() || result.verdict == Verdict::kNanHidden || !c.before.empty()) return {};
   Trial trial(c);
   for (int names = 1; names <= kMaxNames; ++names) {
-    const std::vector<Reading> candidates = Candidates(trial, kernel, result, base, names);
+    std::vector<Reading> candidates = Candidates(trial, kernel, result, base, names);
+    DropContradicted(candidates, kernel, c, base, generator);
     std::vector<std::pair<double, Reading>> alive;  // With the sum of its ratios: a tighter budget gives a higher one.
     for (const Reading& reading : candidates) alive.emplace_back(0, reading);
     Fits fits;

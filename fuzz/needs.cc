@@ -23,6 +23,7 @@ std::string FeatureOf(const Field& field, const Case& c) {
   if (name.ends_with("_strides")) return field.get(c) >= static_cast<double>(Strides::kFar) ? "far" : "strides";
   if (name == "layout" || name == "kv_shared" || name == "mask_expand") return "strides";
   if (name.ends_with("_offset")) return "offset";
+  if (name.starts_with("ragged_")) return "ragged";
   if (name == "page_order" && c.storage.page_order == PageOrder::kFar) return "far";
   return name == "form" || name == "invalid" ? name + "=" + field.Text(field.get(c)) : name;
 }
@@ -92,11 +93,21 @@ class Analysis {
   }
 
   void Sizes() {
-    for (const char* name : {"batch", "q_heads", "q_len", "kv_len", "head_dim", "page_size", "block_q", "block_k"}) {
-      const Field& field = GetField(name);
-      if (field.AppliesTo(case_) && field.get(case_) > 0) Size(field, static_cast<int64_t>(field.get(case_)));
+    // A failure that comes and goes with the values says nothing by passing at the next size.
+    int recurred = 0;
+    for (const int64_t step : {1, 2, 3, 4}) {
+      Case reseeded = case_;
+      reseeded.seed += step;
+      recurred += Fails(reseeded, false) == true;
     }
-    if (case_.v_dim > kSmallLength) Size(GetField("v_dim"), case_.v_dim);
+    for (const char* name :
+         {"batch", "q_heads", "q_len", "kv_len", "head_dim", "v_dim", "page_size", "block_q", "block_k"}) {
+      const Field& field = GetField(name);
+      const auto size = static_cast<int64_t>(field.get(case_));
+      if (!field.AppliesTo(case_) || size == 0 || (field.name == "v_dim" && case_.v_dim < 0)) continue;
+      const bool tiled = field.name.ends_with("_len") || field.name.ends_with("_dim");
+      Size(field, size, tiled && recurred == 4);
+    }
   }
 
   std::set<std::string> features;
@@ -136,8 +147,17 @@ class Analysis {
   }
 
   std::optional<bool> FailsAt(const Field& field, int64_t value, bool reveal = true) const {
-    const std::optional<Case> c = With(field, static_cast<double>(value));
-    return c ? Fails(*c, reveal) : std::nullopt;
+    std::optional<Case> c = With(field, static_cast<double>(value));
+    const std::optional<bool> fails = c ? Fails(*c, reveal) : std::nullopt;
+    const int64_t more_keys = c ? c->kv_len - case_.kv_len : 0;
+    if (fails != false || more_keys <= 0) return fails;
+    // What counts from the last key has moved. The same may fail if it stays, or if the rest moves along.
+    Case pinned = *c, moved = *c;
+    if (c->scores == Scores::kNeedleLast) pinned.scores = Scores::kNeedleAt, pinned.needle = case_.kv_len - 1;
+    if (c->window_left >= 0) pinned.window_left += more_keys;
+    moved.mask_size += more_keys, moved.needle += more_keys, moved.block_k += more_keys;
+    Normalize(moved);
+    return (pinned != *c && Fails(pinned, false) == true) || (moved != *c && Fails(moved, false) == true);
   }
 
   // Where the domain rules out a field's default, the field is a need only if some other value is allowed.
@@ -167,17 +187,15 @@ class Analysis {
 
   // Whether the next few sizes pass, and not merely because they upset the distance between the lengths.
   bool IsNarrow(const Field& field, int64_t size) const {
-    const int64_t step =
-        field.name == "q_heads" ? std::max<int64_t>(case_.q_heads / std::max<int64_t>(case_.kv_heads, 1), 1) : 1;
     for (const int64_t steps : {1, 2, 3}) {
-      if (FailsAt(field, size + steps * step) != false) return false;
+      if (FailsAt(field, size + steps) != false) return false;
     }
     Case both = case_;
     ++both.q_len, ++both.kv_len;
     return !field.name.ends_with("_len") || Fails(both, true) != true;
   }
 
-  void Size(const Field& field, int64_t size) {
+  void Size(const Field& field, int64_t size, bool try_neighbours) {
     const std::string& name = field.name;
     const bool counts = name == "batch" || (name == "q_heads" && case_.kv_heads == case_.q_heads);
     // A size that the domain imposes is no need of the fault's.
@@ -187,7 +205,7 @@ class Analysis {
     const bool large = can_shrink && size > (counts ? 1 : kSmallLength);
     if (can_shrink) clauses.push_back(fmt::format("{}>={}", name, size));
 
-    if (IsNarrow(field, size)) {
+    if (try_neighbours && IsNarrow(field, size)) {
       const std::string passing = size > 1 ? fmt::format("{} and {} pass", size - 1, size + 1) : "2 passes";
       for (int64_t period = 4; period <= 1024; period *= 2) {
         if (FailsAt(field, size + period) != true || FailsAt(field, size + 2 * period) != true) continue;
@@ -202,7 +220,7 @@ class Analysis {
                       With(field, static_cast<double>(size - 1)) ? fmt::format(" ({} passes)", size - 1) : ""),
           "");
     const auto next_multiple = [&](int64_t tile) { return (size / tile + 1) * tile; };
-    if (counts || name == "q_heads" || FailsAt(field, next_multiple(128)) != false ||
+    if (!try_neighbours || FailsAt(field, next_multiple(128)) != false ||
         FailsAt(field, next_multiple(128) + 1) != true)
       return;
     for (int64_t tile = 2; tile <= 128; tile *= 2) {
@@ -224,6 +242,23 @@ std::set<std::string> FeatureStems(const Finding& finding) {
   std::set<std::string> stems;
   for (const std::string& feature : finding.features) stems.insert(feature.starts_with("form=") ? "form" : feature);
   return stems;
+}
+
+// The features that another failure must share to have the same cause. Beside an option, a type, a second head or an
+// exact size is more often what made the fault visible than what it is about.
+std::set<std::string> Essence(const Finding& finding) {
+  std::set<std::string> essence = FeatureStems(finding);
+  const auto is_incidental = [](const std::string& feature) {
+    return feature == "dtype" || feature == "batch" || feature == "q_heads" || feature.ends_with(" exact") ||
+           feature.ends_with(" remainder");
+  };
+  const auto is_option = [&](const std::string& feature) {
+    const Field* field = FindField(feature);
+    return !is_incidental(feature) && (field == nullptr || !field->words.empty() || feature == "scale");
+  };
+  if (std::ranges::any_of(essence, is_option)) std::erase_if(essence, is_incidental);
+  if (essence.size() > 1 && std::ranges::any_of(essence, is_option)) essence.erase("large scores");
+  return essence;
 }
 
 bool IsNumeric(Verdict kind) { return kind >= Verdict::kNonfinite && kind <= Verdict::kNanHidden; }
@@ -285,14 +320,15 @@ bool Subsumes(const Finding& general, const Finding& special) {
     return false;
   const Domain region = Domain::Parse(general.region);
   if (region.Contains(special.c) && !general.features.empty()) return true;
-  if (!std::ranges::includes(FeatureStems(special), FeatureStems(general))) return false;
-  // Exact sizes and remainders are guesses from a few neighbours, and one option's values stand for each other.
+  if (!std::ranges::includes(FeatureStems(special), Essence(general))) return false;
+  // One option's values stand for each other, and the size at which a fault starts to show depends on the values.
   return std::ranges::all_of(region.clauses(),
                              [&](const Clause& clause) {
                                const Term& term = clause.terms[0];
-                               const bool binding = term.field->name == "form" ||
-                                                    (IsLowerBound(term) && term.ranges[0].low > kSmallLength);
-                               return !binding || clause.Holds(special.c);
+                               if (term.field->name == "form") return clause.Holds(special.c);
+                               const bool bounds = IsLowerBound(term) && term.ranges[0].low > kSmallLength &&
+                                                   !term.field->Is(Field::kDerived);
+                               return !bounds || 2 * term.field->get(special.c) >= term.ranges[0].low;
                              }) &&
          (!general.features.empty() || region.Contains(special.c));
 }

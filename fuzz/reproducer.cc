@@ -9,6 +9,7 @@ namespace attnfuzz {
 namespace {
 
 constexpr int64_t kReruns = 40;
+constexpr double kConfirmEffort = 1.5e11;
 
 }  // namespace
 
@@ -52,7 +53,7 @@ bool Reproducer::FailsFresh(const Case& c) {
 
 std::optional<Case> Reproducer::Confirm(const Case& c, const std::vector<Case>& history) {
   const bool costly = failure_.verdict == Verdict::kCrash || failure_.verdict == Verdict::kHang;
-  const auto affordable = [&] { return effort() < max_effort_ / 2 && !out_of_time_(); };
+  const auto affordable = [&] { return effort() < kConfirmEffort && !out_of_time_(); };
   const bool at_once = FailsFresh(c);
   if (at_once && costly) return c;
   if (!at_once && failure_.verdict == Verdict::kHang) return std::nullopt;  // It was only slow.

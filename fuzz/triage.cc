@@ -193,6 +193,12 @@ void Triage::Investigate(const Case& c, const Result& failure, bool pinned, cons
     return;
   }
   publish(*confirmed);
+  if (options_.max_effort == 0) {  // With nothing to tell causes apart by, each kind is one.
+    Finding finding = *std::exchange(pending_, std::nullopt);
+    NameFinding(finding);
+    Add(std::move(finding));
+    return;
+  }
 
   // Candidates stay as native as the case was, and outside the causes that are known not to be its own.
   const Domain& native = kernel_.descriptor().domain;
