@@ -120,10 +120,9 @@ std::vector<std::string> Tidy(std::vector<std::string> clauses) {
 
 void Refusals::Accepted(const Case& c) {
   static const Domain kOrdinary = Domain::Parse("empty=no invalid=none earlier_calls=no");
-  if (c.storage.invalid != Invalid::kNone) return;  // Its rejection is what passes.
-  if (!accepted_ || (!groups_.empty() && Work(c) < Work(*accepted_))) {
-    if (kOrdinary.Contains(c)) accepted_ = c;
-  }
+  // A library may answer an empty call before it checks anything else.
+  if (!kOrdinary.Contains(c)) return;
+  if (!accepted_ || (!groups_.empty() && Work(c) < Work(*accepted_))) accepted_ = c;
   while (const Clause* broken = learned_.Broken(c)) {
     disproved_.insert(broken->text);
     AddClauses({});
@@ -185,6 +184,7 @@ void Refusals::Learn(const Case& refused) {
     for (auto first = differences.begin(); first != second && first->size == nullptr; ++first) {
       const Case one = with(base, {&*first}), both = with(base, {&*first, &*second});
       if (both == one || !learned_.Contains(both) || refuses_(both) != true || refuses_(one) != false) continue;
+      if (const Case other = with(base, {&*second}); other != base && refuses_(other) == true) continue;
       std::vector<std::string> clauses = rule(one, *second);
       for (std::string& clause : clauses) clause = first->opposite + "|" + clause;
       AddClauses(clauses);

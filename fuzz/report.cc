@@ -1,9 +1,13 @@
 #include "fuzz/report.h"
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "cases/case_text.h"
+#include "cases/words.h"
 #include "fuzz/needs.h"
 
 namespace attnfuzz {
@@ -51,10 +55,13 @@ void KernelReport::Add(const KernelReport& other) {
         std::ranges::find(refusals, Signature(refusal.message), [](const Refusal& r) { return Signature(r.message); });
     same == refusals.end() ? refusals.push_back(refusal) : void(same->count += refusal.count);
   }
-  learned = (Domain::Parse(learned) & Domain::Parse(other.learned)).Text();
-  passes_only = passes_only && other.passes_only
-                    ? std::optional((Domain::Parse(*passes_only) & Domain::Parse(*other.passes_only)).Text())
-                    : std::nullopt;
+  const auto both = [&](const std::string& ours, const std::string& theirs) {
+    std::vector<std::string> clauses = Split(ours, " ");
+    add_new(clauses, Split(theirs, " "));
+    return fmt::to_string(fmt::join(clauses, " "));
+  };
+  learned = both(learned, other.learned);
+  passes_only = passes_only && other.passes_only ? std::optional(both(*passes_only, *other.passes_only)) : std::nullopt;
   for (const auto& [reason, count] : other.skipped) skipped[reason] += count;
   sampled += other.sampled, repeats += other.repeats, unrepeatable += other.unrepeatable;
   if (other.first_failure_case >= 0 &&

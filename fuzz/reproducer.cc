@@ -8,7 +8,7 @@
 namespace attnfuzz {
 namespace {
 
-constexpr int64_t kReruns = 40;
+constexpr int64_t kReruns = 40, kSteadyReruns = 6;
 constexpr double kConfirmEffort = 1.5e11;
 
 }  // namespace
@@ -59,10 +59,11 @@ std::optional<Case> Reproducer::Confirm(const Case& c, const std::vector<Case>& 
   if (!at_once && failure_.verdict == Verdict::kHang) return std::nullopt;  // It was only slow.
 
   int64_t reruns = 0, recurred = 0;
-  for (; reruns < kReruns && affordable() && !(at_once && recurred == reruns && reruns >= 6); ++reruns) {
+  for (; reruns < kReruns && affordable() && !(at_once && recurred == reruns && reruns >= kSteadyReruns); ++reruns) {
     const std::optional<Result> result = RunOnce(c, Patience::kLong);
     if (result) ++recurred, failure_ = *result;
   }
+  reruns_ = reruns + 1;
   if (at_once && recurred == 0) restart_ = reruns > 0;  // Only a worker's first call fails.
   if (recurred > 0 && recurred < reruns) tries_ = std::clamp<int64_t>(5 * reruns / recurred, 8, 2 * kReruns);
   if (!at_once && recurred == reruns && recurred > 0) {  // The case leaves behind what makes it fail.
@@ -99,14 +100,25 @@ ShrinkProblem Reproducer::Problem(std::function<bool(const Case&)> allowed, doub
           kernel_.settings().params};
 }
 
+bool Reproducer::Recurs(const Case& c) {
+  if (!c.before.empty() || failure_.verdict == Verdict::kCrash || failure_.verdict == Verdict::kHang) return false;
+  for (int n = 0; n < kSteadyReruns; ++n) {
+    if (!RunOnce(c, Patience::kUsual)) return false;
+  }
+  return true;
+}
+
+std::optional<Shrunk> Reproducer::TryShrink(const Case& c, const std::function<bool(const Case&)>& allowed) {
+  const Shrunk shrunk = Minimize(c, Problem(allowed, 1));
+  return FailsFresh(shrunk.c) ? std::optional(shrunk) : std::nullopt;
+}
+
 Shrunk Reproducer::Shrink(const Case& c, const std::function<bool(const Case&)>& allowed) {
   // Restarting Python for every candidate takes seconds, so that is tried only if the quick way misleads.
   restart_ |= !c.before.empty() && !kernel_.target().python;
-  while (true) {
-    const Shrunk shrunk = Minimize(c, Problem(allowed, 1));
-    if (shrunk.c == c || FailsFresh(shrunk.c)) return shrunk;
-    if (std::exchange(restart_, true)) return {c, false};
-  }
+  std::optional<Shrunk> shrunk = TryShrink(c, allowed);
+  if (!shrunk && !std::exchange(restart_, true)) shrunk = TryShrink(c, allowed);
+  return shrunk.value_or(Shrunk{c, false});
 }
 
 Reproducer::Recurrence Reproducer::Count(const Case& c) {

@@ -20,7 +20,13 @@ class Reproducer {
   // Learns on the way whether the failure is flaky.
   std::optional<Case> Confirm(const Case& c, const std::vector<Case>& history);
 
-  // Confirms the result too, and falls back on slower ways until one holds.
+  // Whether the case fails every time in the present worker. That spares Confirm's restart, if shrinking then succeeds.
+  bool Recurs(const Case& c);
+
+  // Empty if the result does not fail in a fresh worker.
+  std::optional<Shrunk> TryShrink(const Case& c, const std::function<bool(const Case&)>& allowed);
+
+  // For a confirmed case. Falls back on slower ways until one holds.
   Shrunk Shrink(const Case& c, const std::function<bool(const Case&)>& allowed);
 
   // For trying neighbours of a shrunk case. It has a further share of effort of its own.
@@ -28,6 +34,7 @@ class Reproducer {
 
   // The latest failure that was confirmed.
   const Result& failure() const { return failure_; }
+  int64_t reruns() const { return reruns_; }  // That Confirm made.
   double effort() const { return work_ + kernel_.overhead() - first_overhead_; }
 
   // Of a flaky failure: counts how often the case fails. Both are 0 otherwise.
@@ -46,6 +53,7 @@ class Reproducer {
   Result failure_;
   double max_effort_, first_overhead_, work_ = 0;
   std::function<bool()> out_of_time_;
+  int64_t reruns_ = 0;
   int64_t tries_ = 1;     // Of each candidate, where the failure does not always recur.
   bool restart_ = false;  // Before each candidate, where the kernel keeps state.
 };

@@ -175,16 +175,19 @@ void Subject::MarkFailure(double seconds, int64_t drawn) {
 
 std::optional<std::string> Subject::PassesOnly() const {
   Domain only = refusals_.learned();
+  std::string text = only.Text();
   const auto contains = [&](const Case& c) { return only.Contains(c); };
   const auto add_if_it_helps = [&](const std::string& clause) {
     const Domain more = Domain::Parse(clause);
-    const auto left_out = [&](const Case& c) { return only.Contains(c) && !more.Contains(c); };
-    if (std::ranges::any_of(not_passed_, left_out)) only = only & more;
+    if (std::ranges::none_of(not_passed_, [&](const Case& c) { return only.Contains(c) && !more.Contains(c); })) return;
+    only = only & more;
+    text += (text.empty() ? "" : " ") + clause;
   };
+  if (std::ranges::any_of(triage_.Findings(), &Finding::corner)) add_if_it_helps("no-corners");
   for (const std::string& clause : triage_.Exclusions()) add_if_it_helps(clause);
   add_if_it_helps("no-corners");
   if (std::ranges::any_of(not_passed_, contains) || std::ranges::none_of(passed_, contains)) return std::nullopt;
-  return only.Text();
+  return text;
 }
 
 std::map<std::string, std::string> Subject::NeverDrawn() const {

@@ -9,11 +9,11 @@
 #include "cases/lower.h"
 #include "fuzz/error_map.h"
 #include "fuzz/needs.h"
-#include "fuzz/reproducer.h"
 
 namespace attnfuzz {
 namespace {
 
+constexpr int kMaxRounds = 3;
 constexpr size_t kHistory = 256, kMaxWaiting = 16, kMaxRegions = 32;
 constexpr double kFailureShare = 0.05;  // Of all effort, for the failures of one finding.
 constexpr double kWasteShare = 0.3;     // Likewise for shrinking failures that turn out to be known.
@@ -30,6 +30,23 @@ bool SameMessage(const Finding& finding, const Result& result) {
 }
 
 bool IsUnconfirmed(const Finding& finding) { return finding.reruns > 0 && finding.recurred == 0; }
+
+// The ways in which a region may hold a case: as drawn, as the kernel got it, or by one of its sequences or steps.
+std::vector<Case> Views(const Case& c, const Domain& native) {
+  constexpr int64_t kMaxSequences = 8;
+  std::vector<Case> views = {c};
+  if (!native.Contains(c)) views.push_back(Lower(c, native).value_or(c));
+  for (int64_t b = 0; (!c.q_lens.empty() || !c.kv_lens.empty()) && b < std::min(c.batch, kMaxSequences); ++b) {
+    Case& sequence = views.emplace_back(c);
+    if (!c.q_lens.empty()) sequence.q_len = c.q_lens[b];
+    if (!c.kv_lens.empty()) sequence.kv_len = c.kv_lens[b];
+  }
+  for (Case step = c; !step.steps.empty(); views.push_back(step)) {
+    step.kv_len -= std::exchange(step.q_len, step.steps.back());
+    step.steps.pop_back();
+  }
+  return views;
+}
 
 double MaxScore(const Case& c, const Kernel& kernel) {
   if (c.storage.invalid != Invalid::kNone) return 0;
@@ -58,7 +75,7 @@ void Triage::Remember(const Case& c, double effort) {
 }
 
 Triage::Cause* Triage::Explaining(const Case& c, const Result& result) {
-  const Case seen = Lower(c, kernel_.descriptor().domain).value_or(c);
+  const std::vector<Case> views = Views(c, kernel_.descriptor().domain);
   for (const bool same_kind : {true, false}) {
     for (Cause& cause : causes_) {
       const Finding& finding = cause.finding;
@@ -66,7 +83,9 @@ Triage::Cause* Triage::Explaining(const Case& c, const Result& result) {
       if (!explains || !finding.fits.empty() || IsUnconfirmed(finding) || !SameMessage(finding, result)) continue;
       if (finding.corner && result.message.empty() && !IsCorner(c, result.max_score)) continue;
       if (HasNoRegion(finding.kind) && (!finding.corner || IsCorner(c, result.max_score))) return &cause;
-      const auto contains = [&](const Domain& region) { return region.Contains(c) || region.Contains(seen); };
+      const auto contains = [&](const Domain& region) {
+        return std::ranges::any_of(views, [&](const Case& view) { return region.Contains(view); });
+      };
       if (std::ranges::any_of(cause.regions, contains)) return &cause;
     }
   }
@@ -166,80 +185,87 @@ void Triage::AddFits(Finding& finding, const std::function<bool(const Case&)>& k
   if (over_budget != nullptr) *over_budget = fits.over_budget;
 }
 
-void Triage::Investigate(const Case& c, const Result& failure, bool pinned, const std::vector<Case>& history) {
-  Reproducer reproducer(kernel_, reading_, failure, options_.max_effort, options_.out_of_time);
-  const auto publish = [&](const Case& as_yet) {
-    pending_ = Describe(as_yet, failure);
-    pending_->minimal = false;
-    pending_->corner = !pinned && IsCorner(as_yet, failure.max_score);
-    pending_->id = IdText(CaseId(as_yet)).substr(0, 8);
-    options_.changed();
+void Triage::Announce(const Case& c, const Result& failure, bool pinned) {
+  pending_ = Describe(c, failure);
+  pending_->minimal = false;
+  pending_->corner = !pinned && IsCorner(c, failure.max_score);
+  pending_->id = IdText(CaseId(c)).substr(0, 8);
+  options_.changed();
+}
+
+void Triage::KeepUnexplained(std::vector<std::string> features, int64_t reruns) {
+  Finding finding = *std::exchange(pending_, std::nullopt);
+  finding.features = std::move(features), finding.reruns = reruns;
+  NameFinding(finding);
+  Add(std::move(finding));
+}
+
+Triage::Allowed Triage::Candidates(const Case& first) const {
+  // They stay as native as the first case was, and within --only if it did.
+  const Domain& native = kernel_.descriptor().domain;
+  const Domain only = kernel_.settings().only.Without({"earlier_calls"});
+  return [&native, lowered = !native.Contains(first), only = only.Contains(first) ? only : Domain()](const Case& c) {
+    return (lowered ? Lower(c, native).has_value() : native.Contains(c)) && only.Contains(c);
   };
+}
+
+void Triage::Investigate(Case c, const Result& failure, bool pinned, const std::vector<Case>& history) {
+  Reproducer reproducer(kernel_, reading_, failure, options_.max_effort, options_.out_of_time);
+  const Allowed valid = Candidates(c), known = [&](const Case& other) { return Explaining(other, failure) != nullptr; };
+  const Allowed allowed = [&](const Case& other) { return valid(other) && !known(other); };
   // A hang may be a stall, and a kill may come from outside. Anything else has been seen for certain.
   const bool doubtful = failure.verdict == Verdict::kHang || failure.message.starts_with("died of signal 9 ");
-  if (!doubtful) publish(c);
-  const std::optional<Case> confirmed = reproducer.Confirm(c, history);
-  if (!confirmed) {
-    wasted_ += reproducer.effort();
-    pending_.reset();
-    if (doubtful)
+  if (!doubtful) Announce(c, failure, pinned);
+
+  std::optional<Shrunk> shrunk;
+  if (options_.max_effort > 0 && reproducer.Recurs(c)) shrunk = reproducer.TryShrink(c, allowed);
+  if (!shrunk) {
+    const std::optional<Case> confirmed = reproducer.Confirm(c, history);
+    if (!confirmed) {
+      wasted_ += reproducer.effort();
+      if (!doubtful) return KeepUnexplained({"flaky"}, reproducer.reruns());
       return options_.note(
           fmt::format("a {} did not recur in a fresh worker, so it is no finding", Name(failure.verdict)));
-    Finding finding = Describe(c, failure);
-    finding.features = {"flaky"}, finding.reruns = 40, finding.minimal = false;
-    finding.corner = !pinned && IsCorner(c, failure.max_score);
-    NameFinding(finding);
-    Add(std::move(finding));
-    return;
-  }
-  publish(*confirmed);
-  if (options_.max_effort == 0) {  // With nothing to tell causes apart by, each kind is one.
-    Finding finding = *std::exchange(pending_, std::nullopt);
-    NameFinding(finding);
-    Add(std::move(finding));
-    return;
-  }
-
-  // Candidates stay as native as the case was, and outside the causes that are known not to be its own.
-  const Domain& native = kernel_.descriptor().domain;
-  const bool lowered = !native.Contains(*confirmed);
-  const Domain only = kernel_.settings().only.Without({"earlier_calls"});
-  const auto valid = [&](const Case& candidate) {
-    return (lowered ? Lower(candidate, native).has_value() : native.Contains(candidate)) &&
-           (only.Contains(candidate) || !only.Contains(*confirmed));
-  };
-  const auto known = [&](const Case& candidate) { return Explaining(candidate, reproducer.failure()) != nullptr; };
-  const auto allowed = [&](const Case& candidate) { return valid(candidate) && !known(candidate); };
-
-  Case start = *confirmed;
-  for (int round = 0; round < 3; ++round) {
-    const Shrunk shrunk = reproducer.Shrink(start, allowed);
-    Finding finding = Describe(shrunk.c, reproducer.failure());
-    const auto [reruns, recurred] = reproducer.Count(shrunk.c);
-    finding.reruns = reruns, finding.recurred = std::max<int64_t>(recurred, reruns > 0),
-    finding.minimal = shrunk.minimal;
-    FindNeeds(finding, MaxScore(shrunk.c, kernel_), reproducer.Problem(valid, 0.5));
-    finding.corner &= !pinned;
-    std::optional<Case> over_budget;
-    AddFits(finding, known, &over_budget);
-    if (!finding.fits.empty() && finding.kind != Verdict::kOverBudget && over_budget) {
-      // A convention shows more plainly in a wrong value than in the empty rows that it leads to.
-      Trial trial(*over_budget);
-      const Result result = Rejudge(trial, kernel_, trial.Run(kernel_).value(), reading_).result;
-      if (result.verdict == Verdict::kOverBudget) return Investigate(*over_budget, result, pinned, {});
     }
-    if (finding.kind == Verdict::kError || finding.kind == Verdict::kRefused)
-      finding.features = {Signature(finding.detail)};
-    NameFinding(finding);
-    options_.ask_others(finding);
-    const bool covers = !finding.fits.empty() || HasNoRegion(finding.kind) || !shrunk.minimal;
-    pending_.reset();
-    const bool is_new = Add(std::move(finding));
-    if (!is_new) wasted_ += reproducer.effort();
-    // If the first case lacks what the small one needs, shrinking has slid to another fault. Go back for this one.
-    if (covers || !is_new || known(*confirmed) || options_.out_of_time()) break;
+    Announce(c = *confirmed, failure, pinned);
+    if (options_.max_effort == 0)
+      return KeepUnexplained({}, 0);  // With nothing to tell causes apart by, each kind is one.
+    shrunk = reproducer.Shrink(c, allowed);
+  }
+
+  // If the first case lacks what the small one needs, shrinking has slid to another fault. Then go back for this one.
+  for (int round = 1;
+       Explain(reproducer, *shrunk, valid, pinned) && round < kMaxRounds && !known(c) && !options_.out_of_time();
+       ++round) {
+    shrunk = reproducer.Shrink(c, allowed);
   }
   effort_ += reproducer.effort();
+}
+
+bool Triage::Explain(Reproducer& reproducer, const Shrunk& shrunk, const Allowed& valid, bool pinned) {
+  Finding finding = Describe(shrunk.c, reproducer.failure());
+  const auto [reruns, recurred] = reproducer.Count(shrunk.c);
+  finding.reruns = reruns, finding.recurred = std::max<int64_t>(recurred, reruns > 0), finding.minimal = shrunk.minimal;
+  FindNeeds(finding, MaxScore(shrunk.c, kernel_), reproducer.Problem(valid, 0.5));
+  finding.corner &= !pinned;
+
+  std::optional<Case> plainer;
+  AddFits(finding, [&](const Case& other) { return Explaining(other, reproducer.failure()) != nullptr; }, &plainer);
+  if (!finding.fits.empty() && finding.kind != Verdict::kOverBudget && plainer) {
+    // A convention shows more plainly in a wrong value than in the empty rows that it leads to.
+    Trial trial(*plainer);
+    const Result result = Rejudge(trial, kernel_, trial.Run(kernel_).value(), reading_).result;
+    if (result.verdict == Verdict::kOverBudget) return Investigate(*plainer, result, pinned, {}), false;
+  }
+  if (finding.kind == Verdict::kError || finding.kind == Verdict::kRefused)
+    finding.features = {Signature(finding.detail)};
+  NameFinding(finding);
+  options_.ask_others(finding);
+  const bool has_region = finding.fits.empty() && !HasNoRegion(finding.kind) && shrunk.minimal;
+  pending_.reset();
+  const bool is_new = Add(std::move(finding));
+  if (!is_new) wasted_ += reproducer.effort();
+  return is_new && has_region;
 }
 
 // Returns whether it is a new cause.

@@ -8,6 +8,7 @@
 
 #include "db/finding.h"
 #include "fuzz/fits.h"
+#include "fuzz/reproducer.h"
 
 namespace attnfuzz {
 
@@ -50,6 +51,8 @@ class Triage {
   std::vector<std::string> Exclusions() const;
 
  private:
+  using Allowed = std::function<bool(const Case&)>;
+
   struct Cause {
     Finding finding;
     std::vector<Domain> regions;  // Its own, and those of the findings that it absorbed.
@@ -60,7 +63,12 @@ class Triage {
 
   Cause* Explaining(const Case& c, const Result& result);
   bool SwitchReading(Trial& trial, const Result& result);
-  void Investigate(const Case& c, const Result& failure, bool pinned, const std::vector<Case>& history);
+  void Investigate(Case c, const Result& failure, bool pinned, const std::vector<Case>& history);
+  void Announce(const Case& c, const Result& failure, bool pinned);
+  void KeepUnexplained(std::vector<std::string> features, int64_t reruns);
+  Allowed Candidates(const Case& first) const;
+  // Makes a finding of a shrunk case. Returns whether that is a new cause with a region of its own.
+  bool Explain(Reproducer& reproducer, const Shrunk& shrunk, const Allowed& valid, bool pinned);
   Finding Describe(const Case& c, const Result& failure) const;
   void AddFits(Finding& finding, const std::function<bool(const Case&)>& known,
                std::optional<Case>* over_budget = nullptr);
