@@ -10,6 +10,7 @@ from attnfuzz.declaration import Refused
 from attnfuzz.worker.protocol import ERROR, REFUSED, Reply
 
 _LONGEST_MESSAGE = 400
+_GAP = " ... "
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|bad_alloc|_ALLOC_FAILED|RESOURCE_EXHAUSTED", re.I)
 _DEVICE_ERROR = re.compile(
     r"(CUDA|HIP|cuDNN)( driver)? error|Error \[(CUDA|HIP)\]|cudaError|CUDA_ERROR_|illegal memory access"
@@ -42,7 +43,10 @@ def one_line(error: BaseException) -> str:
         text = _statement(error)
     if not isinstance(error, (Refused, BadResult)):
         text = f"{type(error).__name__}: {text}".removesuffix(": ")
-    return text[:_LONGEST_MESSAGE]
+    if len(text) <= _LONGEST_MESSAGE:
+        return text
+    half = (_LONGEST_MESSAGE - len(_GAP)) // 2  # C++ libraries put the cause last, after a path and a signature.
+    return text[:half] + _GAP + text[-half:]
 
 
 def reply_for(error: Exception, promised: bool) -> Reply:
