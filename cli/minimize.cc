@@ -16,7 +16,12 @@ struct Arguments {
 ExitCode MinimizeCase(const Arguments& arguments, const Context& context) {
   Plan plan = RerunPlan("minimize", FindCases(arguments.source, context.db), arguments.kernels, context);
   plan.effort = static_cast<double>(arguments.effort.value_or(10));
-  const Summary summary = RunWithProgress(plan);
+  Summary summary = RunWithProgress(plan);
+  for (KernelReport& kernel : summary.kernels) {
+    if (kernel.findings.size() <= plan.pinned.size()) continue;
+    kernel.findings.resize(plan.pinned.size());
+    kernel.notes.emplace_back("shrinking met another fault on the way; `attnfuzz findings` lists it");
+  }
   const ExitCode code = Conclude(plan, summary, context);
   bool failed = false;
   for (const KernelReport& kernel : summary.kernels) {

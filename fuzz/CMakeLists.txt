@@ -3,6 +3,8 @@ attnfuzz_library(fuzz
           needs.cc reading.cc refusals.cc report.cc reproducer.cc search.cc subject.cc triage.cc
   USES harness db ${LIBFUZZER_ARCHIVE} Threads::Threads)
 
+attnfuzz_test(fuzz_test SOURCES generator_test.cc minimizer_test.cc refusals_test.cc USES fuzz)
+
 if(ATTNFUZZ_TESTS)
   add_executable(grid_baseline grid_baseline.cc)
   target_link_libraries(grid_baseline PRIVATE harness)

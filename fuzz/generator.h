@@ -1,6 +1,7 @@
 // Drawing and mutating cases inside a domain. It knows how kernels tend to fail, but nothing of any kernel.
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <optional>
 #include <string>
@@ -44,9 +45,13 @@ class SizeShares {
   double NextLimit();
   void Spend(double effort) { spent_[current_] += effort; }
 
+  // Expects a case to cost up to this many times its Work, which puts off the large sizes.
+  void SlowDown(double factor) { slowness_ = std::max(slowness_, factor); }
+
  private:
   static constexpr size_t kSizes = 4;
   double spent_[kSizes] = {};
+  double slowness_ = 1;
   size_t current_ = 0;
 };
 

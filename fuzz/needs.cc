@@ -205,8 +205,10 @@ class Analysis {
     const bool large = can_shrink && size > (counts ? 1 : kSmallLength);
     if (can_shrink) clauses.push_back(fmt::format("{}>={}", name, size));
 
+    const bool below_passes = size > 1 && FailsAt(field, size - 1, false) == false;
     if (try_neighbours && IsNarrow(field, size)) {
-      const std::string passing = size > 1 ? fmt::format("{} and {} pass", size - 1, size + 1) : "2 passes";
+      const std::string passing =
+          below_passes ? fmt::format("{} and {} pass", size - 1, size + 1) : fmt::format("{} passes", size + 1);
       for (int64_t period = 4; period <= 1024; period *= 2) {
         if (FailsAt(field, size + period) != true || FailsAt(field, size + 2 * period) != true) continue;
         return Add(name + " remainder", fmt::format("{} {}, or {} more ({})", name, size, period, passing),
@@ -215,9 +217,7 @@ class Analysis {
       return Add(name + " exact", fmt::format("{} {} ({})", name, size, passing), fmt::format("{}={}", name, size));
     }
     if (large)
-      Add(name,
-          fmt::format("{} {} or more{}", name, size,
-                      With(field, static_cast<double>(size - 1)) ? fmt::format(" ({} passes)", size - 1) : ""),
+      Add(name, fmt::format("{} {} or more{}", name, size, below_passes ? fmt::format(" ({} passes)", size - 1) : ""),
           "");
     const auto next_multiple = [&](int64_t tile) { return (size / tile + 1) * tile; };
     if (!try_neighbours || FailsAt(field, next_multiple(128)) != false ||
@@ -238,19 +238,23 @@ class Analysis {
 
 bool IsLowerBound(const Term& term) { return term.modulus == 0 && !term.negated && std::isinf(term.ranges[0].high); }
 
-std::set<std::string> FeatureStems(const Finding& finding) {
+bool IsNarrowFeature(const std::string& feature) {
+  return feature.ends_with(" exact") || feature.ends_with(" remainder");
+}
+
+// Which form a failure needs is left to its region, which may hold several.
+std::set<std::string> Stems(const auto& features) {
   std::set<std::string> stems;
-  for (const std::string& feature : finding.features) stems.insert(feature.starts_with("form=") ? "form" : feature);
+  for (const std::string& feature : features) stems.insert(feature.starts_with("form=") ? "form" : feature);
   return stems;
 }
 
 // The features that another failure must share to have the same cause. Beside an option, a type, a second head or an
 // exact size is more often what made the fault visible than what it is about.
 std::set<std::string> Essence(const Finding& finding) {
-  std::set<std::string> essence = FeatureStems(finding);
+  std::set<std::string> essence(finding.features.begin(), finding.features.end());
   const auto is_incidental = [](const std::string& feature) {
-    return feature == "dtype" || feature == "batch" || feature == "q_heads" || feature.ends_with(" exact") ||
-           feature.ends_with(" remainder");
+    return feature == "dtype" || feature == "batch" || feature == "q_heads" || IsNarrowFeature(feature);
   };
   const auto is_option = [&](const std::string& feature) {
     const Field* field = FindField(feature);
@@ -319,8 +323,11 @@ bool Subsumes(const Finding& general, const Finding& special) {
   if (!KindExplains(general.kind, special.kind) || (general.corner && !special.corner) || !general.minimal)
     return false;
   const Domain region = Domain::Parse(general.region);
-  if (region.Contains(special.c) && !general.features.empty()) return true;
-  if (!std::ranges::includes(FeatureStems(special), Essence(general))) return false;
+  // A case may have an exact size or remainder by chance, as 1,025 has that of 65.
+  if (!general.features.empty() && std::ranges::none_of(general.features, IsNarrowFeature) &&
+      region.Contains(special.c))
+    return true;
+  if (!std::ranges::includes(Stems(special.features), Stems(Essence(general)))) return false;
   // One option's values stand for each other, and the size at which a fault starts to show depends on the values.
   return std::ranges::all_of(region.clauses(),
                              [&](const Clause& clause) {
@@ -335,8 +342,8 @@ bool Subsumes(const Finding& general, const Finding& special) {
 
 void NameFinding(Finding& finding) {
   // What a fitting failure needs is an accident of where the search met it.
-  const std::string name = fmt::format("{}\n{}\n{}", finding.kernel, Name(finding.kind),
-                                       fmt::join(finding.fits.empty() ? finding.features : finding.fits.front(), "\n"));
+  const std::set<std::string> names = finding.fits.empty() ? Essence(finding) : Stems(finding.fits.front());
+  const std::string name = fmt::format("{}\n{}\n{}", finding.kernel, Name(finding.kind), fmt::join(names, "\n"));
   finding.id = fmt::format("{:08x}", HashBytes(name.data(), name.size()) >> 32);
 }
 

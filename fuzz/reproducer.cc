@@ -47,7 +47,7 @@ std::optional<Result> Reproducer::Run(const Case& c, Patience patience) {
 bool Reproducer::FailsFresh(const Case& c) {
   kernel_.Restart();
   const std::optional<Result> result = Run(c, Patience::kLong);
-  if (result) failure_ = *result;
+  if (result) failure_ = *result, confirmed_ = c;
   return result.has_value();
 }
 
@@ -110,7 +110,7 @@ bool Reproducer::Recurs(const Case& c) {
 
 std::optional<Shrunk> Reproducer::TryShrink(const Case& c, const std::function<bool(const Case&)>& allowed) {
   const Shrunk shrunk = Minimize(c, Problem(allowed, 1));
-  return FailsFresh(shrunk.c) ? std::optional(shrunk) : std::nullopt;
+  return shrunk.c == confirmed_ || FailsFresh(shrunk.c) ? std::optional(shrunk) : std::nullopt;
 }
 
 Shrunk Reproducer::Shrink(const Case& c, const std::function<bool(const Case&)>& allowed) {

@@ -51,6 +51,7 @@ class Reproducer {
   Kernel& kernel_;
   Reading reading_;
   Result failure_;
+  std::optional<Case> confirmed_;  // The case of `failure_`, once a fresh worker has shown it.
   double max_effort_, first_overhead_, work_ = 0;
   std::function<bool()> out_of_time_;
   int64_t reruns_ = 0;

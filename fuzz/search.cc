@@ -19,6 +19,7 @@ namespace {
 constexpr size_t kCounters = 1 << 15, kMaxLine = 1 << 16;
 constexpr int kCasesPerCompiledShape = 48, kMaxBarrenDraws = 10'000;
 constexpr double kFreshChance = 0.5;
+constexpr double kWorkPerSecond = 1e10, kSlowSeconds = 0.1, kSlowFactor = 50;
 
 __attribute__((used, section("__libfuzzer_extra_counters"))) uint8_t counters[kCounters];
 
@@ -47,13 +48,21 @@ class Searcher {
     Trial trial(*std::exchange(next_, std::nullopt));
     Subject& owner = *job_.subjects()[owner_];
     const double effort = owner.effort();
+    double seconds = 0;
     bool sound = false;
     job_.Fuzz(owner_, trial, [&](size_t kernel, const Result& result) {
       sound = true;
+      if (kernel == owner_) seconds = 1e-9 * static_cast<double>(result.ns);
       job_.plan().feedback.Reward(counters, kernel, trial.c(), result);
     });
     Lane& lane = lanes_[owner_];
-    const double spent = std::max(owner.effort() - effort, owner.kernel().CallOverhead());
+    double spent = std::max(owner.effort() - effort, owner.kernel().CallOverhead());
+    // A kernel written as Python loops may need minutes for one large case. A run that must repeat cannot heed that.
+    if (!job_.plan().runs && seconds > kSlowSeconds && seconds * kWorkPerSecond > kSlowFactor * spent) {
+      lane.sizes.SlowDown(seconds * kWorkPerSecond / spent);
+      spent = seconds * kWorkPerSecond;
+      owner.Note("it is slow for the size of its cases, so large ones are drawn less often");
+    }
     lane.sizes.Spend(spent);
     lane.effort += spent;
     if (!sound && lane.reuses == kCasesPerCompiledShape) lane.reuses = 0;  // This shape is refused, or fails already.

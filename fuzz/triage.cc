@@ -233,10 +233,13 @@ void Triage::Investigate(Case c, const Result& failure, bool pinned, const std::
     shrunk = reproducer.Shrink(c, allowed);
   }
 
-  // If the first case lacks what the small one needs, shrinking has slid to another fault. Then go back for this one.
-  for (int round = 1;
-       Explain(reproducer, *shrunk, valid, pinned) && round < kMaxRounds && !known(c) && !options_.out_of_time();
-       ++round) {
+  // If the first case lacks what the small one needs, shrinking has slid to another fault. Then go back for this one,
+  // and list it first.
+  for (int round = 1;; ++round) {
+    const bool has_region = Explain(reproducer, *shrunk, valid, pinned);
+    if (round > 1 && causes_.size() >= static_cast<size_t>(round))
+      std::rotate(causes_.end() - round, causes_.end() - 1, causes_.end());
+    if (!has_region || round == kMaxRounds || known(c) || options_.out_of_time()) break;
     shrunk = reproducer.Shrink(c, allowed);
   }
   effort_ += reproducer.effort();

@@ -80,7 +80,7 @@ Kernel::Kernel(Settings settings) : settings_(std::move(settings)), target_(Find
 }
 
 void Kernel::Start() {
-  const double start = Now();
+  std::optional<double> probe_start;
   const std::string request =
       StartRequest(settings_, target_, known_).dump(-1, ' ', false, json::error_handler_t::replace);
   worker_ = std::make_unique<Worker>(WorkerLaunch(target_.python, settings_, request), &arena_);
@@ -100,11 +100,12 @@ void Kernel::Start() {
     if (hello.contains("error")) throw InputError(hello["error"].get<std::string>());
     if (hello.contains("probing")) {
       guess = hello["probing"].dump();
+      probe_start = probe_start.value_or(Now());
       calls_ = 1;  // The probe's calls may have left state behind.
       continue;
     }
     if (known_.empty()) known_ = *received.message;
-    start_seconds_ = std::max(start_seconds_, Now() - start);
+    if (probe_start) probe_seconds_ = Now() - *probe_start;
     return;
   }
 }
@@ -125,10 +126,10 @@ double Kernel::TimeLimit(double work, bool new_shape, Patience patience) const {
   // A slow kernel on a large case is no hang: allow many times what its pace so far predicts.
   const double pace = total_work_ > 0 ? total_seconds_ / total_work_ : 1e-9;
   const double size = 20 * (work + CallOverhead()) * std::max(pace, 1e-10);
-  const double base = settings_.timeout.value_or(target_.python ? 10 : 2);
+  const double base = settings_.timeout.value_or(target_.python ? 5 : 2);
   const double compile = !new_shape ? 0 : descriptor_.compiles ? kCompileSeconds : 10 * slowest_first_seconds_;
   if (patience == Patience::kShort) return std::min(base, target_.python ? 1 : 0.1) + size + compile;
-  const double usual = base + size + compile + (new_shape ? 2 * base + start_seconds_ : 0);
+  const double usual = base + size + compile + (new_shape ? 2 * base + 5 * probe_seconds_ : 0);
   return patience == Patience::kLong ? 2 * usual : usual;
 }
 

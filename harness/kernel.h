@@ -97,7 +97,7 @@ class Kernel {
   std::unordered_set<uint64_t> shapes_;  // That this worker has run.
   int64_t calls_ = 0, settled_bytes_ = 0, slow_first_calls_ = 0;
   double next_leak_check_ = 0;
-  double overhead_ = 0, start_seconds_ = 0, slowest_first_seconds_ = 0, total_seconds_ = 0, total_work_ = 0;
+  double overhead_ = 0, probe_seconds_ = 0, slowest_first_seconds_ = 0, total_seconds_ = 0, total_work_ = 0;
 };
 
 }  // namespace attnfuzz

@@ -65,6 +65,24 @@ def cli(tmp_path):
     return Cli(tmp_path)
 
 
+def compile_plugin(source, library, *flags):
+    command = ["cc", "-shared", "-fPIC", "-O2", f"-I{ROOT}/kernels/include", *flags, source, "-o", library, "-lm"]
+    subprocess.run(command, check=True)
+    return library
+
+
+@pytest.fixture(scope="session")
+def unruly(tmp_path_factory):
+    """The plugin of tests/kernels/unruly.c."""
+    return compile_plugin(ROOT / "tests/kernels/unruly.c", tmp_path_factory.mktemp("plugin") / "unruly.so")
+
+
+def unusual(case):
+    """A case of --json without the plain fields that are at their defaults."""
+    defaults = {"dtype": "f32", "causal": "none", "scale": None, "seed": 0, "kv_heads": case["q_heads"]}
+    return {name: value for name, value in case.items() if value != defaults.get(name, 1)}
+
+
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the slow tests on real libraries and programs")
 

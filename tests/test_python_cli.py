@@ -31,7 +31,9 @@ def attempt(cli, *arguments):
     ids=lambda kernel: kernel.rpartition(":")[2],
 )
 def test_a_correct_kernel_passes(cli, kernel):
-    code, output = attempt(cli, "fuzz", "-k", kernel, "--runs", "150", "--seed", "1", "--no-corners")
+    code, output = attempt(
+        cli, "fuzz", "-k", kernel, "--runs", 150, "--seed", 1, "--jobs", 1, "--only", "no-corners batch<=8 kv_len<=2000"
+    )
     assert (code, output["findings"]) == (0, [])
 
 

@@ -1,0 +1,147 @@
+"""From failures to findings: minimizing, grouping, explaining and remembering them."""
+
+import json
+
+import pytest
+from conftest import ROOT, compile_plugin, unusual
+
+ZOO = json.loads((ROOT / "kernels/zoo/zoo.json").read_text())
+
+MINIMA = {
+    "zero_scale_is_default": {"scale": 0},
+    "scale_from_padded_dim": {"dtype": "f16", "head_dim": 80},
+    "group_by_shift": {"q_heads": 6, "kv_heads": 2},
+    "lone_key_dropped": {"kv_len": 65},
+    "lone_query_dropped": {"causal": "top_left", "q_len": 33},
+    "head_dim_tail_dropped": {"head_dim": 33},
+    "v_takes_k_stride": {"kv_len": 2, "v_strides": "padded"},
+    "append_wraps_in_block": {"form": "cache", "q_len": 2, "kv_len": 33},
+    "shared_memory_limit": {"q_len": 17, "head_dim": 129},
+    "split_count_divides_by_zero": {"kv_len": 0},
+    "long_tf32": {"kv_len": 1025},
+    "unchecked_heads": {"invalid": "heads", "q_heads": 3, "kv_heads": 2},
+    "stale_accumulator": {"before": [{"nan_q": "one"}]},
+}
+
+
+def first_finding(cli, kernel, seed=1):
+    cli.db.unlink(missing_ok=True)
+    (finding,) = cli.fuzz(kernel, "--first", "--strict", runs=50_000, seed=seed, code=1)["findings"]
+    return finding
+
+
+@pytest.mark.parametrize("name", MINIMA)
+def test_a_fault_shrinks_to_its_exact_minimum_under_one_id(cli, name):
+    one, other = (first_finding(cli, f"zoo.{name}", seed) for seed in (1, 2))
+    assert unusual(one["case"]) == unusual(other["case"]) == MINIMA[name]
+    assert one["id"] == other["id"]
+    assert cli.json("repro", other["id"][:5], code=1)["findings"][0]["id"] == other["id"]
+
+
+@pytest.mark.parametrize(
+    ("name", "fits"),
+    [
+        ("causal_bottom_right", ["bottom_right"]),
+        ("mask_inverted", ["inverted-mask"]),
+        ("heads_interleaved", ["interleaved-heads"]),
+        ("lse_base2", ["lse-base-2"]),
+        ("default_scale_one", ["unit-scale"]),
+        ("lone_key_dropped", []),
+        ("long_low_sums", []),
+    ],
+)
+def test_a_finding_says_which_convention_it_fits(cli, name, fits):
+    assert first_finding(cli, f"zoo.{name}")["fits"] == fits
+
+
+def test_three_faults_show_in_one_run(cli):
+    findings = cli.fuzz("zoo.three_faults", "-k", "cpu.flash", code=1)["findings"]
+    assert sorted(finding["features"] for finding in findings) == [["kv_len remainder"], ["mask"], ["strides"]]
+    assert all(finding["others"] == ["cpu.flash"] for finding in findings)
+    assert sum(finding["count"] for finding in findings) == cli.sql("SELECT sum(failed) AS n FROM totals")[0]["n"]
+
+
+def test_shrinking_does_not_lose_a_fault_by_sliding_to_another(cli, unruly):
+    case = '{"q_len":7,"kv_len":300,"head_dim":8}'
+    findings = cli.json("minimize", case, "-k", f"{unruly}:two_faults", code=1)["findings"]
+    assert [unusual(finding["case"]) for finding in findings] == [{"kv_len": 101}]
+
+
+def test_a_flaky_failure_says_how_often_it_recurs(cli):
+    (name,) = (entry["name"] for entry in ZOO if entry.get("flaky"))
+    finding = first_finding(cli, f"zoo.{name}")
+    assert 0 < finding["recurred"] < finding["reruns"]
+    cli("repro", finding["id"], code=1)
+
+
+def test_a_param_is_drawn_minimized_and_remembered(cli, unruly):
+    (finding,) = cli.fuzz(f"{unruly}:splits", "--param", "splits=1,2,4,8", runs=300, code=1)["findings"]
+    assert unusual(finding["case"]) == {"kv_len": 5, "params": {"splits": 4}}
+    cli.folder = cli.write("elsewhere/file", "").parent
+    cli("repro", finding["id"], "--db", cli.db, code=1)
+
+
+def test_a_corner_is_a_warning_unless_strict_or_pinned(cli):
+    kernel = "zoo.zero_scale_is_default"
+    (finding,) = cli.fuzz(kernel, runs=1000)["findings"]
+    assert finding["corner"]
+    cli.fuzz(kernel, "--strict", runs=10, code=1)
+    assert cli.fuzz(kernel, "--no-corners", runs=1000)["findings"] == []
+    assert not cli.json("replay", '{"scale":0,"kv_len":4}', "-k", kernel, code=1)["findings"][0]["corner"]
+
+
+def test_known_findings_do_not_fail_a_run(cli):
+    (finding,) = cli.fuzz("zoo.lone_key_dropped", runs=1000, code=1)["findings"]
+    cli.write("known.txt", f"\ufeff# Waiting for a fix\r\n\r\n{finding['id'].upper()}: the tail, upstream\r\n")
+    cli.db.unlink()
+    (known,) = cli.fuzz("zoo.lone_key_dropped", "--known", "known.txt", runs=1000, seed=2)["findings"]
+    assert known["known"] == "the tail, upstream"
+    cli.fuzz("zoo.head_dim_tail_dropped", "--known", "known.txt", runs=300, code=1)
+
+
+def test_a_run_retries_the_open_findings_and_marks_the_fixed_ones(cli):
+    source = (ROOT / "examples/plugin/naive.c").read_text()
+
+    def build(text):
+        compile_plugin(cli.write("mine.c", text), cli.folder / "mine.so")
+
+    build(source.replace("j < keys;", "j < keys && j < 50;"))
+    (finding,) = cli.fuzz("mine.so", runs=300, code=1)["findings"]
+    assert [again["id"] for again in cli.fuzz("mine.so", runs=1, seed=2, code=1)["findings"]] == [finding["id"]]
+    build(source)
+    assert cli.fuzz("mine.so", runs=1)["kernels"][0]["fixed"] == [finding["id"]]
+    assert cli.sql("SELECT id, status, count FROM findings") == [
+        {"id": finding["id"], "status": "fixed", "count": finding["count"] + 1}
+    ]
+    assert cli.json("findings")["findings"] == []
+    assert cli("findings", finding["id"]).stdout.startswith(f"FIXED {finding['id']}  mine.so  over-budget")
+
+
+def test_max_rms_fails_on_accuracy_and_track_only_on_no_finite_error(cli):
+    case = '{"dtype":"bf16","q_len":32,"kv_len":64,"head_dim":32}'
+    cli("repro", case, "-k", "zoo.ok_low_scores")
+    assert (
+        cli.json("repro", case, "-k", "zoo.ok_low_scores", "--max-rms", 1.2, code=1)["findings"][0]["kind"]
+        == "inaccurate"
+    )
+    cli("repro", case, "-k", "zoo.default_scale_one", code=1)
+    run = cli.json("repro", case, "-k", "zoo.default_scale_one", "--track-only")["run"]
+    assert cli.sql("SELECT ratio > 1 AS logged FROM results WHERE run = ?", run) == [{"logged": 1}]
+
+
+def test_the_exact_oracle_gives_the_same_ratio(cli):
+    ratios = [
+        cli.json("repro", '{"kv_len":65,"head_dim":4}', "-k", "zoo.lone_key_dropped", "--oracle", oracle, code=1)[
+            "findings"
+        ][0]["ratio"]
+        for oracle in ("fast", "exact")
+    ]
+    assert ratios[0] == pytest.approx(ratios[1], rel=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("entry", [e for e in ZOO if e["kind"] not in ("control", "several")], ids=lambda e: e["name"])
+def test_one_fault_gives_at_most_three_findings(cli, entry):
+    kernel = f"zoo.{entry['name']}"
+    first_finding(cli, kernel)
+    assert 1 <= len(cli.fuzz(kernel, "--strict", runs=2000, seed=2, code=1)["findings"]) <= 3
