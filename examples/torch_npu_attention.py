@@ -1,9 +1,10 @@
-"""Wrappers for torch_npu's two inference attention calls. UNTRIED: written from their documentation, with no Ascend device.
+"""Wrappers for torch_npu's two inference attention calls. UNTRIED: they have never run on an Ascend device.
 
     attnfuzz fuzz -k examples/torch_npu_attention.py:prompt --device npu
     attnfuzz replay decode -k examples/torch_npu_attention.py:incremental --device npu
 
-Both calls differ from PyTorch's in two ways that are easy to miss: the default scale is 1, and True in a mask hides a key.
+They follow the calls' documentation, which differs from PyTorch's in two ways that are easy to miss: the default scale
+is 1, and True in a mask hides a key.
 """
 
 from __future__ import annotations

@@ -39,7 +39,7 @@ def _whole_cache_mask(mask: Tensor, q: Tensor, k_cache: Tensor, kv_len: int) -> 
 # - One mask serves every head and sequence, and excludes is_causal.
 # - With a mask, every slot of the cache is a key, so NaN in an unused one would be part of the input.
 # - Nothing guards the division by a row's sum, so a row with no visible key has no defined value.
-# - The overflowing append and heads that do not divide each have a check, so invalid calls are meant to be rejected.
+# - An append past the capacity has a check, so invalid calls are meant to be rejected.
 @attnfuzz.kernel(
     forms="cache,decode",
     layout="BSHD",

@@ -53,7 +53,7 @@ def xla(
         options["mask" if attn_mask.dtype == bool else "bias"] = attn_mask
     if max(window_size) >= 0:  # JAX has no open side.
         options["local_window_size"] = tuple(side if side >= 0 else q.shape[1] + k.shape[1] for side in window_size)
-    # The CPU lacks the f16 product that JAX asks for first. Its fallback catches that error, which under jit comes too late.
+    # The CPU lacks the f16 product that JAX asks for first. Under jit that error comes too late for its fallback.
     attend = _eager if q.dtype == numpy.float16 else _compiled
     with attnfuzz.timed():
         out, lse = jax.block_until_ready(attend(q, k, v, **options))

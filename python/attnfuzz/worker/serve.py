@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import faulthandler
 import gc
 import importlib.util
 import json
@@ -58,7 +57,6 @@ def _serve(argument: dict[str, Any], channel: protocol.Channel) -> None:
 def main(argument: str) -> NoReturn:
     stream = socket.socket(fileno=protocol.SOCKET_FD)
     stream.set_inheritable(False)  # A compiler that the kernel starts must not keep it open after a crash.
-    faulthandler.enable(all_threads=False)
     status = 0
     try:
         _serve(json.loads(argument), protocol.Channel(stream))

@@ -1,0 +1,118 @@
+"""The bundled adapters on their real libraries, each in its own environment."""
+
+import functools
+import re
+import subprocess
+
+import pytest
+from conftest import ROOT
+
+pytestmark = pytest.mark.slow
+
+ENVIRONMENTS = {
+    "torch.flash": "torch",
+    "torch.flex": "torch",
+    "executorch.cache": "executorch",
+    "paddle.sdpa": "paddle",
+    "onnxruntime.attention": "jax-onnx",
+    "onnxruntime.gqa": "jax-onnx",
+    "jax.xla": "jax-onnx",
+}
+OLD_TORCH = ("2.4.1", "2.5.1")
+
+# The cases that stay clear of the faults in corpus/regressions/, beside the corners.
+SOUND = {
+    "torch.flex": "",
+    "executorch.cache": "form=cache|dtype=f32",
+    "paddle.sdpa": "values!=one_hot score_bound<2048",
+    "onnxruntime.attention": "dtype=f32 causal=none|q_len>1 mask_broadcast=none,b,h,bh "
+    "grouped=no|mask=none|mask_broadcast=h,bh",
+    "onnxruntime.gqa": "",
+    "jax.xla": "fill=loud",
+}
+
+
+@functools.cache
+def python_of(environment):
+    done = subprocess.run(
+        [ROOT / "scripts" / "environment", environment], stdout=subprocess.PIPE, text=True, check=True
+    )
+    return f"{done.stdout.strip()}/bin/python"
+
+
+def flags(kernel, only=""):
+    return ["--python", python_of(ENVIRONMENTS[kernel]), "--threads", 1, *(["--only", only] if only else [])]
+
+
+def regressions():
+    """Each case, once for each version in the line `# VERDICT on VERSION, ...: FAULT` above it."""
+    for kernel in ENVIRONMENTS:
+        lines = (ROOT / "corpus" / "regressions" / f"{kernel}.jsonl").read_text().splitlines()
+        for number, case in enumerate(lines):
+            if case.startswith("{"):
+                verdict, versions = re.match(r"# (\S+) on ([^:]+): ", lines[number - 1]).groups()
+                for version in versions.split(", "):
+                    yield pytest.param(kernel, version, case, verdict, id=f"{kernel}-{version}-line{number + 1}")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "runs"),
+    [
+        ("torch.flex", 2),
+        ("executorch.cache", 300),
+        ("paddle.sdpa", 300),
+        ("onnxruntime.attention", 300),
+        ("onnxruntime.gqa", 300),
+        ("jax.xla", 60),
+    ],
+)
+def test_a_search_finds_nothing_beside_the_known_faults(cli, kernel, runs):
+    result = cli.fuzz(kernel, "--no-corners", *flags(kernel, SOUND[kernel]), runs=runs)
+    assert result["findings"] == []
+    assert result["kernels"][0]["verdicts"]["pass"] >= runs / 2
+
+
+@pytest.mark.parametrize(
+    ("kernel", "suite", "only", "passes"),
+    [
+        ("executorch.cache", "cache", "head_dim<128 invalid=none", 38),
+        ("onnxruntime.gqa", "cache", "dtype=f32 kv_len=131 kv_heads=8", 4),
+        ("paddle.sdpa", "sdpa", "kv_len=512 values!=one_hot", 4),
+        ("onnxruntime.attention", "sdpa", "kv_len=512 dtype=f32", 8),
+        ("jax.xla", "sdpa", "kv_len=512 mask=none", 8),
+    ],
+)
+def test_the_smaller_cases_of_its_suite_pass(cli, kernel, suite, only, passes):
+    result = cli.json("replay", suite, "-k", kernel, *flags(kernel, only))
+    assert result["kernels"][0]["verdicts"] == {"pass": passes}
+
+
+def test_two_libraries_share_a_run_each_in_its_own_python(cli):
+    kernels = ("torch.flash", "paddle.sdpa")
+    cli.write("attnfuzz.toml", "".join(f'[kernel."{k}"]\npython = "{python_of(ENVIRONMENTS[k])}"\n' for k in kernels))
+    del cli.env["ATTNFUZZ_PYTHON"]
+    only = "kv_len=512 dtype=f32 causal=none mask=none"
+    result = cli.json("replay", "sdpa", "-k", kernels[0], "-k", kernels[1], "--only", only)
+    assert {entry["kernel"]: entry["verdicts"] for entry in result["kernels"]} == dict.fromkeys(kernels, {"pass": 2})
+
+
+@pytest.mark.parametrize(("kernel", "version", "case", "verdict"), list(regressions()))
+def test_a_recorded_fault_is_still_there(cli, kernel, version, case, verdict):
+    python = python_of(f"torch-{version}" if kernel == "torch.flash" and version in OLD_TORCH else ENVIRONMENTS[kernel])
+    (entry,) = cli.json("repro", case, "-k", kernel, "--python", python, code=None)["kernels"]
+    if entry["commit_id"].partition("+")[0] != version:
+        pytest.skip(f"recorded on {version}, but {entry['commit_id']} is installed")
+    assert entry["verdicts"] == {verdict: 1}
+
+
+@pytest.mark.parametrize(
+    ("kernel", "package"),
+    [
+        ("executorch.cache", "executorch"),
+        ("paddle.sdpa", "paddlepaddle"),
+        ("onnxruntime.gqa", "onnxruntime onnx"),
+        ("jax.xla", "jax"),
+    ],
+)
+def test_a_missing_library_names_its_package(cli, kernel, package):
+    assert f"pip install {package}" in cli.error("fuzz", "-k", kernel, "--python", python_of("torch"))
