@@ -1,12 +1,23 @@
+#include <fmt/format.h>
+
+#include <cerrno>
+#include <cstring>
+#include <fstream>
+#include <nlohmann/json.hpp>
+
+#include "cases/errors.h"
+#include "cases/words.h"
 #include "cli/rerun.h"
 #include "cli/summary.h"
+#include "fuzz/emit.h"
+#include "harness/interrupt.h"
 
 namespace attnfuzz {
 namespace {
 
 struct Arguments {
   KernelFlags kernels;
-  std::string source;
+  std::string source, emit, output;
 };
 
 // A stored finding that fails as it did keeps its id and its explanation.
@@ -23,7 +34,65 @@ void Recognize(const Finding& stored, Summary& summary) {
   }
 }
 
+Language ParseLanguage(const std::string& text) {
+  const std::string word = Lower(text);
+  if (word == "python" || word == "py") return Language::kPython;
+  if (word == "cpp" || word == "c++") return Language::kCpp;
+  throw InputError(fmt::format("--emit takes python or cpp, not '{}'", text));
+}
+
+void WriteProgram(const std::string& path, const std::string& text) {
+  std::ofstream file(path, std::ios::binary);
+  file << text;
+  file.close();
+  if (!file) throw InputError(fmt::format("cannot write {}: {}", path, std::strerror(errno)));
+}
+
+// The keys of a run's report, though none is logged, and what was written.
+nlohmann::json EmittedJson(const Emitted& emitted, const Finding& finding, const std::string& file, double seconds) {
+  nlohmann::json report = {{"run", nullptr},
+                           {"cases", 1},
+                           {"seconds", seconds},
+                           {"findings", nlohmann::json::array()},
+                           {"verdict", Name(emitted.result.verdict)}};
+  if (IsFailure(emitted.result.verdict)) report["findings"].push_back(FindingJson(finding));
+  report[file.empty() ? "program" : "file"] = file.empty() ? emitted.text : file;
+  return report;
+}
+
+// Succeeds if the program is written, whether or not the case fails.
+ExitCode EmitProgram(const Arguments& arguments, const Context& context) {
+  const double start = Now();
+  const Language language = ParseLanguage(arguments.emit);
+  const NamedCases named = FindCases(arguments.source, context.db);
+  const std::vector<Settings> kernels = RerunPlan("repro", named, arguments.kernels, context).kernels;
+  if (named.cases.size() != 1) {
+    throw InputError(fmt::format("--emit takes one case, but {} holds {}", arguments.source, named.cases.size()));
+  }
+  if (kernels.size() != 1) throw InputError("--emit takes one kernel: name it with -k");
+  const std::string& kernel = kernels.front().kernel;
+  const std::optional<Finding> stored = named.finding && named.finding->kernel == kernel ? named.finding : std::nullopt;
+  const Emitted emitted = Emit(language, kernels.front(), named.cases.front(), stored, arguments.output);
+
+  const Result& result = emitted.result;
+  if (!arguments.output.empty()) WriteProgram(arguments.output, emitted.text);
+  if (context.json) {
+    const bool same = stored && stored->kind == result.verdict;
+    Finding finding = same ? *stored : Finding{.kernel = kernel, .kind = result.verdict, .c = named.cases.front()};
+    finding.ratio = result.figures.ratio, finding.detail = result.Detail();
+    PrintJson(EmittedJson(emitted, finding, arguments.output, Now() - start));
+  } else if (arguments.output.empty()) {
+    fmt::print("{}", emitted.text);
+  }
+  fmt::print(stderr, "Wrote {} for {}, whose verdict on the case is {}{}\n",
+             arguments.output.empty() ? "a program" : arguments.output, kernel, Name(result.verdict),
+             IsFailure(result.verdict) ? "" : ": there is no failure to show");
+  return kExitClean;
+}
+
 ExitCode Repro(const Arguments& arguments, const Context& context) {
+  if (!arguments.emit.empty()) return EmitProgram(arguments, context);
+  if (!arguments.output.empty()) throw InputError("-o names the program that --emit writes: add --emit python or cpp");
   const NamedCases named = FindCases(arguments.source, context.db);
   Plan plan = RerunPlan("repro", named, arguments.kernels, context);
   plan.shrink = false;
@@ -43,8 +112,11 @@ Action DefineRepro(Command& command) {
   auto& arguments = command.Make<Arguments>();
   command.Positional("ID|CASE", arguments.source, Command::kRequired,
                      "The id of a finding or a case, a line of JSON, or a file of it");
+  command.Option("--emit", arguments.emit, "python|cpp",
+                 "Write a program that needs no attnfuzz and fails while the kernel gets the case wrong");
+  command.Option("-o,--output", arguments.output, "FILE", "Where --emit writes. Default: standard output");
   arguments.kernels.Define(command);
-  command.Examples({"attnfuzz repro 3f9a1c",
+  command.Examples({"attnfuzz repro 3f9a1c", "attnfuzz repro 3f9a1c --emit python -o bug.py",
                     R"(attnfuzz repro '{"dtype":"f16","q_len":8,"kv_len":65,"head_dim":64}' -k cpu.flash)"});
   return [&](const Context& context) { return Repro(arguments, context); };
 }

@@ -1,0 +1,56 @@
+// What an emitted program does, apart from its language.
+#pragma once
+
+#include <deque>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "harness/kernel.h"
+
+namespace attnfuzz {
+
+struct ScriptTensor {
+  std::string name;
+  Tensor view;        // Its type, shape and strides. It has no data.
+  int64_t at = 0;     // Bytes from the start of memory.
+  int64_t first = 0;  // The index on axis 0 at which `values` begin: a pool of far pages holds nothing before it.
+  Tensor values;      // Row-major, without the repeats of stride 0. Absent for an output.
+};
+
+// What some rows of an output must hold. A row is numbered by its place in the row-major output.
+// A budget of infinity asks for a finite number, and an exact value of NaN for NaN.
+struct ScriptAnswer {
+  std::vector<int64_t> rows;
+  std::vector<double> exact, budget;
+};
+
+struct ScriptCall {
+  enum Role { kEarlier, kInvalid, kJudged };
+  Role role = kJudged;
+  Call call;                     // As the kernel gets it.
+  std::vector<int64_t> extents;  // The begin and end of each run of memory that holds tensors and their guards.
+  std::vector<ScriptTensor> tensors;
+
+  ScriptAnswer out, lse;
+  std::vector<int64_t> nan_rows;    // Each must show a NaN.
+  std::optional<double> rms_limit;  // On the errors in `out`, over its finite budgets above 0.
+  bool partial = false;             // The answers leave out rows that could be judged.
+};
+
+struct Script {
+  std::vector<std::string> heading;  // Lines for the first comment, safe to put there.
+  std::deque<ScriptCall> calls;
+  int64_t bytes = 0;  // Of memory, which every call uses in turn.
+  int64_t repeats = 1, seconds = 0;
+
+  // The optional parts that the templates test for: "memory", "unwritten", "append", "hang", "crash", "exit", "flaky",
+  // "refused", "far", "invalid", "nan-rows" and "rms".
+  std::set<std::string> features;
+};
+
+std::string PythonProgram(const Script& script, Kernel& kernel);
+std::string CppProgram(const Script& script, const Kernel& kernel, const std::string& file);
+
+}  // namespace attnfuzz
