@@ -17,3 +17,5 @@ target_link_libraries(fuzz PRIVATE ZLIB::ZLIB)
 attnfuzz_embed(fuzz emit_python.in emit_python.inc)
 attnfuzz_embed(fuzz emit_cpp.in emit_cpp.inc)
 attnfuzz_embed(fuzz ../kernels/include/attnfuzz_plugin.h attnfuzz_plugin.inc)
+
+add_subdirectory(targets)

@@ -1,0 +1,3 @@
+#include "fuzz/targets/forms.h"
+
+const char* attnfuzz::TargetForms() { return ATTNFUZZ_FORMS; }
