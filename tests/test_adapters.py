@@ -28,7 +28,7 @@ SOUND = {
     "onnxruntime.attention": "dtype=f32 causal=none|q_len>1 mask_broadcast=none,b,h,bh "
     "grouped=no|mask=none|mask_broadcast=h,bh",
     "onnxruntime.gqa": "",
-    "jax.xla": "fill=loud",
+    "jax.xla": "fill=loud dtype!=bf16|kv_len>1",
 }
 
 
