@@ -4,7 +4,7 @@ add_executable(attnfuzz
   findings.cc fuzz.cc kernels.cc minimize.cc query.cc replay.cc repro.cc runs.cc
   export.cc judge.cc oracle_flags.cc
 )
-target_link_libraries(attnfuzz PRIVATE fuzz CLI11::CLI11 tomlplusplus::tomlplusplus)
+target_link_libraries(attnfuzz PRIVATE fuzz history CLI11::CLI11 tomlplusplus::tomlplusplus)
 target_compile_options(attnfuzz PRIVATE -O1) # Nothing here is hot, and its libraries are slow to optimize.
 set_target_properties(attnfuzz PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 add_dependencies(attnfuzz attnfuzz-worker cpu_plugin)

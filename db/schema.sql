@@ -100,6 +100,29 @@ CREATE TABLE _corpus (
   UNIQUE (kernel, line)
 );
 
+-- One repetition of `bench`.
+CREATE TABLE _timing (
+  entry INTEGER NOT NULL REFERENCES _entry,
+  case_id INTEGER NOT NULL REFERENCES _case,
+  repetition INTEGER NOT NULL,
+  calls INTEGER NOT NULL,
+  ns REAL NOT NULL,              -- Of one call.
+  calibration_ns REAL NOT NULL,  -- Of a fixed load, run next to this repetition.
+  PRIMARY KEY (entry, case_id, repetition)
+) WITHOUT ROWID;
+
+-- The results that `drift --accept` last marked as good.
+CREATE TABLE _accepted (
+  kernel TEXT NOT NULL,
+  entry INTEGER NOT NULL REFERENCES _entry,
+  PRIMARY KEY (kernel, entry)
+) WITHOUT ROWID;
+
+CREATE VIEW timings AS
+SELECT r.id AS run, e.kernel, e.commit_id, r.machine, e.device, e.threads, printf('%016x', t.case_id) AS case_id,
+       c.line AS case_line, t.repetition, t.calls, t.ns, t.calibration_ns
+FROM _timing t JOIN _entry e ON e.id = t.entry JOIN _run r ON r.number = e.run JOIN _case c ON c.id = t.case_id;
+
 CREATE VIEW runs AS
 SELECT r.id AS run, r.command, datetime(r.started, 'unixepoch') AS started, round(r.updated - r.started, 3) AS seconds,
        CASE WHEN r.status = 'running' AND r.updated < strftime('%s', 'now') - 60 THEN 'interrupted' ELSE r.status END AS status,
