@@ -1,0 +1,38 @@
+// Putting runs in the order of the code that they tested, which need not be the order in which they were run.
+#pragma once
+
+#include <map>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "history/entries.h"
+
+namespace attnfuzz {
+
+// Keep one for all kernels: it asks git twice for each repository, however many runs there are.
+class Ancestry {
+ public:
+  // `known` holds every entry that Order will see.
+  explicit Ancestry(const std::vector<Entry>& known);
+
+  // One kernel's entries, oldest code first. Commits go by git ancestry, a dirty tree right after its commit, and
+  // packages by version number. What neither places, such as a commit that git no longer has, goes by the time of the
+  // run, and so do runs of the same code.
+  std::vector<Entry> Order(std::vector<Entry> entries) const;
+
+ private:
+  std::unordered_map<std::string, int64_t> ranks_;  // By commit id, without "-dirty". A parent's is the lower.
+};
+
+// The commit id without "-dirty".
+std::string CleanCommit(const std::string& commit_id);
+
+// A git hash cut to ten digits. Any other id stays whole.
+std::string ShortCommit(const std::string& commit_id);
+
+// Whether the entry belongs in its kernel's history: it has pinned results or timings, its run came to its end, and
+// it is no step of `repro`, `minimize` or `bisect`.
+bool IsTracked(const Entry& entry);
+
+}  // namespace attnfuzz

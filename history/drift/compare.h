@@ -1,0 +1,54 @@
+// What changed between two runs of a kernel. docs/drift.md gives the method.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "history/drift/snapshot.h"
+
+namespace attnfuzz {
+
+struct Change {
+  std::string kernel;
+  std::string metric;  // "rms", "bias", "lse_error", "verdict" or "time".
+  std::string slice;   // In the syntax of --only. Empty for all cases.
+
+  // New over old, and its confidence interval. For `bias` it is of 1 + |bias|, and for `verdict` of 1 + the number of
+  // cases in the slice with the verdict in question.
+  double factor = 1, low = 1, high = 1;
+  bool worse = false;
+
+  int64_t cases = 0;             // Paired cases in the slice.
+  double before = 0, after = 0;  // The slice's typical value; for `verdict`, the numbers of cases.
+  std::string from, to;          // For `verdict`: the names of the old and the new one.
+  uint64_t case_id = 0;          // A case that shows the change.
+  std::string case_line, file;   // That case, and its recording if it was judged.
+
+  // Whether it should fail a build: a verdict for the worse, or a figure worse by more than `threshold` (0.05 is 5%).
+  bool Alerts(double threshold) const { return worse && (metric == "verdict" || factor > 1 + threshold); }
+};
+
+struct Comparison {
+  int64_t paired = 0;     // Cases that both have. With none, nothing was compared.
+  int64_t identical = 0;  // Those whose output has the same bits.
+  int64_t timed = 0;      // Those whose times were compared.
+  std::vector<Change> changes;
+  std::vector<std::string> notes;  // How the machine, threads, libraries, allowances or cases differ.
+};
+
+struct Metrics {
+  bool error = true;  // All but time.
+  bool time = true;
+};
+
+// Every change that stands out from the noise, whatever its size. Equal snapshots cost next to nothing, others a few
+// milliseconds.
+Comparison Compare(const Snapshot& before, const Snapshot& after, Metrics metrics = {});
+
+// "5%" or "0.05". Throws InputError.
+double ParseThreshold(const std::string& text);
+
+// "rms +3.1% (+2.9% to +3.3%) on dtype=bf16 kv_len=1025.., 45 cases".
+std::string ChangeText(const Change& change);
+
+}  // namespace attnfuzz
