@@ -9,6 +9,7 @@ namespace attnfuzz {
 namespace {
 
 constexpr int64_t kMaxKeys = 1 << 20, kMaxRows = 1 << 17, kMaxHeadDim = 576;
+constexpr int64_t kGridLimit = 1 << 16;  // Where a 16-bit index, or an axis of a launch grid, ends.
 
 // A multiple of a tile of 8 to 1,024, or next to one.
 int64_t TileEdge(Random& random, int64_t high) {
@@ -187,11 +188,13 @@ void DrawShape(Case& c, Random& random, double max_work) {
     if (random.Chance(0.3)) c.batch = random.Between(2, 3);
     if (random.Chance(0.2)) c.q_heads = c.kv_heads = 2;
     c.kv_len = Stretched(random, Affordable(c, c.kv_len, kMaxKeys, max_work));
-  } else if (choice < 0.52) {
+  } else if (choice < (max_work > 1e7 ? 0.6 : 0.5)) {
     int64_t& size = *random.OneOf({&c.batch, &c.q_heads, decode ? &c.batch : &c.q_len});
     c.head_dim = random.LogUpTo(8);
     c.kv_len = random.LogUpTo(4);
-    size = Stretched(random, Affordable(c, size, kMaxRows, max_work));
+    const int64_t affordable = Affordable(c, size, kMaxRows, max_work);
+    size = 2 * affordable > kGridLimit && random.Chance(0.6) ? kGridLimit + random.Between(-1, 1)
+                                                             : Stretched(random, affordable);
     c.kv_heads = c.q_heads;
   } else {
     c.batch = random.Chance(0.5) ? 1 : random.LogUpTo(6);

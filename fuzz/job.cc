@@ -50,6 +50,7 @@ void Job::Load() {
                         .changed = [this] { Publish(); },
                         .ask_others = [this](Finding& finding) { AskOthers(finding); }};
   options.max_effort *= plan_.effort;
+  if (plan_.seconds && !plan_.runs) options.max_seconds = plan_.effort * std::max(kGraceSeconds, *plan_.seconds / 6);
   for (const Settings& settings : plan_.kernels) {
     subjects_.push_back(std::make_unique<Subject>(settings, options));
     if (plan_.search) subjects_.back()->CheckSearchable(random_);

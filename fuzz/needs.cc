@@ -69,7 +69,12 @@ class Analysis {
 
   void Values(double max_score) {
     if (case_.scale && *case_.scale <= 0) {
-      Add("scale<=0", "a scale of zero or less", "scale<=0");
+      Case other = case_;
+      other.scale = *case_.scale == 0 ? -1 : 0;
+      const char* phrase = Fails(other, true) == true ? "a scale of zero or less"
+                           : *case_.scale == 0        ? "a scale of zero"
+                                                      : "a negative scale";
+      Add("scale<=0", phrase, "scale<=0");
     } else if (Case usual = case_; case_.scale && (usual.scale.reset(), problem_.allowed(usual))) {
       Add("scale", "a scale of its own", "scale!=default");
     }
@@ -309,7 +314,7 @@ bool KindExplains(Verdict found, Verdict seen) {
 
 std::string Signature(std::string_view message) {
   std::string signature;
-  for (const char letter : message.substr(0, 200)) {
+  for (const char letter : message) {
     if (std::isalpha(static_cast<unsigned char>(letter)) != 0) signature += letter;
   }
   return signature;

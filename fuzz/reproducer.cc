@@ -13,6 +13,10 @@ constexpr double kConfirmEffort = 1.5e11;
 
 }  // namespace
 
+bool IsDoubtful(const Result& result) {
+  return result.verdict == Verdict::kHang || result.message.starts_with("died of signal 9 ");
+}
+
 Reproducer::Reproducer(Kernel& kernel, Reading reading, const Result& failure, double max_effort,
                        std::function<bool()> out_of_time)
     : kernel_(kernel),
@@ -52,11 +56,10 @@ bool Reproducer::FailsFresh(const Case& c) {
 }
 
 std::optional<Case> Reproducer::Confirm(const Case& c, const std::vector<Case>& history) {
-  const bool costly = failure_.verdict == Verdict::kCrash || failure_.verdict == Verdict::kHang;
+  if (IsDoubtful(failure_)) return confirmed_ = c;
   const auto affordable = [&] { return effort() < kConfirmEffort && !out_of_time_(); };
   const bool at_once = FailsFresh(c);
-  if (at_once && costly) return c;
-  if (!at_once && failure_.verdict == Verdict::kHang) return std::nullopt;  // It was only slow.
+  if (at_once && failure_.verdict == Verdict::kCrash) return c;
 
   int64_t reruns = 0, recurred = 0;
   for (; reruns < kReruns && affordable() && !(at_once && recurred == reruns && reruns >= kSteadyReruns); ++reruns) {

@@ -10,6 +10,10 @@
 
 namespace attnfuzz {
 
+// A hang may be a stall, and a kill may come from outside. Such a failure counts only once a fresh worker has repeated
+// it, which is before a Reproducer gets it.
+bool IsDoubtful(const Result& result);
+
 class Reproducer {
  public:
   // `failure` is how the case failed under `reading`. `out_of_time` may end the work before the effort is spent.

@@ -39,8 +39,7 @@ EntryInfo EntryOf(const Kernel& kernel) {
 Subject::Subject(const Settings& settings, TriageOptions options)
     : kernel_(settings),
       out_of_time_(options.out_of_time),
-      triage_(kernel_, (
-                           options.note = [this](const std::string& note) { Note(note); }, std::move(options))),
+      triage_(kernel_, std::move(options)),
       refusals_(
           [this](const Case& c) -> std::optional<bool> {
             if (!kernel_.descriptor().domain.Contains(c) || out_of_time_()) return std::nullopt;
@@ -138,11 +137,17 @@ Result Subject::Run(Trial& trial, Random& random, bool searching) {
   const double overhead = kernel_.overhead();
   const bool compiled = kernel_.compiles();
   Result result = trial.Run(kernel_).value();
+  if (IsDoubtful(result) && !triage_.Knows(trial.c(), result)) {
+    const Verdict first = result.verdict;
+    result = trial.Run(kernel_, {.patience = Patience::kLong}).value();
+    if (result.verdict != first)
+      Note(fmt::format("a {} did not recur in a fresh worker, so it is no finding", Name(first)));
+  }
   if (searching && result.verdict == Verdict::kPass && result.message.empty() && random.Chance(kRepeatChance)) {
     Result again = trial.Run(kernel_).value();
     ++report_.repeats;
     report_.unrepeatable += again.verdict == Verdict::kPass && again.output_hash != result.output_hash;
-    if (IsFailure(again.verdict)) result = std::move(again);
+    if (IsFailure(again.verdict) && !IsDoubtful(again)) result = std::move(again);
   }
   const double effort = trial.work() + kernel_.overhead() - overhead;
   effort_ += effort;

@@ -1,6 +1,7 @@
 #include "fuzz/triage.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <utility>
@@ -9,6 +10,7 @@
 #include "cases/lower.h"
 #include "fuzz/error_map.h"
 #include "fuzz/needs.h"
+#include "harness/interrupt.h"
 
 namespace attnfuzz {
 namespace {
@@ -163,11 +165,13 @@ void Triage::Finish() {
 }
 
 Finding Triage::Describe(const Case& c, const Result& failure) const {
+  const bool reread = reading_ && failure.message.empty();
+  const std::string under = reread ? fmt::format(" (read with {})", fmt::join(reading_.Names(), ", ")) : "";
   return {.kernel = kernel_.name(),
           .kind = failure.verdict,
           .ratio = failure.figures.ratio,
           .c = c,
-          .detail = failure.Detail(),
+          .detail = failure.Detail() + under,
           .settings = kernel_.settings().Stored(),
           .count = 1};
 }
@@ -210,12 +214,11 @@ Triage::Allowed Triage::Candidates(const Case& first) const {
 }
 
 void Triage::Investigate(Case c, const Result& failure, bool pinned, const std::vector<Case>& history) {
-  Reproducer reproducer(kernel_, reading_, failure, options_.max_effort, options_.out_of_time);
+  const auto out_of_time = [this, end = Now() + options_.max_seconds] { return options_.out_of_time() || Now() > end; };
+  Reproducer reproducer(kernel_, reading_, failure, options_.max_effort, out_of_time);
   const Allowed valid = Candidates(c), known = [&](const Case& other) { return Explaining(other, failure) != nullptr; };
   const Allowed allowed = [&](const Case& other) { return valid(other) && !known(other); };
-  // A hang may be a stall, and a kill may come from outside. Anything else has been seen for certain.
-  const bool doubtful = failure.verdict == Verdict::kHang || failure.message.starts_with("died of signal 9 ");
-  if (!doubtful) Announce(c, failure, pinned);
+  Announce(c, failure, pinned);
 
   std::optional<Shrunk> shrunk;
   if (options_.max_effort > 0 && reproducer.Recurs(c)) shrunk = reproducer.TryShrink(c, allowed);
@@ -223,9 +226,7 @@ void Triage::Investigate(Case c, const Result& failure, bool pinned, const std::
     const std::optional<Case> confirmed = reproducer.Confirm(c, history);
     if (!confirmed) {
       wasted_ += reproducer.effort();
-      if (!doubtful) return KeepUnexplained({"flaky"}, reproducer.reruns());
-      return options_.note(
-          fmt::format("a {} did not recur in a fresh worker, so it is no finding", Name(failure.verdict)));
+      return KeepUnexplained({"flaky"}, reproducer.reruns());
     }
     Announce(c = *confirmed, failure, pinned);
     if (options_.max_effort == 0)
@@ -239,7 +240,7 @@ void Triage::Investigate(Case c, const Result& failure, bool pinned, const std::
     const bool has_region = Explain(reproducer, *shrunk, valid, pinned);
     if (round > 1 && causes_.size() >= static_cast<size_t>(round))
       std::rotate(causes_.end() - round, causes_.end() - 1, causes_.end());
-    if (!has_region || round == kMaxRounds || known(c) || options_.out_of_time()) break;
+    if (!has_region || round == kMaxRounds || known(c) || out_of_time()) break;
     shrunk = reproducer.Shrink(c, allowed);
   }
   effort_ += reproducer.effort();
@@ -260,8 +261,10 @@ bool Triage::Explain(Reproducer& reproducer, const Shrunk& shrunk, const Allowed
     const Result result = Rejudge(trial, kernel_, trial.Run(kernel_).value(), reading_).result;
     if (result.verdict == Verdict::kOverBudget) return Investigate(*plainer, result, pinned, {}), false;
   }
-  if (finding.kind == Verdict::kError || finding.kind == Verdict::kRefused)
-    finding.features = {Signature(finding.detail)};
+  if (finding.kind == Verdict::kError || finding.kind == Verdict::kRefused) {
+    const std::string signature = Signature(finding.detail);
+    finding.features = {"message " + IdText(HashBytes(signature.data(), signature.size()))};
+  }
   NameFinding(finding);
   options_.ask_others(finding);
   const bool has_region = finding.fits.empty() && !HasNoRegion(finding.kind) && shrunk.minimal;
@@ -351,6 +354,8 @@ std::vector<std::string> Triage::Exclusions() const {
       if (!outside.empty() && std::ranges::count(clauses, outside) == 0) clauses.push_back(outside);
     }
   }
+  std::ranges::sort(clauses, {},
+                    [](const std::string& clause) { return std::pair(std::ranges::count(clause, '|'), clause); });
   return clauses;
 }
 

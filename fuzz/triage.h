@@ -13,11 +13,11 @@
 namespace attnfuzz {
 
 struct TriageOptions {
-  double max_effort = 3e11;                      // For shrinking one failure: about half a minute.
-  std::function<bool()> out_of_time;             // Ends shrinking early.
-  std::function<void()> changed;                 // Findings were added or replaced.
-  std::function<void(Finding&)> ask_others;      // Fills in Finding::others.
-  std::function<void(const std::string&)> note;  // Something that the summary should say.
+  double max_effort = 3e11;                  // For shrinking one failure: about half a minute.
+  double max_seconds = 1e9;                  // Likewise, in a run that need not repeat.
+  std::function<bool()> out_of_time;         // Ends shrinking early.
+  std::function<void()> changed;             // Findings were added or replaced.
+  std::function<void(Finding&)> ask_others;  // Fills in Finding::others.
 };
 
 class Triage {
@@ -40,6 +40,8 @@ class Triage {
   // Takes over a finding of an earlier run whose case has just failed again. False if it failed in another way.
   bool Adopt(Finding finding, Trial& trial, const Result& result, int64_t count);
 
+  bool Knows(const Case& c, const Result& result) { return Explaining(c, result) != nullptr; }
+
   // Works through the failures that had to wait.
   void Finish();
 
@@ -47,7 +49,7 @@ class Triage {
   const std::string& Steering();
   bool Avoids(const Case& c) const;
 
-  // Clauses that together leave out every finding that can be left out.
+  // Clauses that together leave out every finding that can be left out, the shortest first.
   std::vector<std::string> Exclusions() const;
 
  private:

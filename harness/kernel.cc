@@ -130,7 +130,7 @@ double Kernel::TimeLimit(double work, bool new_shape, Patience patience) const {
   const double compile = !new_shape ? 0 : descriptor_.compiles ? kCompileSeconds : 10 * slowest_first_seconds_;
   if (patience == Patience::kShort) return std::min(base, target_.python ? 1 : 0.1) + size + compile;
   const double usual = base + size + compile + (new_shape ? 2 * base + 5 * probe_seconds_ : 0);
-  return patience == Patience::kLong ? 2 * usual : usual;
+  return patience == Patience::kLong ? 2 * usual + 8 * size : usual;
 }
 
 Response Kernel::Exchange(Frame& frame, const std::string& request, double limit) {
