@@ -16,6 +16,7 @@ Action DefineMinimize(Command&);
 Action DefineReplay(Command&);
 Action DefineJudge(Command&);
 Action DefineExport(Command&);
+Action DefineBench(Command&);
 Action DefineRuns(Command&);
 Action DefineKernels(Command&);
 Action DefineQuery(Command&);
@@ -28,6 +29,7 @@ constexpr CommandInfo kCommands[] = {
     {"replay", "Run pinned cases as a run", DefineReplay},
     {"judge", "Judge outputs that were recorded elsewhere", DefineJudge},
     {"export", "Write the inputs, the answer and the budget of cases to files", DefineExport},
+    {"bench", "Time pinned shapes with Google Benchmark, and log every repetition", DefineBench},
     {"runs", "List the runs", DefineRuns},
     {"kernels", "List the bundled kernels, and say which are usable", DefineKernels},
     {"query", "Run a read-only SQL query on the database", DefineQuery},

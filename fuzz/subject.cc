@@ -4,11 +4,10 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 
 #include "cases/lower.h"
 #include "fuzz/reproducer.h"
-#include "harness/provenance.h"
+#include "harness/entry.h"
 
 namespace attnfuzz {
 namespace {
@@ -19,19 +18,6 @@ constexpr size_t kKeptPassed = 64, kKeptNotPassed = 2048, kMaxGenerators = 256;
 void Keep(std::deque<Case>& cases, const Case& c, size_t limit) {
   cases.push_back(c);
   if (cases.size() > limit) cases.pop_front();
-}
-
-EntryInfo EntryOf(const Kernel& kernel) {
-  const Commit commit = CommitOf(kernel.settings(), kernel.descriptor());
-  return {.kernel = kernel.name(),
-          .commit_id = commit.id,
-          .repo = commit.repo,
-          .subject = commit.subject,
-          .device = kernel.descriptor().device,
-          .threads = kernel.settings().threads,
-          .allow = fmt::to_string(fmt::join(AllowanceNames(kernel.rules().allow), ",")),
-          .versions = DumpJson(kernel.descriptor().versions),
-          .settings = kernel.settings().Stored()};
 }
 
 }  // namespace

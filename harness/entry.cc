@@ -1,0 +1,29 @@
+#include "harness/entry.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <nlohmann/json.hpp>
+
+#include "harness/provenance.h"
+
+namespace attnfuzz {
+
+EntryInfo EntryOf(const Kernel& kernel) {
+  const Commit commit = CommitOf(kernel.settings(), kernel.descriptor());
+  return {.kernel = kernel.name(),
+          .commit_id = commit.id,
+          .repo = commit.repo,
+          .subject = commit.subject,
+          .device = kernel.descriptor().device,
+          .threads = kernel.settings().threads,
+          .allow = fmt::to_string(fmt::join(AllowanceNames(kernel.rules().allow), ",")),
+          .versions = DumpJson(kernel.descriptor().versions),
+          .settings = kernel.settings().Stored()};
+}
+
+Outcome OutcomeOf(const Result& result) {
+  return {result.verdict, result.figures, result.output_hash, result.ns, result.sampled};
+}
+
+}  // namespace attnfuzz

@@ -1,0 +1,202 @@
+#include "history/bench/bench.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <deque>
+#include <set>
+
+#include "cases/case_text.h"
+#include "cases/lower.h"
+#include "harness/entry.h"
+#include "harness/interrupt.h"
+#include "history/bench/calibration.h"
+#include "history/bench/repetitions.h"
+
+namespace attnfuzz {
+namespace {
+
+constexpr double kWarmUpSeconds = 0.05, kSecondsPerSeries = 1, kMaxCalls = 1e7;
+constexpr int64_t kMinRepetitions = 10, kMaxRepetitions = 200;
+
+double QuantileNs(const std::vector<TimedRepetition>& repetitions, double share) {
+  if (repetitions.empty()) return std::nan("");
+  std::vector<double> times(repetitions.size());
+  std::ranges::transform(repetitions, times.begin(), &TimedRepetition::ns);
+  std::ranges::sort(times);
+  const double place = share * static_cast<double>(times.size() - 1);
+  const auto below = static_cast<size_t>(place);
+  return std::lerp(times[below], times[std::min(below + 1, times.size() - 1)], place - std::floor(place));
+}
+
+// Why a case is not for timing on this kernel.
+std::optional<std::string> Objection(const Kernel& kernel, const Case& c) {
+  if (const Clause* clause = kernel.settings().only.Broken(c)) return "--only " + clause->text;
+  if (c.storage.invalid != Invalid::kNone) return "the call is invalid";
+  const Domain& domain = kernel.descriptor().domain;
+  if (Lower(c, domain)) return std::nullopt;
+  const Domain rigid = domain.Without({"causal", "window", "layout"});  // Lowering might have met the others.
+  return "it needs " + (rigid.Contains(c) ? domain : rigid).Broken(c)->text;
+}
+
+// Takes one kernel and one case from the check to the last repetition.
+class Timer {
+ public:
+  Timer(Kernel& kernel, size_t entry, const Case& c) : kernel_(kernel), measurement_{.kernel = entry, .c = c} {}
+
+  Measurement& measurement() { return measurement_; }
+  bool live() const { return measurement_.status == Measurement::kTimed; }
+
+  // Judges the output, and keeps the call if it is right.
+  void Check(Trial& trial, RunWriter& run) {
+    if (const auto objection = Objection(kernel_, trial.c())) {
+      run.AddSkipped(measurement_.kernel);
+      return Stop(Measurement::kSkipped, *objection);
+    }
+    const Result result = trial.Run(kernel_).value();
+    run.AddPinned(measurement_.kernel, trial.c(), OutcomeOf(result));
+    if (IsFailure(result.verdict)) {
+      trial.Confirm(kernel_, result);
+      return Stop(Measurement::kFailed, fmt::format("{}: {}", Name(result.verdict), result.Detail()));
+    }
+    if (result.verdict == Verdict::kRefused) {
+      return Stop(kernel_.settings().strict ? Measurement::kFailed : Measurement::kSkipped,
+                  "refused: " + result.message);
+    }
+    if (result.verdict != Verdict::kPass) return Stop(Measurement::kSkipped, "the verdict is undecided");
+
+    call_ = trial.calls().back();
+    measurement_.cost = CostOf(call_.attention);
+    if (const Case lowered = Lower(trial.c(), kernel_.descriptor().domain).value(); lowered != trial.c())
+      call_ = LowerCall(call_, trial.c(), lowered);
+    call_.params = WithParams(trial.c(), kernel_.settings()).params;
+    work_ = trial.work();
+  }
+
+  // Runs until the kernel has settled, and sizes the repetitions by the fastest time seen. Returns their number.
+  int64_t WarmUp(const BenchOptions& options) {
+    const double least_calls = kernel_.target().python ? 2 : 1;  // A lone call in Python gets poisoned memory.
+    measurement_.calls = static_cast<int32_t>(least_calls);
+    double fastest = HUGE_VAL;
+    const double end = Now() + kWarmUpSeconds;
+    for (int round = 0; round < 3 || Now() < end; ++round) {
+      const std::optional<double> ns = TimeCall();
+      if (!ns) return 0;
+      fastest = std::min(fastest, 1e-9 * std::max(*ns, 1.0));
+      measurement_.calls = static_cast<int32_t>(std::clamp(options.seconds / fastest, least_calls, kMaxCalls));
+    }
+    const auto fitting = static_cast<int64_t>(kSecondsPerSeries / (fastest * measurement_.calls));
+    return options.repetitions.value_or(std::clamp(fitting, kMinRepetitions, kMaxRepetitions));
+  }
+
+  std::optional<TimedRepetition> Repeat() {
+    if (!live()) return std::nullopt;
+    const double before = TimeCalibrationLoad();
+    const std::optional<double> ns = TimeCall();
+    if (!ns) return std::nullopt;
+    // A stall in the load itself says nothing of the machine's speed, and seldom hits both.
+    return measurement_.repetitions.emplace_back(TimedRepetition{*ns, std::min(before, TimeCalibrationLoad())});
+  }
+
+ private:
+  void Stop(Measurement::Status status, std::string reason) {
+    measurement_.status = status, measurement_.reason = std::move(reason);
+    measurement_.repetitions.clear();
+  }
+
+  // The nanoseconds of one call among measurement_.calls.
+  std::optional<double> TimeCall() {
+    const Response response = kernel_.Invoke(call_, work_, {Patience::kLong, measurement_.calls});
+    if (response.kind == Response::kReturned && !response.damage)
+      return static_cast<double>(response.ns) / measurement_.calls;
+    Stop(Measurement::kFailed, "when called again: " + response.damage.value_or(response.message));
+    return std::nullopt;
+  }
+
+  Kernel& kernel_;
+  Measurement measurement_;
+  Call call_;
+  double work_ = 0;
+};
+
+void CheckAll(const std::vector<Kernel*>& kernels, const std::vector<Case>& cases, RunWriter& run,
+              std::deque<Timer>& timers) {
+  std::set<uint64_t> seen;
+  for (const Case& c : cases) {
+    if (!seen.insert(CaseId(c)).second) continue;
+    Trial trial(c);
+    for (size_t n = 0; n < kernels.size(); ++n) {
+      timers.emplace_back(*kernels[n], n, c).Check(trial, run);
+      run.FlushIfDue();
+    }
+  }
+}
+
+std::string TimeAll(const std::vector<Kernel*>& kernels, std::deque<Timer>& timers, const BenchOptions& options,
+                    RunWriter& run) {
+  std::vector<Series> all;
+  int64_t done = 0, planned = 0;
+  for (Timer& timer : timers) {
+    const int64_t repetitions = timer.live() ? timer.WarmUp(options) : 0;
+    run.FlushIfDue();
+    if (repetitions == 0) continue;
+    planned += repetitions;
+    const Measurement& m = timer.measurement();
+    const auto repeat = [&]() -> std::optional<TimedRepetition> {
+      options.progress(done++, planned);
+      run.FlushIfDue();
+      try {
+        return WasInterrupted() ? std::nullopt : timer.Repeat();
+      } catch (const Interrupted&) {
+        return std::nullopt;  // The report of the repetitions so far is still wanted.
+      }
+    };
+    all.push_back({fmt::format("{}/{}", kernels[m.kernel]->name(), IdText(CaseId(m.c))), Describe(m.c), m.calls,
+                   repetitions, m.cost, repeat});
+  }
+  return all.empty() ? "" : RunInterleaved(all);
+}
+
+void Store(const std::vector<Measurement>& measurements, const Database& database, RunWriter& run) {
+  run.Flush();  // Writes the cases that the timings refer to.
+  Transaction transaction(database);
+  Statement insert = database.Query("INSERT INTO _timing VALUES (?, ?, ?, ?, ?, ?)");
+  for (const Measurement& m : measurements) {
+    const uint64_t id = CaseId(m.c);
+    int number = 0;
+    for (const TimedRepetition& repetition : m.repetitions)
+      insert.With(run.entry_id(m.kernel), id, number++, m.calls, repetition.ns, repetition.calibration_ns).Run();
+  }
+  transaction.Commit();
+}
+
+}  // namespace
+
+double Measurement::MedianNs() const { return QuantileNs(repetitions, 0.5); }
+
+double Measurement::Spread() const {
+  return (QuantileNs(repetitions, 0.75) - QuantileNs(repetitions, 0.25)) / MedianNs();
+}
+
+BenchReport Bench(const std::vector<Kernel*>& kernels, const std::vector<Case>& cases, const BenchOptions& options,
+                  const Database& database, RunWriter& run) {
+  BenchReport report;
+  std::deque<Timer> timers;
+  try {
+    CheckAll(kernels, cases, run, timers);
+    report.benchmark_json = TimeAll(kernels, timers, options, run);
+    report.interrupted = WasInterrupted();
+  } catch (const Interrupted&) {
+    report.interrupted = true;
+  }
+  for (Timer& timer : timers) {
+    Measurement& m = report.measurements.emplace_back(std::move(timer.measurement()));
+    if (m.status == Measurement::kTimed && m.repetitions.empty())
+      m.status = Measurement::kSkipped, m.reason = "interrupted";
+  }
+  Store(report.measurements, database, run);
+  return report;
+}
+
+}  // namespace attnfuzz
