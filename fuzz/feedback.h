@@ -19,7 +19,8 @@ struct Feedback {
   // "none", or names separated by commas. Throws InputError.
   static Feedback Parse(const std::string& text);
 
-  // Sets the counters that a result earns. `kernel` keeps the kernels of one run apart.
+  // Sets the counters that a result earns, those of edges in the second half. `kernel` keeps the kernels of one run
+  // apart.
   void Reward(std::span<uint8_t> counters, size_t kernel, const Case& c, const Result& result) const;
 };
 

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <deque>
 #include <unordered_map>
 #include <utility>
 
@@ -16,7 +17,7 @@ extern "C" int LLVMFuzzerRunDriver(int* argc, char*** argv, int (*callback)(cons
 namespace attnfuzz {
 namespace {
 
-constexpr size_t kCounters = 1 << 15, kMaxLine = 1 << 16;
+constexpr size_t kCounters = 1 << 15, kMaxLine = 1 << 16, kFrontier = 15;
 constexpr int kCasesPerCompiledShape = 48, kMaxBarrenDraws = 10'000;
 constexpr double kFreshChance = 0.5;
 constexpr double kWorkPerSecond = 1e10, kSlowSeconds = 0.1, kSlowFactor = 50;
@@ -66,10 +67,14 @@ class Searcher {
     lane.sizes.Spend(spent);
     lane.effort += spent;
     if (!sound && lane.reuses == kCasesPerCompiledShape) lane.reuses = 0;  // This shape is refused, or fails already.
-    if (sound && TakeNews()) {
+    const bool new_feature = sound && TakeNews(0, kCounters / 2),
+               new_path = sound && TakeNews(kCounters / 2, kCounters);
+    if (new_feature || new_path) {
       job_.KeepInCorpus(owner_, line_);
       parents_.emplace(line_, trial.c());
     }
+    if (new_path) lane.frontier.push_front(trial.c());
+    if (lane.frontier.size() > kFrontier) lane.frontier.pop_back();
     return sound ? 0 : -1;
   }
 
@@ -79,13 +84,15 @@ class Searcher {
     SizeShares sizes;
     double effort = 0;
     std::vector<std::string> inherited;
+    // The latest cases to take a new path, the newest first. The next branch most likely lies behind one of them.
+    std::deque<Case> frontier;
     Case shape;  // The last one drawn for a kernel that compiles, and how many more times to use it.
     int reuses = 0;
   };
 
-  bool TakeNews() {
+  bool TakeNews(size_t begin, size_t end) {
     bool news = false;
-    for (size_t n = 0; n < kCounters; n += sizeof(uint64_t)) {
+    for (size_t n = begin; n < end; n += sizeof(uint64_t)) {
       uint64_t now = 0;
       std::memcpy(&now, counters + n, sizeof now);
       news |= (now & ~seen_[n / sizeof now]) != 0;
@@ -111,7 +118,9 @@ class Searcher {
       if (!generator.domain().Contains(*c) || c->params != WithParams({}, subject.kernel().settings()).params)
         c = generator.Mutate(*c, random_, limit);
     } else if (known != parents_.end() && !compiles && !random_.Chance(kFreshChance)) {
-      c = generator.Mutate(known->second, random_, limit);
+      const bool at_frontier = !lane.frontier.empty() && random_.Chance(0.5);
+      c = generator.Mutate(at_frontier ? lane.frontier[random_.LogUpTo(std::ssize(lane.frontier)) - 1] : known->second,
+                           random_, limit);
     }
     if (!c) c = generator.Draw(random_, limit);
     if (c && compiles) lane.shape = *c, lane.reuses = kCasesPerCompiledShape;

@@ -65,8 +65,8 @@ def cli(tmp_path):
     return Cli(tmp_path)
 
 
-def compile_plugin(source, library, *flags):
-    command = ["cc", "-shared", "-fPIC", "-O2", f"-I{ROOT}/kernels/include", *flags, source, "-o", library, "-lm"]
+def compile_plugin(source, library, *flags, compiler="cc"):
+    command = [compiler, "-shared", "-fPIC", "-O2", f"-I{ROOT}/kernels/include", *flags, source, "-o", library, "-lm"]
     subprocess.run(command, check=True)
     return library
 

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from conftest import ROOT, compile_plugin, unusual
+from conftest import PROGRAM, ROOT, compile_plugin, unusual
 
 ZOO = json.loads((ROOT / "kernels/zoo/zoo.json").read_text())
 
@@ -145,3 +145,22 @@ def test_one_fault_gives_at_most_three_findings(cli, entry):
     kernel = f"zoo.{entry['name']}"
     first_finding(cli, kernel)
     assert 1 <= len(cli.fuzz(kernel, "--strict", runs=2000, seed=2, code=1)["findings"]) <= 3
+
+
+def test_edge_coverage_leads_through_nested_branches(cli):
+    settings = dict(
+        line.split("=", 1) for line in (PROGRAM.parent / "CMakeCache.txt").read_text().splitlines() if "=" in line
+    )
+    compiler = next(value for name, value in settings.items() if name.startswith("CMAKE_C_COMPILER:"))
+    if "clang" not in compiler:
+        pytest.skip("coverage counters need clang")
+    flags = ["-O1", "-fsanitize-coverage=inline-8bit-counters"]
+    plugin = compile_plugin(ROOT / "tests/kernels/nested.c", cli.folder / "nested.so", *flags, compiler=compiler)
+
+    def cases_to_find(feedback, seed):
+        cli.db.unlink(missing_ok=True)
+        small = ["--only", "q_len<=512 batch<=64 q_heads<=64"]
+        return cli.fuzz(plugin, *small, "--first", "--feedback", feedback, runs=15_000, seed=seed, code=None)["cases"]
+
+    guided, unguided = (sum(cases_to_find(feedback, seed) for seed in range(1, 6)) for feedback in ("edges", "none"))
+    assert 2 * guided < unguided
