@@ -74,8 +74,9 @@ void PrintKernel(const KernelReport& kernel) {
   line("covered", CoveredText(kernel.covered));
   std::map<std::string, std::vector<std::string>> by_reason;
   for (const auto& [option, reason] : kernel.never_drawn) by_reason[reason].push_back(option);
+  const char* label = "never drew";
   for (const auto& [reason, options] : by_reason)
-    line("never drew", fmt::format("{} ({})", fmt::join(options, " "), reason));
+    line(std::exchange(label, ""), fmt::format("{} ({})", fmt::join(options, " "), reason));
   for (const auto& [reason, count] : kernel.skipped)
     line("skipped", fmt::format("{}: {}", Counted(count, "case"), reason));
 

@@ -19,7 +19,8 @@ namespace {
 
 constexpr size_t kCounters = 1 << 15, kMaxLine = 1 << 16, kFrontier = 15;
 constexpr int kCasesPerCompiledShape = 48, kMaxBarrenDraws = 10'000;
-constexpr double kFreshChance = 0.5;
+// Fresh draws find the shallow faults soonest, so mutation takes its share only over this many cases.
+constexpr double kMutationShare = 0.5, kWarmUpCases = 2000;
 constexpr double kWorkPerSecond = 1e10, kSlowSeconds = 0.1, kSlowFactor = 50;
 
 __attribute__((used, section("__libfuzzer_extra_counters"))) uint8_t counters[kCounters];
@@ -65,7 +66,7 @@ class Searcher {
       owner.Note("it is slow for the size of its cases, so large ones are drawn less often");
     }
     lane.sizes.Spend(spent);
-    lane.effort += spent;
+    lane.effort += spent, ++lane.cases;
     if (!sound && lane.reuses == kCasesPerCompiledShape) lane.reuses = 0;  // This shape is refused, or fails already.
     const bool new_feature = sound && TakeNews(0, kCounters / 2),
                new_path = sound && TakeNews(kCounters / 2, kCounters);
@@ -82,7 +83,7 @@ class Searcher {
   // The search for one kernel.
   struct Lane {
     SizeShares sizes;
-    double effort = 0;
+    double effort = 0, cases = 0;
     std::vector<std::string> inherited;
     // The latest cases to take a new path, the newest first. The next branch most likely lies behind one of them.
     std::deque<Case> frontier;
@@ -112,12 +113,13 @@ class Searcher {
     const double limit = std::min(lane.sizes.NextLimit() * (compiles ? 10 : 1), compiles ? 1e8 : 1e12);
     const auto known = parents_.find(parent);
     std::optional<Case> c;
-    if (!lane.inherited.empty() && !compiles && random_.Chance(0.5)) {
+    if (!lane.inherited.empty() && !compiles && random_.Chance(kMutationShare)) {
       c = ParseCase(lane.inherited.back());
       lane.inherited.pop_back();
       if (!generator.domain().Contains(*c) || c->params != WithParams({}, subject.kernel().settings()).params)
         c = generator.Mutate(*c, random_, limit);
-    } else if (known != parents_.end() && !compiles && !random_.Chance(kFreshChance)) {
+    } else if (known != parents_.end() && !compiles &&
+               random_.Chance(kMutationShare * std::min(lane.cases / kWarmUpCases, 1.0))) {
       const bool at_frontier = !lane.frontier.empty() && random_.Chance(0.5);
       c = generator.Mutate(at_frontier ? lane.frontier[random_.LogUpTo(std::ssize(lane.frontier)) - 1] : known->second,
                            random_, limit);

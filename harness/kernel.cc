@@ -1,6 +1,7 @@
 #include "harness/kernel.h"
 
 #include <fmt/format.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
@@ -21,10 +22,10 @@ constexpr size_t kMaxShapes = 1 << 16;
 
 // Efforts in the unit of Work, of which a core does about 1e10 a second. They are fixed so that a seeded run repeats.
 struct Efforts {
-  double call, restart;
+  double call, restart, time_limit;
 };
-constexpr Efforts kNativeEfforts = {3e5, 5e7}, kPythonEfforts = {2e6, 2e10};
-constexpr double kCompileEffort = 2e10, kHangEffort = 2e9;
+constexpr Efforts kNativeEfforts = {3e5, 5e7, 4e10}, kPythonEfforts = {2e6, 2e10, 2e11};
+constexpr double kForkEffort = 1e9, kCompileEffort = 2e10, kHangEffort = 2e9;
 
 Descriptor ParseDescriptor(const json& hello) {
   Descriptor descriptor{.domain = Domain::ParseDeclared(hello.value("domain", "")),
@@ -50,6 +51,7 @@ json StartRequest(const Settings& settings, const Target& target, const std::str
       {"threads", settings.threads}, {"layout", settings.layout},
       {"params", json::object()},    {"device", settings.device.empty() && target.python ? "cpu" : settings.device}};
   for (const auto& [name, values] : settings.params) request["params"][name] = json::parse(values.front());
+  request["harness"] = getpid();
   if (!known.empty()) request["known"] = json::parse(known);
   return request;
 }
@@ -83,7 +85,11 @@ void Kernel::Start() {
   std::optional<double> probe_start;
   const std::string request =
       StartRequest(settings_, target_, known_).dump(-1, ' ', false, json::error_handler_t::replace);
-  worker_ = std::make_unique<Worker>(WorkerLaunch(target_.python, settings_, request), &arena_);
+  worker_ = template_ != nullptr ? template_->Fork(request) : nullptr;
+  if (worker_ == nullptr) {
+    template_.reset();
+    worker_ = std::make_unique<Worker>(WorkerLaunch(target_.python, settings_, request), &arena_);
+  }
   overhead_ += RestartOverhead(false);
   shapes_.clear();
   calls_ = settled_bytes_ = 0;
@@ -98,6 +104,10 @@ void Kernel::Start() {
     }
     const json hello = json::parse(*received.message);
     if (hello.contains("error")) throw InputError(hello["error"].get<std::string>());
+    if (hello.contains("forks")) {
+      template_ = std::move(worker_);
+      return Start();
+    }
     if (hello.contains("probing")) {
       guess = hello["probing"].dump();
       probe_start = probe_start.value_or(Now());
@@ -117,9 +127,8 @@ void Kernel::Restart() {
 double Kernel::CallOverhead() const { return (target_.python ? kPythonEfforts : kNativeEfforts).call; }
 
 double Kernel::RestartOverhead(bool after_hang) const {
-  // A hang first waits out the time limit, which is at least as long as a few restarts of Python.
-  return (target_.python ? kPythonEfforts : kNativeEfforts).restart +
-         (after_hang ? 20 * kHangEffort * (target_.python ? 10 : 1) : 0);
+  const Efforts& efforts = target_.python ? kPythonEfforts : kNativeEfforts;
+  return (template_ != nullptr ? kForkEffort : efforts.restart) + (after_hang ? efforts.time_limit : 0);
 }
 
 double Kernel::TimeLimit(double work, bool new_shape, Patience patience) const {

@@ -93,8 +93,8 @@ class Kernel {
   std::string known_;  // The descriptor's text, which spares a restarted worker its probe.
 
   Arena arena_;
-  std::unique_ptr<Worker> worker_;
-  std::unordered_set<uint64_t> shapes_;  // That this worker has run.
+  std::unique_ptr<Worker> template_, worker_;  // The first, if there is one, forks the second.
+  std::unordered_set<uint64_t> shapes_;        // That this worker has run.
   int64_t calls_ = 0, settled_bytes_ = 0, slow_first_calls_ = 0;
   double next_leak_check_ = 0;
   double overhead_ = 0, probe_seconds_ = 0, slowest_first_seconds_ = 0, total_seconds_ = 0, total_work_ = 0;

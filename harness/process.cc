@@ -55,6 +55,8 @@ std::pair<FileDescriptor, FileDescriptor> SocketPair() {
   return {FileDescriptor(ends[0]), FileDescriptor(ends[1])};
 }
 
+void AdoptOrphans() { prctl(PR_SET_CHILD_SUBREAPER, 1); }
+
 pid_t ForkBoundChild() {
   std::fflush(nullptr);
   const pid_t parent = getpid(), pid = fork();
@@ -77,9 +79,12 @@ Process::Process(const Launch& launch) {
 
 Process::~Process() {
   kill(-pid_, SIGKILL);
-  if (status_) return;
-  kill(pid_, SIGKILL);  // It may have left its group.
-  waitpid(pid_, nullptr, 0);
+  if (!status_) {
+    kill(pid_, SIGKILL);  // It may have left its group.
+    waitpid(pid_, nullptr, 0);
+  }
+  while (waitpid(-pid_, nullptr, 0) > 0) {  // Those of its children that have become ours.
+  }
 }
 
 std::optional<int> Process::Poll() {

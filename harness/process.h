@@ -42,6 +42,9 @@ class Process {
  public:
   // Standard input is empty. Throws InputError if the program cannot be started.
   explicit Process(const Launch& launch);
+
+  // Takes over an orphan that leads its own group. See AdoptOrphans.
+  explicit Process(pid_t orphan) : pid_(orphan) {}
   Process(const Process&) = delete;
   ~Process();
 
@@ -54,6 +57,9 @@ class Process {
   pid_t pid_ = -1;
   std::optional<int> status_;
 };
+
+// From now on, descendants whose parent ends become children of this process.
+void AdoptOrphans();
 
 // Forks. The child gets 0, and is killed when this process dies.
 pid_t ForkBoundChild();

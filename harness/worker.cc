@@ -10,6 +10,7 @@
 
 #include <cstring>
 #include <fstream>
+#include <nlohmann/json.hpp>
 
 #include "cases/errors.h"
 #include "cases/words.h"
@@ -23,6 +24,19 @@ constexpr int64_t kKeptBytes = int64_t{1}
                                << 26;  // Pages past this go back to the system after the call that used them.
 constexpr size_t kPrintedBytes = 4096;
 constexpr int kPollMs = 20;
+constexpr double kForkSeconds = 60;
+
+// A failure shows when the answer does not come.
+void SendDescriptors(int socket, const std::array<int, 2>& fds) {
+  char byte = 0;
+  iovec data = {&byte, 1};
+  alignas(cmsghdr) char control[CMSG_SPACE(sizeof fds)] = {};
+  const msghdr message = {.msg_iov = &data, .msg_iovlen = 1, .msg_control = control, .msg_controllen = sizeof control};
+  cmsghdr* header = CMSG_FIRSTHDR(&message);
+  header->cmsg_len = CMSG_LEN(sizeof fds), header->cmsg_level = SOL_SOCKET, header->cmsg_type = SCM_RIGHTS;
+  std::memcpy(CMSG_DATA(header), fds.data(), sizeof fds);
+  sendmsg(socket, &message, MSG_NOSIGNAL);
+}
 
 }  // namespace
 
@@ -55,19 +69,35 @@ std::byte* Arena::Reserve(int64_t bytes) {
   return base_ = static_cast<std::byte*>(base);
 }
 
-Worker::Worker(Launch launch, const Arena* arena) {
+std::pair<FileDescriptor, FileDescriptor> Worker::Connect() {
   auto [socket, their_socket] = SocketPair();
   int ends[2];
   if (pipe2(ends, O_CLOEXEC) != 0) throw InternalError(fmt::format("cannot make a pipe: {}", std::strerror(errno)));
-  const FileDescriptor their_output(ends[1]);
   output_ = FileDescriptor(ends[0]);
   socket_ = std::move(socket);
   fcntl(output_.get(), F_SETFL, O_NONBLOCK);
-  launch.files = {{STDOUT_FILENO, ends[1]}, {STDERR_FILENO, ends[1]}, {protocol::kSocketFd, their_socket.get()}};
+  return {std::move(their_socket), FileDescriptor(ends[1])};
+}
+
+Worker::Worker(Launch launch, const Arena* arena) {
+  const auto [socket, output] = Connect();
+  launch.files = {{STDOUT_FILENO, output.get()}, {STDERR_FILENO, output.get()}, {protocol::kSocketFd, socket.get()}};
   if (arena != nullptr) launch.files[protocol::kArenaFd] = arena->fd();
   process_ = std::make_unique<Process>(launch);
   // If memory runs out, the system should end the kernel and not the run.
   std::ofstream(fmt::format("/proc/{}/oom_score_adj", process_->pid())) << 1000;
+}
+
+std::unique_ptr<Worker> Worker::Fork(std::string_view argument) {
+  AdoptOrphans();
+  std::unique_ptr<Worker> fresh(new Worker());
+  const auto [socket, output] = fresh->Connect();
+  SendDescriptors(socket_.get(), {socket.get(), output.get()});
+  Send(argument);
+  const Received answer = Receive(kForkSeconds);
+  if (!answer.message) return nullptr;
+  fresh->process_ = std::make_unique<Process>(nlohmann::json::parse(*answer.message).at("pid").get<pid_t>());
+  return fresh;
 }
 
 void Worker::Send(std::string_view message) {

@@ -34,6 +34,9 @@ class Worker {
  public:
   explicit Worker(Launch launch, const Arena* arena = nullptr);
 
+  // A fresh worker from one that has offered forks (see kernels/protocol.h). Null if that one has died since.
+  std::unique_ptr<Worker> Fork(std::string_view argument);
+
   // With no message, the worker has died or has passed the time limit, and is of no more use.
   struct Received {
     std::optional<std::string> message;
@@ -53,6 +56,9 @@ class Worker {
   int64_t PrivateBytes() const;
 
  private:
+  Worker() = default;
+  // Returns the worker's ends of its socket and its output.
+  std::pair<FileDescriptor, FileDescriptor> Connect();
   bool ReadSocket();
   bool ReadOutput();
   std::optional<std::string> TakeMessage();

@@ -11,7 +11,12 @@
 //   layout   Python: "BHSD", "BSHD" or "BSH" to override the probe, or ""
 //   params   Python: the first value of each --param, which the probe passes too
 //   known    Python: the descriptor that this kernel sent before a restart, so that the probe need not run again
-// Its first message is the hello, a JSON object. That is either {"error": one message for the user}, or a descriptor:
+//   harness  Python: the harness's process id, if it may ask for forks
+// A Python worker that has loaded its kernel and can safely fork says {"forks": true}, and from then on is a template.
+// For each fresh worker, the harness sends it one byte with a socket and an output pipe attached, and then that
+// worker's argument. The template answers {"pid": the new worker}, which the harness adopts as its child and talks to
+// as below. A worker's first message is the hello, a JSON object. That is either {"error": one message for the user},
+// or a descriptor:
 //   name, domain, allow ([names]), empty_rows, lse (bool), device     as in attnfuzz_kernel
 //   file       The file that holds the kernel's code. Its repository gives the commit
 //   version    If the kernel is in an installed package, that package's version, which then stands for the commit

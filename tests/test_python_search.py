@@ -60,3 +60,24 @@ def test_the_search_finds_a_real_fault_of_pytorch(cli, environment, kind, featur
     cli("repro", finding["id"], "--emit", "python", "-o", "report.py")
     script = subprocess.run([python, "-I", "report.py"], cwd=cli.folder, capture_output=True, text=True)
     assert (script.returncode, "Traceback" in script.stderr) == (1, False)
+
+
+@pytest.mark.parametrize(
+    "prelude", ["", "threading.Thread(target=time.sleep, args=[999]).start()"], ids=["forked", "threaded"]
+)
+def test_a_restart_imports_the_kernel_again_only_if_it_has_threads(cli, prelude):
+    source = f"""
+import os, threading, time, attnfuzz
+{prelude}
+open("imports", "a").write("x")
+
+@attnfuzz.kernel(arrays="numpy", dtypes="f32", layout="BHSD", grouped=False, lse=False, domain="kv_len=1 nan_q=none")
+def attend(q, k, v):
+    if q.shape[2] == 7:
+        os.abort()
+    return v.repeat(q.shape[2], 2)
+"""
+    cli.write("mine.py", source)
+    findings = cli.json("minimize", '{"q_len":7,"head_dim":4}', "-k", "mine.py:attend", code=1)["findings"]
+    assert [(finding["kind"], unusual(finding["case"])) for finding in findings] == [("crash", {"q_len": 7})]
+    assert ((cli.folder / "imports").read_text() == "x") == (not prelude)

@@ -95,6 +95,10 @@ class Channel:
         # A path or an exception may hold lone surrogates, which strict JSON readers reject.
         self.send(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
 
+    def receive_fds(self, count: int) -> list[int]:
+        """Descriptors that travel with one byte, ahead of a message."""
+        return socket.recv_fds(self._stream, 1, count)[1]
+
     def receive(self) -> bytes | None:
         """The next message, or None once the other end has closed."""
         prefix = self._reader.read(LENGTH.size)

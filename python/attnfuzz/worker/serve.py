@@ -12,6 +12,7 @@ import sys
 from typing import Any, NoReturn
 
 from attnfuzz.worker import StartError, protocol
+from attnfuzz.worker.forking import can_fork, serve_forks
 from attnfuzz.worker.kernel import Kernel, Settings
 from attnfuzz.worker.loading import adapters, keep_user_code_fresh, load
 from attnfuzz.worker.probe import DeviceLost
@@ -25,9 +26,12 @@ def _listing() -> list[dict[str, Any]]:
 
 
 def _start(argument: dict[str, Any], channel: protocol.Channel) -> Kernel:
-    given = {name: argument[name] for name in ("device", "threads", "layout", "params", "known") if argument.get(name)}
     keep_user_code_fresh()
-    return Kernel(load(argument["target"]), Settings(**given), lambda guess: channel.send_json({"probing": guess}))
+    target = load(argument["target"])
+    if "harness" in argument and can_fork(argument["harness"]):
+        argument = serve_forks(channel, argument["harness"])
+    given = {name: argument[name] for name in ("device", "threads", "layout", "params", "known") if argument.get(name)}
+    return Kernel(target, Settings(**given), lambda guess: channel.send_json({"probing": guess}))
 
 
 def _answer(kernel: Kernel, channel: protocol.Channel) -> None:
