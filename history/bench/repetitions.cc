@@ -43,8 +43,10 @@ void Repeat(benchmark::State& state, const Series& series, std::exception_ptr& f
   } catch (...) {
     failure = std::current_exception();  // The library is not written to be unwound.
   }
+  // Even a repetition that is skipped must count its iterations, or the library's statistics abort.
+  while (state.KeepRunningBatch(series.calls))
+    state.SetIterationTime(repetition ? 1e-9 * repetition->ns * series.calls : 0);
   if (!repetition) return state.SkipWithError("stopped");
-  while (state.KeepRunningBatch(series.calls)) state.SetIterationTime(1e-9 * repetition->ns * series.calls);
   state.SetLabel(series.label.c_str());
   state.SetBytesProcessed(static_cast<int64_t>(series.cost.bytes * series.calls));
   state.counters["flops_per_second"] = {series.cost.flops * series.calls, benchmark::Counter::kIsRate};
