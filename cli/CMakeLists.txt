@@ -1,4 +1,5 @@
 add_executable(attnfuzz
+  drift.cc
   main.cc command.cc
   case_source.cc config.cc finding_text.cc kernel_flags.cc rerun.cc rows.cc summary.cc text.cc
   findings.cc fuzz.cc kernels.cc minimize.cc query.cc replay.cc repro.cc runs.cc

@@ -17,6 +17,7 @@ Action DefineReplay(Command&);
 Action DefineJudge(Command&);
 Action DefineExport(Command&);
 Action DefineBench(Command&);
+Action DefineDrift(Command&);
 Action DefineRuns(Command&);
 Action DefineKernels(Command&);
 Action DefineQuery(Command&);
@@ -30,6 +31,7 @@ constexpr CommandInfo kCommands[] = {
     {"judge", "Judge outputs that were recorded elsewhere", DefineJudge},
     {"export", "Write the inputs, the answer and the budget of cases to files", DefineExport},
     {"bench", "Time pinned shapes with Google Benchmark, and log every repetition", DefineBench},
+    {"drift", "Show how error, verdicts and speed changed between runs or commits", DefineDrift},
     {"runs", "List the runs", DefineRuns},
     {"kernels", "List the bundled kernels, and say which are usable", DefineKernels},
     {"query", "Run a read-only SQL query on the database", DefineQuery},

@@ -3,7 +3,6 @@
 
 #include <map>
 #include <string>
-#include <unordered_map>
 #include <vector>
 
 #include "history/entries.h"
@@ -22,7 +21,8 @@ class Ancestry {
   std::vector<Entry> Order(std::vector<Entry> entries) const;
 
  private:
-  std::unordered_map<std::string, int64_t> ranks_;  // By commit id, without "-dirty". A parent's is the lower.
+  // For each repository, by full hash. A parent has the lower rank.
+  std::vector<std::map<std::string, int64_t>> ranks_;
 };
 
 // The commit id without "-dirty".

@@ -13,19 +13,20 @@ struct Change {
   std::string metric;  // "rms", "bias", "lse_error", "verdict" or "time".
   std::string slice;   // In the syntax of --only. Empty for all cases.
 
-  // New over old, and its confidence interval. For `bias` it is of 1 + |bias|, and for `verdict` of 1 + the number of
-  // cases in the slice with the verdict in question.
+  // New over old, and its confidence interval. For `bias` it is of the rms error, had only the bias changed. For
+  // `verdict` it is of 1 + the number of cases in the slice that do not pass.
   double factor = 1, low = 1, high = 1;
   bool worse = false;
 
   int64_t cases = 0;             // Paired cases in the slice.
-  double before = 0, after = 0;  // The slice's typical value; for `verdict`, the numbers of cases.
+  double before = 0, after = 0;  // The slice's median; for `verdict`, the cases that do not pass.
   std::string from, to;          // For `verdict`: the names of the old and the new one.
+  int64_t moved = 0;             // For `verdict`: the cases that went from the one to the other.
   uint64_t case_id = 0;          // A case that shows the change.
   std::string case_line, file;   // That case, and its recording if it was judged.
 
-  // Whether it should fail a build: a verdict for the worse, or a figure worse by more than `threshold` (0.05 is 5%).
-  bool Alerts(double threshold) const { return worse && (metric == "verdict" || factor > 1 + threshold); }
+  // Whether it should fail a build: a new failing verdict, or a figure worse by more than `threshold` (0.05 is 5%).
+  bool Alerts(double threshold) const;
 };
 
 struct Comparison {
@@ -39,11 +40,18 @@ struct Comparison {
 struct Metrics {
   bool error = true;  // All but time.
   bool time = true;
+  bool unsteady = false;  // The kernel is known to give other bits on each start, so its error wobbles by itself.
 };
 
-// Every change that stands out from the noise, whatever its size. Equal snapshots cost next to nothing, others a few
-// milliseconds.
+// Every change that stands out from the noise, whatever its size. It takes some milliseconds, but
+// next to none for equal outputs if times are left out.
 Comparison Compare(const Snapshot& before, const Snapshot& after, Metrics metrics = {});
+
+// Whether both ran on the same kind of machine and device, with as many threads.
+bool TimesCompare(const Entry& a, const Entry& b);
+
+// Whether both ran the same committed code in the same surroundings.
+bool SameCode(const Entry& a, const Entry& b);
 
 // "5%" or "0.05". Throws InputError.
 double ParseThreshold(const std::string& text);

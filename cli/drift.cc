@@ -1,0 +1,170 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "cases/case_text.h"
+#include "cli/command.h"
+#include "cli/text.h"
+#include "harness/process.h"
+#include "history/drift/ancestry.h"
+#include "history/drift/track.h"
+
+namespace attnfuzz {
+namespace {
+
+using nlohmann::json;
+
+struct Arguments {
+  DriftRequest request;
+  std::string threshold = "5%";
+};
+
+std::string RerunCommand(const Change& change, const Step& step, const Context& context) {
+  const std::string db = context.db == "attnfuzz.db" ? "" : " --db " + ShellQuote(context.db);
+  if (!change.file.empty()) return "attnfuzz judge " + ShellQuote(change.file) + db;
+  return fmt::format("attnfuzz {} {} -k {}{}", change.metric == "time" ? "bench" : "repro", IdText(change.case_id),
+                     ShellQuote(step.after.info.kernel), db);
+}
+
+// Takes from each comparison with a mark what the one with the previous run has shown already. Returns how many.
+std::vector<int64_t> DropRepeats(std::vector<Step>& steps, double threshold) {
+  std::vector<int64_t> dropped(steps.size());
+  for (size_t i = 1; i < steps.size(); ++i) {
+    const Step& first = steps[i - 1];
+    if (first.after.id != steps[i].after.id) continue;
+    dropped[i] = static_cast<int64_t>(std::erase_if(steps[i].comparison.changes, [&](const Change& change) {
+      return std::ranges::any_of(first.comparison.changes, [&](const Change& shown) {
+        return shown.metric == change.metric && shown.slice == change.slice && shown.to == change.to &&
+               shown.low <= change.factor && change.factor <= shown.high && first.accepted == steps[i].accepted &&
+               shown.Alerts(threshold) == change.Alerts(threshold);
+      });
+    }));
+  }
+  return dropped;
+}
+
+json EntryJson(const Entry& entry) {
+  return {{"kernel", entry.info.kernel},
+          {"run", entry.run.empty() ? json() : json(entry.run)},
+          {"commit", entry.info.commit_id}};
+}
+
+json ChangeJson(const Change& change, const Step& step, double threshold, const Context& context) {
+  json object = {{"kernel", change.kernel},
+                 {"metric", change.metric},
+                 {"slice", change.slice},
+                 {"factor", change.factor},
+                 {"interval", {change.low, change.high}},
+                 {"worse", change.worse},
+                 {"alert", !step.accepted && change.Alerts(threshold)},
+                 {"cases", change.cases},
+                 {"before", change.before},
+                 {"after", change.after},
+                 {"since", step.since},
+                 {"old", EntryJson(step.before)},
+                 {"new", EntryJson(step.after)},
+                 {"case_id", IdText(change.case_id)},
+                 {"case", CaseJson(ParseCase(change.case_line))},
+                 {"rerun", RerunCommand(change, step, context)}};
+  if (change.metric == "verdict") object.update({{"from", change.from}, {"to", change.to}, {"moved", change.moved}});
+  return object;
+}
+
+json DriftJson(const Drift& drift, double threshold, const Context& context) {
+  json report = {{"threshold", threshold},
+                 {"changes", json::array()},
+                 {"comparisons", json::array()},
+                 {"accepted", json::array()},
+                 {"notes", drift.notes}};
+  for (const Step& step : drift.steps) {
+    const Comparison& comparison = step.comparison;
+    report["comparisons"].push_back({{"kernel", step.after.info.kernel},
+                                     {"since", step.since},
+                                     {"old", EntryJson(step.before)},
+                                     {"new", EntryJson(step.after)},
+                                     {"paired", comparison.paired},
+                                     {"identical", comparison.identical},
+                                     {"timed", comparison.timed},
+                                     {"notes", comparison.notes}});
+    for (const Change& change : comparison.changes)
+      report["changes"].push_back(ChangeJson(change, step, threshold, context));
+  }
+  for (const Entry& entry : drift.accepted) report["accepted"].push_back(EntryJson(entry));
+  return report;
+}
+
+std::string EntryText(const Entry& entry) {
+  return Printable(ShortCommit(entry.info.commit_id)) + (entry.run.empty() ? "" : " (run " + entry.run + ")");
+}
+
+void PrintStep(const Step& step, int64_t repeats, double threshold, const Context& context) {
+  const Comparison& comparison = step.comparison;
+  const bool mark = step.since != "given" && step.since != "previous";
+  fmt::print("{}  {}{} -> {}{}\n", Paint(Printable(step.after.info.kernel), Colour::kBold),
+             mark ? step.since + " " : "", EntryText(step.before), EntryText(step.after),
+             step.accepted ? ", accepted" : "");
+  fmt::print("  paired  {}, {} with the same bits{}\n", Counted(comparison.paired, "case"),
+             Grouped(comparison.identical),
+             step.after.has_timings ? ", " + Grouped(comparison.timed) + " timed by bench" : "");
+  for (const std::string& note : comparison.notes) fmt::print("  note    {}\n", Printable(note));
+  for (const Change& change : comparison.changes) {
+    const std::string label = !change.worse                                ? Paint("better", Colour::kGreen)
+                              : !step.accepted && change.Alerts(threshold) ? Paint("WORSE ", Colour::kRed)
+                                                                           : Paint("worse ", Colour::kYellow);
+    fmt::print("  {}  {}\n", label, ChangeText(change));
+    const std::string median =
+        fmt::format("median {:.4g} -> {:.4g}{}; ", change.before, change.after, change.metric == "time" ? " ns" : "");
+    fmt::print("          {}{}\n", change.metric == "verdict" ? "" : median,
+               Printable(RerunCommand(change, step, context)));
+  }
+  if (repeats > 0) fmt::print("  also    {} as above\n", Counted(repeats, "change"));
+  if (repeats == 0 && comparison.changes.empty()) fmt::print("  no change\n");
+}
+
+ExitCode RunDrift(const Arguments& arguments, const Context& context) {
+  const double threshold = ParseThreshold(arguments.threshold);
+  if (arguments.request.old_name.empty() != arguments.request.new_name.empty()) {
+    throw InputError("drift takes two runs or commits, or none: `attnfuzz drift OLD NEW`; `attnfuzz runs` lists them");
+  }
+  const Database database(context.db, Database::kExisting);
+  Drift drift = TrackDrift(database, arguments.request);
+  const std::vector<int64_t> repeats = DropRepeats(drift.steps, threshold);
+  int64_t alerts = 0;
+  for (const Step& step : drift.steps) {
+    for (const Change& change : step.comparison.changes) alerts += !step.accepted && change.Alerts(threshold) ? 1 : 0;
+  }
+
+  if (context.json) {
+    PrintJson(DriftJson(drift, threshold, context));
+  } else {
+    for (size_t i = 0; i < drift.steps.size(); ++i) PrintStep(drift.steps[i], repeats[i], threshold, context);
+    for (const std::string& note : drift.notes) fmt::print("note: {}\n", Printable(note));
+    for (const Entry& entry : drift.accepted)
+      fmt::print("accepted {} at {}\n", Printable(entry.info.kernel), EntryText(entry));
+    if (alerts > 0) {
+      fmt::print("\n{} at a threshold of {:g}%. `attnfuzz bisect` finds the commit, and --accept moves the mark.\n",
+                 Counted(alerts, "alert"), 100 * threshold);
+    }
+  }
+  return alerts > 0 ? kExitFound : kExitClean;
+}
+
+}  // namespace
+
+Action DefineDrift(Command& command) {
+  auto& arguments = command.Make<Arguments>();
+  DriftRequest& request = arguments.request;
+  command.Positional("OLD", request.old_name, Command::kOptional,
+                     "A run or a commit, by any unique prefix or git name. Default: each kernel's last two runs");
+  command.Positional("NEW", request.new_name, Command::kOptional, "The run or commit to compare with it");
+  command.Option("--threshold", arguments.threshold, "SHARE", "Exit 1 for what is worse by more. Default: 5%");
+  command.Repeated("-k,--kernel", request.kernels, "KERNEL", "Only these kernels; globs work");
+  command.Flag("--accept", request.accept, "Mark the newer run as good: later runs are also compared with it");
+  command.Option("--baseline", request.baseline, "FILE", "Keep that mark in a text file, and not in the database");
+  command.Examples({"attnfuzz drift", "attnfuzz drift v1.2 HEAD --threshold 2%",
+                    "attnfuzz drift --accept --baseline attnfuzz.baseline"});
+  return [&](const Context& context) { return RunDrift(arguments, context); };
+}
+
+}  // namespace attnfuzz

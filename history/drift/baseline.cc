@@ -1,0 +1,168 @@
+#include "history/drift/baseline.h"
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <charconv>
+#include <cmath>
+#include <cstring>
+#include <fstream>
+#include <nlohmann/json.hpp>
+#include <sstream>
+
+#include "cases/case_text.h"
+#include "cases/words.h"
+
+namespace attnfuzz {
+namespace {
+
+using nlohmann::json;
+
+constexpr std::string_view kMagic = "attnfuzz-baseline", kVersion = "1";
+
+std::string FigureText(double value) { return std::isfinite(value) ? fmt::format("{:.6g}", value) : "-"; }
+
+double ParseFigure(const std::string& word) {
+  const std::optional<double> number = word == "-" ? Figures::kAbsent : ParseNumber(word);
+  if (!number) throw InputError(fmt::format("'{}' is not a number", word));
+  return *number;
+}
+
+uint64_t ParseId(const std::string& word) {
+  uint64_t id = 0;
+  const char* end = word.data() + word.size();
+  if (word.size() != 16 || std::from_chars(word.data(), end, id, 16).ptr != end) {
+    throw InputError(fmt::format("'{}' is not 16 hex digits", word));
+  }
+  return id;
+}
+
+std::string Section(const Snapshot& snapshot) {
+  const Entry& entry = snapshot.entry;
+  const json head = {{"kernel", entry.info.kernel},     {"commit", entry.info.commit_id},
+                     {"command", entry.command},        {"machine", entry.machine},
+                     {"device", entry.info.device},     {"threads", entry.info.threads},
+                     {"allow", entry.info.allow},       {"versions", json::parse(entry.info.versions, nullptr, false)},
+                     {"cases", snapshot.samples.size()}};
+  std::string text = "\n" + head.dump(-1, ' ', false, json::error_handler_t::replace) + "\n";
+  for (const auto& [id, sample] : snapshot.samples) {
+    if (const std::optional<Outcome>& outcome = sample.outcome) {
+      text += fmt::format("{} {} {} {} {} {}\n", IdText(id), Name(outcome->verdict), FigureText(outcome->figures.rms),
+                          FigureText(outcome->figures.bias), FigureText(outcome->figures.lse_error),
+                          IdText(outcome->output_hash));
+    }
+    if (sample.repetitions.empty()) continue;
+    text += IdText(id) + " time";
+    for (const Repetition& r : sample.repetitions) text += fmt::format(" {:.6g} {:.6g}", r.ns, r.calibration_ns);
+    text += "\n";
+  }
+  return text;
+}
+
+Entry ParseHead(const json& head) {
+  return {.command = head.at("command"),
+          .status = "finished",
+          .machine = head.at("machine"),
+          .info = {.kernel = head.at("kernel"),
+                   .commit_id = head.at("commit"),
+                   .device = head.at("device"),
+                   .threads = head.at("threads"),
+                   .allow = head.at("allow"),
+                   .versions = head.at("versions").dump()}};
+}
+
+void ParseRow(const std::vector<std::string>& words, Snapshot& snapshot) {
+  Sample& sample = snapshot.samples[ParseId(words[0])];
+  if (words.size() >= 4 && words.size() % 2 == 0 && words[1] == "time") {
+    for (size_t i = 2; i < words.size(); i += 2) {
+      const Repetition& r =
+          sample.repetitions.emplace_back(Repetition{ParseFigure(words[i]), ParseFigure(words[i + 1])});
+      if (!(r.ns > 0 && r.calibration_ns > 0)) throw InputError("a time must be positive");
+    }
+    snapshot.entry.has_timings = true;
+    return;
+  }
+  const std::optional<Verdict> verdict = words.size() == 6 ? ParseVerdict(words[1]) : std::nullopt;
+  if (!verdict) throw InputError("expected a case id, a verdict, three figures and a hash");
+  const Figures figures{
+      .rms = ParseFigure(words[2]), .bias = ParseFigure(words[3]), .lse_error = ParseFigure(words[4])};
+  sample.outcome = Outcome{*verdict, figures, ParseId(words[5])};
+  snapshot.entry.has_pinned = true;
+}
+
+void CheckFormat(const std::string& path, const std::string& first_line) {
+  const std::vector<std::string> words = Split(first_line, " \t\r");
+  if (words.size() != 2 || words[0] != kMagic) {
+    throw InputError(
+        fmt::format("{} is not a baseline; `attnfuzz drift --accept --baseline NEW_FILE` makes one", path));
+  }
+  if (words[1] != kVersion) {
+    throw InputError(
+        fmt::format("{} has format {}, and this release reads {}; upgrade, or delete it and run `attnfuzz drift "
+                    "--accept --baseline {}`",
+                    path, words[1], kVersion, path));
+  }
+}
+
+}  // namespace
+
+std::vector<Snapshot> ReadBaseline(const std::string& path) {
+  std::istringstream lines(ReadTextFile(path));
+  std::string line;
+  std::getline(lines, line);
+  CheckFormat(path, line);
+
+  std::vector<Snapshot> snapshots;
+  int64_t number = 1;
+  size_t promised = 0;
+  const auto damaged = [&](std::string_view why) {
+    return InputError(fmt::format("{}:{}: {}; restore it, or delete it and run `attnfuzz drift --accept --baseline {}`",
+                                  path, number, why, path));
+  };
+  const auto check_count = [&] {
+    if (snapshots.empty() || snapshots.back().samples.size() == promised) return;
+    throw InputError(fmt::format("the kernel above has {} cases of {}", snapshots.back().samples.size(), promised));
+  };
+  try {
+    while (std::getline(lines, line)) {
+      ++number;
+      const std::vector<std::string> words = Split(line, " \t\r");
+      if (words.empty() || words[0].starts_with('#')) continue;
+      if (words[0].starts_with('{')) {
+        check_count();
+        const json head = json::parse(line);
+        snapshots.push_back({ParseHead(head)});
+        promised = head.at("cases");
+      } else {
+        if (snapshots.empty()) throw InputError("expected a kernel's line of JSON");
+        ParseRow(words, snapshots.back());
+      }
+    }
+    check_count();
+  } catch (const InputError& error) {
+    throw damaged(error.what());
+  } catch (const json::exception&) {
+    throw damaged("the kernel's line of JSON is malformed or incomplete");
+  }
+  return snapshots;
+}
+
+void WriteBaseline(const std::string& path, std::vector<Snapshot> snapshots) {
+  std::ranges::sort(snapshots, {}, [](const Snapshot& snapshot) {
+    const Entry& e = snapshot.entry;
+    return std::tie(e.info.kernel, e.has_timings, e.info.device, e.machine, e.info.threads);
+  });
+  const std::string draft = fmt::format("{}.{}.tmp", path, getpid());
+  std::ofstream file(draft, std::ios::binary);
+  file << kMagic << " " << kVersion << "\n# case verdict rms bias lse_error output_hash\n";
+  for (const Snapshot& snapshot : snapshots) file << Section(snapshot);
+  file.close();
+  if (file && std::rename(draft.c_str(), path.c_str()) == 0) return;
+  const std::string reason = std::strerror(errno);
+  std::remove(draft.c_str());
+  throw InputError(fmt::format("cannot write {}: {}", path, reason));
+}
+
+}  // namespace attnfuzz

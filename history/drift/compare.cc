@@ -1,0 +1,287 @@
+#include "history/drift/compare.h"
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+
+#include "cases/case_text.h"
+#include "history/drift/ancestry.h"
+#include "history/drift/shifts.h"
+#include "history/drift/text.h"
+
+namespace attnfuzz {
+namespace {
+
+struct Pair {
+  uint64_t id;
+  const Sample *before, *after;
+
+  bool Judged() const { return before->outcome && after->outcome; }
+  bool Identical() const {
+    return Judged() && before->outcome->output_hash != 0 && before->outcome->output_hash == after->outcome->output_hash;
+  }
+};
+
+// One metric of one pair.
+struct Reading {
+  double before, after;
+  Move move;
+};
+
+using Read = std::function<std::optional<Reading>(const Pair&)>;
+
+double Median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
+}
+
+// The least change of error that is reported, and the same for a kernel that picks its tiles anew on each start. Tiles
+// set the order of the sums, which is most of the error in f32 and little of it in 16 bits.
+constexpr double kLeast = 0.005, kLeastUnsteady = 0.025, kLeastUnsteadyF32 = 0.4;
+
+double LeastError(const Pair& pair, bool unsteady) {
+  return !unsteady ? kLeast : pair.after->c->dtype == DType::kF32 ? kLeastUnsteadyF32 : kLeastUnsteady;
+}
+
+Reading ReadRms(const Figures& a, const Figures& b, double least) {
+  constexpr double kExact = 0.1;  // Far below a rounding, a ratio means nothing.
+  return Reading{a.rms, b.rms, {std::log(std::max(b.rms, kExact) / std::max(a.rms, kExact)), 0.02, least}};
+}
+
+// A bias is signed and mostly near zero, so its own ratio is noise. It counts by what it adds to the rms error.
+Reading ReadBias(const Figures& a, const Figures& b, double least) {
+  const double old_square = a.bias * a.bias, new_square = b.bias * b.bias;
+  const double scatter = std::max((a.rms * a.rms - old_square + b.rms * b.rms - new_square) / 2, 0.25);
+  return Reading{a.bias, b.bias, {std::log((scatter + new_square) / (scatter + old_square)) / 2, 0.02, least}};
+}
+
+// This is the worst of a few roundings in f32, so it is coarse, and may be zero.
+Reading ReadLse(const Figures& a, const Figures& b, double least) {
+  constexpr double kSpacing = 0x1p-23;
+  const double size = std::log((b.lse_error + kSpacing) / (a.lse_error + kSpacing));
+  return Reading{a.lse_error, b.lse_error, {size, 0.2, least > kLeast ? kLeastUnsteadyF32 : 0.05}};
+}
+
+std::optional<Reading> ReadError(const Pair& pair, decltype(ReadRms) read, bool unsteady) {
+  if (!pair.Judged()) return std::nullopt;
+  const Outcome &a = *pair.before->outcome, &b = *pair.after->outcome;
+  // Such a case is reported by its verdict, and its figures would drown all others.
+  if (IsFailure(a.verdict) != IsFailure(b.verdict)) return std::nullopt;
+  Reading reading = read(a.figures, b.figures, LeastError(pair, unsteady));
+  if (!std::isfinite(reading.before + reading.after + reading.move.size)) return std::nullopt;
+  if (pair.Identical()) reading.move.size = 0;
+  return reading;
+}
+
+// The median of a case's repetitions, and its standard error.
+struct Pace {
+  double ns, calibrated, error;  // The last two are logarithms.
+};
+
+Pace PaceOf(const std::vector<Repetition>& repetitions) {
+  std::vector<double> times, ratios;
+  for (const Repetition& r : repetitions) times.push_back(r.ns), ratios.push_back(std::log(r.ns / r.calibration_ns));
+  const double ns = Median(times), calibrated = Median(ratios);
+  for (double& ratio : ratios) ratio = std::abs(ratio - calibrated);
+  // For normal noise, 1.48 turns a median deviation into a standard one, and a median errs 1.25 times as far as a mean.
+  const double deviation = ratios.size() < 3 ? 0.1 : 1.48 * Median(ratios);
+  return {ns, calibrated, 1.25 * deviation / std::sqrt(ratios.size())};
+}
+
+constexpr NoiseModel kBenchNoise{.trust = 16, .shared = 0.04, .chance = 0.02};
+
+std::optional<Reading> ReadBench(const Pair& pair) {
+  if (pair.before->repetitions.empty() || pair.after->repetitions.empty()) return std::nullopt;
+  const Pace a = PaceOf(pair.before->repetitions), b = PaceOf(pair.after->repetitions);
+  constexpr double kBetweenStarts = 0.02;  // Repetitions share a process, and so its luck with memory.
+  return Reading{a.ns, b.ns, {b.calibrated - a.calibrated, std::hypot(a.error, b.error, kBetweenStarts)}};
+}
+
+// One call with no calibration: on a busy machine, a whole run may take twice as long as the one before.
+constexpr NoiseModel kReplayNoise{.shared = 0.9};
+
+std::optional<Reading> ReadCall(const Pair& pair) {
+  if (!pair.Judged() || pair.before->outcome->verdict != pair.after->outcome->verdict) return std::nullopt;
+  const auto a = static_cast<double>(pair.before->outcome->ns), b = static_cast<double>(pair.after->outcome->ns);
+  if (a <= 0 || b <= 0 || pair.after->outcome->verdict == Verdict::kRefused) return std::nullopt;
+  return Reading{a, b, {std::log(b / a), 0.5}};
+}
+
+// With the same output, these differ only if the rules did.
+bool JudgesOutput(Verdict verdict) {
+  return verdict == Verdict::kPass || verdict == Verdict::kUndecided || verdict == Verdict::kOverBudget ||
+         verdict == Verdict::kEmptyRow || verdict == Verdict::kInaccurate;
+}
+
+int Severity(Verdict verdict) { return IsFailure(verdict) ? kVerdictCount : static_cast<int>(verdict); }
+
+class Comparer {
+ public:
+  Comparer(const Snapshot& before, const Snapshot& after) : kernel_(after.entry.info.kernel) {
+    for (const auto& [id, sample] : after.samples) {
+      const auto old = before.samples.find(id);
+      if (old != before.samples.end()) pairs_.push_back({id, &old->second, &sample});
+    }
+  }
+
+  const std::vector<Pair>& pairs() const { return pairs_; }
+  std::vector<Change>& changes() { return changes_; }
+
+  void Verdicts() {
+    std::map<std::pair<Verdict, Verdict>, CaseSet> groups;
+    for (size_t i = 0; i < pairs_.size(); ++i) {
+      if (!pairs_[i].Judged()) continue;
+      const Verdict from = pairs_[i].before->outcome->verdict, to = pairs_[i].after->outcome->verdict;
+      if (from == to || (pairs_[i].Identical() && JudgesOutput(from) && JudgesOutput(to))) continue;
+      groups.try_emplace({from, to}, pairs_.size()).first->second.Add(i);
+    }
+    for (auto& [verdicts, marked] : groups) {
+      for (const Slice* slice : Cover(Slices(), marked)) {
+        AddVerdict(*slice, marked & slice->members, verdicts.first, verdicts.second);
+        marked = marked.Without(slice->members);
+      }
+    }
+  }
+
+  // Returns the number of cases that have the figure.
+  int64_t Figure(const std::string& metric, const Read& read, const NoiseModel& model) {
+    readings_.clear();
+    std::vector<std::optional<Move>> moves;
+    bool any = false;
+    for (const Pair& pair : pairs_) {
+      const std::optional<Reading>& reading = readings_.emplace_back(read(pair));
+      moves.push_back(reading ? std::optional(reading->move) : std::nullopt);
+      any = any || (reading && std::abs(reading->move.size) > std::max(kLeast, model.shared));
+    }
+    if (any) {
+      const std::vector<Shift> shifts = FindShifts(Slices(), moves, model);
+      for (const Shift& shift : shifts) AddShift(metric, shift, shift.mean - shift.margin, shift.mean + shift.margin);
+      for (const double direction : {1, -1}) {
+        if (metric == "rms") AddJumps(shifts, direction);
+      }
+    }
+    return std::ranges::count_if(moves, [](const auto& move) { return move.has_value(); });
+  }
+
+ private:
+  const std::vector<Slice>& Slices() {
+    if (!slices_.empty()) return slices_;
+    std::vector<const Case*> cases;
+    for (const Pair& pair : pairs_) cases.push_back(pair.after->c.get());
+    return slices_ = SlicesOf(cases);
+  }
+
+  // Shown by the smallest of the candidates.
+  Change& Add(const std::string& metric, const Slice& slice, const std::vector<size_t>& candidates) {
+    const Pair& pair = pairs_[std::ranges::min(candidates, {}, [&](size_t i) {
+      const Case& c = *pairs_[i].after->c;
+      return static_cast<double>(c.batch * c.q_heads) * static_cast<double>(c.q_len * c.kv_len);
+    })];
+    return changes_.emplace_back(Change{.kernel = kernel_,
+                                        .metric = metric,
+                                        .slice = slice.text,
+                                        .case_id = pair.id,
+                                        .case_line = CaseLine(*pair.after->c),
+                                        .file = pair.after->file});
+  }
+
+  void AddVerdict(const Slice& slice, const CaseSet& moved, Verdict from, Verdict to) {
+    Change& change = Add("verdict", slice, moved.Indices());
+    for (const size_t i : slice.members.Indices()) {
+      if (!pairs_[i].Judged()) continue;
+      change.cases += 1;
+      change.before += pairs_[i].before->outcome->verdict == Verdict::kPass ? 0 : 1;
+      change.after += pairs_[i].after->outcome->verdict == Verdict::kPass ? 0 : 1;
+    }
+    change.factor = change.low = change.high = (1 + change.after) / (1 + change.before);
+    change.worse = Severity(to) >= Severity(from);
+    change.from = Name(from), change.to = Name(to), change.moved = moved.Count();
+  }
+
+  void AddShift(const std::string& metric, const Shift& shift, double low, double high) {
+    std::vector<size_t> indices = shift.cases.Indices();
+    std::vector<double> before, after;
+    for (const size_t i : indices) before.push_back(readings_[i]->before), after.push_back(readings_[i]->after);
+    // The example comes from the quarter that moved furthest.
+    std::ranges::sort(indices, {}, [&](size_t i) { return -readings_[i]->move.size * shift.mean; });
+    indices.resize((indices.size() + 3) / 4);
+    Change& change = Add(metric, *shift.slice, indices);
+    change.factor = std::exp(shift.mean), change.low = std::exp(low), change.high = std::exp(high);
+    change.worse = shift.mean > 0;
+    change.cases = std::ssize(before), change.before = Median(before), change.after = Median(after);
+  }
+
+  // The rms of a thousand elements does not treble by chance, so even one such case is a change. The interval is the
+  // range of those cases.
+  void AddJumps(const std::vector<Shift>& shifts, double direction) {
+    CaseSet jumped(pairs_.size());
+    for (size_t i = 0; i < pairs_.size(); ++i) {
+      const Case& c = *pairs_[i].after->c;
+      const bool steady = static_cast<double>(c.batch * c.q_heads) * static_cast<double>(c.q_len * c.VDim()) >= 1024;
+      if (steady && readings_[i] && readings_[i]->move.size * direction > std::log(3)) jumped.Add(i);
+    }
+    for (const Shift& shift : shifts) {
+      if (shift.mean * direction > std::log(1.25)) jumped = jumped.Without(shift.cases);
+    }
+    for (const Slice* slice : Cover(Slices(), jumped)) {
+      const CaseSet cases = jumped & slice->members;
+      std::vector<double> sizes;
+      for (const size_t i : cases.Indices()) sizes.push_back(readings_[i]->move.size);
+      AddShift("rms", {slice, cases, Median(sizes), 0}, std::ranges::min(sizes), std::ranges::max(sizes));
+      jumped = jumped.Without(cases);
+    }
+  }
+
+  std::string kernel_;
+  std::vector<Pair> pairs_;
+  std::vector<Slice> slices_;
+  std::vector<std::optional<Reading>> readings_;  // Of the metric in hand.
+  std::vector<Change> changes_;
+};
+
+}  // namespace
+
+bool Change::Alerts(double threshold) const {
+  if (metric == "verdict") return IsFailure(ParseVerdict(to).value_or(Verdict::kPass));
+  return worse && factor > 1 + threshold;
+}
+
+bool TimesCompare(const Entry& a, const Entry& b) {
+  return a.machine == b.machine && a.info.device == b.info.device && a.info.threads == b.info.threads;
+}
+
+bool SameCode(const Entry& a, const Entry& b) {
+  // A recording's commit says nothing of the code that made it.
+  return a.command != "judge" && a.info.kernel == b.info.kernel && a.info.commit_id == b.info.commit_id &&
+         CleanCommit(a.info.commit_id) == a.info.commit_id && a.info.versions == b.info.versions && TimesCompare(a, b);
+}
+
+Comparison Compare(const Snapshot& before, const Snapshot& after, Metrics metrics) {
+  Comparer comparer(before, after);
+  const std::vector<Pair>& pairs = comparer.pairs();
+  Comparison comparison{.paired = std::ssize(pairs),
+                        .identical = std::ranges::count_if(pairs, &Pair::Identical),
+                        .notes = Differences(before, after)};
+  if (metrics.error) {
+    const bool other_bits = std::ranges::any_of(pairs, [](const Pair& pair) {
+      return pair.Judged() && !pair.Identical() && std::isfinite(pair.after->outcome->figures.rms);
+    });
+    const bool unsteady = other_bits && (metrics.unsteady || SameCode(before.entry, after.entry));
+    if (unsteady) {
+      comparison.notes.emplace_back(
+          "one commit gave other bits on another start, so changes of error below 2.5% (f32: 50%) count as noise");
+    }
+    comparer.Verdicts();
+    for (const auto& metric : {std::pair("rms", &ReadRms), {"bias", &ReadBias}, {"lse_error", &ReadLse}}) {
+      comparer.Figure(metric.first, [&](const Pair& pair) { return ReadError(pair, metric.second, unsteady); }, {});
+    }
+  }
+  if (metrics.time && TimesCompare(before.entry, after.entry)) {
+    comparison.timed = comparer.Figure("time", ReadBench, kBenchNoise);
+    if (comparison.timed == 0) comparison.timed = comparer.Figure("time", ReadCall, kReplayNoise);
+  }
+  comparison.changes = std::move(comparer.changes());
+  return comparison;
+}
+
+}  // namespace attnfuzz
