@@ -44,8 +44,8 @@ double LeastError(const Pair& pair, bool unsteady) {
 }
 
 Reading ReadRms(const Figures& a, const Figures& b, double least) {
-  constexpr double kExact = 0.1;  // Far below a rounding, a ratio means nothing.
-  return Reading{a.rms, b.rms, {std::log(std::max(b.rms, kExact) / std::max(a.rms, kExact)), 0.02, least}};
+  // Below 1, the error of correct rounding, the answer happens to be exact and a ratio means nothing.
+  return Reading{a.rms, b.rms, {std::log(std::max(b.rms, 1.0) / std::max(a.rms, 1.0)), 0.02, least}};
 }
 
 // A bias is signed and mostly near zero, so its own ratio is noise. It counts by what it adds to the rms error.
@@ -88,7 +88,7 @@ Pace PaceOf(const std::vector<Repetition>& repetitions) {
   return {ns, calibrated, 1.25 * deviation / std::sqrt(ratios.size())};
 }
 
-constexpr NoiseModel kBenchNoise{.trust = 16, .shared = 0.04, .chance = 0.02};
+constexpr NoiseModel kBenchNoise{.trust = 16, .shared = 0.04, .chance = 0.02, .fewest = 1};
 
 std::optional<Reading> ReadBench(const Pair& pair) {
   if (pair.before->repetitions.empty() || pair.after->repetitions.empty()) return std::nullopt;

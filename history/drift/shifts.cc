@@ -52,7 +52,7 @@ class Search {
     double best_score = 0;
     for (const Slice& slice : slices_) {
       const Sums sums = Add(slice, open);
-      if (sums.count == 0) continue;
+      if (sums.count < (level == 0 ? model_.fewest : 2 * model_.fewest)) continue;
       const double mean = sums.Mean();
       if (std::abs(mean) < std::max(sums.leasts / sums.count, model_.shared)) continue;
       // A slice that mostly lies outside `open` would be a misleading name for the rest.

@@ -19,6 +19,7 @@ struct NoiseModel {
   double trust = 4;       // How many cases Move::noise counts for, beside the scatter that is seen.
   double shared = 0;      // How far all of a run's cases may move together by chance. Intervals are this much wider.
   double chance = 0.002;  // That noise gives any shift at all, in all the slices together.
+  double fewest = 3;      // Cases in a slice.
 };
 
 struct Shift {

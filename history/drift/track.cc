@@ -21,7 +21,9 @@ using Entries = std::vector<Entry>;
 // Each kernel has two histories with a mark each, so that neither hides the other: its `bench` runs, and the rest.
 using SeriesKey = std::pair<std::string, bool>;
 
-SeriesKey KeyOf(const Entry& entry) { return {entry.info.kernel, entry.has_timings}; }
+bool IsBench(const Entry& entry) { return entry.has_timings || entry.command == "bench"; }
+
+SeriesKey KeyOf(const Entry& entry) { return {entry.info.kernel, IsBench(entry)}; }
 
 std::map<SeriesKey, Entries> BySeries(const Entries& entries) {
   std::map<SeriesKey, Entries> series;
@@ -31,7 +33,7 @@ std::map<SeriesKey, Entries> BySeries(const Entries& entries) {
 
 std::string CommandFor(const Entry& entry) {
   if (entry.command == "judge") return "attnfuzz judge";
-  return fmt::format("attnfuzz {} -k {}", entry.has_timings ? "bench" : "replay", entry.info.kernel);
+  return fmt::format("attnfuzz {} -k {}", IsBench(entry) ? "bench" : "replay", entry.info.kernel);
 }
 
 // How many of a series' latest runs may be passed over for want of a partner.
@@ -91,7 +93,7 @@ class Tracker {
     const Entry* best = nullptr;
     int best_fit = 0;
     for (const Entry& other : candidates) {
-      const bool alike = entry.has_timings ? TimesCompare(entry, other) : entry.info.device == other.info.device;
+      const bool alike = IsBench(entry) ? TimesCompare(entry, other) : entry.info.device == other.info.device;
       if (other.id == entry.id || (!alike && best_fit >= 2)) continue;
       const double shared = Shared(entry, other);
       const int fit = shared == 0 ? 0 : 1 + (alike ? 2 : 0) + (shared >= 0.5 ? 1 : 0);
@@ -188,7 +190,7 @@ class Tracker {
   // Times have a mark for each kind of machine, and errors for each device.
   static bool Replaces(const Entry& entry, const Entry& mark) {
     return KeyOf(entry) == KeyOf(mark) &&
-           (entry.has_timings ? TimesCompare(entry, mark) : entry.info.device == mark.info.device);
+           (IsBench(entry) ? TimesCompare(entry, mark) : entry.info.device == mark.info.device);
   }
 
   bool IsBaseline(const Entry& entry) const {
