@@ -10,4 +10,4 @@ target_compile_options(attnfuzz PRIVATE -O1) # Nothing here is hot, and its libr
 set_target_properties(attnfuzz PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 add_dependencies(attnfuzz attnfuzz-worker cpu_plugin)
 add_dependencies(program attnfuzz)
-target_sources(attnfuzz PRIVATE bench.cc)
+target_sources(attnfuzz PRIVATE bench.cc bisect.cc)

@@ -18,6 +18,7 @@ Action DefineJudge(Command&);
 Action DefineExport(Command&);
 Action DefineBench(Command&);
 Action DefineDrift(Command&);
+Action DefineBisect(Command&);
 Action DefineRuns(Command&);
 Action DefineKernels(Command&);
 Action DefineQuery(Command&);
@@ -32,6 +33,7 @@ constexpr CommandInfo kCommands[] = {
     {"export", "Write the inputs, the answer and the budget of cases to files", DefineExport},
     {"bench", "Time pinned shapes with Google Benchmark, and log every repetition", DefineBench},
     {"drift", "Show how error, verdicts and speed changed between runs or commits", DefineDrift},
+    {"bisect", "Find the commit that brought a finding or a drift", DefineBisect},
     {"runs", "List the runs", DefineRuns},
     {"kernels", "List the bundled kernels, and say which are usable", DefineKernels},
     {"query", "Run a read-only SQL query on the database", DefineQuery},

@@ -1,0 +1,28 @@
+// Checking out commits in a repository of our own, which borrows the objects of the user's and writes nothing there.
+// `git worktree` would not do: it registers itself in their repository, and shares its submodule settings.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "harness/process.h"
+
+namespace attnfuzz {
+
+// Clears the variables, such as GIT_DIR in a hook, that would point every git command at the user's repository.
+void ForgetGitEnvironment();
+
+// Git without the user's hooks, and without prompts.
+Finished RunGit(const std::filesystem::path& folder, const std::vector<std::string>& arguments);
+
+// Its trimmed output. Throws InputError with git's message if it fails.
+std::string GitOutput(const std::filesystem::path& folder, const std::vector<std::string>& arguments);
+
+// Makes `tree` hold exactly `commit` of the repository at `source`, with its submodules, and with the ignored files of
+// the last checkout if `keep_ignored`. A submodule's commit is fetched only if `source` lacks it. One that cannot be
+// had is left empty, and the result says why. Throws InputError.
+std::vector<std::string> CheckOut(const std::filesystem::path& source, const std::string& commit,
+                                  const std::filesystem::path& tree, bool keep_ignored);
+
+}  // namespace attnfuzz

@@ -1,0 +1,30 @@
+// The temporary folder of one bisection: a work tree, which goes when it ends, and the build logs, which stay.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+
+#include "harness/process.h"
+
+namespace attnfuzz {
+
+class Workspace {
+ public:
+  // Also removes the trees that killed bisections left behind. Throws InputError.
+  Workspace();
+  Workspace(const Workspace&) = delete;
+  ~Workspace();
+
+  const std::filesystem::path& folder() const { return folder_; }
+  std::filesystem::path tree() const;
+
+  // Runs a shell command at the top of the tree, with its output added to `log`. Returns how it ended, if it failed.
+  std::optional<std::string> Build(const std::string& command, const std::filesystem::path& log) const;
+
+ private:
+  std::filesystem::path folder_;
+  FileDescriptor lock_;  // On the folder, for as long as this process lives.
+};
+
+}  // namespace attnfuzz
