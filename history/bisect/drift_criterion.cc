@@ -33,15 +33,34 @@ void Narrow(Snapshot& snapshot, const Domain& slice) {
   std::erase_if(snapshot.samples, [&](const auto& item) { return !slice.Contains(*item.second.c); });
 }
 
+bool Passed(const Sample& sample) { return sample.outcome && sample.outcome->verdict == Verdict::kPass; }
+
 int64_t CountPassed(const Snapshot& snapshot) {
-  return std::ranges::count_if(snapshot.samples, [](const auto& item) {
-    return item.second.outcome && item.second.outcome->verdict == Verdict::kPass;
+  return std::ranges::count_if(snapshot.samples, [](const auto& item) { return Passed(item.second); });
+}
+
+// Whether a new worker gives other bits, as under an autotuner. Tiles show most in f32, and over many keys.
+bool IsUnsteady(Kernel& kernel, const Snapshot& snapshot) {
+  constexpr int kStarts = 4;
+  const auto telling = std::ranges::max_element(snapshot.samples, {}, [](const auto& item) {
+    const Sample& sample = item.second;
+    return std::tuple(Passed(sample), sample.c->dtype == DType::kF32, sample.c->kv_len);
   });
+  Trial trial(*telling->second.c);
+  for (int start = 0; start < kStarts; ++start) {
+    kernel.Restart();
+    if (trial.Run(kernel, {.patience = Patience::kLong}).value().output_hash !=
+        telling->second.outcome.value().output_hash)
+      return true;
+  }
+  return false;
 }
 
 // A new failure comes first, then accuracy. Among equals, the larger change does.
 bool MattersMore(const Change& a, const Change& b) {
-  const auto rank = [](const Change& c) { return std::tuple(c.metric == "verdict", c.metric == "rms", c.factor, c.slice); };
+  const auto rank = [](const Change& c) {
+    return std::tuple(c.metric == "verdict", c.metric == "rms", c.factor, c.slice);
+  };
   return rank(a) > rank(b);
 }
 
@@ -61,7 +80,10 @@ class Drifts : public Criterion {
     good_ = std::move(snapshot);
     const int64_t passed = CountPassed(good_);
     if (passed == 0) return {Assessment::kSkip, "it passes none of the cases; name others with --cases"};
-    return {Assessment::kGood, fmt::format("the baseline for {}, cases: {}", timed() ? "time" : "error", passed)};
+    unsteady_ = !timed() && IsUnsteady(kernel, good_);
+    return {Assessment::kGood,
+            fmt::format("the baseline for {} (cases that pass: {}){}", timed() ? "time" : "error", passed,
+                        unsteady_ ? "; its bits differ from start to start, so small changes count as noise" : "")};
   }
 
   std::string Advice() const override {
@@ -73,7 +95,8 @@ class Drifts : public Criterion {
 
   // The changes for the worse in the metric sought, the one that matters most first.
   std::vector<Change> Worse(const Snapshot& snapshot) const {
-    std::vector<Change> changes = Compare(good_, snapshot, {.error = !timed(), .time = timed()}).changes;
+    std::vector<Change> changes =
+        Compare(good_, snapshot, {.error = !timed(), .time = timed(), .unsteady = unsteady_}).changes;
     std::erase_if(changes, [&](const Change& change) {
       return !change.worse || (!metric_.empty() && change.metric != metric_) || (!to_.empty() && change.to != to_);
     });
@@ -114,6 +137,7 @@ class Drifts : public Criterion {
   std::vector<Case> cases_;
   std::string metric_, to_;
   double threshold_;
+  bool unsteady_ = false;
   Domain slice_;
   Snapshot good_;
 };
