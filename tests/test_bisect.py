@@ -217,9 +217,9 @@ def test_a_flaky_finding_is_tried_many_times(cli, repo):
         repo.commit({"mine.py": PYTHON.format(wrong=wrong)})
     cases = cli.write("cases.jsonl", f"{SMALL}\n" * 13)
     [finding] = cli.json("replay", cases, "-k", f"{repo.folder}/mine.py:attend", code=1)["findings"]
-    blame = cli.json("bisect", finding["id"], "--good", repo.commits[0], "--tries", 15)
+    blame = cli.json("bisect", finding["id"], "--good", repo.commits[0])
     assert blame["commit"] == repo.commits[1]
-    assert blame["steps"][0]["detail"] == "passes 15 of 15 tries"
+    assert blame["steps"][0]["detail"] == "passes 200 of 200 tries"
 
 
 def test_bad_input_says_what_to_do_next(cli, repo):

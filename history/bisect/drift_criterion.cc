@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "cases/words.h"
 #include "harness/entry.h"
 #include "harness/interrupt.h"
 #include "history/bench/bench.h"
@@ -100,13 +101,16 @@ class Drifts : public Criterion {
     std::erase_if(changes, [&](const Change& change) {
       return !change.worse || (!metric_.empty() && change.metric != metric_) || (!to_.empty() && change.to != to_);
     });
+    for (Change& change : changes) {  // Compare takes what is left of a narrowed snapshot for all cases.
+      if (!slice_text_.empty()) change.slice = Trim(slice_text_ + " " + change.slice);
+    }
     std::ranges::sort(changes, MattersMore);
     return changes;
   }
 
   Assessment Within(const std::vector<Change>& worse) const {
     if (!worse.empty()) return {Assessment::kGood, "within the threshold: " + ChangeText(worse.front())};
-    return {Assessment::kGood, fmt::format("{} no worse", metric_.empty() ? "error" : metric_)};
+    return {Assessment::kGood, fmt::format("no worse in {}", metric_.empty() ? "error" : metric_)};
   }
 
   Assessment ChooseChange(const Snapshot& bad) {
@@ -115,10 +119,9 @@ class Drifts : public Criterion {
     const auto chosen = std::ranges::find_if(worse, alerts);
     if (chosen == worse.end()) return Within(worse);
     std::string detail = ChangeText(*chosen);
-    for (auto other = std::next(chosen); other != worse.end(); ++other) {
-      if (alerts(*other)) detail += fmt::format("; not followed: {}", ChangeText(*other));
-    }
-    metric_ = chosen->metric, to_ = chosen->to, slice_ = Domain::Parse(chosen->slice);
+    if (const int64_t count = std::ranges::count_if(worse, alerts); count > 1)
+      detail += fmt::format(" (one of {} changes; --metric and --only choose another)", count);
+    metric_ = chosen->metric, to_ = chosen->to, slice_text_ = chosen->slice, slice_ = Domain::Parse(chosen->slice);
     // Times are noisy, so a step is judged by the end that it is nearer to.
     if (timed()) threshold_ = std::sqrt(chosen->factor) - 1;
     Narrow(good_, slice_);
@@ -135,7 +138,7 @@ class Drifts : public Criterion {
   }
 
   std::vector<Case> cases_;
-  std::string metric_, to_;
+  std::string metric_, to_, slice_text_;
   double threshold_;
   bool unsteady_ = false;
   Domain slice_;
