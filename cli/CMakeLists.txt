@@ -3,6 +3,7 @@ add_executable(attnfuzz
   main.cc command.cc
   case_source.cc config.cc finding_text.cc kernel_flags.cc rerun.cc rows.cc summary.cc text.cc
   findings.cc fuzz.cc kernels.cc minimize.cc query.cc replay.cc repro.cc runs.cc
+  report.cc
   export.cc judge.cc oracle_flags.cc
 )
 target_link_libraries(attnfuzz PRIVATE fuzz history CLI11::CLI11 tomlplusplus::tomlplusplus)

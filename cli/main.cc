@@ -22,6 +22,7 @@ Action DefineBisect(Command&);
 Action DefineRuns(Command&);
 Action DefineKernels(Command&);
 Action DefineQuery(Command&);
+Action DefineReport(Command&);
 
 constexpr CommandInfo kCommands[] = {
     {"fuzz", "Search for failures, minimize them, and log every case", DefineFuzz},
@@ -37,6 +38,7 @@ constexpr CommandInfo kCommands[] = {
     {"runs", "List the runs", DefineRuns},
     {"kernels", "List the bundled kernels, and say which are usable", DefineKernels},
     {"query", "Run a read-only SQL query on the database", DefineQuery},
+    {"report", "Plot the database as one HTML file", DefineReport},
 };
 
 }  // namespace attnfuzz

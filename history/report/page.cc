@@ -1,0 +1,105 @@
+#include "history/report/page.h"
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+#include <random>
+
+#include "cases/errors.h"
+
+namespace attnfuzz {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view kStyle =
+#include "history/report/page.css.inc"
+    ;
+constexpr std::string_view kCharts =
+#include "history/report/charts.js.inc"
+    ;
+constexpr std::string_view kSections =
+#include "history/report/page.js.inc"
+    ;
+
+// The policy allows no request, and only the style and the script that bear the nonce.
+constexpr std::string_view kPage = R"(<!DOCTYPE html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; base-uri 'none'; form-action 'none'; img-src data:; style-src 'nonce-{nonce}'; script-src 'nonce-{nonce}'">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<link rel="icon" href="data:,">
+<title>attnfuzz report</title>
+<style nonce="{nonce}">
+{style}</style>
+</head>
+<body>
+<noscript>This report is drawn by a script of its own, and needs JavaScript.</noscript>
+<script id="data" type="application/json">{data}</script>
+<script nonce="{nonce}">
+{charts}
+{sections}</script>
+</body>
+</html>
+)";
+
+std::string RandomHex() {
+  std::random_device random;
+  return fmt::format("{:08x}{:08x}{:08x}{:08x}", random(), random(), random(), random());
+}
+
+// Only a < can end a script element or open a comment in it, and JSON has one only inside a string.
+std::string ForScriptElement(std::string_view json) {
+  std::string safe;
+  for (const char byte : json) byte == '<' ? safe += "\\u003c" : safe += byte;
+  return safe;
+}
+
+bool IsSqliteFile(const fs::path& path) {
+  constexpr std::string_view kMagic = "SQLite format 3";
+  std::string start(kMagic.size(), '\0');
+  std::ifstream(path, std::ios::binary).read(start.data(), std::ssize(start));
+  return start == kMagic;
+}
+
+// With its links followed, so that a link to a report stays one.
+fs::path Resolved(const std::string& path) {
+  std::error_code error;
+  const fs::path resolved = fs::weakly_canonical(fs::absolute(path), error);
+  if (error) throw InputError(fmt::format("cannot use {}: {}", path, error.message()));
+  return resolved;
+}
+
+}  // namespace
+
+void CheckPagePath(const std::string& path, const std::string& database) {
+  if (path.empty()) throw InputError("-o needs the name of a file, such as report.html");
+  const fs::path target = Resolved(path);
+  if (fs::exists(target) && !fs::is_regular_file(target))
+    throw InputError(fmt::format("cannot write {}: it is not a plain file", path));
+  bool ours = false;
+  for (const char* suffix : {"", "-wal", "-shm", "-journal"}) ours |= target == Resolved(database).string() + suffix;
+  if (ours || IsSqliteFile(target))
+    throw InputError(fmt::format("{} is a database's file; give -o another name, such as report.html", path));
+}
+
+void WritePage(const std::string& path, std::string_view data) {
+  const fs::path target = Resolved(path);
+  const fs::path partial = target.parent_path() / fmt::format(".attnfuzz-{}", RandomHex());
+  std::ofstream file(partial, std::ios::binary);
+  if (file) {
+    file << fmt::format(kPage, fmt::arg("nonce", RandomHex()), fmt::arg("style", kStyle), fmt::arg("charts", kCharts),
+                        fmt::arg("sections", kSections), fmt::arg("data", ForScriptElement(data)));
+    file.close();
+  }
+  if (file && std::rename(partial.c_str(), target.c_str()) == 0) return;
+  const int cause = errno;
+  unlink(partial.c_str());
+  throw InputError(fmt::format("cannot write {}: {}", path, std::strerror(cause)));
+}
+
+}  // namespace attnfuzz

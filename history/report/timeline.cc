@@ -1,0 +1,139 @@
+#include "history/report/timeline.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <set>
+#include <span>
+
+#include "cases/domain.h"
+#include "history/drift/ancestry.h"
+#include "history/drift/compare.h"
+#include "history/report/geometric_mean.h"
+
+namespace attnfuzz {
+namespace {
+
+using nlohmann::json;
+
+struct Tracked {
+  size_t index;  // Among all the kernel's entries.
+  Snapshot snapshot;
+};
+
+// A figure of one case. It is not positive if the case has none.
+using Measure = double (*)(const Sample&);
+
+double Rms(const Sample& sample) { return sample.outcome ? sample.outcome->figures.rms : 0; }
+
+double ReplayedNs(const Sample& sample) {
+  return sample.outcome && sample.outcome->verdict < Verdict::kRefused ? static_cast<double>(sample.outcome->ns) : 0;
+}
+
+double BenchedNs(const Sample& sample) {
+  std::vector<Repetition> repetitions = sample.repetitions;
+  std::ranges::sort(repetitions, {}, &Repetition::ns);
+  return repetitions.empty() ? 0 : repetitions[repetitions.size() / 2].ns;
+}
+
+// Each run is paired case by case with the fullest one, so that a suite that grows does not move the line. Runs that
+// have less than a quarter of its cases are of another suite, and are left out.
+json Series(const std::vector<const Tracked*>& runs, Measure measure, DType dtype) {
+  std::vector<std::map<uint64_t, double>> values(runs.size());
+  size_t fullest = 0;
+  for (size_t n = 0; n < runs.size(); ++n) {
+    for (const auto& [id, sample] : runs[n]->snapshot.samples) {
+      const double value = sample.c->dtype == dtype ? measure(sample) : 0;
+      if (value > 0 && std::isfinite(value)) values[n][id] = value;
+    }
+    if (values[n].size() >= values[fullest].size()) fullest = n;
+  }
+  json points = json::array();
+  if (runs.empty() || values[fullest].empty()) return points;
+  GeometricMean level;
+  for (const auto& [id, value] : values[fullest]) level.Add(value);
+  for (size_t n = 0; n < runs.size(); ++n) {
+    GeometricMean ratio;
+    for (const auto& [id, value] : values[n]) {
+      if (const auto same = values[fullest].find(id); same != values[fullest].end()) ratio.Add(value / same->second);
+    }
+    if (4 * ratio.count() < level.count()) continue;
+    points.push_back({{"entry", runs[n]->index}, {"value", level.value() * ratio.value()}, {"cases", ratio.count()}});
+  }
+  return points;
+}
+
+json SeriesByDType(const std::vector<const Tracked*>& runs, Measure measure) {
+  json series = json::object();
+  for (const DType dtype : {DType::kF16, DType::kBF16, DType::kF32}) {
+    json points = Series(runs, measure, dtype);
+    if (!points.empty()) series[std::string(Name(dtype))] = std::move(points);
+  }
+  return series;
+}
+
+bool TimedAlike(const Tracked& a, const Tracked& b) {
+  const Entry &x = a.snapshot.entry, &y = b.snapshot.entry;
+  return x.machine == y.machine && x.info.device == y.info.device && x.info.threads == y.info.threads;
+}
+
+// The nearest of `earlier` that has half of the run's cases, or else the nearest that has any.
+const Tracked* Predecessor(const Tracked& run, std::span<const Tracked* const> earlier, Metrics metrics) {
+  const Tracked* partial = nullptr;
+  for (size_t n = earlier.size(); n-- > 0;) {
+    if (!metrics.error && !TimedAlike(run, *earlier[n])) continue;
+    size_t shared = 0;
+    for (const auto& [id, sample] : run.snapshot.samples) shared += earlier[n]->snapshot.samples.count(id);
+    if (shared > 0 && 2 * shared >= run.snapshot.samples.size()) return earlier[n];
+    if (shared > 0 && partial == nullptr) partial = earlier[n];
+  }
+  return partial;
+}
+
+json ChangeJson(const Change& change, const Snapshot& after) {
+  const Domain slice = Domain::Parse(change.slice);
+  std::set<std::string> dtypes;  // The charts that get its mark.
+  for (const auto& [id, sample] : after.samples) {
+    if (slice.Contains(*sample.c)) dtypes.emplace(Name(sample.c->dtype));
+  }
+  return {{"metric", change.metric},    {"ratio", change.factor}, {"worse", change.worse},
+          {"text", ChangeText(change)}, {"cases", change.cases},  {"dtypes", dtypes}};
+}
+
+void AddSteps(const std::vector<const Tracked*>& runs, Metrics metrics, std::vector<json>& steps) {
+  for (size_t n = 1; n < runs.size(); ++n) {
+    const Tracked* before = Predecessor(*runs[n], std::span(runs).first(n), metrics);
+    if (before == nullptr) continue;
+    const Comparison comparison = Compare(before->snapshot, runs[n]->snapshot, metrics);
+    json changes = json::array();
+    for (const Change& change : comparison.changes) changes.push_back(ChangeJson(change, runs[n]->snapshot));
+    steps.push_back(
+        {{"before", before->index}, {"after", runs[n]->index}, {"notes", comparison.notes}, {"changes", changes}});
+  }
+}
+
+}  // namespace
+
+json TimelineJson(SnapshotReader& reader, const std::vector<Entry>& entries) {
+  std::vector<Tracked> tracked;
+  for (size_t n = 0; n < entries.size(); ++n) {
+    if (IsTracked(entries[n])) tracked.push_back({n, reader.Read(entries[n])});
+  }
+  std::vector<const Tracked*> pinned, benched;
+  for (const Tracked& run : tracked) {
+    (run.snapshot.entry.has_timings ? benched : pinned).push_back(&run);
+  }
+  std::vector<json> steps;
+  AddSteps(pinned, {.error = true, .time = true}, steps);
+  AddSteps(benched, {.error = false, .time = true}, steps);
+  std::ranges::sort(steps, {}, [](const json& step) { return step.at("after").get<size_t>(); });
+
+  std::vector<const Tracked*> timed = benched.empty() ? pinned : benched;
+  const Tracked* last = timed.empty() ? nullptr : timed.back();
+  std::erase_if(timed, [&](const Tracked* run) { return !TimedAlike(*run, *last); });
+  return {{"error", SeriesByDType(pinned, Rms)},
+          {"time", SeriesByDType(timed, benched.empty() ? ReplayedNs : BenchedNs)},
+          {"benched", !benched.empty()},
+          {"steps", steps}};
+}
+
+}  // namespace attnfuzz
