@@ -203,15 +203,21 @@ def test_a_baseline_serves_a_fresh_database(single):
 
 def test_calibration_tells_a_slow_kernel_from_a_slow_machine(single):
     add_bench(single, "1.1")
-    add_bench(single, "1.2", machine_pace=1.5)
+    add_bench(single, "1.2", machine_pace=1.3)
     assert found(single.json("drift")) == []
     single("drift", "--accept", "--baseline", "mark")
-    add_bench(single, "1.3", kernel_pace=1.2, machine_pace=0.8)
+    add_bench(single, "1.3", kernel_pace=1.2, machine_pace=1.4)
     (change,) = single.json("drift", "--baseline", "mark", code=1)["changes"]
     assert (change["metric"], change["slice"], change["factor"]) == ("time", "", pytest.approx(1.2, abs=0.03))
 
     add_bench(single, "1.4", kernel_pace=3, machine="another")
     assert "times are not compared" in single("drift", "1.1", "1.4").stdout
+
+
+def test_a_busy_machine_gets_a_note_and_no_alert(single):
+    add_bench(single, "1.1")
+    edit(single, "UPDATE _timing SET ns = ns * (1.5 + repetition) WHERE entry = ?", add_bench(single, "1.2"))
+    assert "the machine was busy" in single("drift").stdout
 
 
 def test_single_calls_show_only_gross_changes_of_time(single):

@@ -1,5 +1,7 @@
 #include "history/drift/compare.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cmath>
 #include <functional>
@@ -73,28 +75,52 @@ std::optional<Reading> ReadError(const Pair& pair, decltype(ReadRms) read, bool 
   return reading;
 }
 
-// The median of a case's repetitions, and its standard error.
+// Other work only ever adds time, so the fastest tenth of the repetitions tells the most.
 struct Pace {
-  double ns, calibrated, error;  // The last two are logarithms.
+  double ns;
+  double spread;  // Among those, as a logarithm. It is wide if hardly any ran undisturbed.
 };
 
-Pace PaceOf(const std::vector<Repetition>& repetitions) {
-  std::vector<double> times, ratios;
-  for (const Repetition& r : repetitions) times.push_back(r.ns), ratios.push_back(std::log(r.ns / r.calibration_ns));
-  const double ns = Median(times), calibrated = Median(ratios);
-  for (double& ratio : ratios) ratio = std::abs(ratio - calibrated);
-  // For normal noise, 1.48 turns a median deviation into a standard one, and a median errs 1.25 times as far as a mean.
-  const double deviation = ratios.size() < 3 ? 0.1 : 1.48 * Median(ratios);
-  return {ns, calibrated, 1.25 * deviation / std::sqrt(ratios.size())};
+Pace PaceOf(const Sample& sample, double Repetition::* field) {
+  std::vector<double> times;
+  for (const Repetition& repetition : sample.repetitions) times.push_back(repetition.*field);
+  std::ranges::sort(times);
+  if (times.size() < 3) return {times.front(), 0.2};
+  times.resize(std::max<size_t>(3, times.size() / 10));
+  return {Median(times), std::log(times.back() / times.front())};
 }
 
-constexpr NoiseModel kBenchNoise{.trust = 16, .shared = 0.04, .chance = 0.02, .fewest = 1};
+struct BenchPair {
+  Pace before, after;
+  double machine;  // How the calibration moved, as a logarithm.
+};
+
+std::optional<BenchPair> BenchOf(const Pair& pair) {
+  if (pair.before->repetitions.empty() || pair.after->repetitions.empty()) return std::nullopt;
+  return BenchPair{PaceOf(*pair.before, &Repetition::ns), PaceOf(*pair.after, &Repetition::ns),
+                   std::log(PaceOf(*pair.after, &Repetition::calibration_ns).ns /
+                            PaceOf(*pair.before, &Repetition::calibration_ns).ns)};
+}
 
 std::optional<Reading> ReadBench(const Pair& pair) {
-  if (pair.before->repetitions.empty() || pair.after->repetitions.empty()) return std::nullopt;
-  const Pace a = PaceOf(pair.before->repetitions), b = PaceOf(pair.after->repetitions);
+  const std::optional<BenchPair> b = BenchOf(pair);
+  if (!b) return std::nullopt;
   constexpr double kBetweenStarts = 0.02;  // Repetitions share a process, and so its luck with memory.
-  return Reading{a.ns, b.ns, {b.calibrated - a.calibrated, std::hypot(a.error, b.error, kBetweenStarts)}};
+  const double noise = std::hypot(b->before.spread / 3, b->after.spread / 3, kBetweenStarts);
+  return Reading{b->before.ns, b->after.ns, {std::log(b->after.ns / b->before.ns) - b->machine, noise}};
+}
+
+// A busy machine slows all of a run's cases together, and no kernel follows the calibration exactly.
+NoiseModel BenchNoise(const std::vector<Pair>& pairs) {
+  constexpr double kQuietSpread = 0.1;
+  double doubt = 0, count = 0;
+  for (const Pair& pair : pairs) {
+    const std::optional<BenchPair> b = BenchOf(pair);
+    if (!b) continue;
+    doubt += 2 * std::max(std::max(b->before.spread, b->after.spread) - kQuietSpread, 0.0) + std::abs(b->machine) / 5;
+    count += 1;
+  }
+  return {.trust = 16, .shared = 0.04 + doubt / std::max(count, 1.0), .chance = 0.02, .fewest = 1};
 }
 
 // One call with no calibration: on a busy machine, a whole run may take twice as long as the one before.
@@ -277,7 +303,12 @@ Comparison Compare(const Snapshot& before, const Snapshot& after, Metrics metric
     }
   }
   if (metrics.time && TimesCompare(before.entry, after.entry)) {
-    comparison.timed = comparer.Figure("time", ReadBench, kBenchNoise);
+    const NoiseModel noise = BenchNoise(pairs);
+    comparison.timed = comparer.Figure("time", ReadBench, noise);
+    if (noise.shared > 0.15) {
+      comparison.notes.push_back(fmt::format("the machine was busy, so changes of time below {:.0f}% cannot show",
+                                             100 * std::expm1(noise.shared)));
+    }
     if (comparison.timed == 0) comparison.timed = comparer.Figure("time", ReadCall, kReplayNoise);
   }
   comparison.changes = std::move(comparer.changes());
