@@ -6,6 +6,7 @@ import sqlite3
 import subprocess
 from contextlib import closing
 
+import numpy as np
 import pytest
 from conftest import ROOT, Cli, compile_plugin
 
@@ -84,6 +85,7 @@ def add_bench(cli, commit, kernel_pace=1.0, machine_pace=1.0, **options):
         for repetition in range(10):
             times = [1e5 * machine_pace * pace * noise.lognormvariate(0, 0.03) for pace in (kernel_pace, 1)]
             edit(cli, "INSERT INTO _timing VALUES (?, ?, ?, 1, ?, ?)", entry, case["case_id"], repetition, *times)
+    return entry
 
 
 def found(report):
@@ -225,6 +227,18 @@ def test_single_calls_show_only_gross_changes_of_time(single):
     assert found(single.json("drift")) == []
     add_run(single, "1.2", ns="ns * 10")
     assert found(single.json("drift", "1.0", "1.2", code=1)) == [("time", "")]
+
+
+def test_recordings_pair_by_their_inputs(cli):
+    q, k, v = np.random.default_rng(1).standard_normal((3, 1, 2, 32, 16)).astype(np.float16)
+    weights = np.exp(q.astype(float) @ k.astype(float).swapaxes(-1, -2) / 4)
+    out = (weights @ v / weights.sum(-1, keepdims=True)).astype(np.float16)
+    np.savez(cli.folder / "old.npz", q=q, k=k, v=v, out=out)
+    np.savez(cli.folder / "new.npz", q=q, k=k, v=v, out=out * 2)
+    cli("judge", "old.npz")
+    cli("judge", "new.npz", code=1)
+    (change,) = cli.json("drift", code=1)["changes"]
+    assert (change["to"], change["rerun"]) == ("over-budget", "attnfuzz judge new.npz")
 
 
 def test_says_what_else_differs(single):
