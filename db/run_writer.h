@@ -11,7 +11,7 @@
 #include "cases/case.h"
 #include "db/database.h"
 #include "db/finding.h"
-#include "oracles/verdict.h"
+#include "oracles/record.h"
 
 namespace attnfuzz {
 
@@ -20,23 +20,6 @@ struct RunInfo {
   std::optional<int64_t> seed;
   int jobs = 1;
   std::string machine, version;
-};
-
-// One kernel of a run.
-struct EntryInfo {
-  std::string kernel, commit_id, repo, subject, device = "cpu";
-  int threads = 1;
-  std::string allow;                             // Names, separated by commas.
-  std::string versions = "{}", settings = "{}";  // JSON.
-};
-
-// What is logged of one case on one kernel.
-struct Outcome {
-  Verdict verdict = Verdict::kUndecided;
-  Figures figures;
-  uint64_t output_hash = 0;
-  int64_t ns = -1;  // Negative if unknown.
-  bool sampled = false;
 };
 
 // A case in the encoding of the tables. A job makes it, so that the one writer has little left to do.

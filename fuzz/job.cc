@@ -8,6 +8,7 @@
 
 #include "cases/case_text.h"
 #include "fuzz/search.h"
+#include "harness/entry.h"
 #include "harness/interrupt.h"
 
 namespace attnfuzz {
@@ -89,8 +90,7 @@ void Job::AskOthers(Finding& finding) {
 
 void Job::Log(size_t kernel, const Trial& trial, const Result& result, bool pinned) {
   const CaseRow row = CaseRow::Of(trial.c());
-  const ResultHeader header{
-      kernel, drawn_, row.plain, {result.verdict, result.figures, result.output_hash, result.ns, result.sampled}};
+  const ResultHeader header{kernel, drawn_, row.plain, OutcomeOf(result)};
   channel_.Send(pinned ? Message::kPinned : Message::kFuzzed, header, pinned ? CaseLine(trial.c()) : row.members);
   if (Now() > next_report_) Publish();
 }
@@ -101,7 +101,12 @@ void Job::KeepInCorpus(size_t kernel, std::string_view line) {
 
 void Job::Retry(size_t kernel, const Finding& finding) {
   Subject& subject = *subjects_[kernel];
-  if (subject.Objection(finding.c)) return;
+  if (Objection(subject.kernel(), finding.c)) return;
+  // Under these settings it would pass without having been fixed.
+  const Settings& settings = subject.kernel().settings();
+  if (finding.kind == Verdict::kOverBudget ? settings.track_only
+                                           : finding.kind == Verdict::kInaccurate && !settings.max_rms)
+    return;
   // Only the first job logs it, but each must know it. It counts as a drawn case, so that --runs stays exact.
   const bool logs = share_.index == 0 && plan_.search && !IsDone();
   if (!finding.c.before.empty()) subject.kernel().Restart();
@@ -125,8 +130,12 @@ void Job::Replay(const Case& c) {
   Trial trial(c);
   for (size_t kernel = 0; kernel < subjects_.size(); ++kernel) {
     Subject& subject = *subjects_[kernel];
-    if (const auto objection = subject.Objection(c)) {
+    if (const auto objection = Objection(subject.kernel(), c)) {
       subject.Skip(*objection);
+      continue;
+    }
+    if (deadline_ && Now() > (start_ + *deadline_) / 2) {
+      subject.Skip("the second half of the time is for the search");
       continue;
     }
     if (!c.before.empty()) subject.kernel().Restart();
@@ -140,7 +149,7 @@ void Job::Replay(const Case& c) {
 }
 
 void Job::Fuzz(size_t owner, Trial& trial, const std::function<void(size_t, const Result&)>& passed) {
-  if (subjects_[owner]->Objection(trial.c())) return;
+  if (Objection(subjects_[owner]->kernel(), trial.c())) return;
   ++drawn_;
   for (size_t kernel = 0; kernel < subjects_.size(); ++kernel) {
     Subject& subject = *subjects_[kernel];

@@ -21,6 +21,7 @@ constexpr size_t kCounters = 1 << 15, kMaxLine = 1 << 16, kFrontier = 15;
 constexpr int kCasesPerCompiledShape = 48, kMaxBarrenDraws = 10'000;
 // Fresh draws find the shallow faults soonest, so mutation takes its share only over this many cases.
 constexpr double kMutationShare = 0.5, kWarmUpCases = 2000;
+constexpr double kMaxCompiledWork = 1e8, kMaxExactWork = 2e6;
 constexpr double kWorkPerSecond = 1e10, kSlowSeconds = 0.1, kSlowFactor = 50;
 
 __attribute__((used, section("__libfuzzer_extra_counters"))) uint8_t counters[kCounters];
@@ -110,7 +111,9 @@ class Searcher {
     if (lane.reuses > 0) return --lane.reuses, generator.Revalue(lane.shape, random_);
 
     const bool compiles = subject.kernel().compiles();
-    const double limit = std::min(lane.sizes.NextLimit() * (compiles ? 10 : 1), compiles ? 1e8 : 1e12);
+    double limit = lane.sizes.NextLimit();
+    if (compiles) limit = std::min(10 * limit, kMaxCompiledWork);  // Beside a compilation, a small case saves nothing.
+    if (subject.kernel().settings().exact) limit = std::min(limit / 10, kMaxExactWork);
     const auto known = parents_.find(parent);
     std::optional<Case> c;
     if (!lane.inherited.empty() && !compiles && random_.Chance(kMutationShare)) {

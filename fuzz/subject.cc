@@ -81,17 +81,8 @@ const Generator& Subject::NextGenerator(Random& random) {
   return found->second;
 }
 
-std::optional<std::string> Subject::Objection(const Case& c) const {
-  if (const Clause* clause = kernel_.settings().only.Broken(c)) return "--only " + clause->text;
-  const Domain& native = kernel_.descriptor().domain;
-  if (Lower(c, native)) return std::nullopt;
-  // Name a clause that lowering could not have met, if there is one.
-  const Domain rigid = native.Without({"causal", "window", "layout"});
-  return "it needs " + (rigid.Contains(c) ? native : rigid).Broken(c)->text;
-}
-
 bool Subject::Wants(const Case& c) const {
-  return !kernel_.compiles() && !Objection(c) && refusals_.learned().Contains(c) && !triage_.Avoids(c) &&
+  return !kernel_.compiles() && !Objection(kernel_, c) && refusals_.learned().Contains(c) && !triage_.Avoids(c) &&
          std::ranges::all_of(c.params,
                              [&](const auto& param) { return kernel_.settings().params.contains(param.first); });
 }
@@ -115,7 +106,7 @@ void Subject::CountCovered(const Case& c) {
 
 void Subject::ShrinkRefusal(Refusal& refusal, const Result& result) {
   Reproducer reproducer(kernel_, {}, result, kRefusalEffort, out_of_time_);
-  const auto allowed = [&](const Case& c) { return !Objection(c); };
+  const auto allowed = [&](const Case& c) { return !Objection(kernel_, c); };
   refusal.example = Minimize(refusal.example, reproducer.Problem(allowed, 1)).c;
 }
 

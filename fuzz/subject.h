@@ -30,13 +30,10 @@ class Subject {
   // Throws InputError, naming the clause in the way, if the kernel's domain and --only have no case in common.
   void CheckSearchable(Random& random);
 
-  // Why a case is not for this kernel. Empty if it is.
-  std::optional<std::string> Objection(const Case& c) const;
-
   // Whether a case that was drawn for another kernel is worth its time.
   bool Wants(const Case& c) const;
 
-  // Runs a case that it has no objection to, and keeps count of it. Failures are left to the caller.
+  // Runs a case to which there is no Objection, and keeps count of it. Failures are left to the caller.
   Result Run(Trial& trial, Random& random, bool searching);
 
   // Whether the verdict is one for triage.

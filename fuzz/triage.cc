@@ -10,6 +10,7 @@
 #include "cases/lower.h"
 #include "fuzz/error_map.h"
 #include "fuzz/needs.h"
+#include "harness/entry.h"
 #include "harness/interrupt.h"
 
 namespace attnfuzz {
@@ -169,7 +170,7 @@ Finding Triage::Describe(const Case& c, const Result& failure) const {
   const std::string under = reread ? fmt::format(" (read with {})", fmt::join(reading_.Names(), ", ")) : "";
   return {.kernel = kernel_.name(),
           .kind = failure.verdict,
-          .ratio = failure.figures.ratio,
+          .ratio = OutcomeOf(failure).figures.ratio,
           .c = c,
           .detail = failure.Detail() + under,
           .settings = kernel_.settings().Stored(),
@@ -320,7 +321,7 @@ bool Triage::Adopt(Finding finding, Trial& trial, const Result& own, int64_t cou
     if (Rejudge(trial, kernel_, own, reading).result.verdict == Verdict::kOverBudget) return false;
   }
   trial.Confirm(kernel_, own);
-  finding.ratio = result.figures.ratio, finding.detail = result.Detail(),
+  finding.ratio = OutcomeOf(result).figures.ratio, finding.detail = result.Detail(),
   finding.settings = kernel_.settings().Stored();
   finding.count = count, finding.fixed = false;
   Add(std::move(finding));

@@ -1,6 +1,6 @@
 attnfuzz_library(harness
   SOURCES catalog.cc entry.cc interrupt.cc kernel.cc process.cc provenance.cc settings.cc trial.cc worker.cc
-  USES cases oracles kernels db)
+  USES cases oracles kernels)
 set_source_files_properties(provenance.cc PROPERTIES COMPILE_DEFINITIONS ATTNFUZZ_VERSION="${PROJECT_VERSION}")
 
 attnfuzz_test(harness_test SOURCES settings_test.cc USES harness)

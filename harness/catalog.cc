@@ -21,8 +21,6 @@ constexpr double kListSeconds = 60;
 
 // Families that are built only where their library is found.
 const std::map<std::string, std::string> kOptionalFamilies = {
-    {"cuda.flash", "build attnfuzz where the CUDA Toolkit's nvcc is on PATH"},
-    {"cuda.split", "build attnfuzz where the CUDA Toolkit's nvcc is on PATH"},
     {"ggml.flash", "build attnfuzz with -DATTNFUZZ_GGML=PREFIX, where ggml is installed (conda-forge: llama.cpp)"},
 };
 

@@ -18,12 +18,14 @@ EntryInfo EntryOf(const Kernel& kernel) {
           .device = kernel.descriptor().device,
           .threads = kernel.settings().threads,
           .allow = fmt::to_string(fmt::join(AllowanceNames(kernel.rules().allow), ",")),
-          .versions = DumpJson(kernel.descriptor().versions),
+          .versions = nlohmann::json(kernel.descriptor().versions).dump(),
           .settings = kernel.settings().Stored()};
 }
 
 Outcome OutcomeOf(const Result& result) {
-  return {result.verdict, result.figures, result.output_hash, result.ns, result.sampled};
+  Outcome outcome{result.verdict, result.figures, result.output_hash, result.ns, result.sampled};
+  if (result.verdict >= Verdict::kRefused && result.outputs.empty()) outcome.figures.ratio = Figures::kAbsent;
+  return outcome;
 }
 
 }  // namespace attnfuzz

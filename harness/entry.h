@@ -1,8 +1,8 @@
 // What the database logs of a kernel and of its results.
 #pragma once
 
-#include "db/run_writer.h"
 #include "harness/trial.h"
+#include "oracles/record.h"
 
 namespace attnfuzz {
 

@@ -66,6 +66,15 @@ std::string Result::Detail() const {
                      worst->budget, digits);
 }
 
+std::optional<std::string> Objection(const Kernel& kernel, const Case& c) {
+  if (const Clause* clause = kernel.settings().only.Broken(c)) return "--only " + clause->text;
+  const Domain& native = kernel.descriptor().domain;
+  if (Lower(c, native)) return std::nullopt;
+  // Name a clause that lowering could not have met, if there is one.
+  const Domain rigid = native.Without({"causal", "window", "layout"});
+  return "it needs " + (rigid.Contains(c) ? native : rigid).Broken(c)->text;
+}
+
 OracleOptions OracleOptionsOf(const Settings& settings) {
   return {settings.exact, settings.all_rows, settings.threads};
 }

@@ -65,6 +65,9 @@ class Trial {
   std::deque<Cached> answers_;
 };
 
+// Why a case is not for this kernel, by its domain or by --only. Empty if it is.
+std::optional<std::string> Objection(const Kernel& kernel, const Case& c);
+
 OracleOptions OracleOptionsOf(const Settings& settings);
 
 // The verdict under --track-only and --max-rms.

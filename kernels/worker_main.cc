@@ -77,6 +77,10 @@ void Serve(const json& launch) {
     return SayHello({{"kernels", kernels}});
   }
   const attnfuzz_kernel kernel = LoadKernel(path, launch.value("name", ""));
+  if (const std::string device = launch.value("device", "");
+      Or(kernel.device, "cpu") != "cpu" || (!device.empty() && device != "cpu")) {
+    throw InputError("plugins run on the CPU only. A Python function can take --device and launch a GPU kernel");
+  }
   SayHello(Describe(kernel, path));
   const pid_t self = getpid();
   while (const auto message = ReceiveMessage(protocol::kSocketFd)) {

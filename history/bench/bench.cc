@@ -30,14 +30,8 @@ double QuantileNs(const std::vector<TimedRepetition>& repetitions, double share)
   return std::lerp(times[below], times[std::min(below + 1, times.size() - 1)], place - std::floor(place));
 }
 
-// Why a case is not for timing on this kernel.
-std::optional<std::string> Objection(const Kernel& kernel, const Case& c) {
-  if (const Clause* clause = kernel.settings().only.Broken(c)) return "--only " + clause->text;
-  if (c.storage.invalid != Invalid::kNone) return "the call is invalid";
-  const Domain& domain = kernel.descriptor().domain;
-  if (Lower(c, domain)) return std::nullopt;
-  const Domain rigid = domain.Without({"causal", "window", "layout"});  // Lowering might have met the others.
-  return "it needs " + (rigid.Contains(c) ? domain : rigid).Broken(c)->text;
+std::optional<std::string> ObjectionToTiming(const Kernel& kernel, const Case& c) {
+  return c.storage.invalid != Invalid::kNone ? "the call is invalid" : Objection(kernel, c);
 }
 
 // Takes one kernel and one case from the check to the last repetition.
@@ -50,7 +44,7 @@ class Timer {
 
   // Judges the output, and keeps the call if it is right.
   void Check(Trial& trial, RunWriter& run) {
-    if (const auto objection = Objection(kernel_, trial.c())) {
+    if (const auto objection = ObjectionToTiming(kernel_, trial.c())) {
       run.AddSkipped(measurement_.kernel);
       return Stop(Measurement::kSkipped, *objection);
     }
