@@ -183,7 +183,6 @@ void Triage::AddFits(Finding& finding, const std::function<bool(const Case&)>& k
   Trial trial(finding.c);
   std::optional<Result> result = trial.Run(kernel_);
   if (!result || !IsFailure(result->verdict)) return;
-  finding.error_map = ErrorMap(trial, kernel_, *result);
   if (finding.reruns > 0) return;
   const Fits fits = FindFits(kernel_, finding.c, *result, reading_, generator_, known);
   for (const Reading& reading : fits.readings) finding.fits.push_back(reading.Names());
@@ -238,7 +237,7 @@ void Triage::Investigate(Case c, const Result& failure, bool pinned, const std::
   // If the first case lacks what the small one needs, shrinking has slid to another fault. Then go back for this one,
   // and list it first.
   for (int round = 1;; ++round) {
-    const bool has_region = Explain(reproducer, *shrunk, valid, pinned);
+    const bool has_region = Explain(reproducer, c, *shrunk, valid, pinned);
     if (round > 1 && causes_.size() >= static_cast<size_t>(round))
       std::rotate(causes_.end() - round, causes_.end() - 1, causes_.end());
     if (!has_region || round == kMaxRounds || known(c) || out_of_time()) break;
@@ -247,7 +246,8 @@ void Triage::Investigate(Case c, const Result& failure, bool pinned, const std::
   effort_ += reproducer.effort();
 }
 
-bool Triage::Explain(Reproducer& reproducer, const Shrunk& shrunk, const Allowed& valid, bool pinned) {
+bool Triage::Explain(Reproducer& reproducer, const Case& first, const Shrunk& shrunk, const Allowed& valid,
+                     bool pinned) {
   Finding finding = Describe(shrunk.c, reproducer.failure());
   const auto [reruns, recurred] = reproducer.Count(shrunk.c);
   finding.reruns = reruns, finding.recurred = std::max<int64_t>(recurred, reruns > 0), finding.minimal = shrunk.minimal;
@@ -268,6 +268,8 @@ bool Triage::Explain(Reproducer& reproducer, const Shrunk& shrunk, const Allowed
   }
   NameFinding(finding);
   options_.ask_others(finding);
+  if (Trial trial(first); reproducer.failure().message.empty())
+    finding.error_map = ErrorMap(trial, kernel_, trial.Run(kernel_).value());
   const bool has_region = finding.fits.empty() && !HasNoRegion(finding.kind) && shrunk.minimal;
   pending_.reset();
   const bool is_new = Add(std::move(finding));

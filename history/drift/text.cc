@@ -10,9 +10,10 @@
 namespace attnfuzz {
 namespace {
 
-std::string FactorText(double factor) {
-  if (factor >= 100) return fmt::format("x{:.0f}", factor);
-  return factor >= 2 || factor <= 0.5 ? fmt::format("x{:.3g}", factor) : fmt::format("{:+.1f}%", 100 * (factor - 1));
+// As a multiple or as a percentage, whichever suits `estimate`, so that an interval has one unit.
+std::string FactorText(double factor, double estimate) {
+  if (estimate < 2 && estimate > 0.5) return fmt::format("{:+.1f}%", 100 * (factor - 1));
+  return factor >= 100 ? fmt::format("x{:.0f}", factor) : fmt::format("x{:.3g}", factor);
 }
 
 // The old and the new version of each library.
@@ -76,8 +77,8 @@ std::string ChangeText(const Change& change) {
   if (change.metric == "verdict") {
     return fmt::format("verdict {} -> {} on {}, {} of {}", change.from, change.to, where, change.moved, cases);
   }
-  return fmt::format("{} {} ({} to {}) on {}, {}", change.metric, FactorText(change.factor), FactorText(change.low),
-                     FactorText(change.high), where, cases);
+  return fmt::format("{} {} ({} to {}) on {}, {}", change.metric, FactorText(change.factor, change.factor),
+                     FactorText(change.low, change.factor), FactorText(change.high, change.factor), where, cases);
 }
 
 }  // namespace attnfuzz

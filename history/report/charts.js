@@ -124,7 +124,7 @@ function lengthChart(title, series) {
 function errorMap(map) {
   const width = Math.min(40, 190 / map[0].length), height = Math.min(24, 130 / map.length);
   const gap = Math.min(width, height) > 8 ? 1 : 0.4;
-  const axes = map.length * map[0].length === 1 ? "The output has one element." : "Rows down, channels across.";
+  const axes = map.length * map[0].length === 1 ? "The output has one element." : "The first failing case: rows down, channels across.";
   const cell = (ratio, row, column) => svg("rect", {
     class: ratio > 1 ? "beyond" : "within",
     opacity: ratio > 1 ? Math.min(1, 0.55 + 0.15 * Math.log10(ratio)) : 0.12 + 0.25 * ratio,
