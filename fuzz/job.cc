@@ -138,7 +138,7 @@ void Job::Replay(const Case& c) {
       subject.Skip("the second half of the time is for the search");
       continue;
     }
-    if (!c.before.empty()) subject.kernel().Restart();
+    if (!c.before.empty() || !plan_.shrink) subject.kernel().Restart();  // As when a finding was confirmed.
     Result result = subject.Run(trial, random_, false);
     for (int n = 1; n < plan_.tries && !subject.Fails(result); ++n) result = trial.Run(subject.kernel()).value();
     Log(kernel, trial, result, true);

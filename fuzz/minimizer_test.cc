@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include "cases/case_text.h"
+#include "fuzz/causes.h"
 #include "fuzz/needs.h"
 
 namespace attnfuzz {
@@ -77,6 +78,8 @@ TEST(FindNeeds, NamesWhatAFailureNeedsAndWhichNeighboursPass) {
   EXPECT_EQ(Explained("kv_len>1 kv_len%64=1", R"({"kv_len":65})").needs, "kv_len 65, or 64 more (64 and 66 pass)");
   EXPECT_EQ(Explained("head_dim=80", R"({"head_dim":80})").needs, "head_dim 80 (79 and 81 pass)");
   EXPECT_EQ(Explained("head_dim%8!=0", "{}").needs, "head_dim no multiple of 8");
+  EXPECT_EQ(Explained("q_len>kv_len", R"({"q_len":2})").needs, "q_len > kv_len");
+  EXPECT_EQ(Outside(Domain::Parse(Explained("q_len!=kv_len", R"({"kv_len":2})").region)), "q_len=kv_len");
   const Finding long_masked = Explained("kv_len>512 mask!=none", R"({"kv_len":513,"mask":"bool"})");
   EXPECT_EQ(long_masked.needs, "mask bool or additive; kv_len 513 or more (512 passes)");
   EXPECT_EQ(Outside(Domain::Parse(long_masked.region)), "mask!=bool,additive|kv_len<513");

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "fuzz/needs.h"
+#include "fuzz/causes.h"
 
 namespace attnfuzz {
 namespace {

@@ -8,7 +8,7 @@
 
 #include "cases/case_text.h"
 #include "cases/words.h"
-#include "fuzz/needs.h"
+#include "fuzz/causes.h"
 
 namespace attnfuzz {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "fuzz/needs.h"
+#include "fuzz/causes.h"
 
 namespace attnfuzz {
 namespace {

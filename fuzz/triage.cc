@@ -8,6 +8,7 @@
 
 #include "cases/case_text.h"
 #include "cases/lower.h"
+#include "fuzz/causes.h"
 #include "fuzz/error_map.h"
 #include "fuzz/needs.h"
 #include "harness/entry.h"
@@ -326,6 +327,7 @@ bool Triage::Adopt(Finding finding, Trial& trial, const Result& own, int64_t cou
   finding.ratio = OutcomeOf(result).figures.ratio, finding.detail = result.Detail(),
   finding.settings = kernel_.settings().Stored();
   finding.count = count, finding.fixed = false;
+  finding.corner = IsCorner(finding.c, MaxScore(finding.c, kernel_));  // A replay may have stored it as none.
   Add(std::move(finding));
   return true;
 }

@@ -88,6 +88,7 @@ def test_a_corner_is_a_warning_unless_strict_or_pinned(cli):
     cli.fuzz(kernel, "--strict", runs=10, code=1)
     assert cli.fuzz(kernel, "--no-corners", runs=1000)["findings"] == []
     assert not cli.json("replay", '{"scale":0,"kv_len":4}', "-k", kernel, code=1)["findings"][0]["corner"]
+    assert [finding["corner"] for finding in cli.fuzz(kernel, runs=10)["findings"]] == [True]
 
 
 def test_known_findings_do_not_fail_a_run(cli):
