@@ -15,6 +15,7 @@ namespace {
 
 // Scores up to the first only give a fault room to show: needles stay below it.
 constexpr double kLoudScore = 48, kCornerScore = 1e4;
+constexpr double kMaxGrowth = 100;  // Of a neighbour's Work: equal lengths square that of a long row.
 
 // The features that several fields share, since one mistake usually breaks them all.
 std::string FeatureOf(const Field& field, const Case& c) {
@@ -128,7 +129,7 @@ class Analysis {
   // Empty if it cannot be tried.
   std::optional<bool> Fails(Case c, bool reveal) const {
     Normalize(c);
-    if (!problem_.allowed(c) || problem_.exhausted()) return std::nullopt;
+    if (!problem_.allowed(c) || problem_.exhausted() || Work(c) > kMaxGrowth * (Work(case_) + 1e6)) return std::nullopt;
     if (problem_.fails(c)) return true;
     const auto fails = [&](const Case& other) {
       return problem_.allowed(other) && !problem_.exhausted() && problem_.fails(other);

@@ -12,6 +12,7 @@ namespace attnfuzz {
 namespace {
 
 constexpr size_t kMaxGroups = 64;
+constexpr double kMaxExperimentWork = 1e9;
 
 // One way in which a refused case differs from an accepted one.
 struct Difference {
@@ -69,7 +70,7 @@ std::vector<std::string> SizeRule(const Case& base, const Field& field, int64_t 
     Case c = base;
     SetSize(c, field, size);
     Normalize(c);
-    const std::optional<bool> answer = Work(c) < 4e9 ? refuses(c) : std::nullopt;
+    const std::optional<bool> answer = refuses(c);
     if (answer) takes[size] = !*answer;
     return answer == false;
   };
@@ -118,11 +119,17 @@ std::vector<std::string> Tidy(std::vector<std::string> clauses) {
 
 }  // namespace
 
+Refusals::Refusals(Experiment refuses, std::optional<Case> accepted)
+    : refuses_([refuses = std::move(refuses)](const Case& c) {
+        return Work(c) > kMaxExperimentWork ? std::nullopt : refuses(c);
+      }),
+      accepted_(std::move(accepted)) {}
+
 void Refusals::Accepted(const Case& c) {
   static const Domain kOrdinary = Domain::Parse("empty=no invalid=none earlier_calls=no");
   // A library may answer an empty call before it checks anything else.
   if (!kOrdinary.Contains(c)) return;
-  if (!accepted_ || (!groups_.empty() && Work(c) < Work(*accepted_))) accepted_ = c;
+  if (!accepted_ || Work(c) < Work(*accepted_)) accepted_ = c;
   while (const Clause* broken = learned_.Broken(c)) {
     disproved_.insert(broken->text);
     AddClauses({});
@@ -166,10 +173,13 @@ void Refusals::Learn(const Case& refused) {
   };
 
   // Equal lengths make a base on which a rule about their order cannot be taken for one about their size.
-  Case base = *accepted_, square = base;
-  square.q_len = square.kv_len = std::max(base.q_len, base.kv_len);
-  Normalize(square);
-  if (square != base && refuses_(square) == false) base = square;
+  Case base = *accepted_;
+  for (const int64_t length : {std::min(base.q_len, base.kv_len), std::max(base.q_len, base.kv_len)}) {
+    Case square = base;
+    square.q_len = square.kv_len = length;
+    Normalize(square);
+    if (base.q_len != base.kv_len && refuses_(square) == false) base = square;
+  }
 
   std::vector<Difference> differences = Differences(base, refused);
   for (const Difference& difference : differences) {

@@ -24,8 +24,7 @@ class Refusals {
   using Experiment = std::function<std::optional<bool>(const Case&)>;
 
   // `accepted` is a case that the kernel is known to take, if there is one.
-  Refusals(Experiment refuses, std::optional<Case> accepted)
-      : refuses_(std::move(refuses)), accepted_(std::move(accepted)) {}
+  Refusals(Experiment refuses, std::optional<Case> accepted);
 
   // Unlearns any clause that the case breaks.
   void Accepted(const Case& c);
