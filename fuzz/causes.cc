@@ -80,8 +80,8 @@ bool Subsumes(const Finding& general, const Finding& special) {
   if (general.id == special.id) return true;
   if (!general.fits.empty() || !special.fits.empty())
     return !general.fits.empty() && !special.fits.empty() && general.fits[0] == special.fits[0];
-  if (!KindExplains(general.kind, special.kind) || (general.corner && !special.corner) || !general.minimal)
-    return false;
+  if (!KindExplains(general.kind, special.kind) || (general.corner && !special.corner)) return false;
+  if (!general.minimal && general.features.empty()) return false;
   const Domain region = Domain::Parse(general.region);
   // A case may have an exact size or remainder by chance, as 1,025 has that of 65.
   if (!general.features.empty() && std::ranges::none_of(general.features, IsNarrowFeature) &&

@@ -87,6 +87,13 @@ std::set<int64_t> SmallerSizes(int64_t size, int64_t least) {
   return sizes;
 }
 
+// A few of those, far apart.
+std::set<int64_t> FewSmallerSizes(int64_t size, int64_t least) {
+  std::set<int64_t> sizes = {least, 2, 17, 65, 129, 1025, size / 2};
+  std::erase_if(sizes, [&](int64_t value) { return value < least || value >= size; });
+  return sizes;
+}
+
 class Minimizer {
  public:
   Minimizer(const Case& failing, const ShrinkProblem& problem) : best_(failing), problem_(problem) {}
@@ -145,7 +152,7 @@ class Minimizer {
     const auto attempt = [&](int64_t value, bool reveal) { return Try([&](Case& c) { resize(c, value); }, reveal); };
     const bool many = size - least > 2;
     int64_t passes = least - 1, fails = size;
-    for (const int64_t value : SmallerSizes(size, least)) {
+    for (const int64_t value : (problem_.costly_shapes ? FewSmallerSizes : SmallerSizes)(size, least)) {
       // Other values are tried where a fault most often starts: at once, or just past a tile.
       const bool likely =
           value <= least + 1 || value == size - 1 || std::has_single_bit(static_cast<uint64_t>(value - 1));
@@ -155,8 +162,9 @@ class Minimizer {
       }
       passes = value;
     }
-    while (fails - passes > 1) {
-      const int64_t middle = std::midpoint(passes, fails);
+    for (bool first = true; fails - passes > 1; first = false) {
+      // The size that failed is often an edge already.
+      const int64_t middle = first && problem_.costly_shapes ? fails - 1 : std::midpoint(passes, fails);
       (attempt(middle, false) ? fails : passes) = middle;
     }
   }

@@ -17,6 +17,7 @@ struct ShrinkProblem {
   std::function<bool(const Case&)> fails;    // Whether it fails as the first case did. Asked once per candidate.
   std::function<bool()> exhausted;
   ParamChoices params;
+  bool costly_shapes = false;  // Each new shape takes seconds, so only a few sizes are tried.
 };
 
 struct Shrunk {

@@ -100,7 +100,7 @@ ShrinkProblem Reproducer::Problem(std::function<bool(const Case&)> allowed, doub
     return Run(c, failure_.verdict == Verdict::kHang ? Patience::kShort : Patience::kUsual).has_value();
   };
   return {std::move(allowed), fails, [this, limit] { return effort() > limit || out_of_time_(); },
-          kernel_.settings().params};
+          kernel_.settings().params, kernel_.compiles()};
 }
 
 bool Reproducer::Recurs(const Case& c) {

@@ -18,7 +18,7 @@ namespace attnfuzz {
 namespace {
 
 constexpr size_t kCounters = 1 << 15, kMaxLine = 1 << 16, kFrontier = 15;
-constexpr int kCasesPerCompiledShape = 48, kMaxBarrenDraws = 10'000;
+constexpr int kCasesPerCompiledShape = 128, kMaxBarrenDraws = 10'000;
 // Fresh draws find the shallow faults soonest, so mutation takes its share only over this many cases.
 constexpr double kMutationShare = 0.5, kWarmUpCases = 2000;
 constexpr double kMaxCompiledWork = 1e8, kMaxExactWork = 2e6;

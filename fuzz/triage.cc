@@ -146,6 +146,14 @@ void Triage::Report(Trial& trial, const Result& own, bool pinned) {
   }
   if (result.verdict == Verdict::kOverBudget && SwitchReading(trial, own)) return;
   trial.Confirm(kernel_, own);
+  // A finding that was cut short has no reliable region. Until there is effort to spare, its kind stands for one.
+  for (Cause& cause : causes_) {
+    const Finding& finding = cause.finding;
+    if (finding.minimal || finding.corner || finding.kind != result.verdict || wasted_ <= kWasteShare * effort_)
+      continue;
+    ++cause.finding.count;
+    return;
+  }
   if (wasted_ <= kWasteShare * effort_) {
     return Investigate(trial.c(), result, pinned, {history_.begin(), history_.end() - !history_.empty()});
   }
@@ -274,7 +282,7 @@ bool Triage::Explain(Reproducer& reproducer, const Case& first, const Shrunk& sh
   const bool has_region = finding.fits.empty() && !HasNoRegion(finding.kind) && shrunk.minimal;
   pending_.reset();
   const bool is_new = Add(std::move(finding));
-  if (!is_new) wasted_ += reproducer.effort();
+  if (!is_new || !shrunk.minimal) wasted_ += reproducer.effort();
   return is_new && has_region;
 }
 

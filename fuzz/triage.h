@@ -85,7 +85,7 @@ class Triage {
   Reading reading_;  // What the fitting findings add up to.
   std::deque<Case> history_;
   std::vector<std::pair<Case, bool>> waiting_;
-  double effort_ = 0, wasted_ = 0;  // In all, and on failures that turned out to be known.
+  double effort_ = 0, wasted_ = 0;  // In all, and on failures that turned out to be known or were cut short.
   std::string steering_;
 };
 

@@ -8,6 +8,7 @@
 #include <cmath>
 #include <functional>
 #include <limits>
+#include <numbers>
 #include <optional>
 
 #include "oracles/block_memory.h"
@@ -16,7 +17,6 @@
 #define HWY_TARGET_INCLUDE "oracles/block.cc"
 #include <hwy/foreach_target.h>
 // The rest must follow foreach_target.h.
-#include <hwy/contrib/math/math-inl.h>
 #include <hwy/highway.h>
 
 #include "oracles/block_products-inl.h"
@@ -46,7 +46,20 @@ struct VectorMath {
   static HWY_INLINE Vector Abs(Vector x) { return hn::Abs(x); }
   static HWY_INLINE Vector Min(Vector x, Vector y) { return hn::Min(x, y); }
   static HWY_INLINE Vector Max(Vector x, Vector y) { return hn::Max(x, y); }
-  static HWY_INLINE Vector Exp(Vector x) { return hn::Exp(Doubles(), hn::Max(x, Of(kLeastExponent))); }
+  // Within 2 ulp up to kLargestExponent. With so narrow a range, it needs half of the instructions of hn::Exp.
+  static HWY_INLINE Vector Exp(Vector x) {
+    x = hn::Max(x, Of(kLeastExponent));
+    // Adding this rounds x / ln 2 to a whole number, and leaves that with the exponent's bias in the low bits.
+    const Vector rounder = Of(0x1.8p52 + 1023), rounded = hn::MulAdd(x, Of(std::numbers::log2e), rounder),
+                 n = rounded - rounder;
+    const Vector r =
+        hn::NegMulAdd(n, Of(1.90821492927058770002e-10), hn::NegMulAdd(n, Of(6.93147180369123816490e-01), x));
+    constexpr double kFactorials[] = {1, 1, 2, 6, 24, 120, 720, 5040, 40320, 362880, 3628800, 39916800, 479001600};
+    Vector series = Of(1 / 6227020800.0);
+#pragma GCC unroll 13
+    for (int k = 12; k >= 0; --k) series = hn::MulAdd(series, r, Of(1 / kFactorials[k]));
+    return series * hn::BitCast(Doubles(), hn::ShiftLeft<52>(hn::BitCast(hn::RebindToUnsigned<Doubles>(), rounded)));
+  }
   static HWY_INLINE Vector IfAbove(Vector x, Vector y, Vector yes, Vector no) { return hn::IfThenElse(x > y, yes, no); }
 };
 using Formula = KeyBudget<VectorMath>;

@@ -1,4 +1,4 @@
-"""Fresh workers as forks of one that has only loaded the kernel. Importing a library takes seconds, and a fork does not."""
+"""Fresh workers as forks of one that has only loaded the kernel. Importing a library again would take seconds."""
 
 from __future__ import annotations
 
