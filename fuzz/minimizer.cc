@@ -207,6 +207,8 @@ class Minimizer {
       if (Try([&](Case& c) { field.set(c, field.Default(c)); }, true)) continue;
       TryEarlierWords(field, true);
     }
+    // Where two tensors must differ, either may be the odd one.
+    for (const auto other : {&Storage::q, &Storage::k}) Try([&](Case& c) { std::swap(c.storage.*other, c.storage.v); });
     Try([](Case& c) { c.window_left = -1; }, true);
     Try([](Case& c) { c.window_right = -1; }, true);
     for (const auto& [name, choices] : problem_.params) {
