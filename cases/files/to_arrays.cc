@@ -1,4 +1,5 @@
 // From a case to the arrays of a recording.
+#include <algorithm>
 #include <numeric>
 
 #include "cases/case_text.h"
