@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <random>
 
 #include "cli/case_source.h"
