@@ -14,7 +14,7 @@ MINIMA = {
     "lone_key_dropped": {"kv_len": 65},
     "lone_query_dropped": {"causal": "top_left", "q_len": 33},
     "head_dim_tail_dropped": {"head_dim": 33},
-    "v_takes_k_stride": {"kv_len": 2, "v_strides": "padded"},
+    "q_inner_stride": {"head_dim": 2, "q_strides": "inner"},
     "append_wraps_in_block": {"form": "cache", "q_len": 2, "kv_len": 33},
     "shared_memory_limit": {"q_len": 17, "head_dim": 129},
     "split_count_divides_by_zero": {"kv_len": 0},
