@@ -15,6 +15,7 @@ from attnfuzz.declaration import LAYOUTS, Declaration
 from attnfuzz.worker.arrays import Arrays
 from attnfuzz.worker.caller import Caller
 from attnfuzz.worker.failures import BadResult, one_line, reply_for
+from attnfuzz.worker.poison import Poisoner
 from attnfuzz.worker.reading import Reading
 from attnfuzz.worker.roles import Roles
 from attnfuzz.worker.trials import Heads, Trial, distance
@@ -146,6 +147,8 @@ class Probe:
         reading = dataclasses.replace(self.reading, lse=self.declared.lse or "BHS")
         t, options = trial.tensors(self.arrays), trial.options()
         call = Caller(self.function, self.roles, reading, self.arrays).prepare(t, options, self.params)
+        poisoner = Poisoner(self.arrays)  # Leftovers in an unwritten row could pass for another layout's answer.
+        poisoner.begin(t["out"])
         try:
             call.run()
             call.store_out()
@@ -156,6 +159,8 @@ class Probe:
                 raise DeviceLost(one_line(error)) from error
             self._failure = self._failure or f"{trial.case_line()} raised {one_line(error)}"
             return None
+        finally:
+            poisoner.end()
         other = Caller(self.function, self.roles, dataclasses.replace(reading, lse="BSH"), self.arrays)
         swapped = other.prepare(t, options, self.params)
         swapped.lse = call.lse
