@@ -146,16 +146,15 @@ void Triage::Report(Trial& trial, const Result& own, bool pinned) {
   }
   if (result.verdict == Verdict::kOverBudget && SwitchReading(trial, own)) return;
   trial.Confirm(kernel_, own);
-  // A finding that was cut short has no reliable region. Until there is effort to spare, its kind stands for one.
-  for (Cause& cause : causes_) {
-    const Finding& finding = cause.finding;
-    if (finding.minimal || finding.corner || finding.kind != result.verdict || wasted_ <= kWasteShare * effort_)
-      continue;
-    ++cause.finding.count;
-    return;
-  }
   if (wasted_ <= kWasteShare * effort_) {
     return Investigate(trial.c(), result, pinned, {history_.begin(), history_.end() - !history_.empty()});
+  }
+  // A finding that was cut short has no reliable region. Until there is effort to spare, its kind stands for one.
+  for (Cause& cause : causes_) {
+    Finding& finding = cause.finding;
+    if (finding.minimal || finding.corner || finding.kind != result.verdict) continue;
+    ++finding.count;
+    return;
   }
   // The cheapest ones wait their turn. The rest are most likely more of the latest cause.
   waiting_.emplace_back(trial.c(), pinned);
