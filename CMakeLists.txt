@@ -28,3 +28,5 @@ foreach(folder cases oracles kernels harness db fuzz history cli)
     add_subdirectory(${folder})
   endif()
 endforeach()
+
+include(cmake/Install.cmake)
