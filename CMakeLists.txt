@@ -22,6 +22,7 @@ endif()
 
 include(cmake/Dependencies.cmake)
 include(cmake/Targets.cmake)
+include(cmake/Cuda.cmake)
 
 foreach(folder cases oracles kernels harness db fuzz history cli)
   if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
