@@ -1,6 +1,7 @@
 attnfuzz_library(oracles
-  SOURCES block.cc block_keys.cc compare.cc exact.cc oracle.cc rows.cc rules.cc sample.cc verdict.cc
-  USES cases PkgConfig::hwy Threads::Threads)
+  SOURCES block.cc block_keys.cc block_order.cc compare.cc cuda/oracle.cc exact.cc oracle.cc rows.cc rules.cc sample.cc
+          verdict.cc
+  USES cases PkgConfig::hwy Threads::Threads ${CMAKE_DL_LIBS})
 target_include_directories(oracles SYSTEM PRIVATE ${BOOST_INCLUDE_DIR})
 target_compile_options(oracles PRIVATE -fno-math-errno -fno-trapping-math)
 # The SIMD code keeps vectors in arrays and structs, which vectors of a size unknown at compile time do not allow.
@@ -8,3 +9,7 @@ target_compile_definitions(oracles PRIVATE "HWY_DISABLED_TARGETS=(HWY_SVE|HWY_SV
 
 attnfuzz_test(oracles_test SOURCES agreement_test.cc oracle_test.cc verdict_test.cc USES oracles)
 attnfuzz_benchmark(oracle_benchmark SOURCES oracle_benchmark.cc USES oracles)
+
+attnfuzz_cuda_module(cuda_oracle OUTPUT cuda_oracle.so SOURCES cuda/module.cu)
+attnfuzz_test(cuda_oracle_test SOURCES cuda/oracle_test.cc USES oracles)
+attnfuzz_benchmark(cuda_oracle_benchmark SOURCES cuda/oracle_benchmark.cc USES oracles)

@@ -2,47 +2,13 @@
 #include <gtest/gtest.h>
 #include <hwy/targets.h>
 
-#include <cmath>
-#include <string>
-
 #include "cases/case_text.h"
 #include "cases/expand.h"
-#include "oracles/oracle.h"
+#include "oracles/test_agreement.h"
 #include "oracles/test_cases.h"
 
 namespace attnfuzz {
 namespace {
-
-// The first difference, or "". A budget may be up to 0.1% too high, and too low only by the noise of f64.
-std::string Difference(const Expected& fast, const Expected& exact) {
-  const auto differs = [](double got, double got_budget, double want, double budget) {
-    return !(std::fabs(got - want) <= 1e-7 * budget && got_budget >= budget * (1 - 1e-7) &&
-             got_budget <= budget * 1.001);
-  };
-  const auto describe = [](size_t row, const char* what, double got, double got_budget, double want, double budget) {
-    return (testing::Message() << "row " << row << ", " << what << ": " << got << " within " << got_budget << ", not "
-                               << want << " within " << budget)
-        .GetString();
-  };
-  if (fast.rows.size() != exact.rows.size()) return "the rows";
-  if (!(std::fabs(fast.max_score - exact.max_score) <= 1e-6 * (1 + exact.max_score))) return "max_score";
-  for (size_t r = 0; r < exact.rows.size(); ++r) {
-    const ExpectedRow &x = fast.rows[r], &y = exact.rows[r];
-    if (x.live != y.live || x.decided != y.decided || x.empty != y.empty || x.nan != y.nan) {
-      return "the class of row " + std::to_string(r);
-    }
-    if (!y.decided) continue;
-    if (differs(x.lse, x.lse_budget, y.lse, y.lse_budget)) {
-      return describe(r, "LSE", x.lse, x.lse_budget, y.lse, y.lse_budget);
-    }
-    for (size_t i = r * exact.v_dim; i < (r + 1) * exact.v_dim; ++i) {
-      if (differs(fast.out[i], fast.budget[i], exact.out[i], exact.budget[i])) {
-        return describe(r, "output", fast.out[i], fast.budget[i], exact.out[i], exact.budget[i]);
-      }
-    }
-  }
-  return "";
-}
 
 class Agreement : public testing::Test {
  protected:
@@ -54,8 +20,7 @@ class Agreement : public testing::Test {
     int64_t decided = 0;
     for (uint64_t seed = first_seed; seed < first_seed + cases && !HasFailure(); ++seed) {
       const Case c = HostileCase(seed, most_work);
-      Random random(~seed);
-      const auto allow = static_cast<Allowances>(seed % 2 == 0 ? 0 : random.Bits() & random.Bits() & kEveryAllowance);
+      const Allowances allow = DrawAllowances(seed);
       const Attention attention = Expand(c).attention;
       features_ |= (attention.blocks ? 1 : 0) | (attention.mask ? 2 : 0) | (attention.HasWindow() ? 4 : 0) |
                    (attention.q_lens.empty() ? 0 : 8) | (attention.kv_lens.empty() ? 0 : 16);

@@ -4,13 +4,12 @@
 
 #include <algorithm>
 #include <atomic>
-#include <bit>
 #include <cmath>
 #include <future>
 #include <limits>
 
 #include "cases/errors.h"
-#include "oracles/block.h"
+#include "oracles/block_order.h"
 #include "oracles/exact.h"
 #include "oracles/rows.h"
 #include "oracles/sample.h"
@@ -18,48 +17,9 @@
 namespace attnfuzz {
 namespace {
 
-constexpr int64_t kBlockScores = int64_t{1} << 22;  // A block has fewer rows sooner than keep more scores than this.
-constexpr double kWorkPerThread = 0x1p23;           // Less would not pay for starting one.
-constexpr double kExactSlowdown = 1600;             // Of a multiply-add in multiprecision against one in SIMD f64.
+constexpr double kWorkPerThread = 0x1p23;  // Less would not pay for starting one.
+constexpr double kExactSlowdown = 1600;    // Of a multiply-add in multiprecision against one in SIMD f64.
 constexpr double kAuditShare = 1e-6;
-
-// Whether `row` sees so few of the keys of a block that starts with `first` that it had better start another.
-bool LiesApart(const Attention& a, const ExpectedRow& first, const ExpectedRow& row) {
-  if (a.blocks && a.block_q >= 8 && (row.head != first.head || row.query / a.block_q != first.query / a.block_q)) {
-    return true;
-  }
-  return a.window_left >= 0 && a.Band(row.batch, row.query).begin > a.Band(first.batch, first.query).end + kBlockRows;
-}
-
-// Cuts the rows into blocks, in a way that depends on the call alone.
-template <typename Visit>
-void ForEachBlock(const Attention& a, const std::vector<ExpectedRow>& rows, Visit visit) {
-  const auto heads = static_cast<size_t>(a.q_heads() / a.kv_heads());
-  for (size_t first = 0, queries = 0; first < rows.size(); first += heads * queries) {
-    Block block{.batch = rows[first].batch, .kv_head = a.KvHead(rows[first].head)};
-    queries = 1;
-    while (first + queries < rows.size() && rows[first + queries].query > rows[first + queries - 1].query) ++queries;
-    int64_t keys = a.KvLen(block.batch);
-    if (a.window_left >= 0 && a.causal != Causal::kNone) keys = std::min(keys, a.window_left);
-    const auto capacity = static_cast<int>(std::bit_floor(
-        static_cast<uint64_t>(std::clamp<int64_t>(kBlockScores / std::max<int64_t>(keys, 1), 1, kBlockRows))));
-    const auto add = [&](size_t row) {
-      if (block.count == capacity || (block.count > 0 && LiesApart(a, rows[block.rows[0]], rows[row]))) {
-        visit(block);
-        block.count = 0;
-      }
-      block.rows[block.count++] = row;
-    };
-    if (a.blocks) {  // Each head has its own list.
-      for (size_t row = 0; row < heads * queries; ++row) add(first + row);
-    } else {  // The heads of one query see the same band.
-      for (size_t query = 0; query < queries; ++query) {
-        for (size_t head = 0; head < heads; ++head) add(first + head * queries + query);
-      }
-    }
-    visit(block);
-  }
-}
 
 // One thread's share of a call.
 class Worker {
@@ -115,8 +75,6 @@ void ComputeOnThreads(const Attention& attention, bool exact, int threads, Expec
   expected.max_score = work();
   for (auto& other : others) expected.max_score = std::max(expected.max_score, other.get());
 }
-
-double KeyWork(const Attention& a) { return static_cast<double>(a.head_dim() + a.v_dim()) + kWorkPerKey; }
 
 }  // namespace
 

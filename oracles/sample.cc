@@ -31,10 +31,7 @@ double VisibleKeys(const Attention& a) {
 }
 
 double ShareWithin(const Attention& a, double work) {
-  const double per_key = static_cast<double>(a.head_dim() + a.v_dim()) + kWorkPerKey;
-  const double rows = static_cast<double>(a.batch() * a.q_heads()) * static_cast<double>(a.q.shape[2]);
-  if (rows * static_cast<double>(a.k.shape[2]) * per_key <= work) return 1;
-  return work / std::max(work, VisibleKeys(a) * per_key);
+  return DenseWork(a) <= work ? 1 : work / std::max(work, VisibleKeys(a) * KeyWork(a));
 }
 
 // Half at the edges of tiles of 16 to 256 rows, the last edges first, and half anywhere.
@@ -54,6 +51,11 @@ std::vector<int64_t> SampleQueries(int64_t length, int64_t count, uint64_t seed)
 }
 
 }  // namespace
+
+double DenseWork(const Attention& a) {
+  const double rows = static_cast<double>(a.batch() * a.q_heads()) * static_cast<double>(a.q.shape[2]);
+  return rows * static_cast<double>(a.k.shape[2]) * KeyWork(a);
+}
 
 void ChooseRows(const Attention& a, double work, Expected& expected) {
   if (a.q_heads() == 0) return;

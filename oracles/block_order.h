@@ -1,0 +1,15 @@
+// How the rows of a call are cut into blocks.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "oracles/block.h"
+
+namespace attnfuzz {
+
+// The cut depends on the call alone. The blocks of one key head follow each other.
+void ForEachBlock(const Attention& attention, const std::vector<ExpectedRow>& rows,
+                  const std::function<void(const Block&)>& visit);
+
+}  // namespace attnfuzz

@@ -1,0 +1,17 @@
+// Where the CUDA oracle's test and benchmark find its module.
+#pragma once
+
+#include <filesystem>
+
+namespace attnfuzz {
+
+inline constexpr const char* kCudaOracleModule = "lib/attnfuzz/cuda_oracle.so";
+
+// The file under the nearest folder above this program that has it, in a build folder or an installed tree.
+inline std::filesystem::path BuiltFile(const std::filesystem::path& file) {
+  std::filesystem::path folder = std::filesystem::canonical("/proc/self/exe").parent_path();
+  while (folder.has_relative_path() && !std::filesystem::exists(folder / file)) folder = folder.parent_path();
+  return folder / file;
+}
+
+}  // namespace attnfuzz
