@@ -11,6 +11,7 @@
 #include "cli/oracle_flags.h"
 #include "cli/text.h"
 #include "db/run_writer.h"
+#include "harness/answer.h"
 #include "harness/provenance.h"
 #include "harness/trial.h"
 

@@ -166,7 +166,7 @@ double RmsLimit(const Expected& expected, const Output& output, double max_rms, 
 }
 
 void AddAnswer(ScriptCall& call, Trial& trial, size_t step, const Kernel& kernel, const Result& result) {
-  const Expected& expected = trial.Answer(step, kernel.rules().allow, kernel.settings());
+  const Expected& expected = trial.Answer(step, kernel.rules().allow, kernel);
   Judgement judgement;
   if (step < result.outputs.size()) {
     judgement = Judge(trial.calls()[step].attention, expected, result.outputs[step], kernel.rules().empty_rows);

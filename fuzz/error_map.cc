@@ -9,7 +9,7 @@ std::vector<std::vector<float>> ErrorMap(Trial& trial, const Kernel& kernel, con
   constexpr int64_t kMaxCells = 24;
   constexpr double kBroken = 1e6;
   if (result.step >= result.outputs.size()) return {};
-  const Expected& expected = trial.Answer(result.step, kernel.rules().allow, kernel.settings());
+  const Expected& expected = trial.Answer(result.step, kernel.rules().allow, kernel);
   const Output& output = result.outputs[result.step];
   const int64_t rows = std::ssize(expected.rows), width = expected.v_dim;
   const int64_t down = std::min(rows, kMaxCells), across = std::min(width, kMaxCells);

@@ -57,8 +57,7 @@ nlohmann::json RunGrid(const std::vector<std::string>& names) {
       const bool silent_damage = result->verdict == Verdict::kMemory && !result->message.ends_with("unwritten");
       if (silent_damage) continue;
       const bool broken = result->outputs.empty() || result->verdict == Verdict::kNonfinite;
-      allclose |=
-          broken || !AllClose(trials[n].Answer(0, kernel.rules().allow, kernel.settings()), result->outputs[0].out);
+      allclose |= broken || !AllClose(trials[n].Answer(0, kernel.rules().allow, kernel), result->outputs[0].out);
       twice |= broken || result->figures.max_error > 2 * baselines[n];
     }
     verdicts[name] = {{"allclose", allclose}, {"twice", twice}};

@@ -1,4 +1,5 @@
 #include "fuzz/reading.h"
+#include "harness/answer.h"
 
 #include <algorithm>
 #include <limits>
@@ -136,7 +137,7 @@ Rejudged Rejudge(Trial& trial, const Kernel& kernel, const Result& result, const
     for (size_t n = 0; n < kConventionCount; ++n) {
       if (Has(reading, n)) kConventions[n].apply(attention, output);
     }
-    const Expected expected = Expect(attention, rules.allow | reading.allow, OracleOptionsOf(settings));
+    const Expected expected = ExpectFor(kernel, attention, rules.allow | reading.allow);
     const Judgement judgement = Judge(attention, expected, output, rules.empty_rows);
     const Verdict verdict = UnderSettings(judgement, expected, settings);
     if (verdict != Verdict::kUndecided) again.verdict = verdict;
@@ -144,7 +145,7 @@ Rejudged Rejudge(Trial& trial, const Kernel& kernel, const Result& result, const
       again.figures = judgement.figures, again.worst = judgement.worst, again.step = step;
     }
 
-    const Expected& own = trial.Answer(step, rules.allow, settings);
+    const Expected& own = trial.Answer(step, rules.allow, kernel);
     if (own.rows.size() != expected.rows.size()) continue;
     for (const size_t row :
          Judge(trial.calls()[step].attention, own, result.outputs[step], rules.empty_rows).failed_rows) {

@@ -7,6 +7,7 @@
 
 #include "cases/lower.h"
 #include "fuzz/reproducer.h"
+#include "harness/answer.h"
 #include "harness/entry.h"
 
 namespace attnfuzz {
@@ -205,6 +206,8 @@ KernelReport Subject::Report(bool searching) const {
   report.findings = triage_.Findings();
   report.refusals = refusals_.Groups();
   report.learned = refusals_.learned().Text();
+  if (const std::string failure = CudaOracleFailure(kernel_); !failure.empty())
+    report.notes.push_back("the CPU judges its large cases too, since the CUDA oracle failed: " + failure);
   if (searching) report.never_drawn = NeverDrawn(), report.passes_only = not_passed_.empty() ? "" : PassesOnly();
   const auto fields = Fields();
   for (size_t n = 0; n < fields.size(); ++n) {

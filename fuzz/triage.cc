@@ -55,7 +55,7 @@ std::vector<Case> Views(const Case& c, const Domain& native) {
 double MaxScore(const Case& c, const Kernel& kernel) {
   if (c.storage.invalid != Invalid::kNone) return 0;
   Trial trial(c);
-  return trial.Answer(trial.calls().size() - 1, 0, kernel.settings()).max_score;
+  return trial.Answer(trial.calls().size() - 1, 0, kernel).max_score;
 }
 
 }  // namespace

@@ -7,6 +7,7 @@
 
 #include "cases/expand.h"
 #include "cases/lower.h"
+#include "harness/answer.h"
 
 namespace attnfuzz {
 namespace {
@@ -75,10 +76,6 @@ std::optional<std::string> Objection(const Kernel& kernel, const Case& c) {
   return "it needs " + (rigid.Contains(c) ? native : rigid).Broken(c)->text;
 }
 
-OracleOptions OracleOptionsOf(const Settings& settings) {
-  return {settings.exact, settings.all_rows, settings.threads};
-}
-
 Verdict UnderSettings(const Judgement& judgement, const Expected& expected, const Settings& settings) {
   const Verdict verdict =
       settings.track_only && judgement.verdict == Verdict::kOverBudget ? Verdict::kPass : judgement.verdict;
@@ -100,19 +97,19 @@ const std::vector<Call>& Trial::calls() {
   return calls_;
 }
 
-const Expected& Trial::Answer(size_t step, Allowances allow, const Settings& settings) {
+const Expected& Trial::Answer(size_t step, Allowances allow, const Kernel& kernel) {
+  const Settings& settings = kernel.settings();
   for (const Cached& cached : answers_) {
     const bool same_options = cached.exact == settings.exact && cached.all_rows == settings.all_rows;
     if (cached.step == step && cached.expected.allow == allow && same_options) return cached.expected;
   }
-  answers_.push_back(
-      {step, settings.exact, settings.all_rows, Expect(calls()[step].attention, allow, OracleOptionsOf(settings))});
+  answers_.push_back({step, settings.exact, settings.all_rows, ExpectFor(kernel, calls()[step].attention, allow)});
   return answers_.back().expected;
 }
 
 void Trial::JudgeStep(const Kernel& kernel, size_t step, Response& response, Result& result) {
   const Attention& attention = calls()[step].attention;
-  const Expected& expected = Answer(step, kernel.rules().allow, kernel.settings());
+  const Expected& expected = Answer(step, kernel.rules().allow, kernel);
   const Judgement judgement = Judge(attention, expected, response.output, kernel.rules().empty_rows);
   const Verdict verdict = UnderSettings(judgement, expected, kernel.settings());
   result.output_hash = HashOutput(attention, response.output, result.output_hash);
@@ -165,7 +162,7 @@ std::optional<Result> Trial::Run(Kernel& kernel, const CallOptions& options) {
 
 void Trial::Confirm(const Kernel& kernel, const Result& result) {
   if (!result.worst || !result.message.empty() || kernel.settings().exact) return;
-  const Expected& expected = Answer(result.step, kernel.rules().allow, kernel.settings());
+  const Expected& expected = Answer(result.step, kernel.rules().allow, kernel);
   if (result.worst->row < expected.rows.size())
     attnfuzz::Audit(calls()[result.step].attention, expected, result.worst->row);
 }

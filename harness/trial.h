@@ -40,7 +40,7 @@ class Trial {
 
   // The calls that are judged, and the answer to each. Both are made on first use.
   const std::vector<Call>& calls();
-  const Expected& Answer(size_t step, Allowances allow, const Settings& settings);
+  const Expected& Answer(size_t step, Allowances allow, const Kernel& kernel);
 
   // Empty if the case lies outside the kernel's domain even when lowered. Ignores --only.
   std::optional<Result> Run(Kernel& kernel, const CallOptions& options = {});
@@ -67,8 +67,6 @@ class Trial {
 
 // Why a case is not for this kernel, by its domain or by --only. Empty if it is.
 std::optional<std::string> Objection(const Kernel& kernel, const Case& c);
-
-OracleOptions OracleOptionsOf(const Settings& settings);
 
 // The verdict under --track-only and --max-rms.
 Verdict UnderSettings(const Judgement& judgement, const Expected& expected, const Settings& settings);

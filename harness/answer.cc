@@ -1,0 +1,55 @@
+#include "harness/answer.h"
+
+#include <cstdlib>
+#include <map>
+#include <optional>
+#include <stdexcept>
+
+#include "oracles/cuda/oracle.h"
+#include "oracles/sample.h"
+
+namespace attnfuzz {
+namespace {
+
+struct Gpu {
+  std::optional<CudaOracle> oracle;  // Loaded for the first large call.
+  std::string failure;
+};
+
+Gpu* GpuOf(const Kernel& kernel, int& ordinal) {
+  static auto& gpus = *new std::map<int, Gpu>;  // Never destroyed, since the CUDA runtime shuts itself down first.
+  const std::string& device = kernel.descriptor().device;
+  if (device != "cuda" && !device.starts_with("cuda:")) return nullptr;
+  ordinal = device == "cuda" ? 0 : std::atoi(device.c_str() + device.find(':') + 1);
+  return &gpus[ordinal];
+}
+
+}  // namespace
+
+OracleOptions OracleOptionsOf(const Settings& settings) {
+  return {settings.exact, settings.all_rows, settings.threads};
+}
+
+Expected ExpectFor(const Kernel& kernel, const Attention& attention, Allowances allow) {
+  const OracleOptions options = OracleOptionsOf(kernel.settings());
+  int ordinal = 0;
+  Gpu* gpu = !options.exact && DenseWork(attention) > kCudaAbove ? GpuOf(kernel, ordinal) : nullptr;
+  if (gpu != nullptr && gpu->failure.empty()) {
+    try {
+      if (!gpu->oracle) gpu->oracle.emplace(ResourceFolder() / "cuda_oracle.so", ordinal);
+      return gpu->oracle->Expect(attention, allow, options.all_rows);
+    } catch (const std::runtime_error& error) {
+      gpu->failure = error.what();
+      gpu->oracle.reset();
+    }
+  }
+  return Expect(attention, allow, options);
+}
+
+std::string CudaOracleFailure(const Kernel& kernel) {
+  int ordinal = 0;
+  const Gpu* gpu = GpuOf(kernel, ordinal);
+  return gpu != nullptr ? gpu->failure : "";
+}
+
+}  // namespace attnfuzz
