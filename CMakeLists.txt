@@ -30,4 +30,8 @@ foreach(folder cases oracles kernels harness db fuzz history cli)
   endif()
 endforeach()
 
+if(ATTNFUZZ_TESTS)
+  add_subdirectory(tests/cuda_driver)
+endif()
+
 include(cmake/Install.cmake)

@@ -38,7 +38,7 @@ ExitCode ListKernels(const std::string& python_flag, const Context& context) {
                        {"python", kernel.python ? nlohmann::json(python) : nlohmann::json()},
                        {"install", kernel.usable ? nlohmann::json() : nlohmann::json(kernel.install)}});
     std::string notes = kernel.allow.empty() ? "" : fmt::format("allows {}", fmt::join(kernel.allow, ", "));
-    if (kernel.device == "cuda") notes = "needs a GPU and --device cuda";
+    if (kernel.device == "cuda") notes += std::string(notes.empty() ? "" : "; ") + "needs a GPU";
     if (!kernel.usable)
       notes = kernel.python ? fmt::format("not in {}: {}, or name another --python", python, kernel.install)
                             : kernel.install;

@@ -20,7 +20,10 @@ using nlohmann::json;
 constexpr double kListSeconds = 60;
 
 // Families that are built only where their library is found.
+constexpr const char* kNeedsToolkit = "this attnfuzz was built without CUDA: build it where CMake finds nvcc";
 const std::map<std::string, std::string> kOptionalFamilies = {
+    {"cuda.flash", kNeedsToolkit},
+    {"cuda.split", kNeedsToolkit},
     {"ggml.flash", "build attnfuzz with -DATTNFUZZ_GGML=PREFIX, where ggml is installed (conda-forge: llama.cpp)"},
 };
 
@@ -104,6 +107,8 @@ std::vector<std::string> ExpandKernelNames(const std::vector<std::string>& patte
       add(pattern);
       continue;
     }
+    if (FamilyOf(pattern) == "cuda_zoo" && !fs::exists(PluginOf("cuda_zoo")))
+      throw InputError(fmt::format("{} is not built; {}", pattern, kNeedsToolkit));
     const bool any_family = FamilyOf(pattern).find_first_of("*?[") != std::string::npos;
     std::vector<BundledKernel> matched = BundledKernels(any_family ? "" : FamilyOf(pattern));
     std::erase_if(matched, [&](const BundledKernel& kernel) {

@@ -25,7 +25,21 @@ struct Efforts {
   double call, restart, time_limit;
 };
 constexpr Efforts kNativeEfforts = {3e5, 5e7, 4e10}, kPythonEfforts = {2e6, 2e10, 2e11};
+constexpr double kContextEffort = 5e9;  // A fresh CUDA context.
 constexpr double kForkEffort = 1e9, kCompileEffort = 2e10, kHangEffort = 2e9;
+
+bool OnGpu(const Descriptor& descriptor) { return descriptor.device.starts_with("cuda"); }
+
+// The answer to a call that never reached the kernel, and so must not count for or against it.
+Response NotCalled(const Settings& settings, const Call& call, protocol::Mishap mishap, std::string_view error) {
+  if (mishap != protocol::Mishap::kNoRoom)
+    throw InputError(fmt::format("cannot copy a case to the GPU for {}: {}", settings.kernel, error));
+  const std::string problem = "the GPU has too little free memory for the case's tensors";
+  // A refusal fails a strict run, and is the right answer to an invalid call.
+  if (settings.strict || call.storage.invalid != Invalid::kNone)
+    throw InputError(problem + "; use fewer jobs, or add --only 'strides!=far,farther page_order!=far'");
+  return {Response::kRefused, "not called: " + problem};
+}
 
 Descriptor ParseDescriptor(const json& hello) {
   Descriptor descriptor{.domain = Domain::ParseDeclared(hello.value("domain", "")),
@@ -128,7 +142,8 @@ double Kernel::CallOverhead() const { return (target_.python ? kPythonEfforts : 
 
 double Kernel::RestartOverhead(bool after_hang) const {
   const Efforts& efforts = target_.python ? kPythonEfforts : kNativeEfforts;
-  return (template_ != nullptr ? kForkEffort : efforts.restart) + (after_hang ? efforts.time_limit : 0);
+  return (template_ != nullptr ? kForkEffort : efforts.restart) + (OnGpu(descriptor_) ? kContextEffort : 0) +
+         (after_hang ? efforts.time_limit : 0);
 }
 
 double Kernel::TimeLimit(double work, bool new_shape, Patience patience) const {
@@ -137,12 +152,14 @@ double Kernel::TimeLimit(double work, bool new_shape, Patience patience) const {
   const double size = 20 * (work + CallOverhead()) * std::max(pace, 1e-10);
   const double base = settings_.timeout.value_or(target_.python ? 5 : 2);
   const double compile = !new_shape ? 0 : descriptor_.compiles ? kCompileSeconds : 10 * slowest_first_seconds_;
-  if (patience == Patience::kShort) return std::min(base, target_.python ? 1 : 0.1) + size + compile;
+  if (patience == Patience::kShort)
+    return std::min(base, target_.python || OnGpu(descriptor_) ? 1 : 0.1) + size + compile;
   const double usual = base + size + compile + (new_shape ? 2 * base + 5 * probe_seconds_ : 0);
   return patience == Patience::kLong ? 2 * usual + 8 * size : usual;
 }
 
 Response Kernel::Exchange(Frame& frame, const std::string& request, double limit) {
+  const bool fresh = IsFresh();
   frame.Write(arena_.Reserve(frame.bytes()));
   worker_->Send(request);
   overhead_ += CallOverhead();
@@ -162,6 +179,13 @@ Response Kernel::Exchange(Frame& frame, const std::string& request, double limit
 
   Response response{.ns = reply.ns, .coverage = std::vector<uint32_t>(reply.coverage_count)};
   for (uint32_t& hit : response.coverage) TakeBytes(rest, hit);
+  if (reply.mishap != protocol::Mishap::kNone) {
+    worker_.reset();
+    if (reply.mishap == protocol::Mishap::kFault) return {Response::kCrash, fmt::format("died of {}", rest)};
+    if (fresh) return NotCalled(settings_, frame.call(), reply.mishap, rest);
+    Start();  // Earlier calls may have leaked the device's memory.
+    return Exchange(frame, request, limit);
+  }
   if (reply.status == ATTNFUZZ_OK) {
     response.output = frame.Read(reply.wrote_lse != 0);
   } else {
@@ -187,7 +211,8 @@ Response Kernel::Invoke(const Call& call, double work, const CallOptions& option
   Frame frame(call);
   const std::string request = EncodeRequest(frame, protocol::Action::kRun, options.repeats);
   if (shapes_.size() >= kMaxShapes) shapes_.clear();
-  const bool new_shape = target_.python && shapes_.insert(ShapeHash(frame)).second;
+  // CUDA loads, and may compile, each function at its first launch.
+  const bool new_shape = (target_.python || OnGpu(descriptor_)) && shapes_.insert(ShapeHash(frame)).second;
   work *= options.repeats;
 
   Response response = Exchange(frame, request, TimeLimit(work, new_shape, options.patience));

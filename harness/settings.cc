@@ -68,7 +68,7 @@ std::span<const SettingInfo> SettingInfos() {
   using enum SettingInfo::Kind;
   static const std::vector<SettingInfo> kInfos = {
       {"python", kPath, "EXE", "The interpreter of a Python kernel. Default: $ATTNFUZZ_PYTHON, or else python3"},
-      {"device", kValue, "D", "For a Python kernel: cpu, cuda, cuda:1 or any other torch device"},
+      {"device", kValue, "D", "cpu, cuda, cuda:1, or in Python any torch device. Default: a plugin's own, or else cpu"},
       {"allow", kList, "A,B",
        "Roundings that the kernel makes: prescale, low-scores, tf32, split, rounded-sum, low-lse, low-sums"},
       {"empty-rows", kValue, "RULE", "What a row with no visible key holds: zero, nan or any"},

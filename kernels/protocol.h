@@ -6,7 +6,8 @@
 //   name     Native: the kernel in the plugin. "" picks the only one
 //   list     Native: if true, the hello is {"kernels": [a descriptor for each]} and the worker ends
 //            Python: if true with no target, it is {"kernels": [{name, usable, install} for each adapter]}
-//   device   "cpu", "cuda:1", ...
+//   device   "cpu", "cuda:1", ... Native: "" picks the one that the kernel declares
+//   sanitize True under compute-sanitizer: each tensor then gets an allocation of its own, with no guard after it
 //   threads  How many threads the kernel may use
 //   layout   Python: "BHSD", "BSHD" or "BSH" to override the probe, or ""
 //   params   Python: the first value of each --param, which the probe passes too
@@ -63,12 +64,20 @@ struct Request {
   attnfuzz_options options;
 };
 
+// What went wrong on the device, whatever the kernel returned. The text of the reply names the CUDA error.
+enum class Mishap : uint16_t {
+  kNone,
+  kFault,   // The kernel's work killed the context, as an illegal access does.
+  kNoRoom,  // The frame does not fit. The kernel was not called.
+  kSetup,   // The frame could not be copied there. Likewise.
+};
+
 // Followed by `coverage_count` u32, each (edge index << 8 | hit count), and then the text of the message.
 struct Reply {
   int32_t status;  // An attnfuzz_status.
   uint8_t wrote_lse;
   uint8_t needs_restart;  // The worker cannot be trusted with another call, as after a CUDA error.
-  uint16_t reserved;
+  Mishap mishap;
   int64_t ns;  // The time of the call alone.
   int64_t coverage_count;
 };

@@ -28,6 +28,9 @@ class DecodedRequest {
   // The call, with its tensors in the arena at `base`.
   attnfuzz_call Bind(std::byte* base);
 
+  // Those of the latest Bind. A worker for a device points them there.
+  std::vector<attnfuzz_tensor>& tensors() { return tensors_; }
+
   // The reason that the kernel gave for its status.
   std::string_view message() const { return {message_, strnlen(message_, sizeof message_)}; }
 

@@ -1,4 +1,5 @@
 // The process in which a plugin's kernel runs. protocol.h describes what it says.
+#include <fmt/format.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -10,6 +11,7 @@
 #include "cases/errors.h"
 #include "cases/words.h"
 #include "kernels/coverage.h"
+#include "kernels/device.h"
 #include "kernels/plugin.h"
 #include "kernels/wire.h"
 
@@ -47,18 +49,50 @@ std::byte* MapArena(int64_t bytes) {
   return static_cast<std::byte*>(base);
 }
 
-std::string Answer(const attnfuzz_kernel& kernel, std::string_view message) {
-  DecodedRequest request(message);
-  attnfuzz_call call = request.Bind(MapArena(request.header().arena_bytes));
+// Returns the last status.
+int32_t CallKernel(const attnfuzz_kernel& kernel, attnfuzz_call call, int32_t repeats) {
   call.user = kernel.user;
-  protocol::Reply reply{.status = ATTNFUZZ_OK, .wrote_lse = kernel.writes_lse != 0};
+  int32_t status = ATTNFUZZ_OK;
+  for (int32_t n = 0; n < repeats && status == ATTNFUZZ_OK; ++n) status = kernel.run(&call);
+  return status;
+}
+
+// Both fill in the reply and return its text.
+std::string RunOnHost(const attnfuzz_kernel& kernel, DecodedRequest& request, protocol::Reply& reply) {
+  const attnfuzz_call call = request.Bind(MapArena(request.header().arena_bytes));
+  const auto start = std::chrono::steady_clock::now();
+  reply.status = CallKernel(kernel, call, request.header().repeats);
+  reply.ns = std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count();
+  return std::string(request.message());
+}
+
+std::string RunOnDevice(const attnfuzz_kernel& kernel, cuda::Device& device, DecodedRequest& request,
+                        protocol::Reply& reply) {
+  bool called = false;
+  try {
+    const attnfuzz_call call = device.Upload(request, MapArena(request.header().arena_bytes));
+    reply.ns = device.Time([&] {
+      called = true;
+      reply.status = CallKernel(kernel, call, request.header().repeats);
+    });
+    device.Download();
+  } catch (const cuda::Error& error) {
+    using enum protocol::Mishap;
+    reply.mishap = called ? kFault : error.code() == cuda::kOutOfMemory ? kNoRoom : kSetup;
+    reply.status = ATTNFUZZ_ERROR, reply.needs_restart = 1;
+    return error.what();
+  }
+  return std::string(request.message());
+}
+
+std::string Answer(const attnfuzz_kernel& kernel, cuda::Device* device, std::string_view message) {
+  DecodedRequest request(message);
+  protocol::Reply reply{.wrote_lse = kernel.writes_lse != 0};
 
   std::fenv_t environment;  // A kernel that changes the rounding mode must not affect its next call.
   std::fegetenv(&environment);
-  const auto start = std::chrono::steady_clock::now();
-  for (int32_t n = 0; n < request.header().repeats && reply.status == ATTNFUZZ_OK; ++n)
-    reply.status = kernel.run(&call);
-  reply.ns = std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count();
+  const std::string text =
+      device != nullptr ? RunOnDevice(kernel, *device, request, reply) : RunOnHost(kernel, request, reply);
   std::fesetenv(&environment);
 
   const std::vector<uint32_t> coverage = TakeCoverage();
@@ -66,7 +100,22 @@ std::string Answer(const attnfuzz_kernel& kernel, std::string_view message) {
   std::string answer;
   AppendBytes(answer, reply);
   for (const uint32_t hit : coverage) AppendBytes(answer, hit);
-  return answer.append(request.message());
+  return answer + text;
+}
+
+// The device that was asked for, or else the kernel's own.
+std::string ChooseDevice(const attnfuzz_kernel& kernel, const std::string& asked) {
+  std::string own = Or(kernel.device, "cpu");
+  if (own != "cpu" && own != "cuda")
+    throw InputError(fmt::format("its descriptor's device must be \"cpu\" or \"cuda\", not \"{}\"", own));
+  if (asked.empty()) return own;
+  if (asked != "cpu" && !asked.starts_with("cuda"))
+    throw InputError(fmt::format("a plugin's --device is cpu, cuda or cuda:N, not '{}'", asked));
+  if (!asked.starts_with(own)) {
+    throw InputError(fmt::format("it is a {} kernel, and cannot take --device {}: its descriptor's device is \"{}\"",
+                                 own == "cpu" ? "CPU" : "CUDA", asked, own));
+  }
+  return asked;
 }
 
 void Serve(const json& launch) {
@@ -77,14 +126,18 @@ void Serve(const json& launch) {
     return SayHello({{"kernels", kernels}});
   }
   const attnfuzz_kernel kernel = LoadKernel(path, launch.value("name", ""));
-  if (const std::string device = launch.value("device", "");
-      Or(kernel.device, "cpu") != "cpu" || (!device.empty() && device != "cpu")) {
-    throw InputError("plugins run on the CPU only. A Python function can take --device and launch a GPU kernel");
+  json hello = Describe(kernel, path);
+  const std::string device_name = ChooseDevice(kernel, launch.value("device", ""));
+  std::unique_ptr<cuda::Device> device;
+  if (device_name != "cpu") {
+    device = std::make_unique<cuda::Device>(device_name, launch.value("sanitize", false));
+    for (const auto& [what, version] : device->versions()) hello["versions"][what] = version;
   }
-  SayHello(Describe(kernel, path));
+  hello["device"] = device_name;
+  SayHello(hello);
   const pid_t self = getpid();
   while (const auto message = ReceiveMessage(protocol::kSocketFd)) {
-    const std::string answer = Answer(kernel, *message);
+    const std::string answer = Answer(kernel, device.get(), *message);
     if (getpid() != self) _exit(0);  // The kernel forked, and its child came back here.
     SendMessage(protocol::kSocketFd, answer);
   }

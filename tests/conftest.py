@@ -1,17 +1,20 @@
 """What the end-to-end tests share. They run the built program, as a user would."""
 
+import functools
 import json
 import os
 import sqlite3
 import subprocess
 import sys
 from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 PROGRAM = Path(os.environ.get("ATTNFUZZ_PROGRAM", ROOT / "build" / "attnfuzz"))
+EMULATED = PROGRAM.resolve().parent / "emulated"  # The mock libcuda.so.1, and plugins that run on it.
 
 
 class Cli:
@@ -65,6 +68,39 @@ def cli(tmp_path):
     return Cli(tmp_path)
 
 
+@functools.cache
+def has_gpu():
+    """Asks the driver, in a process of its own so that the tests hold no context."""
+    script = "import ctypes, sys; sys.exit(ctypes.CDLL('libcuda.so.1').cuInit(0) != 0)"
+    return subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 0
+
+
+@pytest.fixture
+def mock_driver(cli):
+    """Makes `cli` load the mock driver of tests/cuda_driver/, whose comment lists the variables that steer it."""
+    assert (EMULATED / "libcuda.so.1").exists(), "build the target mock_cuda"
+    cli.env["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, [str(EMULATED), cli.env.get("LD_LIBRARY_PATH")]))
+    cli.env.pop("CUDA_VISIBLE_DEVICES", None)
+
+
+@dataclass
+class Cuda:
+    real: bool
+
+    def kernel(self, name):
+        """What -k takes for a bundled kernel such as cuda.flash: itself on a GPU, or else its emulated build."""
+        family, _, member = name.partition(".")
+        return name if self.real else f"{EMULATED / family}.so:{member}"
+
+
+@pytest.fixture(params=["mock", pytest.param("gpu", marks=pytest.mark.gpu)])
+def cuda(request):
+    """Runs a test twice: with `cli` on the mock driver, and on a GPU if there is one."""
+    if request.param == "mock":
+        request.getfixturevalue("mock_driver")
+    return Cuda(real=request.param == "gpu")
+
+
 def compile_plugin(source, library, *flags, compiler="cc"):
     command = [compiler, "-shared", "-fPIC", "-O2", f"-I{ROOT}/kernels/include", *flags, source, "-o", library, "-lm"]
     subprocess.run(command, check=True)
@@ -89,9 +125,12 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: runs only under scripts/test --all")
+    config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU")
 
 
 def pytest_collection_modifyitems(config, items):
     for item in items:
         if "slow" in item.keywords and not config.getoption("--all"):
             item.add_marker(pytest.mark.skip(reason="slow: run scripts/test --all"))
+        if item.get_closest_marker("gpu") and not has_gpu():
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU and its driver"))

@@ -97,7 +97,7 @@ def test_refusals_are_learned_and_shown_and_fail_only_under_strict(cli, unruly):
         (["fuzz", "-k", "gone.py:f"], "gone.py does not exist"),
         (["fuzz", "-k", "broken.py:f"], "no_such_module"),
         (["fuzz", "-k", "broken.py:f", "--python", "no-such-python"], "cannot run no-such-python"),
-        (["fuzz", "-k", "cpu.flash", "--device", "cuda"], "plugins run on the CPU only"),
+        (["fuzz", "-k", "cpu.flash", "--device", "cuda"], "it is a CPU kernel, and cannot take --device cuda"),
         (["fuzz", "--only", "kv_length=3"], "did you mean 'kv_len'"),
         (["fuzz", "--only", "kv_len=1..9 kv_len%128=0"], "no case satisfies"),
         (["fuzz", "--allow", "prescaled"], "did you mean 'prescale'"),
