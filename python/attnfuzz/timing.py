@@ -6,14 +6,23 @@ from time import perf_counter_ns
 
 
 class Clock:
-    """Times work that is finished when the call returns."""
+    """Adds up the spans from each start() to its stop(), for work that is finished when the call returns."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._ns = 0
 
     def start(self) -> None:
         self._started = perf_counter_ns()
 
-    def stop(self) -> int:
-        """Nanoseconds since start()."""
-        return perf_counter_ns() - self._started
+    def stop(self) -> None:
+        self._ns += perf_counter_ns() - self._started
+
+    def total(self) -> int:
+        """Nanoseconds since reset(). A device must have finished its work."""
+        return self._ns
 
 
 class Section:
@@ -21,14 +30,19 @@ class Section:
 
     def __init__(self) -> None:
         self.clock = Clock()
-        self.ns: int | None = None  # None until it has been entered.
+        self.used = False
+
+    def reset(self) -> None:
+        self.clock.reset()
+        self.used = False
 
     def __enter__(self) -> None:
         self.clock.start()
 
     def __exit__(self, kind: object, *_: object) -> None:
         if kind is None:
-            self.ns = self.clock.stop() + (self.ns or 0)
+            self.clock.stop()
+            self.used = True
 
 
 _SECTION = Section()

@@ -27,6 +27,7 @@ _link_sleef()
 # Past its limit of variants PyTorch would run the unfused fallback, which is not the kernel under test.
 torch._dynamo.config.cache_size_limit = 1 << 20
 torch._dynamo.config.accumulated_cache_size_limit = 1 << 20
+torch.set_float32_matmul_precision("highest")  # The generated kernel would otherwise multiply f32 as TF32.
 _compiled = torch.compile(flex_attention, dynamic=False, fullgraph=True)
 
 
@@ -46,18 +47,32 @@ def _in_blocks(q: Tensor, k: Tensor, blocks: Tensor, block_q: int, block_k: int)
     return kept[:, :, rows][..., torch.arange(k.shape[2], device=q.device) // block_k]
 
 
-# Each scale is compiled in as a constant, so it gets few of them.
+def _with_lse(*arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:
+    """Only the GPU's kernel has one. Release 2.9 changed how to ask for it."""
+    request = getattr(torch.nn.attention.flex_attention, "AuxRequest", None)
+    if request is None:
+        out, lse = _compiled(*arguments, **options, return_lse=True)
+        return out, lse
+    out, extras = _compiled(*arguments, **options, return_aux=request(lse=True))
+    return out, extras.lse
+
+
+_SCALES = "scale=default,1,0.25,0,-0.5"  # Each is compiled in as a constant, so it gets few of them.
+# Triton's products need 16 channels, a tile must fit in shared memory, and tiles of up to 128 must divide a block.
+_ON_CUDA = "head_dim=16..256 v_dim=16..256 block_q%128=0 block_k%128=0"
+
+
 @attnfuzz.kernel(
     layout="BHSD",
     causal="top_left,bottom_right",
     mask_with_causal=True,
     grouped=True,
     own_v_dim=True,
-    lse=False,
+    lse=lambda device: device == "cuda",
     compiles=True,
     devices="cpu,cuda",
     notes=lambda device: () if device == "cpu" else "this adapter has not been tried on a GPU",
-    domain="scale=default,1,0.25,0,-0.5",
+    domain=lambda device: _SCALES if device == "cpu" else f"{_SCALES} {_ON_CUDA}",
 )
 def flex(
     q: Tensor,
@@ -90,9 +105,10 @@ def flex(
     block_mask = create_block_mask(
         lambda b, h, i, j: table[b, h, i, j], *shape, device=q.device, BLOCK_SIZE=(block_q, block_k)
     )
+    attend = _with_lse if q.is_cuda else _compiled
     try:
         with attnfuzz.timed():
-            return _compiled(q, k, v, score_mod, block_mask, scale=scale, enable_gqa=q.shape[1] != k.shape[1])
+            return attend(q, k, v, score_mod, block_mask, scale=scale, enable_gqa=q.shape[1] != k.shape[1])
     except Exception as error:
         reasons = [line.strip() for line in str(error).splitlines() if "NotImplementedError" in line or "NYI" in line]
         if reasons or isinstance(error, NotImplementedError) or "InvalidCxxCompiler" in str(error):

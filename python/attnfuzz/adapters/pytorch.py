@@ -5,12 +5,13 @@ The output always comes from the public call, since that is what models run. Onl
 
 from __future__ import annotations
 
+import re
 import warnings
 from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 import attnfuzz
 
@@ -18,6 +19,14 @@ Tensor = Any
 
 _SINCE_2_5 = torch.__version__ >= "2.5.0a0"
 _UNTRIED = "this adapter has not been tried on a GPU"
+
+# How a back end declines: when it is chosen, in the efficient one's checks of alignment, and in cuDNN's planning.
+_DECLINES = re.compile(
+    r"No available kernel|No viable backend|is not correctly aligned|no kernel found to launch"
+    r"|No (valid )?(execution plans|engine configs)"
+)
+
+torch.set_float32_matmul_precision("highest")  # No TF32, which some installations turn on for the math back end.
 
 # All that the public call is documented to take. What one back end cannot serve, it refuses.
 _DOCUMENTED: dict[str, Any] = {
@@ -27,8 +36,13 @@ _DOCUMENTED: dict[str, Any] = {
     "strides": True,
     "zero_sizes": True,
     "invalid": True,
-    "domain": "mask_dtype=same,f32",
 }
+_MASKS = "mask_dtype=same,f32"
+
+# The limits of shape in aten/src/ATen/native/transformers/cuda/sdp_utils.cpp that hold for every release and GPU.
+_CUDA_FLASH = "mask=none head_dim<=256 causal=none|q_len=kv_len"
+_EFFICIENT = "head_dim%4=0 v_dim%4=0 dtype=f32|head_dim%8=0 dtype=f32|v_dim%8=0"  # Its bias must have the type of q.
+_CUDNN = f"{_MASKS} head_dim%8=0 v_dim%8=0 head_dim<=256 v_dim<=256 kv_len!=1"
 
 
 def _attend(backend: Any, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
@@ -40,8 +54,8 @@ def _attend(backend: Any, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Te
             with attnfuzz.timed():
                 return scaled_dot_product_attention(q, k, v, **options)
         except RuntimeError as error:
-            if "No available kernel" in str(error) or "No viable backend" in str(error):
-                raise attnfuzz.Refused(f"no available kernel: PyTorch's {backend.name} declines the call") from error
+            if reason := _DECLINES.search(str(error)):
+                raise attnfuzz.Refused(f"PyTorch's {backend.name} declines the call: {reason[0].lower()}") from error
             raise
 
 
@@ -52,13 +66,24 @@ def _bias(mask: Tensor, dtype: Any) -> Tensor:
     return torch.zeros(mask.shape, dtype=dtype, device=mask.device).masked_fill_(~mask, float("-inf"))
 
 
+def _aligned_bias(mask: Tensor, q: Tensor, k: Tensor) -> Tensor:
+    """The efficient operator takes a bias of full shape whose rows start at multiples of 16 bytes."""
+    if mask is None:
+        return None
+    keys = k.shape[2]
+    rows = q.new_zeros((*mask.shape[:3], keys + -keys % 16))[..., :keys]
+    return rows.copy_(_bias(mask, q.dtype)).expand(*q.shape[:3], keys)
+
+
 def _reaches_operator(q: Tensor, k: Tensor, v: Tensor) -> bool:
     """The public call answers empty inputs itself, and invalid ones have no LSE."""
-    return bool(min(q.numel(), k.numel(), v.numel()) > 0 and k.shape == v.shape and q.shape[1] % k.shape[1] == 0)
+    filled = min(q.numel(), k.numel(), v.numel()) > 0
+    return bool(filled and k.shape[:3] == v.shape[:3] and q.shape[1] % k.shape[1] == 0)
 
 
 @attnfuzz.kernel(
-    **{**_DOCUMENTED, "domain": lambda device: _DOCUMENTED["domain"] if device == "cpu" else "mask=none"},
+    **_DOCUMENTED,
+    domain=lambda device: _MASKS if device == "cpu" else _CUDA_FLASH,
     dtypes=lambda device: "f32,f16,bf16" if device == "cpu" else "f16,bf16",
     lse=True,
     devices="cpu,cuda",
@@ -73,31 +98,65 @@ def flash(
     if q.device.type == "cpu":
         operator = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
         return out, operator(q, k, v, 0.0, is_causal, attn_mask=_bias(attn_mask, q.dtype), scale=scale)[1]
-    if q.shape[-1] % 8 != 0 or (is_causal and q.shape[2] != k.shape[2]):
-        return out, None  # The public call pads the head size first, and the operator aligns bottom right.
+    if spare := -q.shape[-1] % 8:  # As the public call does.
+        scale = q.shape[-1] ** -0.5 if scale is None else scale
+        q, k, v = (pad(x, (0, spare)) for x in (q, k, v))
+    if is_causal and q.shape[2] != k.shape[2]:
+        return out, None  # The operator aligns bottom right.
     return out, torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, 0.0, is_causal, scale=scale)[1]
 
 
 # Before 2.5 it did not widen half inputs, so it rounded the scaled Q and K, and the scores, to their type.
-@attnfuzz.kernel(**_DOCUMENTED, own_v_dim=True, lse=False, allow="" if _SINCE_2_5 else "prescale,low-scores")
+@attnfuzz.kernel(
+    **_DOCUMENTED, domain=_MASKS, own_v_dim=True, lse=False, allow="" if _SINCE_2_5 else "prescale,low-scores"
+)
 def math(
     q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor = None, is_causal: bool = False, scale: float | None = None
 ) -> Tensor:
     return _attend(SDPBackend.MATH, q, k, v, attn_mask=attn_mask, is_causal=is_causal, scale=scale)
 
 
-@attnfuzz.kernel(**_DOCUMENTED, own_v_dim=True, lse=False, devices="cuda", notes=_UNTRIED)
+@attnfuzz.kernel(**_DOCUMENTED, domain=_EFFICIENT, own_v_dim=True, lse=True, devices="cuda", notes=_UNTRIED)
 def efficient(
     q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor = None, is_causal: bool = False, scale: float | None = None
-) -> Tensor:
-    return _attend(SDPBackend.EFFICIENT_ATTENTION, q, k, v, attn_mask=attn_mask, is_causal=is_causal, scale=scale)
+) -> tuple[Tensor, Tensor]:
+    out = _attend(SDPBackend.EFFICIENT_ATTENTION, q, k, v, attn_mask=attn_mask, is_causal=is_causal, scale=scale)
+    if not _reaches_operator(q, k, v):
+        return out, None
+    if q.shape[1] != k.shape[1]:
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    operator = torch.ops.aten._scaled_dot_product_efficient_attention
+    lse = operator(q, k, v, _aligned_bias(attn_mask, q, k), True, 0.0, is_causal, scale=scale)[1]
+    return out, lse[..., : q.shape[2]]  # It is padded to a multiple of 32.
 
 
-# cuDNN builds a plan for each shape.
+# cuDNN builds a plan for each shape, and a second one for the LSE.
 @attnfuzz.kernel(
-    **_DOCUMENTED, dtypes="f16,bf16", own_v_dim=True, lse=False, compiles=True, devices="cuda", notes=_UNTRIED
+    **_DOCUMENTED,
+    domain=_CUDNN,
+    dtypes="f16,bf16",
+    own_v_dim=True,
+    lse=True,
+    compiles=True,
+    devices="cuda",
+    notes=_UNTRIED,
 )
 def cudnn(
-    q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor = None, is_causal: bool = False, scale: float | None = None
-) -> Tensor:
-    return _attend(SDPBackend.CUDNN_ATTENTION, q, k, v, attn_mask=attn_mask, is_causal=is_causal, scale=scale)
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor = None,
+    is_causal: bool = False,
+    scale: float | None = None,
+    with_lse: bool = True,
+) -> tuple[Tensor, Tensor]:
+    out = _attend(SDPBackend.CUDNN_ATTENTION, q, k, v, attn_mask=attn_mask, is_causal=is_causal, scale=scale)
+    if not with_lse or not _reaches_operator(q, k, v):
+        return out, None
+    operator = torch.ops.aten._scaled_dot_product_cudnn_attention
+    try:
+        return out, operator(q, k, v, _bias(attn_mask, q.dtype), True, 0.0, is_causal, scale=scale)[1]
+    except RuntimeError as error:
+        if _DECLINES.search(str(error)):
+            return out, None
+        raise

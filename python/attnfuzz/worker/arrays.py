@@ -1,4 +1,4 @@
-"""The arena's bytes as the arrays that a kernel takes: NumPy's, or PyTorch's on the CPU or another device."""
+"""The arena's bytes as the arrays that a kernel takes: NumPy's or PyTorch's. device.py puts them on a device."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 
 from attnfuzz.timing import Clock
 from attnfuzz.worker import StartError
-from attnfuzz.worker.protocol import DTYPES, EXTENT, Request, WireTensor
+from attnfuzz.worker.protocol import DTYPES, Request, WireTensor
 
 Array = Any
 Tensors = dict[str, Array]
@@ -42,8 +42,18 @@ class Arrays(abc.ABC):
         """Views with the request's exact strides and offsets."""
         return {name: self._view(arena, wire) for name, wire in request.tensors.items()}
 
-    def store(self, arena: mmap.mmap, request: Request) -> None:  # noqa: B027 (views of the arena need nothing)
-        """Makes the arena show what was written to the views."""
+    # On the host, these four have nothing to do.
+    def wait(self) -> None:  # noqa: B027
+        """Returns once all work is done. Raises DeviceFault if some of it failed."""
+
+    def store(self) -> None:  # noqa: B027
+        """Makes the arena show what was written to the views and around them."""
+
+    def release(self, failed: bool) -> None:  # noqa: B027
+        """Ends a call whose views are gone. `failed` says that memory ran out."""
+
+    def fill_freed(self, bits: int) -> None:  # noqa: B027
+        """Fills the memory that a device's allocator will hand out next with a 16-bit word."""
 
     def clock(self) -> Clock:
         return Clock()
@@ -126,7 +136,7 @@ class TorchArrays(Arrays):
         # Each tensor gets a storage of its own, so that storage_offset() is the case's and not a place in the arena.
         lead = wire.offset % _ALIGNMENT
         flat = self._flat(arena, dtype, wire.offset - lead, lead // size + _span(wire))
-        return flat.as_strided(wire.shape, wire.strides, lead // size + (0 if self.on_host else flat.storage_offset()))
+        return flat.as_strided(wire.shape, wire.strides, lead // size)
 
     def _flat(self, arena: mmap.mmap, dtype: Any, offset: int, count: int) -> Array:
         return self.library.frombuffer(arena, dtype=dtype, count=count, offset=offset)
@@ -152,96 +162,6 @@ class TorchArrays(Arrays):
         return array.float().tolist()
 
 
-class _SynchronizedClock(Clock):
-    def __init__(self, backend: Any) -> None:
-        self._backend = backend
-
-    def start(self) -> None:
-        self._backend.synchronize()
-        super().start()
-
-    def stop(self) -> int:
-        self._backend.synchronize()
-        return super().stop()
-
-
-class _EventClock(Clock):
-    def __init__(self, cuda: Any) -> None:
-        self._cuda = cuda
-        self._first, self._last = cuda.Event(enable_timing=True), cuda.Event(enable_timing=True)
-
-    def start(self) -> None:
-        self._first.record()
-
-    def stop(self) -> int:
-        self._last.record()
-        self._cuda.synchronize()
-        return int(self._first.elapsed_time(self._last) * 1e6)
-
-
-class DeviceArrays(TorchArrays):
-    """Mirrors the arena in one buffer on a device, guards included. The device "cpu:0" takes this path too."""
-
-    on_host = False
-
-    def __init__(self, device: str, threads: int) -> None:
-        super().__init__(threads)
-        torch = self.library
-        try:
-            self.device = torch.device(device)
-            self._backend = getattr(torch, self.device.type)
-            if self.device.type == "cuda":
-                _check_cuda(torch, self.device.index or 0)
-            if self.device.index is not None and hasattr(self._backend, "set_device"):
-                self._backend.set_device(self.device)
-            self._mirror = torch.empty(0, dtype=torch.uint8, device=self.device)
-            self._backend.synchronize()
-        except Exception as error:  # Each back end has its own way of being absent.
-            reason = str(error).strip().partition("\n")[0]
-            raise StartError(f"PyTorch {torch.__version__} cannot use the device '{device}': {reason}") from error
-
-    def load(self, arena: mmap.mmap, request: Request) -> Tensors:
-        torch = self.library
-        extents = [extent for extent in EXTENT.iter_unpack(request.extents) if extent[1] > 0]
-        end = max((begin + size for begin, size in extents), default=0)
-        if self._mirror.numel() < end:
-            self._mirror = self._mirror.new_empty(0)  # Free the old one first: both may not fit.
-            self._mirror = self._mirror.new_empty(end)
-        self._pairs = [
-            (torch.frombuffer(arena, dtype=torch.uint8, count=size, offset=begin), self._mirror[begin : begin + size])
-            for begin, size in extents
-        ]
-        for host, mirrored in self._pairs:
-            mirrored.copy_(host)
-        return super().load(arena, request)
-
-    def store(self, arena: mmap.mmap, request: Request) -> None:
-        while self._pairs:
-            host, mirrored = self._pairs.pop()
-            host.copy_(mirrored)
-
-    def _flat(self, arena: mmap.mmap, dtype: Any, offset: int, count: int) -> Array:
-        return self._mirror[offset : offset + count * dtype.itemsize].view(dtype)
-
-    def clock(self) -> Clock:
-        return _EventClock(self._backend) if self.device.type == "cuda" else _SynchronizedClock(self._backend)
-
-    def versions(self) -> dict[str, str]:
-        versions = super().versions()
-        if self.device.type == "cuda":
-            versions["cuda"] = str(self.library.version.cuda)
-            versions["cudnn"] = str(self.library.backends.cudnn.version())
-            versions["gpu"] = self._backend.get_device_name(self.device)
-        return versions
-
-
-def _check_cuda(torch: Any, index: int) -> None:
-    if not torch.backends.cuda.is_built():
-        raise RuntimeError("it is a build without CUDA; pass --python with a Python that has a CUDA build")
-    if index >= torch.cuda.device_count():
-        raise RuntimeError(f"it sees {torch.cuda.device_count()} CUDA devices; check the driver and the GPU's number")
-
-
 def missing_package(package: str, install: str) -> StartError:
     return StartError(
         f"{sys.executable} has no {package}: pass --python with a Python that has it, or install it ({install})"
@@ -255,10 +175,3 @@ def _require(package: str, install: str) -> Any:
         return importlib.import_module(package)
     except Exception as error:
         raise StartError(f"{sys.executable} cannot import {package}: {type(error).__name__}: {error}") from error
-
-
-def arrays_for(library: str, device: str, threads: int) -> Arrays:
-    """NumPy arrays stay on the host whatever the device: such a kernel moves its own data."""
-    if library == "numpy":
-        return NumpyArrays()
-    return TorchArrays(threads) if device == "cpu" else DeviceArrays(device, threads)

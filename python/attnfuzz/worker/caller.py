@@ -43,14 +43,18 @@ class Call:
         """Returns the nanoseconds of all repeats together."""
         function, clock, section = self._caller.function, self._caller.clock, timed()
         positional, keywords = self._positional, self._keywords
-        section.ns, total = None, 0
-        for _ in range(max(repeats, 1)):
-            result = None  # Frees the last one outside the time.
-            clock.start()
-            result = function(*positional, **keywords)
-            total += clock.stop()
+        clock.reset()
+        section.reset()
+        try:
+            for _ in range(max(repeats, 1)):
+                result = None  # Frees the last one outside the time.
+                clock.start()
+                result = function(*positional, **keywords)
+                clock.stop()
+        finally:
+            self._caller.arrays.wait()  # Also after an exception, or the next call would get the blame.
         self.out, self.lse = (*result, None, None)[:2] if isinstance(result, (tuple, list)) else (result, None)
-        return total if section.ns is None else section.ns
+        return (section.clock if section.used else clock).total()
 
     def store_out(self) -> None:
         if self.out is None and "out" in self._caller.roles:

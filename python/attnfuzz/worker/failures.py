@@ -24,6 +24,10 @@ class BadResult(Exception):
     """The kernel returned, but not what the call asks for."""
 
 
+class DeviceFault(Exception):
+    """Work that the call left on the device failed, and the device's context with it."""
+
+
 def _statement(error: BaseException) -> str:
     """The source of the statement that raised, as far as its brackets reach."""
     frame = traceback.extract_tb(error.__traceback__)[-1]
@@ -41,7 +45,7 @@ def one_line(error: BaseException) -> str:
     text = " ".join(lines[:2] if lines and lines[0].endswith(":") else lines[:1])
     if not text and error.__traceback__ is not None:
         text = _statement(error)
-    if not isinstance(error, (Refused, BadResult)):
+    if not isinstance(error, (Refused, BadResult, DeviceFault)):
         text = f"{type(error).__name__}: {text}".removesuffix(": ")
     if len(text) <= _LONGEST_MESSAGE:
         return text
@@ -49,10 +53,16 @@ def one_line(error: BaseException) -> str:
     return text[:half] + _GAP + text[-half:]
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)) is not None
+
+
 def reply_for(error: Exception, promised: bool) -> Reply:
     """`promised` says that the call is valid and inside a declared domain."""
     text = str(error)
-    if isinstance(error, (Refused, MemoryError)) or _OUT_OF_MEMORY.search(text):
+    if isinstance(error, DeviceFault):
+        return Reply(ERROR, one_line(error), needs_restart=True)
+    if isinstance(error, Refused) or is_out_of_memory(error):
         return Reply(REFUSED, one_line(error))
     if _DEVICE_ERROR.search(text) and not _UNSUPPORTED.search(text):
         return Reply(ERROR, one_line(error), needs_restart=True)

@@ -20,6 +20,9 @@ def can_fork(harness: int) -> bool:
     """Threads and GPU contexts do not survive a fork, and the harness can adopt only its own descendants' orphans."""
     if os.getppid() != harness or len(os.listdir("/proc/self/task")) > 1:
         return False
+    cuda = sys.modules.get("torch.cuda")
+    if cuda is not None and cuda.is_initialized():
+        return False
     files = (os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd"))
     return not any(file.startswith("/dev/") and file not in ("/dev/null", "/dev/urandom") for file in files)
 

@@ -10,9 +10,10 @@ from typing import Any, Callable
 
 from attnfuzz.declaration import LAYOUTS, declaration_of
 from attnfuzz.worker import StartError, protocol
-from attnfuzz.worker.arrays import Tensors, arrays_for
+from attnfuzz.worker.arrays import Tensors
 from attnfuzz.worker.caller import Caller
-from attnfuzz.worker.failures import BadResult, reply_for
+from attnfuzz.worker.device import arrays_for
+from attnfuzz.worker.failures import BadResult, DeviceFault, is_out_of_memory, reply_for
 from attnfuzz.worker.loading import Target, is_installed, version_of
 from attnfuzz.worker.poison import Poisoner
 from attnfuzz.worker.probe import NoCallWorks, Probe
@@ -143,13 +144,24 @@ class Kernel:
         return source_of(self._target, self._roles, self.reading, self._declared.arrays, self._device, request)
 
     def run(self, arena: mmap.mmap, request: Request) -> Reply:
+        self._out_of_memory = False
+        reply = self._answer(arena, request)
+        if reply.needs_restart:
+            return reply
+        try:
+            self._arrays.store()  # A call that was declined may have written where it must not, too.
+        except DeviceFault as error:
+            return reply_for(error, promised=True)
+        self._arrays.release(self._out_of_memory)
+        return reply
+
+    def _answer(self, arena: mmap.mmap, request: Request) -> Reply:
         t: Tensors = {}
         try:
             t = self._arrays.load(arena, request)
-            reply = self._call(t, request)
-            self._arrays.store(arena, request)
-            return reply
+            return self._call(t, request)
         except Exception as error:
+            self._out_of_memory = is_out_of_memory(error)
             invalid = bool(t) and _is_invalid(t, request)
             if invalid and isinstance(error, BadResult):
                 return Reply(protocol.OK)  # It returned where it should have raised, and that is the finding.

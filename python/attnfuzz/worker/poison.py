@@ -2,7 +2,8 @@
 
 Otherwise a `torch.empty` often holds the right answer, left there by the last call. Two things prevent that. During a
 call glibc fills each block that it hands out. Caches that sit above it (its own for small blocks, NumPy's, a device's)
-hand out the block that was freed last, so they are fed poisoned blocks of the output's size beforehand.
+hand out the block that was freed last, so they are fed poisoned blocks of the output's size beforehand. On a GPU,
+every other free block is poisoned too, which reaches an LSE and scratch buffers.
 """
 
 from __future__ import annotations
@@ -36,6 +37,7 @@ class Poisoner:
         if size <= _LARGEST_CACHED_BYTES or self._mallopt is None:
             blocks = [self._arrays.filled(size // 2, _POISON[2]) for _ in range(2)]
             del blocks
+        self._arrays.fill_freed(_POISON[2])
         if self._mallopt is not None:
             self._mallopt(_M_PERTURB, _FRESH_BYTE ^ 0xFF)
 
