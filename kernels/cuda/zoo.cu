@@ -1,0 +1,62 @@
+// cuda.flash with one mistake each, of kinds that only a GPU kernel can make.
+#include <iterator>
+#include <string>
+
+#include "kernels/cuda/attend.cuh"
+
+namespace attnfuzz::kernel::gpu {
+namespace {
+
+constexpr int kWidestHead = 128;
+constexpr int kSharedBytes = sizeof(Tiles<kWidestHead>);
+
+__global__ void FillSharedMemory() {
+  volatile auto* words = reinterpret_cast<uint64_t*>(dynamic_shared_memory);
+  for (unsigned n = threadIdx.x; n < kSharedBytes / sizeof(uint64_t); n += blockDim.x) words[n] = ~uint64_t{0};
+}
+
+// Stands for whatever kernel ran before in a model: it leaves NaN in the shared memory of every multiprocessor.
+cudaError_t RunPredecessor(cudaStream_t stream) {
+  int device = 0, processors = 0;
+  if (const auto error = cudaGetDevice(&device)) return error;
+  if (const auto error = cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device)) return error;
+  if (const auto error =
+          cudaFuncSetAttribute(FillSharedMemory, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes)) {
+    return error;
+  }
+  const cudaLaunchConfig_t config = {4 * static_cast<unsigned>(processors), 32, kSharedBytes, stream};
+  return cudaLaunchKernelEx(&config, FillSharedMemory);
+}
+
+template <Fault kFault>
+int32_t Run(const attnfuzz_call* call) {
+  if (kFault == Fault::kStaleValueRows) {
+    const cudaError_t error = RunPredecessor(static_cast<cudaStream_t>(call->stream));
+    if (error != cudaSuccess) return attnfuzz_decline(call, ATTNFUZZ_ERROR, cudaGetErrorString(error));
+  }
+  return Serve(call, {kWidestHead, VariantFor<kWidestHead, true>, 1, kFault});
+}
+
+template <Fault kFault>
+attnfuzz_kernel Kernel(const char* name) {
+  static const std::string kDomain = DomainUpTo(kWidestHead);
+  return {.size = sizeof(attnfuzz_kernel),
+          .writes_lse = 1,
+          .name = name,
+          .run = Run<kFault>,
+          .domain = kDomain.c_str(),
+          .device = "cuda"};
+}
+
+}  // namespace
+}  // namespace attnfuzz::kernel::gpu
+
+const attnfuzz_plugin* attnfuzz_get_plugin() {
+  using namespace attnfuzz::kernel::gpu;
+  static const attnfuzz_kernel kKernels[] = {
+      Kernel<Fault::kMissingBarrier>("missing_barrier"), Kernel<Fault::kStorePastRow>("store_past_row"),
+      Kernel<Fault::kStaleValueRows>("stale_shared_memory"), Kernel<Fault::kHeadsInGridY>("grid_limit"),
+      Kernel<Fault::kNone>("ok_plain")};
+  static const attnfuzz_plugin kPlugin = {ATTNFUZZ_ABI_MAJOR, ATTNFUZZ_ABI_MINOR, std::size(kKernels), kKernels};
+  return &kPlugin;
+}
