@@ -21,13 +21,14 @@ class Cli:
     """Runs attnfuzz in a folder of its own. Python kernels run in the interpreter that runs the tests."""
 
     def __init__(self, folder):
+        self.program = PROGRAM
         self.folder = folder
         self.db = folder / "attnfuzz.db"
         self.env = {**os.environ, "ATTNFUZZ_PYTHON": sys.executable}
 
     def __call__(self, *arguments, code=0, timeout=600):
         """The finished process. Asserts its exit code, unless `code` is None."""
-        command = [PROGRAM, *map(str, arguments)]
+        command = [self.program, *map(str, arguments)]
         done = subprocess.run(command, cwd=self.folder, env=self.env, capture_output=True, text=True, timeout=timeout)
         assert code in (None, done.returncode), f"exit code {done.returncode}\n{done.stdout}\n{done.stderr}"
         return done
@@ -46,7 +47,7 @@ class Cli:
         return self.json("fuzz", "-k", kernel, "--runs", runs, "--seed", seed, "--jobs", 1, *arguments, code=code)
 
     def start(self, *arguments):
-        command = [PROGRAM, *map(str, arguments)]
+        command = [self.program, *map(str, arguments)]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         return subprocess.Popen(command, cwd=self.folder, env=self.env, text=True, **pipes)
 
