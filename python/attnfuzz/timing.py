@@ -32,9 +32,9 @@ class Section:
         self.clock = Clock()
         self.used = False
 
-    def reset(self) -> None:
-        self.clock.reset()
-        self.used = False
+    def reset(self, clock: Clock) -> None:
+        self.clock, self.used = clock, False
+        clock.reset()
 
     def __enter__(self) -> None:
         self.clock.start()

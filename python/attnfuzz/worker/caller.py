@@ -17,8 +17,7 @@ class Caller:
     def __init__(self, function: Callable[..., Any], roles: Roles, reading: Reading, arrays: Arrays) -> None:
         self.function, self.roles, self.reading, self.arrays = function, roles, reading, arrays
         self._compiled: dict[Variant, Compiled] = {}
-        self.clock = arrays.clock()
-        timed().clock = arrays.clock()
+        self.clock, self.section_clock = arrays.clock(), arrays.clock()
 
     def prepare(self, t: Tensors, options: Options, params: dict[str, Any]) -> Call:
         shapes = {name: tensor.shape for name, tensor in t.items()}
@@ -44,7 +43,7 @@ class Call:
         function, clock, section = self._caller.function, self._caller.clock, timed()
         positional, keywords = self._positional, self._keywords
         clock.reset()
-        section.reset()
+        section.reset(self._caller.section_clock)
         try:
             for _ in range(max(repeats, 1)):
                 result = None  # Frees the last one outside the time.

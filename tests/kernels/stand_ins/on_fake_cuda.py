@@ -1,0 +1,51 @@
+"""Kernels for the stand-in GPU. Each misbehaves only with five keys, which the probe never passes."""
+
+import ctypes
+
+import fake_torch_cuda
+import torch
+from styles import core
+
+fake_torch_cuda.install()
+
+
+def sound(q, k, v):
+    return core(q, k, v)
+
+
+def illegal_access(q, k, v):
+    if k.shape[2] == 5:
+        fake_torch_cuda.pending = "CUDA error: an illegal memory access was encountered"
+    return core(q, k, v)
+
+
+def asserts_and_raises(q, k, v):
+    if k.shape[2] == 5:
+        fake_torch_cuda.pending = "CUDA error: device-side assert triggered"
+        raise ValueError("this looks like a refusal")
+    return core(q, k, v)
+
+
+def fails_to_launch(q, k, v):
+    if k.shape[2] == 5:
+        raise RuntimeError("Triton Error [CUDA]: invalid argument")
+    return core(q, k, v)
+
+
+def runs_out_of_memory(q, k, v):
+    if k.shape[2] == 5:
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 80.00 GiB")
+    return core(q, k, v)
+
+
+def writes_past_v(q, k, v):
+    if k.shape[2] == 5:
+        ctypes.memset(v.data_ptr() + v.nbytes, 0, 1)
+    return core(q, k, v)
+
+
+def changes_k_and_declines(q, k, v):
+    if k.shape[2] == 5:
+        k[0, 0, 1, 2] = 77
+        raise ValueError("not five keys")
+    return core(q, k, v)

@@ -1,0 +1,176 @@
+"""The adapters for CUDA libraries, and the Triton example: against stand-ins, and on a GPU where there is one."""
+
+import importlib.util
+import json
+import subprocess
+import sys
+
+import pytest
+from conftest import ROOT
+from test_adapters import python_of
+from test_python_cuda import STAND_INS, need_cuda_build, replay, torch, use_stand_ins
+
+from attnfuzz.adapters import pytorch
+
+EXAMPLE = f"{ROOT}/examples/triton_attention.py:attend"
+BASE = {"dtype": "f16", "batch": 2, "q_heads": 4, "kv_heads": 2, "q_len": 7, "kv_len": 300, "head_dim": 64}
+RAGGED = {"q_lens": [7, 3], "kv_lens": [256, 300]}
+OPTIONS = [
+    {},
+    {"causal": "bottom_right", "scores": "needle_diagonal", "values": "one_hot", "scale": 0.3},
+    {"window_left": 5, "dtype": "bf16"},
+]
+DENSE = [{}]
+PACKED = [{"form": "packed", **RAGGED}]
+PAGED = [{"form": "paged", "page_size": 256, "page_order": "shuffled", **RAGGED}]
+CACHES = [
+    {"form": "decode", "q_len": 1, "kv_lens": [9, 300], "capacity": 320},
+    {"form": "cache", "kv_lens": [9, 300], "capacity": 320},
+    {**PAGED[0], "q_lens": [7, 7]},
+]
+FORMS = {
+    "flash_attn.dense": DENSE,
+    "flash_attn.packed": PACKED + PAGED,
+    "flash_attn.cache": CACHES,
+    "flashinfer.dense": [*DENSE, {"mask": "bool", "mask_pattern": "random", "mask_broadcast": "h"}],
+    "flashinfer.packed": PACKED,
+    "flashinfer.paged": [*PAGED, {**PAGED[0], "page_size": 1}, {**PAGED[0], "page_size": 16}],
+}
+
+# Calls on which PyTorch 2.11 went wrong on an H100. They only show here that the adapters' domains hold them.
+SQUARE = {"dtype": "f16", "q_heads": 2, "q_len": 24, "kv_len": 24, "head_dim": 32}
+SHARED = {"dtype": "bf16", "q_heads": 4, "kv_shared": "heads"}
+FAULTS = {
+    "flash": [{**SQUARE, "causal": "top_left", "scale": scale} for scale in (0, -1)],
+    "efficient": [
+        {**SHARED, "q_len": 33, "kv_len": 33, "head_dim": 256, "mask": "additive", "mask_pattern": "bias"},
+        {**SHARED, "q_len": 65, "kv_len": 160, "head_dim": 64, "causal": "top_left"},
+    ],
+    "cudnn": [
+        {**SQUARE, "mask": "additive", "mask_pattern": "random", "mask_dtype": "f32"},
+        {**SQUARE, "mask": "bool", "mask_pattern": "hidden_row"},
+        {**SQUARE, "mask": "bool", "mask_pattern": "hide_last", "scores": "needle_last", "score_gain": 12},
+        {**SQUARE, "causal": "top_left", "scale": 0},
+    ],
+}
+
+
+def cases_of(kernel):
+    return [{**BASE, **form, **options} for form in FORMS[kernel] for options in OPTIONS]
+
+
+def verdicts(result):
+    return result["kernels"][0]["verdicts"]
+
+
+@pytest.mark.parametrize("kernel", FORMS)
+def test_arguments_and_results_are_translated(cli, kernel):
+    use_stand_ins(cli)
+    cases = cases_of(kernel)
+    assert verdicts(replay(cli, kernel, cases)) == {"pass": len(cases)}
+
+
+@pytest.mark.parametrize("kernel", ["flash_attn.packed", "flash_attn.cache", "flashinfer.paged"])
+def test_a_search_finds_no_fault_in_the_translation(cli, kernel):
+    use_stand_ins(cli)
+    only = "batch<=8 q_len<=300 kv_len<=1000 strides!=far,farther page_order!=far"
+    assert verdicts(cli.fuzz(kernel, "--device", "cuda", "--only", only, runs=150))["pass"] >= 100
+
+
+@pytest.mark.parametrize(
+    ("kernel", "package"), [("flash_attn.cache", "flash-attn"), ("flashinfer.paged", "flashinfer-python")]
+)
+def test_a_missing_library_names_its_package(cli, kernel, package):
+    if importlib.util.find_spec(kernel.partition(".")[0]):
+        pytest.skip(f"{package} is installed")
+    assert f"pip install {package}" in cli.error("fuzz", "-k", kernel, "--device", "cuda")
+    assert "untried" in next(line for line in cli("kernels").stdout.splitlines() if line.startswith(kernel))
+
+
+@pytest.mark.parametrize("backend", FAULTS)
+def test_the_domain_on_cuda_holds_the_known_faults(cli, backend):
+    use_stand_ins(cli)
+    found = verdicts(replay(cli, f"{STAND_INS}/fused_operators.py:{backend}", FAULTS[backend]))
+    assert sum(found.values()) == len(FAULTS[backend]) and found.keys() <= {"pass", "undecided", "nonfinite"}
+
+
+@pytest.mark.parametrize("backend", ["efficient", "cudnn"])
+def test_the_lse_comes_from_the_operator(cli, backend):
+    use_stand_ins(cli)
+    options = [{"causal": "top_left", "scale": 0.3}, {"v_dim": 32}, {"mask": "bool", "mask_pattern": "random"}]
+    options += [{"mask": "additive", "mask_pattern": "bias", "mask_broadcast": axes} for axes in ("bq", "k")]
+    cases = [{**BASE, **option} for option in options]
+    assert verdicts(replay(cli, f"{STAND_INS}/fused_operators.py:{backend}", cases)) == {"pass": len(cases)}
+    assert all(row["lse_error"] is not None for row in cli.sql("SELECT lse_error FROM results"))
+
+
+@pytest.mark.parametrize(
+    ("backend", "head_dim", "shape"),
+    [("flash", 64, (2, 4, 7)), ("flash", 12, (2, 4, 7)), ("efficient", 64, (2, 4, 7)), ("cudnn", 64, (2, 4, 7, 1))],
+)
+def test_the_real_operators_take_the_arguments(monkeypatch, backend, head_dim, shape):
+    monkeypatch.setattr(pytorch, "_attend", lambda *_, **__: None)
+    q, k = (torch.empty(2, heads, 7, head_dim, dtype=torch.float16, device="meta") for heads in (4, 2))
+    mask = None if backend == "flash" else torch.empty(2, 1, 7, 7, dtype=torch.bool, device="meta")
+    _, lse = getattr(pytorch, backend)(q, k, k, mask, is_causal=mask is None)
+    assert (lse.shape, lse.dtype) == (shape, torch.float32)
+
+
+@pytest.mark.parametrize("module", ["pytorch", "flex"])
+def test_tf32_is_turned_off(module):
+    code = (
+        f"import torch; torch.set_float32_matmul_precision('high'); import attnfuzz.adapters.{module}; "
+        "print(torch.get_float32_matmul_precision())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT / "python") == b"highest\n"
+
+
+def test_a_reproducer_holds_the_adapter_without_attnfuzz(cli):
+    use_stand_ins(cli)
+    case = json.dumps({**BASE, **PAGED[0]})
+    source = cli("repro", case, "-k", "flashinfer.paged", "--device", "cuda", "--emit", "python").stdout
+    compile(source, "script.py", "exec")
+    assert "def _page_lists(" in source and "_LN_2 = " in source and "attnfuzz.timed" not in source
+
+
+@pytest.mark.slow
+def test_the_triton_example_passes_in_the_interpreter(cli):
+    cli.env["TRITON_INTERPRET"] = "1"
+    only = "dtype!=bf16 batch<=2 q_heads<=4 q_len<=130 kv_len<=200"
+    result = cli.fuzz(EXAMPLE, "--python", python_of("triton"), "--only", only, runs=80)
+    assert result["findings"] == [] and verdicts(result)["pass"] >= 60
+
+
+@pytest.mark.gpu
+def test_the_triton_example_passes_on_a_gpu(cli):
+    need_cuda_build()
+    pytest.importorskip("triton", reason="needs Triton")
+    cases = [{**BASE, "dtype": dtype, "causal": "top_left"} for dtype in ("f32", "f16", "bf16")]
+    assert verdicts(replay(cli, EXAMPLE, cases, "--timeout", 60)) == {"pass": 3}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", ["torch.flash", "torch.efficient", "torch.cudnn", "torch.math", "torch.flex"])
+def test_pytorch_passes_ordinary_cases_on_a_gpu(cli, kernel):
+    need_cuda_build()
+    plain = {**BASE, "kv_heads": 4}
+    cases = [plain, {**plain, "q_len": 300, "causal": "top_left", "dtype": "bf16"}]
+    assert verdicts(replay(cli, kernel, cases)) == {"pass": 2}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", FAULTS)
+def test_the_known_faults_show_on_a_gpu(cli, backend):
+    need_cuda_build()
+    if not torch.__version__.startswith("2.11."):
+        pytest.skip("they were recorded with PyTorch 2.11")
+    assert replay(cli, f"torch.{backend}", FAULTS[backend])["findings"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", FORMS)
+def test_the_real_library_passes_on_a_gpu(cli, kernel):
+    need_cuda_build()
+    if not importlib.util.find_spec(kernel.partition(".")[0]):
+        pytest.skip("its library is not installed")
+    assert verdicts(replay(cli, kernel, cases_of(kernel))) == {"pass": len(cases_of(kernel))}
