@@ -1,7 +1,7 @@
 add_executable(attnfuzz
   drift.cc
   main.cc command.cc
-  case_source.cc config.cc finding_text.cc kernel_flags.cc rerun.cc rows.cc summary.cc text.cc
+  case_source.cc config.cc finding_text.cc kernel_flags.cc rerun.cc rows.cc sanitize.cc summary.cc text.cc
   findings.cc fuzz.cc kernels.cc minimize.cc query.cc replay.cc repro.cc runs.cc
   report.cc
   export.cc judge.cc oracle_flags.cc

@@ -46,6 +46,10 @@ void Command::Flag(const std::string& names, bool& value, const std::string& hel
   app_.add_flag(names, value, help);
 }
 
+void Command::Flag(const std::string& names, std::string& value, const std::string& help) {
+  app_.add_flag(names, value, help);
+}
+
 void Command::Option(const std::string& names, std::string& value, const std::string& value_name,
                      const std::string& help) {
   app_.add_option(names, value, help)->type_name(value_name)->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);

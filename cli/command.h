@@ -42,6 +42,8 @@ class Command {
 
   // `names` is like "-o,--output". `value_name` stands for the value in --help.
   void Flag(const std::string& names, bool& value, const std::string& help);
+  // `names` is like "--name{default}", which also takes --name=VALUE.
+  void Flag(const std::string& names, std::string& value, const std::string& help);
   void Option(const std::string& names, std::string& value, const std::string& value_name, const std::string& help);
   void Option(const std::string& names, std::optional<int64_t>& value, int64_t least, const std::string& help);
   void Repeated(const std::string& names, std::vector<std::string>& values, const std::string& value_name,

@@ -29,20 +29,27 @@ std::vector<std::pair<BundledKernel, std::string>> WithTheirPython(const std::st
   return kernels;
 }
 
+std::string Notes(const BundledKernel& kernel, const std::string& python) {
+  if (!kernel.usable && !kernel.python) return kernel.install;
+  if (!kernel.usable) return fmt::format("not in {}: {}, or name another --python", python, kernel.install);
+  std::vector<std::string> notes;
+  if (kernel.device == "cuda") notes.emplace_back("needs a GPU");
+  if (kernel.untried) notes.emplace_back("untried");
+  if (!kernel.allow.empty()) notes.push_back(fmt::format("allows {}", fmt::join(kernel.allow, ", ")));
+  return fmt::to_string(fmt::join(notes, "; "));
+}
+
 ExitCode ListKernels(const std::string& python_flag, const Context& context) {
   nlohmann::json objects = nlohmann::json::array();
   std::vector<std::vector<std::string>> rows = {{"kernel", "usable", "notes"}};
   for (const auto& [kernel, python] : WithTheirPython(python_flag)) {
     objects.push_back({{"kernel", kernel.name},
                        {"usable", kernel.usable},
+                       {"needs_gpu", kernel.device == "cuda"},
+                       {"untried", kernel.untried},
                        {"python", kernel.python ? nlohmann::json(python) : nlohmann::json()},
                        {"install", kernel.usable ? nlohmann::json() : nlohmann::json(kernel.install)}});
-    std::string notes = kernel.allow.empty() ? "" : fmt::format("allows {}", fmt::join(kernel.allow, ", "));
-    if (kernel.device == "cuda") notes += std::string(notes.empty() ? "" : "; ") + "needs a GPU";
-    if (!kernel.usable)
-      notes = kernel.python ? fmt::format("not in {}: {}, or name another --python", python, kernel.install)
-                            : kernel.install;
-    rows.push_back({kernel.name, kernel.usable ? "yes" : "no", notes});
+    rows.push_back({kernel.name, kernel.usable ? "yes" : "no", Notes(kernel, python)});
   }
   context.json ? PrintJson(objects) : PrintTable(rows);
   return kExitClean;

@@ -1,5 +1,6 @@
 #include "cli/case_source.h"
 #include "cli/kernel_flags.h"
+#include "cli/sanitize.h"
 #include "cli/summary.h"
 
 namespace attnfuzz {
@@ -9,6 +10,7 @@ struct Arguments {
   KernelFlags kernels;
   std::vector<std::string> sources;
   std::optional<int64_t> jobs;
+  std::string sanitize;
 };
 
 ExitCode Replay(const Arguments& arguments, const Context& context) {
@@ -20,7 +22,7 @@ ExitCode Replay(const Arguments& arguments, const Context& context) {
   plan.jobs = static_cast<int>(std::min<int64_t>(arguments.jobs.value_or(1), std::ssize(plan.pinned)));
   // One thread by default: a kernel's bits may depend on the number, and runs on different machines should compare.
   plan.kernels = arguments.kernels.Resolve({}, 1);
-  return Conclude(plan, RunWithProgress(plan), context);
+  return UnderSanitizer(arguments.sanitize, plan, [&] { return Conclude(plan, RunWithProgress(plan), context); });
 }
 
 }  // namespace
@@ -30,6 +32,7 @@ Action DefineReplay(Command& command) {
   command.Positionals("SUITE|FILE", arguments.sources, Command::kOptional,
                       "sdpa, decode, cache, sparse, paged, drift (the default), or a file of cases");
   command.Option("-j,--jobs", arguments.jobs, 1, "Processes that share the cases. Default: 1");
+  DefineSanitize(command, arguments.sanitize);
   arguments.kernels.Define(command);
   command.Examples({"attnfuzz replay sdpa paged -k cpu.flash"});
   return [&](const Context& context) { return Replay(arguments, context); };

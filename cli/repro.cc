@@ -8,6 +8,7 @@
 #include "cases/errors.h"
 #include "cases/words.h"
 #include "cli/rerun.h"
+#include "cli/sanitize.h"
 #include "cli/summary.h"
 #include "fuzz/emit.h"
 #include "harness/interrupt.h"
@@ -17,7 +18,7 @@ namespace {
 
 struct Arguments {
   KernelFlags kernels;
-  std::string source, emit, output;
+  std::string source, emit, output, sanitize;
 };
 
 // A stored finding that fails as it did keeps its id and its explanation.
@@ -90,12 +91,7 @@ ExitCode EmitProgram(const Arguments& arguments, const Context& context) {
   return kExitClean;
 }
 
-ExitCode Repro(const Arguments& arguments, const Context& context) {
-  if (!arguments.emit.empty()) return EmitProgram(arguments, context);
-  if (!arguments.output.empty()) throw InputError("-o names the program that --emit writes: add --emit python or cpp");
-  const NamedCases named = FindCases(arguments.source, context.db);
-  Plan plan = RerunPlan("repro", named, arguments.kernels, context);
-  plan.shrink = false;
+ExitCode Rerun(Plan& plan, const NamedCases& named, const Context& context) {
   Summary summary = RunWithProgress(plan);
   if (named.finding) Recognize(*named.finding, summary);
   // Whenever its case fails, so does repro.
@@ -104,6 +100,17 @@ ExitCode Repro(const Arguments& arguments, const Context& context) {
     for (Finding& finding : kernel.findings) finding.known.reset();
   }
   return Conclude(plan, summary, context);
+}
+
+ExitCode Repro(const Arguments& arguments, const Context& context) {
+  if (!arguments.emit.empty() && !arguments.sanitize.empty())
+    throw InputError("--sanitize and --emit do not go together: run the emitted program under compute-sanitizer");
+  if (!arguments.emit.empty()) return EmitProgram(arguments, context);
+  if (!arguments.output.empty()) throw InputError("-o names the program that --emit writes: add --emit python or cpp");
+  const NamedCases named = FindCases(arguments.source, context.db);
+  Plan plan = RerunPlan("repro", named, arguments.kernels, context);
+  plan.shrink = false;
+  return UnderSanitizer(arguments.sanitize, plan, [&] { return Rerun(plan, named, context); });
 }
 
 }  // namespace
@@ -115,8 +122,10 @@ Action DefineRepro(Command& command) {
   command.Option("--emit", arguments.emit, "python|cpp",
                  "Write a program that needs no attnfuzz and fails while the kernel gets the case wrong");
   command.Option("-o,--output", arguments.output, "FILE", "Where --emit writes. Default: standard output");
+  DefineSanitize(command, arguments.sanitize);
   arguments.kernels.Define(command);
   command.Examples({"attnfuzz repro 3f9a1c", "attnfuzz repro 3f9a1c --emit python -o bug.py",
+                    "attnfuzz repro 3f9a1c --sanitize=racecheck",
                     R"(attnfuzz repro '{"dtype":"f16","q_len":8,"kv_len":65,"head_dim":64}' -k cpu.flash)"});
   return [&](const Context& context) { return Repro(arguments, context); };
 }

@@ -82,14 +82,18 @@ std::vector<BundledKernel> BundledKernels(const std::string& family, const std::
   for (const std::string& found : families) AddNative(kernels, found);
   for (const auto& [name, install] : kOptionalFamilies) {
     if (wanted(name) && !families.contains(FamilyOf(name)))
-      kernels.push_back({.name = name, .usable = false, .install = install});
+      kernels.push_back(
+          {.name = name, .device = FamilyOf(name) == "cuda" ? "cuda" : "cpu", .usable = false, .install = install});
   }
   const json adapters = Adapters();
   const json states = python.empty() ? json::array() : AskForList(true, Settings{.python = python}, json::object());
   for (const auto& [name, adapter] : adapters.items()) {
     if (!wanted(name)) continue;
-    kernels.push_back(
-        {.name = name, .python = true, .device = adapter.value("device", ""), .install = adapter.value("install", "")});
+    kernels.push_back({.name = name,
+                       .python = true,
+                       .device = adapter.value("device", ""),
+                       .untried = adapter.value("untried", false),
+                       .install = adapter.value("install", "")});
     for (const json& state : states) {
       if (state.at("name") == name) kernels.back().usable = state.at("usable");
     }
@@ -138,7 +142,8 @@ std::vector<std::string> ExpandKernelNames(const std::vector<std::string>& patte
 Target FindTarget(const Settings& settings) {
   const std::string& kernel = settings.kernel;
   if (IsBundledName(kernel)) {
-    if (Adapters().contains(kernel)) return {.python = true, .bundled = true, .target = kernel};
+    if (const json adapters = Adapters(); adapters.contains(kernel))
+      return {.python = true, .bundled = true, .target = kernel, .device = adapters[kernel].value("device", "cpu")};
     return {.bundled = true, .target = PluginOf(FamilyOf(kernel)), .name = kernel.substr(kernel.find('.') + 1)};
   }
   const size_t colon = kernel.ends_with(".so") ? std::string::npos : kernel.rfind(':');
@@ -146,11 +151,11 @@ Target FindTarget(const Settings& settings) {
   const bool plugin = file.ends_with(".so") || file.find(".so.") != std::string::npos;
   if (!plugin && member.empty()) throw InputError(fmt::format("name the function too, as in -k {}:attention", file));
   if (!plugin && !file.ends_with(".py") && file.find('/') == std::string::npos)
-    return {.python = true, .target = kernel};
+    return {.python = true, .target = kernel, .device = "cpu"};
   const fs::path path = (fs::path(settings.folder) / file).lexically_normal();
   if (!fs::is_regular_file(path)) throw InputError(fmt::format("the kernel's file {} does not exist", path.string()));
   if (plugin) return {.target = path, .name = member};
-  return {.python = true, .target = path.string() + ":" + member};
+  return {.python = true, .target = path.string() + ":" + member, .device = "cpu"};
 }
 
 Launch WorkerLaunch(bool python, const Settings& settings, const std::string& request) {

@@ -21,7 +21,8 @@ struct BundledKernel {
   std::vector<std::string> allow;
   std::string device;
   bool usable = true;
-  std::string install;  // How to get a kernel that is not usable.
+  bool untried = false;  // An adapter that has never run against its library.
+  std::string install;   // How to get a kernel that is not usable.
 };
 
 // The kernels of one family, such as "cpu", or of all. Asks `python` which adapters are usable, unless it is empty.
@@ -36,6 +37,7 @@ struct Target {
   bool bundled = false;
   std::string target;  // As in kernels/protocol.h.
   std::string name;
+  std::string device;  // The default of --device. Empty for a plugin, which declares its own.
 };
 
 // Throws InputError if the kernel's file is missing.

@@ -11,11 +11,12 @@ namespace attnfuzz {
 
 EntryInfo EntryOf(const Kernel& kernel) {
   const Commit commit = CommitOf(kernel.settings(), kernel.descriptor());
+  const Sanitizer& sanitizer = kernel.settings().sanitizer;  // Its times must not be compared with those of bare runs.
   return {.kernel = kernel.name(),
           .commit_id = commit.id,
           .repo = commit.repo,
           .subject = commit.subject,
-          .device = kernel.descriptor().device,
+          .device = kernel.descriptor().device + (sanitizer ? " under " + sanitizer.tool : ""),
           .threads = kernel.settings().threads,
           .allow = fmt::to_string(fmt::join(AllowanceNames(kernel.rules().allow), ",")),
           .versions = nlohmann::json(kernel.descriptor().versions).dump(),

@@ -18,6 +18,7 @@ using nlohmann::json;
 
 constexpr double kStartSeconds = 600, kCompileSeconds = 600;
 constexpr int64_t kLeakBytes = int64_t{1} << 31;
+constexpr double kSanitizerSlowdown = 10;  // Of time limits and restarts. The limits also follow the kernel's pace.
 constexpr size_t kMaxShapes = 1 << 16;
 
 // Efforts in the unit of Work, of which a core does about 1e10 a second. They are fixed so that a seeded run repeats.
@@ -59,15 +60,21 @@ Descriptor ParseDescriptor(const json& hello) {
   return descriptor;
 }
 
-json StartRequest(const Settings& settings, const Target& target, const std::string& known) {
-  json request = {
-      {"target", target.target},     {"name", target.name},
-      {"threads", settings.threads}, {"layout", settings.layout},
-      {"params", json::object()},    {"device", settings.device.empty() && target.python ? "cpu" : settings.device}};
+json StartRequest(const Settings& settings, const Target& target, const std::string& known, bool sanitized) {
+  json request = {{"target", target.target},     {"name", target.name},
+                  {"threads", settings.threads}, {"layout", settings.layout},
+                  {"params", json::object()},    {"device", settings.device.empty() ? target.device : settings.device}};
   for (const auto& [name, values] : settings.params) request["params"][name] = json::parse(values.front());
-  request["harness"] = getpid();
+  // A fork would leave the sanitizer's care, so none is asked for.
+  request[sanitized ? "sanitize" : "harness"] = sanitized ? json(true) : json(getpid());
   if (!known.empty()) request["known"] = json::parse(known);
   return request;
+}
+
+Launch Sanitized(Launch launch, const Sanitizer& sanitizer) {
+  launch.arguments.insert(launch.arguments.begin(), sanitizer.command.begin(), sanitizer.command.end());
+  launch.environment["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1";  // Or an overrun would stay inside PyTorch's pool.
+  return launch;
 }
 
 // What a compiler may specialize on: everything but the values.
@@ -88,6 +95,12 @@ Kernel::Kernel(Settings settings) : settings_(std::move(settings)), target_(Find
   try {
     Start();
     descriptor_ = ParseDescriptor(json::parse(known_));
+    if (settings_.sanitizer) {
+      if (!OnGpu(descriptor_))
+        throw InputError(fmt::format("--sanitize checks CUDA kernels, but the device is {}", descriptor_.device));
+      worker_.reset(), template_.reset();
+      Start();
+    }
   } catch (const InputError& error) {
     const std::string_view what = error.what();
     throw InputError(what.starts_with(name()) ? std::string(what) : fmt::format("{}: {}", name(), what));
@@ -96,13 +109,16 @@ Kernel::Kernel(Settings settings) : settings_(std::move(settings)), target_(Find
 }
 
 void Kernel::Start() {
+  // The first worker runs bare, since the wrong guesses of a probe do not belong in the sanitizer's report.
+  const bool sanitized = settings_.sanitizer && OnGpu(descriptor_);
   std::optional<double> probe_start;
   const std::string request =
-      StartRequest(settings_, target_, known_).dump(-1, ' ', false, json::error_handler_t::replace);
+      StartRequest(settings_, target_, known_, sanitized).dump(-1, ' ', false, json::error_handler_t::replace);
   worker_ = template_ != nullptr ? template_->Fork(request) : nullptr;
   if (worker_ == nullptr) {
     template_.reset();
-    worker_ = std::make_unique<Worker>(WorkerLaunch(target_.python, settings_, request), &arena_);
+    const Launch launch = WorkerLaunch(target_.python, settings_, request);
+    worker_ = std::make_unique<Worker>(sanitized ? Sanitized(launch, settings_.sanitizer) : launch, &arena_, sanitized);
   }
   overhead_ += RestartOverhead(false);
   shapes_.clear();
@@ -142,8 +158,8 @@ double Kernel::CallOverhead() const { return (target_.python ? kPythonEfforts : 
 
 double Kernel::RestartOverhead(bool after_hang) const {
   const Efforts& efforts = target_.python ? kPythonEfforts : kNativeEfforts;
-  return (template_ != nullptr ? kForkEffort : efforts.restart) + (OnGpu(descriptor_) ? kContextEffort : 0) +
-         (after_hang ? efforts.time_limit : 0);
+  const double context = !OnGpu(descriptor_) ? 0 : kContextEffort * (settings_.sanitizer ? kSanitizerSlowdown : 1);
+  return (template_ != nullptr ? kForkEffort : efforts.restart) + context + (after_hang ? efforts.time_limit : 0);
 }
 
 double Kernel::TimeLimit(double work, bool new_shape, Patience patience) const {
@@ -215,12 +231,14 @@ Response Kernel::Invoke(const Call& call, double work, const CallOptions& option
   const bool new_shape = (target_.python || OnGpu(descriptor_)) && shapes_.insert(ShapeHash(frame)).second;
   work *= options.repeats;
 
-  Response response = Exchange(frame, request, TimeLimit(work, new_shape, options.patience));
+  const double slowdown = settings_.sanitizer ? kSanitizerSlowdown : 1;
+  Response response = Exchange(frame, request, slowdown * TimeLimit(work, new_shape, options.patience));
   if (response.kind != Response::kReturned) return response;
   const double seconds = 1e-9 * static_cast<double>(response.ns);
   if (new_shape && compiles()) overhead_ += kCompileEffort;
   // A first call that may have compiled is timed again. Its output stands: a fault may show on that call only.
-  if (new_shape && worker_ != nullptr && (compiles() || calls_ == 1 || seconds > 0.02 + 2e-9 * work)) {
+  if (new_shape && worker_ != nullptr && !settings_.sanitizer &&
+      (compiles() || calls_ == 1 || seconds > 0.02 + 2e-9 * work)) {
     slowest_first_seconds_ = std::max(slowest_first_seconds_, seconds);
     Response again = Exchange(frame, request, TimeLimit(work, true, options.patience));
     if (again.kind == Response::kCrash || again.kind == Response::kHang) return again;

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "cases/domain.h"
+#include "harness/sanitizer.h"
 #include "oracles/rules.h"
 
 namespace attnfuzz {
@@ -39,6 +40,7 @@ struct Settings {
   Domain only;
   std::map<std::string, std::vector<std::string>> params;  // The JSON values to draw from, simplest first.
   int threads = 1;
+  Sanitizer sanitizer;  // For this run alone: no text gives it, and it is not stored.
 
   // Throws InputError.
   static Settings Parse(std::string kernel, SettingTexts texts);

@@ -8,7 +8,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <csignal>
 #include <cstring>
+#include <filesystem>
 #include <fstream>
 #include <nlohmann/json.hpp>
 
@@ -24,7 +26,7 @@ constexpr int64_t kKeptBytes = int64_t{1}
                                << 26;  // Pages past this go back to the system after the call that used them.
 constexpr size_t kPrintedBytes = 4096;
 constexpr int kPollMs = 20;
-constexpr double kForkSeconds = 60;
+constexpr double kForkSeconds = 60, kWindDownSeconds = 120, kReportSeconds = 3;
 
 // A failure shows when the answer does not come.
 void SendDescriptors(int socket, const std::array<int, 2>& fds) {
@@ -36,6 +38,16 @@ void SendDescriptors(int socket, const std::array<int, 2>& fds) {
   header->cmsg_len = CMSG_LEN(sizeof fds), header->cmsg_level = SOL_SOCKET, header->cmsg_type = SCM_RIGHTS;
   std::memcpy(CMSG_DATA(header), fds.data(), sizeof fds);
   sendmsg(socket, &message, MSG_NOSIGNAL);
+}
+
+// They may have left the process group, and a kernel that spins on a GPU never ends by itself.
+void KillDescendants(pid_t parent) {
+  std::error_code gone;
+  for (std::filesystem::directory_iterator task(fmt::format("/proc/{}/task", parent), gone), end; task != end;
+       task.increment(gone)) {
+    std::ifstream children(task->path() / "children");
+    for (pid_t child = 0; children >> child;) KillDescendants(child), kill(child, SIGKILL);
+  }
 }
 
 }  // namespace
@@ -79,13 +91,28 @@ std::pair<FileDescriptor, FileDescriptor> Worker::Connect() {
   return {std::move(their_socket), FileDescriptor(ends[1])};
 }
 
-Worker::Worker(Launch launch, const Arena* arena) {
+Worker::Worker(Launch launch, const Arena* arena, bool wrapped) : wrapped_(wrapped) {
   const auto [socket, output] = Connect();
   launch.files = {{STDOUT_FILENO, output.get()}, {STDERR_FILENO, output.get()}, {protocol::kSocketFd, socket.get()}};
   if (arena != nullptr) launch.files[protocol::kArenaFd] = arena->fd();
   process_ = std::make_unique<Process>(launch);
   // If memory runs out, the system should end the kernel and not the run.
   std::ofstream(fmt::format("/proc/{}/oom_score_adj", process_->pid())) << 1000;
+}
+
+Worker::~Worker() {
+  if (!wrapped_) return;
+  shutdown(socket_.get(), SHUT_RDWR);
+  if (!stuck_) AwaitEnd(kWindDownSeconds);
+  if (!process_->Poll()) KillDescendants(process_->pid());
+  AwaitEnd(kReportSeconds);
+}
+
+void Worker::AwaitEnd(double seconds) {
+  for (const double end = Now() + seconds; !process_->Poll() && Now() < end && !WasInterrupted();) {
+    pollfd output = {output_.get(), POLLIN};
+    if (poll(&output, 1, kPollMs) > 0) ReadOutput();
+  }
 }
 
 std::unique_ptr<Worker> Worker::Fork(std::string_view argument) {
@@ -159,6 +186,7 @@ Worker::Received Worker::Receive(double limit_seconds) {
       break;
     }
   }
+  stuck_ = !received.message;
   return received;
 }
 

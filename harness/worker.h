@@ -32,7 +32,9 @@ class Arena {
 
 class Worker {
  public:
-  explicit Worker(Launch launch, const Arena* arena = nullptr);
+  // A worker that is `wrapped` runs as the child of a tool, which gets time to write its report at the end.
+  explicit Worker(Launch launch, const Arena* arena = nullptr, bool wrapped = false);
+  ~Worker();
 
   // A fresh worker from one that has offered forks (see kernels/protocol.h). Null if that one has died since.
   std::unique_ptr<Worker> Fork(std::string_view argument);
@@ -59,6 +61,7 @@ class Worker {
   Worker() = default;
   // Returns the worker's ends of its socket and its output.
   std::pair<FileDescriptor, FileDescriptor> Connect();
+  void AwaitEnd(double seconds);
   bool ReadSocket();
   bool ReadOutput();
   std::optional<std::string> TakeMessage();
@@ -66,6 +69,7 @@ class Worker {
   FileDescriptor socket_, output_;
   std::unique_ptr<Process> process_;
   std::string unsent_, inbox_, printed_;
+  bool wrapped_ = false, stuck_ = false;
 };
 
 }  // namespace attnfuzz
