@@ -1,6 +1,7 @@
 """Plugins on a CUDA device. A test that takes `cuda` runs on the mock driver, and again on a GPU if there is one."""
 
 import json
+import re
 import shutil
 import subprocess
 
@@ -181,3 +182,30 @@ def test_a_build_without_cuda_says_so(tmp_path, kernel):
 def test_our_declarations_are_those_of_the_toolkit(tmp_path):
     source = ROOT / "tests/cuda_driver/check_api.cc"
     subprocess.run([NVCC, "-std=c++20", f"-I{ROOT}", "-c", source, "-o", tmp_path / "check.o"], check=True)
+
+
+@pytest.fixture
+def example(tmp_path):
+    source, library = ROOT / "examples/cuda_plugin/naive.cu", tmp_path / "naive.so"
+    command = [NVCC, "-shared", "-Xcompiler", "-fPIC", f"-I{ROOT}/kernels/include", source, "-o", library]
+    subprocess.run(command, check=True)
+    return library
+
+
+@needs_nvcc
+def test_the_example_compiles_and_loads(cli, example):
+    assert "it is a CUDA kernel" in cli.error("repro", case(), "-k", example, "--device", "cpu")
+
+
+@needs_nvcc
+@pytest.mark.gpu
+def test_the_example_passes_a_search(cli, example):
+    assert cli.fuzz(example, "--no-corners", "--only", "q_len<=64 kv_len<=256", runs=300)["findings"] == []
+
+
+@needs_nvcc
+def test_an_emitted_program_compiles_with_nvcc(cli, cuda):
+    cli("repro", case(), "-k", f"{PLUGIN}:overruns", "--emit", "cpp", "-o", "repro.cc")
+    arguments = re.search(r"nvcc (.*-ldl(?: -\w+)*)", (cli.folder / "repro.cc").read_text())[1].split()
+    subprocess.run([NVCC, *arguments], cwd=cli.folder, check=True)
+    assert (cli.folder / "repro").exists()
