@@ -7,7 +7,7 @@
 //   list     Native: if true, the hello is {"kernels": [a descriptor for each]} and the worker ends
 //            Python: if true with no target, it is {"kernels": [{name, usable, install} for each adapter]}
 //   device   "cpu", "cuda:1", ... Native: "" picks the one that the kernel declares
-//   sanitize True under compute-sanitizer: each tensor then gets an allocation of its own, with no guard after it
+//   sanitize True under compute-sanitizer. Native: each tensor then gets its own allocation, with no guard after it
 //   threads  How many threads the kernel may use
 //   layout   Python: "BHSD", "BSHD" or "BSH" to override the probe, or ""
 //   params   Python: the first value of each --param, which the probe passes too
