@@ -62,7 +62,8 @@ function(attnfuzz_nvcc target source object)
   cmake_path(ABSOLUTE_PATH source NORMALIZE)
   cmake_path(GET source FILENAME name)
   set(output ${CMAKE_CURRENT_BINARY_DIR}/${target}.${name}.o)
-  add_custom_command(OUTPUT ${output} DEPENDS ${source} DEPFILE ${output}.d COMMENT "Compiling ${name} with nvcc" VERBATIM
+  add_custom_command(OUTPUT ${output} DEPENDS ${source} DEPFILE ${output}.d VERBATIM
+                     COMMENT "Compiling ${name} with nvcc"
                      COMMAND ${CMAKE_CXX_COMPILER_LAUNCHER} ${CUDAToolkit_NVCC_EXECUTABLE}
                              -ccbin ${ATTNFUZZ_CUDA_HOST_COMPILER} ${ATTNFUZZ_NVCC_FLAGS} -I${PROJECT_SOURCE_DIR}
                              -I${PROJECT_SOURCE_DIR}/kernels/include -MD -MF ${output}.d -c ${source} -o ${output})

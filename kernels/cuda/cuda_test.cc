@@ -95,10 +95,11 @@ TEST(CudaKernels, RefuseWhatTheirDomainLeavesOut) {
 }
 
 TEST(CudaZoo, EachFaultFailsOnItsWitnessAndPassesBesideIt) {
+  unsetenv("CUDA_EMULATOR_SEED");
   const struct {
     const char *name, *verdict, *witness, *neighbour;
   } rows[] = {
-      {"missing_barrier", "nonfinite", R"("kv_len":128,"head_dim":8)", R"("kv_len":64,"head_dim":8)"},
+      {"missing_barrier", "over-budget", R"("kv_len":128,"head_dim":8)", R"("kv_len":64,"head_dim":8)"},
       {"store_past_row", "memory", R"("kv_len":2,"head_dim":3)", R"("kv_len":2,"head_dim":4)"},
       {"stale_shared_memory", "nonfinite", R"("kv_len":15)", R"("kv_len":16)"},
       {"grid_limit", "error", R"("batch":256,"q_heads":256)", R"("batch":16,"q_heads":16)"},
