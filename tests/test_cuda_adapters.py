@@ -37,7 +37,7 @@ FORMS = {
     "flashinfer.paged": [*PAGED, {**PAGED[0], "page_size": 1}, {**PAGED[0], "page_size": 16}],
 }
 
-# Calls on which PyTorch 2.11 went wrong on an H100. They only show here that the adapters' domains hold them.
+# Calls like those on which PyTorch 2.11 went wrong on an H100. The adapters' domains must hold them.
 SQUARE = {"dtype": "f16", "q_heads": 2, "q_len": 24, "kv_len": 24, "head_dim": 32}
 SHARED = {"dtype": "bf16", "q_heads": 4, "kv_shared": "heads"}
 FAULTS = {

@@ -137,6 +137,12 @@ def test_a_fault_belongs_to_its_own_call(cli, function, verdict, detail):
     check_only_the_middle_call(cli, f"{STAND_INS}/on_fake_cuda.py:{function}", verdict, detail)
 
 
+def test_an_illegal_access_is_no_way_to_reject_an_invalid_call(cli):
+    use_stand_ins(cli)
+    result = replay(cli, f"{STAND_INS}/on_fake_cuda.py:trusts_its_caller", [{**SMALL, "invalid": "kv_mismatch"}])
+    assert result["kernels"][0]["verdicts"] == {"crash": 1} and "illegal memory access" in json.dumps(result)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("function", "verdict", "detail"),

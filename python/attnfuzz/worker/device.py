@@ -5,8 +5,10 @@ A usual call waits for the device three times: for the copy there, for the kerne
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import mmap
+from collections.abc import Iterator
 from typing import Any
 
 from attnfuzz.timing import Clock
@@ -30,6 +32,14 @@ def runs_of(extents: bytes) -> list[tuple[int, int]]:
         elif size > 0:
             runs.append((begin, begin + size))
     return runs
+
+
+@contextlib.contextmanager
+def _as_device_fault() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise DeviceFault(one_line(error)) from error
 
 
 class _SynchronizedClock(Clock):
@@ -116,17 +126,13 @@ class DeviceArrays(TorchArrays):
         return self.library.empty(0, dtype=dtype, device=self.device).set_(part, 0, (count,), (1,))
 
     def wait(self) -> None:
-        try:
+        with _as_device_fault():
             self._backend.synchronize()
-        except Exception as error:
-            raise DeviceFault(one_line(error)) from error
 
     def store(self) -> None:
-        try:
+        with _as_device_fault():
             for host, mirrored in self._pairs:
                 host.copy_(mirrored)
-        except Exception as error:
-            raise DeviceFault(one_line(error)) from error
 
     def release(self, failed: bool) -> None:
         self._pairs = []
@@ -147,7 +153,15 @@ class CudaArrays(DeviceArrays):
         _check_cuda(torch, self._index)
         cuda.set_device(self._index)
         self._caches = cuda.get_allocator_backend() == "native"
-        return cuda_device(torch, self._index)
+        device = cuda_device(torch, self._index)
+        self._scrap = torch.empty(1, device=device)
+        return device
+
+    def wait(self) -> None:
+        # A launch that failed unchecked is reported by the next launch, not by synchronizing.
+        with _as_device_fault():
+            self._scrap.fill_(1)
+        super().wait()
 
     def fill_freed(self, bits: int) -> None:
         """Takes every block that PyTorch's allocator holds ready, largest first so that each fits exactly."""

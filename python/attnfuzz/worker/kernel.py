@@ -16,7 +16,7 @@ from attnfuzz.worker.device import arrays_for
 from attnfuzz.worker.failures import BadResult, DeviceFault, is_out_of_memory, reply_for
 from attnfuzz.worker.loading import Target, is_installed, version_of
 from attnfuzz.worker.poison import Poisoner
-from attnfuzz.worker.probe import NoCallWorks, Probe
+from attnfuzz.worker.probe import DeviceLost, NoCallWorks, Probe
 from attnfuzz.worker.protocol import Reply, Request
 from attnfuzz.worker.reading import Reading, domain_text, unused_options, with_domain_read
 from attnfuzz.worker.roles import Roles
@@ -166,7 +166,9 @@ class Kernel:
             if invalid and isinstance(error, BadResult):
                 return Reply(protocol.OK)  # It returned where it should have raised, and that is the finding.
             reply = reply_for(error, promised=self._declared.domain is not None)
-            return reply._replace(status=protocol.REFUSED) if invalid and not reply.needs_restart else reply
+            if invalid and reply.needs_restart:  # An error would count as the rejection that the call deserves.
+                raise DeviceLost(reply.message) from error
+            return reply._replace(status=protocol.REFUSED) if invalid else reply
 
     def _call(self, t: Tensors, request: Request) -> Reply:
         call = self._caller.prepare(t, request.options, request.params)

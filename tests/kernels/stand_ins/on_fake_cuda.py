@@ -1,10 +1,12 @@
-"""Kernels for the stand-in GPU. Each misbehaves only with five keys, which the probe never passes."""
+"""Kernels for the stand-in GPU. Each misbehaves only on a call that the probe never makes."""
 
 import ctypes
 
 import fake_torch_cuda
 import torch
 from styles import core
+
+import attnfuzz
 
 fake_torch_cuda.install()
 
@@ -15,6 +17,13 @@ def sound(q, k, v):
 
 def illegal_access(q, k, v):
     if k.shape[2] == 5:
+        fake_torch_cuda.pending = "CUDA error: an illegal memory access was encountered"
+    return core(q, k, v)
+
+
+@attnfuzz.kernel(invalid=True)
+def trusts_its_caller(q, k, v):
+    if k.shape != v.shape:
         fake_torch_cuda.pending = "CUDA error: an illegal memory access was encountered"
     return core(q, k, v)
 
