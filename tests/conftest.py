@@ -91,7 +91,7 @@ class Cuda:
     def kernel(self, name):
         """What -k takes for a bundled kernel such as cuda.flash: itself on a GPU, or else its emulated build."""
         family, _, member = name.partition(".")
-        return name if self.real else f"{EMULATED / family}.so:{member}"
+        return name if self.real else f"{EMULATED}/kernels/{family}.so:{member}"
 
 
 @pytest.fixture(params=["mock", pytest.param("gpu", marks=pytest.mark.gpu)])

@@ -57,6 +57,12 @@ def test_guards_inputs_and_poison_come_back(cli, cuda, name, detail):
     assert failure(cli, name) == ("memory", detail)
 
 
+def test_a_kernel_with_its_own_runtime_reaches_far_strides(cli, cuda):
+    far = case(dtype="f16", q_strides="far", out_strides="farther", k_offset=1)
+    cli("repro", far, "-k", cuda.kernel("cuda.flash"))
+    assert verdicts(cli) == ["pass"]
+
+
 def test_a_dead_context_is_a_crash_and_the_next_case_gets_a_fresh_one(cli, cuda):
     suite = cli.write("suite.jsonl", f"{case()}\n{case(kv_len=5)}\n")
     [finding] = cli.json("replay", suite, "-k", f"{PLUGIN}:strays", code=1)["findings"]
