@@ -74,15 +74,9 @@ install_toolchain() {
   export TOOLCHAIN_KIND
 }
 
-# build FOLDER [CMAKE ARGUMENT]... [-- TARGET...]
-build() {
-  local folder=$ROOT/$1 arguments=()
-  shift
-  while [ $# -gt 0 ] && [ "$1" != -- ]; do
-    arguments+=("$1")
-    shift
-  done
-  [ $# = 0 ] || shift
+# configure FOLDER [CMAKE ARGUMENT]...
+configure() {
+  local folder=$ROOT/$1 arguments=("${@:2}")
   mkdir -p "$folder"
   # A folder that someone configured by hand keeps its generator and compiler.
   [ -f "$folder/CMakeCache.txt" ] ||
@@ -92,5 +86,36 @@ build() {
     rm -f "$folder/CMakeCache.txt"
     exit 2
   }
-  cmake --build "$folder" --parallel "$(nproc)" ${1:+--target "$@"} >&2
+}
+
+# build FOLDER [CMAKE ARGUMENT]... [-- TARGET...]
+build() {
+  local folder=$1 arguments=()
+  shift
+  while [ $# -gt 0 ] && [ "$1" != -- ]; do
+    arguments+=("$1")
+    shift
+  done
+  [ $# = 0 ] || shift
+  configure "$folder" "${arguments[@]}"
+  cmake --build "$ROOT/$folder" --parallel "$(nproc)" ${1:+--target "$@"} >&2
+}
+
+has_cuda() { grep -q '^-- Building with CUDA' "$ROOT/$1/configure.log"; }
+
+# require_cuda FOLDER configures the folder with CUDA, or fails. A machine with no working toolkit gets one.
+require_cuda() {
+  local prefix nvcc
+  configure "$1" -DATTNFUZZ_CUDA=ON
+  has_cuda "$1" && return
+  prefix=$("$ROOT/scripts/environment" cuda)
+  for nvcc in "$prefix"/bin/nvcc "$prefix"/lib/python3*/site-packages/nvidia/cu13/bin/nvcc; do
+    [ -x "$nvcc" ] || continue
+    prefix=${nvcc%/bin/nvcc}
+    # CMake looks for this name, which the package on PyPI lacks.
+    [ -e "$prefix/lib/libcudart.so" ] || ln -s libcudart.so.13 "$prefix/lib/libcudart.so"
+    configure "$1" -U 'CUDA*' "-DCUDAToolkit_ROOT=$prefix"
+    has_cuda "$1" && return
+  done
+  fail "CUDA is required, but $(sed -n 's/^-- Building without CUDA: //p' "$ROOT/$1/configure.log")."
 }
