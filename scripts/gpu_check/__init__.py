@@ -1,0 +1,1 @@
+"""The parts of scripts/gpu-check. They need nothing but the standard library."""
