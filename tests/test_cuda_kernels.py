@@ -13,7 +13,7 @@ SMALLEST = {
     "sdpa": "q_len=512 causal=top_left values=one_hot",
     "decode": "values=one_hot",
     "cache": "q_len=1 kv_len<=200 kv_heads<=16 values=one_hot",
-    "sparse": "batch=1 q_len=2048 dtype=bf16 values=one_hot",
+    "sparse": "q_len=1024 block_q=256 block_k=128 dtype=bf16 values=one_hot",
     "paged": "form=paged dtype=bf16 causal=top_left ragged_kv=yes values=one_hot",
 }
 
