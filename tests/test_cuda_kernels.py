@@ -3,7 +3,6 @@
 import json
 
 import pytest
-from conftest import EMULATED
 
 SMALL = "batch<=3 q_heads<=4 q_len<=140 kv_len<=300"
 PATIENCE = ("--timeout", "2m")  # The emulator is far slower than any kernel that the default limit is meant for.
@@ -18,15 +17,10 @@ SMALLEST = {
 }
 
 
-def kernel(cuda, name):
-    family, _, member = name.partition(".")
-    return name if cuda.real else f"{EMULATED}/kernels/{family}.so:{member}"
-
-
 def search(cli, cuda, name, *flags, runs, code=0):
     """A GPU gets ten times the cases, and of any size."""
     limits = () if cuda.real else ("--only", SMALL, *PATIENCE)
-    return cli.fuzz(kernel(cuda, name), *flags, *limits, runs=runs * (10 if cuda.real else 1), code=code)
+    return cli.fuzz(cuda.kernel(name), *flags, *limits, runs=runs * (10 if cuda.real else 1), code=code)
 
 
 @pytest.mark.parametrize(
@@ -44,7 +38,7 @@ def test_a_search_of_every_form_finds_nothing(cli, cuda, name, flags):
 @pytest.mark.parametrize("suite", SMALLEST)
 def test_the_suites_pass(cli, cuda, suite):
     limits = () if cuda.real else ("--only", SMALLEST[suite], *PATIENCE)
-    report = cli.json("replay", suite, "-k", kernel(cuda, "cuda.flash"), *limits)
+    report = cli.json("replay", suite, "-k", cuda.kernel("cuda.flash"), *limits)
     assert report["findings"] == []
     assert report["kernels"][0]["verdicts"]["pass"] > 0
 
@@ -73,7 +67,7 @@ def test_a_search_finds_the_grid_limit(cli):
 
 def test_a_launch_past_the_grid_limit_is_an_error(cli, cuda):
     case = json.dumps({"dtype": "f16", "batch": 65536})
-    [finding] = cli.json("repro", case, "-k", kernel(cuda, "cuda_zoo.grid_limit"), code=1)["findings"]
+    [finding] = cli.json("repro", case, "-k", cuda.kernel("cuda_zoo.grid_limit"), code=1)["findings"]
     assert finding["kind"] == "error"
     assert finding["detail"].startswith("invalid")
 
@@ -82,4 +76,4 @@ def test_a_launch_past_the_grid_limit_is_an_error(cli, cuda):
 @pytest.mark.parametrize("name", ["cuda.flash", "cuda.split"])
 def test_the_kernels_count_past_the_grid_limit(cli, cuda, name):
     case = json.dumps({"dtype": "f16", "form": "cache", "batch": 65537, "kv_len": 2, "head_dim": 2})
-    assert cli.json("repro", case, "-k", kernel(cuda, name), *PATIENCE)["kernels"][0]["verdicts"] == {"pass": 1}
+    assert cli.json("repro", case, "-k", cuda.kernel(name), *PATIENCE)["kernels"][0]["verdicts"] == {"pass": 1}
