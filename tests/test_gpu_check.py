@@ -255,6 +255,7 @@ def test_the_slower_dtype_decides_the_speed(bf16_ms, result):
     ("inside", "result"),
     [
         ('<skipped message="its library is not installed"/>', ("pass", "")),
+        ('<skipped message="needs the CUDA toolkit"/>', ("pass", "")),
         ('<skipped message="needs a GPU"/>', ("FAIL", "1 skipped")),
         ("<error/>", ("FAIL", "1 failed; see log.txt")),
     ],

@@ -14,11 +14,12 @@ from .table import Outcome
 
 ORACLE_SECONDS = 0.5
 _USES_GPU = re.compile(r"mark\.gpu|def test_\w*\([^)]*\bcuda\b")  # The marker, or the fixture that adds it.
+_OPTIONAL = re.compile("is not installed|needs the CUDA toolkit")
 _UNITS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1}
 
 
 def read_junit(file: Path, done: Finished) -> Outcome:
-    """A skipped test falls short, unless it is about a library that is not installed, such as flash_attn."""
+    """A skipped test falls short, unless it needs what a host may lack, such as flash_attn or nvcc."""
     if not file.exists():
         raise Broken(done.problem())
     tests = [test for test in ElementTree.parse(file).iter("testcase") if test.get("name")]
@@ -35,7 +36,7 @@ def read_junit(file: Path, done: Finished) -> Outcome:
         outcome.problems.append(done.problem())
     elif not tests:
         outcome.problems.append("no test was found")
-    if unexcused := sum("is not installed" not in skip for skip in skips):
+    if unexcused := sum(not _OPTIONAL.search(skip) for skip in skips):
         outcome.shortfall = f"{unexcused} skipped"
     return outcome
 
