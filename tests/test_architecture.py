@@ -19,7 +19,8 @@ TEST_SUPPORT = {ROOT / "kernels/common/trial.h", ROOT / "kernels/common/trial.cc
 
 @pytest.mark.parametrize("folder", MAY_USE)
 def test_a_folder_includes_only_what_it_may_use(folder):
-    sources = {*(ROOT / folder).rglob("*.h"), *(ROOT / folder).rglob("*.cc")} - TEST_SUPPORT
+    sources = {path for path in (ROOT / folder).rglob("*") if path.suffix in (".h", ".cc", ".cuh", ".cu")}
+    sources -= TEST_SUPPORT
     assert sources
     for source in sources:
         if not source.stem.endswith(("_test", "_benchmark")):

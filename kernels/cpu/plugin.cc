@@ -1,17 +1,14 @@
-#include <algorithm>
-#include <charconv>
 #include <iterator>
 #include <new>
-#include <string_view>
+#include <optional>
 
 #include "kernels/common/elements.h"
 #include "kernels/common/read.h"
+#include "kernels/common/splits.h"
 #include "kernels/cpu/kernels.h"
 
 namespace attnfuzz::kernel {
 namespace {
-
-constexpr int64_t kMaxSplits = 128;
 
 template <typename Attend>
 int32_t Serve(const attnfuzz_call* call, Attend attend) {
@@ -32,17 +29,10 @@ int32_t RunFlash(const attnfuzz_call* call) {
   return Serve(call, [](const Problem& p) { AttendFlash(p, 1); });
 }
 
-// A num_splits of 0, the default, chooses by the number of keys.
 int32_t RunSplit(const attnfuzz_call* call) {
-  const char* param = attnfuzz_find_param(call, "num_splits");
-  const std::string_view text = param != nullptr ? param : "0";
-  int64_t splits = -1;
-  const char* end = text.data() + text.size();
-  if (std::from_chars(text.data(), end, splits).ptr != end || splits < 0 || splits > kMaxSplits) {
-    return attnfuzz_decline(call, ATTNFUZZ_REFUSED, "num_splits must be a whole number from 0 to 128");
-  }
-  if (splits == 0) splits = std::clamp<int64_t>(call->options->max_kv_len / 256, 2, 16);
-  return Serve(call, [splits](const Problem& p) { AttendFlash(p, splits); });
+  const std::optional<int64_t> splits = ReadSplits(call);
+  if (!splits) return attnfuzz_decline(call, ATTNFUZZ_REFUSED, kBadSplits);
+  return Serve(call, [&](const Problem& p) { AttendFlash(p, *splits); });
 }
 
 constexpr attnfuzz_kernel Kernel(const char* name, int32_t (*run)(const attnfuzz_call*)) {
