@@ -76,9 +76,9 @@ def sanitizer(setup: Setup) -> Outcome:
         except Broken as reason:
             if "needs compute-sanitizer" in str(reason):
                 raise NotRun("compute-sanitizer is not installed") from None
+            if "Device not supported" in str(reason):
+                raise NotRun("compute-sanitizer does not support this device") from None
             return Outcome(problems=[str(reason)])
-        if "Device not supported" in report["stderr"]:
-            raise NotRun("compute-sanitizer does not support this device")
         outcome = judge_replay(report, 2 * len(_read_cases(SMALL_CASES)))
         if report["exit_code"] == 1 and not outcome.problems:
             outcome.problems.append("it reported errors; see log.txt")
