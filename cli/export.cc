@@ -17,6 +17,7 @@
 #include "cli/case_source.h"
 #include "cli/oracle_flags.h"
 #include "cli/text.h"
+#include "harness/answer.h"
 #include "oracles/oracle.h"
 
 namespace attnfuzz {
@@ -54,8 +55,9 @@ Output Filled(const Attention& a, double value) {
 
 // The budget is infinite wherever nothing is asked: in padding, in undecided rows and in the LSE of an empty row.
 Answer AnswerOf(const Attention& attention, const Settings& settings) {
-  const Expected expected =
-      Expect(attention, settings.allow, {.exact = settings.exact, .all_rows = true, .threads = settings.threads});
+  OracleOptions options = OracleOptionsOf(settings);
+  options.all_rows = true;
+  const Expected expected = Expect(attention, settings.allow, options);
   const Answer answer{Filled(attention, 0), Filled(attention, kInfinity)};
   for (size_t n = 0; n < expected.rows.size(); ++n) {
     const ExpectedRow& row = expected.rows[n];
@@ -162,7 +164,7 @@ Action DefineExport(Command& command) {
                      "A stored id, a case, a file of cases or a suite");
   command.Option("--format", flags.format, "F", "safetensors (the default), npy or cann");
   command.Option("-o,--output", flags.path, "PATH", "The recording to write, or a folder for several");
-  flags.oracle.Define(command, {"allow", "only", "oracle", "threads"});
+  flags.oracle.Define(command, {"allow", "only", "oracle"});
   command.Examples({"attnfuzz export paged --format cann -o paged-data/"});
   return [&](const Context& context) {
     flags.format = Lower(flags.format);

@@ -202,8 +202,7 @@ Action DefineJudge(Command& command) {
                  "The axes of a raw LSE. Default: TH, but HT for golden_gpu_lse.bin");
   command.Option("--cann", flags.read.cann, "ARGS", "The ten arguments of a CANN folder, in place of its args.txt");
   command.Option("--commit", flags.commit, "ID", "The commit to log. Default: the HEAD of --repo, or none");
-  flags.oracle.Define(command,
-                      {"allow", "empty-rows", "max-rms", "track-only", "oracle", "all-rows", "threads", "repo"});
+  flags.oracle.Define(command, {"allow", "empty-rows", "max-rms", "track-only", "oracle", "all-rows", "repo"});
   command.Examples({"attnfuzz judge call.safetensors --causal top_left", "attnfuzz judge cann-data/ --output out.bin"});
   return [&](const Context& context) { return Run(flags, context); };
 }

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "harness/process.h"
-
 namespace attnfuzz {
 
 void OracleFlags::Define(Command& command, const std::vector<std::string>& names) {
@@ -23,9 +21,7 @@ Settings OracleFlags::Resolve() const {
   for (const auto& [name, is_set] : switches_) {
     if (is_set) texts[name] = {"true"};
   }
-  Settings settings = Settings::Parse("", texts);
-  if (!texts.contains("threads")) settings.threads = UsableCores();
-  return settings;
+  return Settings::Parse("", texts);
 }
 
 }  // namespace attnfuzz

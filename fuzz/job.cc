@@ -8,6 +8,7 @@
 
 #include "cases/case_text.h"
 #include "fuzz/search.h"
+#include "harness/answer.h"
 #include "harness/entry.h"
 #include "harness/interrupt.h"
 
@@ -34,6 +35,7 @@ void Job::Run(const Plan& plan, const std::vector<Inheritance>& inherited, const
   // rest.
   mallopt(M_MMAP_THRESHOLD, 32 << 20);
   mallopt(M_TRIM_THRESHOLD, 256 << 20);
+  ShareCores(plan.jobs);
   Job job(plan, inherited, share, channel);
   job.Guarded([&] {
     job.Load();

@@ -1,10 +1,13 @@
 #include "harness/answer.h"
 
+#include <algorithm>
 #include <cstdlib>
 #include <map>
 #include <optional>
 #include <stdexcept>
 
+#include "harness/interrupt.h"
+#include "harness/process.h"
 #include "oracles/cuda/oracle.h"
 #include "oracles/sample.h"
 
@@ -24,10 +27,21 @@ Gpu* GpuOf(const Kernel& kernel, int& ordinal) {
   return &gpus[ordinal];
 }
 
+int& OracleThreads() {
+  static int threads = UsableCores();
+  return threads;
+}
+
+void ThrowIfInterrupted() {
+  if (WasInterrupted()) throw Interrupted();
+}
+
 }  // namespace
 
+void ShareCores(int jobs) { OracleThreads() = std::max(1, UsableCores() / std::max(jobs, 1)); }
+
 OracleOptions OracleOptionsOf(const Settings& settings) {
-  return {settings.exact, settings.all_rows, settings.threads};
+  return {settings.exact, settings.all_rows, OracleThreads(), ThrowIfInterrupted};
 }
 
 Expected ExpectFor(const Kernel& kernel, const Attention& attention, Allowances allow) {

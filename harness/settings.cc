@@ -84,7 +84,7 @@ std::span<const SettingInfo> SettingInfos() {
       {"oracle", kValue, "O", "fast (f64, audited) or exact (multiprecision throughout)"},
       {"all-rows", kSwitch, "", "Judge every row of a large case, not a sample"},
       {"timeout", kValue, "T", "When a small call counts as hung. Default: 2s, or 5s in Python"},
-      {"threads", kValue, "N", "Threads for the kernel and the oracle. Default: 1"},
+      {"threads", kValue, "N", "Threads for the kernel. Default: 1"},
       {"commit", kValue, "ID", "The commit to log. Default: the kernel's git HEAD, or its package's version"},
       {"repo", kPath, "DIR", "The repository whose HEAD is logged"},
   };

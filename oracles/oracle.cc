@@ -24,21 +24,23 @@ constexpr double kAuditShare = 1e-6;
 // One thread's share of a call.
 class Worker {
  public:
-  Worker(const Attention& attention, bool exact, Expected& expected)
+  Worker(const Attention& attention, const OracleOptions& options, Expected& expected)
       : attention_(attention),
         arithmetic_(attention.dtype(), attention.head_dim(), attention.Scale(), expected.allow),
-        exact_(exact),
+        options_(options),
         expected_(expected) {}
   Worker(const Worker&) = delete;
   ~Worker() { TrimBlockMemory(); }
 
   void Compute(const Block& block) {
+    options_.poll();
     if (block.batch != batch_ || block.kv_head != kv_head_) {
       batch_ = block.batch, kv_head_ = block.kv_head;
       tame_head_ = IsTameHead(attention_, batch_, kv_head_);
     }
-    if (!exact_) return Note(ExpectBlock(attention_, arithmetic_, block, tame_head_, expected_));
+    if (!options_.exact) return Note(ExpectBlock(attention_, arithmetic_, block, tame_head_, expected_));
     for (int r = 0; r < block.count; ++r) {
+      options_.poll();
       const size_t row = block.rows[r], at = row * expected_.v_dim;
       Note(ExactRow(attention_, arithmetic_, tame_head_, expected_.rows[row], expected_.out.data() + at,
                     expected_.budget.data() + at));
@@ -52,19 +54,19 @@ class Worker {
 
   const Attention& attention_;
   const Arithmetic arithmetic_;
-  const bool exact_;
+  const OracleOptions& options_;
   Expected& expected_;
   int64_t batch_ = -1, kv_head_ = -1;
   bool tame_head_ = false;
   double max_score_ = 0;
 };
 
-void ComputeOnThreads(const Attention& attention, bool exact, int threads, Expected& expected) {
+void ComputeOnThreads(const Attention& attention, const OracleOptions& options, int threads, Expected& expected) {
   std::vector<Block> blocks;
   ForEachBlock(attention, expected.rows, [&](const Block& block) { blocks.push_back(block); });
   std::atomic<size_t> next = 0;
   const auto work = [&] {
-    Worker worker(attention, exact, expected);
+    Worker worker(attention, options, expected);
     for (size_t i = next++; i < blocks.size(); i = next++) worker.Compute(blocks[i]);
     return worker.max_score();
   };
@@ -89,9 +91,9 @@ Expected Expect(const Attention& attention, Allowances allow, const OracleOption
                       KeyWork(attention) * (options.exact ? kExactSlowdown : 1);
   const auto threads = static_cast<int>(std::min<double>(options.threads, work / kWorkPerThread));
   if (threads > 1) {
-    ComputeOnThreads(attention, options.exact, threads, expected);
+    ComputeOnThreads(attention, options, threads, expected);
   } else {
-    Worker worker(attention, options.exact, expected);
+    Worker worker(attention, options, expected);
     ForEachBlock(attention, expected.rows, [&](const Block& block) { worker.Compute(block); });
     expected.max_score = worker.max_score();
   }

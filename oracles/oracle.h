@@ -30,7 +30,9 @@ struct Expected {
 struct OracleOptions {
   bool exact = false;     // Multiprecision throughout, not f64.
   bool all_rows = false;  // Never sample.
-  int threads = 1;
+  int threads = 1;        // At most. The result does not depend on it.
+  // Called often and on any of the threads. What it throws ends the call.
+  void (*poll)() = [] {};
 };
 
 // Above this many multiply-adds on visible keys, each key's exponential and budget counting as 64, Expect judges a
