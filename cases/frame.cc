@@ -15,6 +15,10 @@ namespace {
 constexpr int64_t kGuardBytes = 512, kAlignment = 64;
 constexpr int kGuardByte = 0xFF;  // A NaN in every float type, and -1 as an index.
 
+// As kPoison, for memory that a Python kernel allocates, which glibc can fill with one byte only. It is a NaN in f16,
+// and -1.7e38 in bf16 and f32.
+constexpr uint16_t kFreshPoison = 0xFEFE;
+
 int64_t RoundUp(int64_t value, int64_t multiple) { return (value + multiple - 1) / multiple * multiple; }
 
 // Elements from the first to just past the last.
@@ -62,10 +66,14 @@ void Poison(const Tensor& tensor) {
 
 template <typename Bits>
 int64_t FindPoison(const std::byte* data, int64_t count) {
-  const auto poison = static_cast<Bits>(kPoison * 0x10001U);
+  const auto is_poison = [](Bits bits) {
+    return static_cast<Bits>(Bits{bits == static_cast<Bits>(kPoison * 0x10001U)} |
+                             Bits{bits == static_cast<Bits>(kFreshPoison * 0x10001U)});
+  };
   const auto* elements = reinterpret_cast<const Bits*>(data);
-  return std::count(elements, elements + count, poison) == 0 ? -1
-                                                             : std::find(elements, elements + count, poison) - elements;
+  Bits any = 0;  // With no early exit, this loop vectorizes.
+  for (int64_t i = 0; i < count; ++i) any |= is_poison(elements[i]);
+  return any == 0 ? -1 : std::find_if(elements, elements + count, is_poison) - elements;
 }
 
 // `tensor` is row-major [B, H, S] or [B, H, S, D].

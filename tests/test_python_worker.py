@@ -200,7 +200,8 @@ def test_an_unwritten_row_holds_the_poison(head_dim, dtype):
     kernel, staged = start("faulty.py:skips_last_row"), Staged(PLAIN._replace(head_dim=head_dim, dtype=dtype))
     staged.run(start("styles.py:bare"))  # Leaves the right answer in freed memory.
     assert staged.run(kernel).status == protocol.OK
-    assert (staged.t["out"][:, :, -1].view(torch.int16) == protocol.POISON - 65536).all()
+    words = set(staged.t["out"][:, :, -1].view(torch.int16).flatten().tolist())
+    assert words <= {protocol.POISON - 65536, protocol.FRESH_BYTE * 0x101 - 65536}
     assert staged.t["out"][:, :, :-1].isfinite().all()
 
 
@@ -218,6 +219,7 @@ def test_status_of_a_call(name, head_dim, status, message):
     assert Staged(PLAIN._replace(head_dim=head_dim)).run(start(name))[:2] == (status, message)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
 def test_an_exception_on_an_invalid_call_is_a_refusal_even_in_a_declared_domain():
     assert Staged(PLAIN._replace(q_heads=3)).run(start("torch.math")).status == protocol.REFUSED
 

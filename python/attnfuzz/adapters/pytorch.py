@@ -1,10 +1,13 @@
 """The back ends of PyTorch's scaled_dot_product_attention, from release 2.4 on.
 
-The output always comes from the public call, since that is what models run. Only LSE comes from the operator behind it.
+The output always comes from the public call, since that is what models run. On the CPU, LSE is what that call
+saves for its backward pass. On a GPU gradients affect the choice of kernel, so the operator is called for it.
 """
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import re
 import warnings
 from typing import Any
@@ -45,18 +48,28 @@ _EFFICIENT = "head_dim%4=0 v_dim%4=0 dtype=f32|head_dim%8=0 dtype=f32|v_dim%8=0"
 _CUDNN = f"{_MASKS} head_dim%8=0 v_dim%8=0 head_dim<=256 v_dim<=256 kv_len!=1"
 
 
+_PINNED = contextlib.ExitStack()
+warnings.filterwarnings("ignore", category=UserWarning, module=__name__)  # Each back end that is passed over warns.
+
+
+@functools.lru_cache(maxsize=1)
+def _pin(backend: Any) -> None:
+    """Lasts until another is pinned. A worker has one kernel, and pinning takes as long as a small call."""
+    _PINNED.close()
+    _PINNED.enter_context(sdpa_kernel(backend))
+
+
 def _attend(backend: Any, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
     if _SINCE_2_5 and q.shape[1] != k.shape[1]:
         options["enable_gqa"] = True
-    with sdpa_kernel(backend), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Each back end that is passed over warns.
-        try:
-            with attnfuzz.timed():
-                return scaled_dot_product_attention(q, k, v, **options)
-        except RuntimeError as error:
-            if reason := _DECLINES.search(str(error)):
-                raise attnfuzz.Refused(f"PyTorch's {backend.name} declines the call: {reason[0].lower()}") from error
-            raise
+    _pin(backend)
+    try:
+        with attnfuzz.timed():
+            return scaled_dot_product_attention(q, k, v, **options)
+    except RuntimeError as error:
+        if reason := _DECLINES.search(str(error)):
+            raise attnfuzz.Refused(f"PyTorch's {backend.name} declines the call: {reason[0].lower()}") from error
+        raise
 
 
 def _bias(mask: Tensor, dtype: Any) -> Tensor:
@@ -92,12 +105,14 @@ def _reaches_operator(q: Tensor, k: Tensor, v: Tensor) -> bool:
 def flash(
     q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor = None, is_causal: bool = False, scale: float | None = None
 ) -> tuple[Tensor, Tensor]:
-    out = _attend(SDPBackend.FLASH_ATTENTION, q, k, v, attn_mask=attn_mask, is_causal=is_causal, scale=scale)
+    options = {"attn_mask": attn_mask, "is_causal": is_causal, "scale": scale}
+    if q.is_cpu:
+        with torch.set_grad_enabled(True):
+            out = _attend(SDPBackend.FLASH_ATTENTION, q.detach().requires_grad_(), k, v, **options)
+        return out.detach(), getattr(out.grad_fn, "_saved_logsumexp", None)  # The public call answers empty inputs.
+    out = _attend(SDPBackend.FLASH_ATTENTION, q, k, v, **options)
     if not _reaches_operator(q, k, v):
         return out, None
-    if q.device.type == "cpu":
-        operator = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-        return out, operator(q, k, v, 0.0, is_causal, attn_mask=_bias(attn_mask, q.dtype), scale=scale)[1]
     if spare := -q.shape[-1] % 8:  # As the public call does.
         scale = q.shape[-1] ** -0.5 if scale is None else scale
         q, k, v = (pad(x, (0, spare)) for x in (q, k, v))

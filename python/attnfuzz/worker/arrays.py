@@ -38,9 +38,9 @@ class Arrays(abc.ABC):
         self.dtypes = dict(zip(DTYPES, dtypes))  # None for one that the library lacks.
         self._by_code = dtypes
 
+    @abc.abstractmethod
     def load(self, arena: mmap.mmap, request: Request) -> Tensors:
         """Views with the request's exact strides and offsets."""
-        return {name: self._view(arena, wire) for name, wire in request.tensors.items()}
 
     # On the host, these four have nothing to do.
     def wait(self) -> None:  # noqa: B027
@@ -62,9 +62,6 @@ class Arrays(abc.ABC):
         return {self.library.__name__: str(self.library.__version__)}
 
     @abc.abstractmethod
-    def _view(self, arena: mmap.mmap, wire: WireTensor) -> Array: ...
-
-    @abc.abstractmethod
     def make(self, values: list[Any], dtype: str) -> Array:
         """A new array from nested lists."""
 
@@ -80,10 +77,6 @@ class Arrays(abc.ABC):
     def copy(self, target: Array, source: Array) -> None: ...
 
     @abc.abstractmethod
-    def replace_bits(self, array: Array, old: int, new: int) -> None:
-        """Where an element's bits, read as a signed integer, are `old`, makes them `new`."""
-
-    @abc.abstractmethod
     def floats(self, array: Array) -> Any:
         """Nested lists of Python floats."""
 
@@ -93,6 +86,9 @@ class NumpyArrays(Arrays):
         self.library = numpy = _require("numpy", "pip install numpy")
         bfloat16 = importlib.import_module("ml_dtypes").bfloat16 if importlib.util.find_spec("ml_dtypes") else None
         super().__init__([bfloat16 if name == "bfloat16" else numpy.dtype(name) for name in DTYPES])
+
+    def load(self, arena: mmap.mmap, request: Request) -> Tensors:
+        return {name: self._view(arena, wire) for name, wire in request.tensors.items()}
 
     def _view(self, arena: mmap.mmap, wire: WireTensor) -> Array:
         dtype, size = self._by_code[wire.dtype], _ITEM_BYTES[wire.dtype]
@@ -112,10 +108,6 @@ class NumpyArrays(Arrays):
     def copy(self, target: Array, source: Array) -> None:
         target[...] = source
 
-    def replace_bits(self, array: Array, old: int, new: int) -> None:
-        bits = array.view(f"i{array.itemsize}")
-        bits[bits == old] = new
-
     def floats(self, array: Array) -> Any:
         return array.astype("float32").tolist()
 
@@ -125,18 +117,31 @@ class TorchArrays(Arrays):
         self.library = torch = _require("torch", "pip install torch")
         super().__init__([getattr(torch, name, None) for name in DTYPES])
         self.device = torch.device("cpu")
+        # Of the last call, for the next one of the same shape.
+        self._arena: mmap.mmap | None = None
+        self._wires: dict[str, WireTensor] = {}
+        self._storages: dict[str, tuple[Array, tuple[Any, ...]]] = {}
         torch.set_grad_enabled(False)
         if threads > 0:
             torch.set_num_threads(threads)
 
-    def _view(self, arena: mmap.mmap, wire: WireTensor) -> Array:
+    def load(self, arena: mmap.mmap, request: Request) -> Tensors:
+        storages = self._storages
+        if arena is not self._arena or request.tensors != self._wires:
+            storages = {name: self._storage(arena, wire) for name, wire in request.tensors.items()}
+            if self.on_host:
+                self._arena, self._wires, self._storages = arena, request.tensors, storages
+        # The views are always new, since a kernel may have changed the last ones.
+        return {name: flat.as_strided(*place) for name, (flat, place) in storages.items()}
+
+    def _storage(self, arena: mmap.mmap, wire: WireTensor) -> tuple[Array, tuple[Any, ...]]:
+        """Each tensor gets its own, so that storage_offset() is the case's and not a place in the arena."""
         dtype, size = self._by_code[wire.dtype], _ITEM_BYTES[wire.dtype]
         if 0 in wire.shape:
-            return self.library.empty_strided(wire.shape, wire.strides, dtype=dtype, device=self.device)
-        # Each tensor gets a storage of its own, so that storage_offset() is the case's and not a place in the arena.
+            return self.library.empty(0, dtype=dtype, device=self.device), (wire.shape, wire.strides)
         lead = wire.offset % _ALIGNMENT
         flat = self._flat(arena, dtype, wire.offset - lead, lead // size + _span(wire))
-        return flat.as_strided(wire.shape, wire.strides, lead // size)
+        return flat, (wire.shape, wire.strides, lead // size)
 
     def _flat(self, arena: mmap.mmap, dtype: Any, offset: int, count: int) -> Array:
         return self.library.frombuffer(arena, dtype=dtype, count=count, offset=offset)
@@ -153,10 +158,6 @@ class TorchArrays(Arrays):
     def copy(self, target: Array, source: Array) -> None:
         if source.data_ptr() != target.data_ptr() or source.stride() != target.stride():
             target.copy_(source)
-
-    def replace_bits(self, array: Array, old: int, new: int) -> None:
-        bits = array.view(self.library.int16 if array.itemsize == 2 else self.library.int32)
-        bits.masked_fill_(bits == old, new)
 
     def floats(self, array: Array) -> Any:
         return array.float().tolist()

@@ -80,8 +80,8 @@ class Call:
         if self.lse is None:
             return "lse" in self._caller.roles
         lse = self._array("lse", self.lse)
-        if not self.lse_fits():
-            expected = self._code.expected_lse(self._options, self._shapes)
+        expected = self._code.expected_lse(self._options, self._shapes)
+        if lse.shape != expected and not self.lse_fits():
             raise BadResult(f"lse has shape {list(lse.shape)}, but the call needs {list(expected)}")
         self._caller.arrays.copy(self._t["lse"], self._code.restore_lse(lse, self._options, self._shapes))
         return True

@@ -180,8 +180,6 @@ class Kernel:
         finally:
             self._poisoner.end()
         call.store_out()
-        if poisoned:
-            self._poisoner.mark_unwritten(t["out"])
         return Reply(protocol.OK, "", ns, call.store_lse())
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import socket
 import struct
 from typing import Any, NamedTuple
 
 SOCKET_FD, ARENA_FD = 3, 4
-POISON = 0xFFA5
+POISON, FRESH_BYTE = 0xFFA5, 0xFE  # What cases/frame.cc looks for.
 RUN, SOURCE = range(2)
 OK, REFUSED, ERROR = range(3)
 DTYPES = ("float32", "float16", "bfloat16", "float64", "bool", "int32", "int64", "uint16")
@@ -66,17 +67,24 @@ class Reply(NamedTuple):
         return head + self.message.encode(errors="backslashreplace")
 
 
+@functools.lru_cache(maxsize=1)
+def _parse_tensors(data: bytes) -> dict[str, WireTensor]:
+    return {
+        row[0].partition(b"\0")[0].decode(): WireTensor(row[1], row[3], row[4 : 4 + row[2]], row[8 : 8 + row[2]])
+        for row in TENSOR.iter_unpack(data)
+    }
+
+
 def parse_request(data: bytes) -> Request:
     action, tensor_count, extent_count, repeats, arena_bytes = HEAD.unpack_from(data)
     tensors_at = HEAD.size + OPTIONS.size
     extents_at = tensors_at + tensor_count * TENSOR.size
     params_at = extents_at + extent_count * EXTENT.size
-    tensors = {
-        row[0].partition(b"\0")[0].decode(): WireTensor(row[1], row[3], row[4 : 4 + row[2]], row[8 : 8 + row[2]])
-        for row in TENSOR.iter_unpack(data[tensors_at:extents_at])
-    }
-    words = data[params_at:].decode().split("\0")
-    params = {name: json.loads(value) for name, value in zip(words[::2], words[1::2])}
+    tensors = _parse_tensors(data[tensors_at:extents_at])
+    params = {}
+    if params_at < len(data):
+        words = data[params_at:].decode().split("\0")
+        params = {name: json.loads(value) for name, value in zip(words[::2], words[1::2])}
     options = Options._make(OPTIONS.unpack_from(data, HEAD.size))
     return Request(action, repeats, arena_bytes, options, tensors, data[extents_at:params_at], params)
 
