@@ -1,7 +1,7 @@
 attnfuzz_library(cases
   SOURCES attention.cc case.cc case_text.cc domain.cc dtype.cc expand.cc fields.cc forms/cache.cc forms/common.cc
           forms/dense.cc forms/packed.cc forms/paged.cc frame.cc json_text.cc lower.cc masks.cc noise.cc patterns.cc
-          tensor.cc words.cc
+          limits.cc tensor.cc words.cc
           files/arrays.cc files/batched.cc files/cann.cc files/contents.cc files/disk.cc files/names.cc files/npy.cc
           files/npz.cc files/reader.cc files/recording.cc files/safetensors.cc files/to_arrays.cc files/unpack.cc
   USES fmt::fmt nlohmann_json::nlohmann_json PkgConfig::hwy)
@@ -15,17 +15,3 @@ attnfuzz_test(cases_test
   SOURCES case_text_test.cc domain_test.cc dtype_test.cc files/recording_test.cc frame_test.cc lower_test.cc
           patterns_test.cc testing.cc
   USES cases)
-
-# ctest runs each reader's fuzzer briefly from its seeds. New inputs go to the first folder that it is given.
-if(ATTNFUZZ_SANITIZE AND ATTNFUZZ_TESTS)
-  foreach(reader case_text domain safetensors npy npz)
-    add_executable(read_${reader}_fuzzer readers_fuzzer.cc)
-    target_compile_definitions(read_${reader}_fuzzer PRIVATE ATTNFUZZ_READER=${reader})
-    target_link_libraries(read_${reader}_fuzzer PRIVATE cases)
-    target_link_options(read_${reader}_fuzzer PRIVATE -fsanitize=fuzzer)
-    file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/found/${reader})
-    add_test(NAME read_${reader}_fuzzer
-             COMMAND read_${reader}_fuzzer -seed=1 -runs=5000 -max_len=4096 -verbosity=0 found/${reader}
-                     ${CMAKE_CURRENT_SOURCE_DIR}/seeds/${reader})
-  endforeach()
-endif()

@@ -10,6 +10,7 @@
 #include "cases/errors.h"
 #include "cases/fields.h"
 #include "cases/json_text.h"
+#include "cases/limits.h"
 #include "cases/words.h"
 
 namespace attnfuzz {
@@ -17,18 +18,19 @@ namespace {
 
 using nlohmann::json;
 
-constexpr size_t kMaxEarlierCalls = 1024;
-constexpr double kMaxElements = 0x1p30, kMaxScores = 0x1p42;
-
 json ParseCaseJson(std::string_view text) {
   if (!text.starts_with('{') && !text.starts_with('[')) {
     throw InputError(R"(a case is a JSON object, such as {"dtype":"f16","q_len":8,"kv_len":65,"head_dim":64})");
   }
+  CheckBytes("the case", text.size(), limits::kCaseBytes);
   return ParseJson(text);
 }
 
 std::vector<int64_t> ReadLengths(const std::string& name, const json& value) {
-  if (!value.is_array()) throw InputError(fmt::format("{} must be a list of lengths, not {}", name, value.dump()));
+  if (!value.is_array())
+    throw InputError(fmt::format("{} must be a list of lengths, not {}", name, Excerpt(value.dump())));
+  if (const size_t limit = name == "steps" ? limits::kSteps : limits::kLengths; value.size() > limit)
+    throw InputError(fmt::format("{} has {} entries, past the limit of {}", name, value.size(), limit));
   Field length = GetField("kv_len");
   length.name = "an entry of " + name;
   std::vector<int64_t> lengths;
@@ -46,27 +48,6 @@ Params ReadParams(const json& value) {
     params[name] = entry.dump();
   }
   return params;
-}
-
-void CheckLimits(const Case& c) {
-  const auto real = [](int64_t size) { return static_cast<double>(std::max<int64_t>(size, 1)); };
-  const double width = real(std::max(c.head_dim, c.VDim())), rows = real(c.batch) * real(c.q_heads) * real(c.q_len);
-  const int64_t slots =
-      std::max(c.kv_len, c.storage.capacity) + (c.storage.form == Form::kPaged ? c.storage.page_size : 0);
-  double mask = c.mask == MaskKind::kNone ? 0 : 1;
-  const int64_t axes[] = {c.batch, c.q_heads, c.q_len, c.kv_len};
-  for (int axis = 0; axis < 4; ++axis) mask *= ((c.mask_broadcast >> axis) & 1) != 0 ? 1 : real(axes[axis]);
-  const double blocks = c.storage.form == Form::kSparse ? rows * real(c.kv_len) / real(c.block_q) / real(c.block_k) : 0;
-  const double elements =
-      std::max({rows * width, real(c.batch) * real(c.kv_heads) * real(slots) * width, mask, blocks});
-  if (elements > kMaxElements) {
-    throw InputError(
-        fmt::format("the case is too large: a tensor has {:.3g} elements, and the limit is 2^30", elements));
-  }
-  if (rows * real(c.kv_len) > kMaxScores) {
-    throw InputError(
-        fmt::format("the case is too large: it has {:.3g} scores, and the limit is 2^42", rows * real(c.kv_len)));
-  }
 }
 
 void CheckLengths(const char* name, const std::vector<int64_t>& lengths, int64_t batch, int64_t longest) {
@@ -136,9 +117,9 @@ Case FromJson(const json& object, bool is_earlier) {
     } else if (name == "params") {
       c.params = ReadParams(value);
     } else if (name == "before") {
-      if (is_earlier || !value.is_array() || value.size() > kMaxEarlierCalls) {
-        throw InputError(fmt::format("before is a list of up to {} cases that have no before", kMaxEarlierCalls));
-      }
+      if (is_earlier || !value.is_array()) throw InputError("before is a list of cases that have no before");
+      if (value.size() > limits::kEarlierCalls)
+        throw InputError(fmt::format("before has {} cases, past the limit of {}", value.size(), limits::kEarlierCalls));
       for (const json& earlier : value) c.before.push_back(FromJson(earlier, true));
     } else if (const Field& field = GetField(name); value.is_null()) {
       continue;
@@ -172,28 +153,48 @@ std::string Member(const Field& field, const Case& c) {
   return fmt::format("\"{}\":{}{}{}", field.name, quote, field.Text(field.get(c)), quote);
 }
 
+// Calls `visit` with the text of each case. Lists are taken apart here, so that no file is ever parsed whole.
+template <typename Visit>
+void ForEachCaseText(std::string_view text, std::string_view source, Visit visit) {
+  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";  // Files that were joined have one each.
+  size_t at = 0, list = std::string_view::npos;
+  try {
+    while ((at = text.find_first_not_of(" \t\r\n,", at)) != std::string_view::npos) {
+      const std::string_view rest = text.substr(at);
+      const bool in_list = list != std::string_view::npos;
+      if (rest.starts_with('#') || rest.starts_with("//")) {
+        at = text.find_first_of("\r\n", at);
+      } else if (rest.starts_with(kByteOrderMark)) {
+        at += kByteOrderMark.size();
+      } else if (rest.starts_with(in_list ? ']' : '[')) {
+        list = in_list ? std::string_view::npos : at;
+        ++at;
+      } else {
+        const std::string_view value = rest.substr(0, JsonEnd(rest));
+        visit(value);
+        at += value.size();
+      }
+    }
+    if (at = list; at != std::string_view::npos) throw InputError("the list is never closed; is the file cut short?");
+  } catch (const InputError& error) {
+    const char line_end = text.find('\n') == std::string_view::npos ? '\r' : '\n';
+    throw InputError(
+        fmt::format("{}, line {}: {}", source, std::ranges::count(text.substr(0, at), line_end) + 1, error.what()));
+  }
+}
+
 }  // namespace
 
 Case ParseCase(std::string_view text) { return FromJson(ParseCaseJson(Trim(text)), false); }
 
 std::vector<Case> ParseCases(std::string_view text, std::string_view source) {
+  const auto objects = static_cast<size_t>(std::ranges::count(text, '{'));
+  if (objects > limits::kObjects)
+    throw InputError(fmt::format("{} has {} JSON objects, past the limit of {}", source, objects, limits::kObjects));
+  CheckMemory(source, static_cast<double>(objects * sizeof(Case)));
   std::vector<Case> cases;
-  for (size_t at = 0; (at = text.find_first_not_of(" \t\r\n,", at)) != std::string_view::npos;) {
-    if (text[at] == '#') {
-      at = text.find_first_of("\r\n", at);
-      continue;
-    }
-    try {
-      const std::string_view value = text.substr(at, JsonEnd(text.substr(at)));
-      const json parsed = ParseCaseJson(value);
-      for (const json& object : parsed.is_array() ? parsed : json::array({parsed}))
-        cases.push_back(FromJson(object, false));
-      at += value.size();
-    } catch (const InputError& error) {
-      throw InputError(
-          fmt::format("{}, line {}: {}", source, std::ranges::count(text.substr(0, at), '\n') + 1, error.what()));
-    }
-  }
+  cases.reserve(objects);
+  ForEachCaseText(text, source, [&](std::string_view value) { cases.push_back(ParseCase(value)); });
   return cases;
 }
 

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "cases/errors.h"
+#include "cases/limits.h"
 #include "cases/words.h"
 
 namespace attnfuzz {
@@ -155,6 +156,21 @@ double NearbyValue(const Term& term, double value, Random& random) {
   return low + std::fmod(std::abs(value), std::max(high - low + 1, 1.0));
 }
 
+// Refuses clauses whose lower bounds leave no case within the limits.
+void CheckSmallestCase(const std::vector<Clause>& clauses) {
+  constexpr std::string_view kSizes[] = {"batch", "q_heads", "kv_heads", "q_len", "kv_len", "head_dim", "v_dim"};
+  Case c{.dtype = DType::kF16, .v_dim = 1};
+  for (const Clause& clause : clauses) {
+    const Term& term = clause.terms[0];
+    const Field& field = *term.field;
+    if (clause.terms.size() > 1 || term.negated || term.modulus > 0 || term.other != nullptr) continue;
+    const double least = std::ranges::min(term.ranges, {}, &Term::Range::low).low;
+    if (std::ranges::count(kSizes, field.name) > 0 && least > field.get(c)) field.set(c, least);
+  }
+  c.q_heads = std::max(c.q_heads, c.kv_heads);
+  CheckLimits(c);
+}
+
 }  // namespace
 
 bool Term::Holds(const Case& c) const {
@@ -180,14 +196,21 @@ void Domain::Add(const std::string& clause) {
     for (const std::string& term : Split(clause, "|")) parsed.terms.push_back(ParseTerm(term));
     if (parsed.terms.empty()) throw InputError("no field is named");
   } catch (const InputError& error) {
-    throw InputError(fmt::format("in '{}': {}", clause, error.what()));
+    throw InputError(fmt::format("in '{}': {}", Excerpt(clause), error.what()));
   }
+  if (clauses_.size() == limits::kClauses)
+    throw InputError(fmt::format("a set of cases is past the limit of {} clauses", limits::kClauses));
   clauses_.push_back(std::move(parsed));
 }
 
 Domain Domain::Parse(std::string_view text) {
   Domain domain;
   for (const std::string& clause : SplitClauses(text)) domain.Add(clause);
+  try {
+    CheckSmallestCase(domain.clauses_);
+  } catch (const InputError& error) {
+    throw InputError(fmt::format("at the least sizes of '{}', {}", Excerpt(text), error.what()));
+  }
   return domain;
 }
 
@@ -268,8 +291,9 @@ void Domain::Satisfy(const Term& term, Case& c, Random& random) const {
 
 bool Domain::Project(Case& c, Random& random) const {
   for (int round = 0; round < 32; ++round) {
+    if (c.batch > int64_t{limits::kLengths}) c.q_lens.clear(), c.kv_lens.clear();  // Normalize would fill them.
     Normalize(c);
-    if (Contains(c)) return true;
+    if (Contains(c)) return IsRunnable(c);
     for (const Clause& clause : clauses_) {
       if (!clause.Holds(c)) Satisfy(random.Among(clause.terms), c, random);
     }

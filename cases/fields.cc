@@ -9,13 +9,14 @@
 #include <numeric>
 
 #include "cases/errors.h"
+#include "cases/limits.h"
 #include "cases/patterns.h"
 #include "cases/words.h"
 
 namespace attnfuzz {
 namespace {
 
-constexpr double kMaxLength = 1 << 30, kMaxHeadDim = 1 << 16, kMaxSeed = 0x1p53 - 1, kLargeScore = 1e4;
+constexpr double kMaxSeed = 0x1p53 - 1, kLargeScore = 1e4;
 constexpr double kAbsent = std::numeric_limits<double>::quiet_NaN();
 
 // The accessors of a member that is a number, a bool or an enum.
@@ -84,20 +85,20 @@ void AddShapeFields(std::vector<Field>& fields) {
       fields.end(),
       {
           {.name = "dtype", MEMBER(dtype), .flags = kPlain, .words = {"f32", "f16", "bf16"}},
-          {.name = "batch", MEMBER(batch), .flags = kPlain, .max = kMaxLength},
-          {.name = "q_heads", MEMBER(q_heads), .flags = kPlain, .max = kMaxLength},
+          {.name = "batch", MEMBER(batch), .flags = kPlain, .max = limits::kLength},
+          {.name = "q_heads", MEMBER(q_heads), .flags = kPlain, .max = limits::kLength},
           {.name = "kv_heads",
            MEMBER(kv_heads),
            .flags = kPlain,
-           .max = kMaxLength,
+           .max = limits::kLength,
            .follows = [](const Case& c) { return static_cast<double>(c.q_heads); }},
-          {.name = "q_len", MEMBER(q_len), .flags = kPlain, .max = kMaxLength},
-          {.name = "kv_len", MEMBER(kv_len), .flags = kPlain, .max = kMaxLength},
-          {.name = "head_dim", MEMBER(head_dim), .flags = kPlain, .max = kMaxHeadDim},
+          {.name = "q_len", MEMBER(q_len), .flags = kPlain, .max = limits::kLength},
+          {.name = "kv_len", MEMBER(kv_len), .flags = kPlain, .max = limits::kLength},
+          {.name = "head_dim", MEMBER(head_dim), .flags = kPlain, .max = limits::kHeadDim},
           {.name = "v_dim",
            .get = [](const Case& c) { return static_cast<double>(c.VDim()); },
            .set = [](Case& c, double x) { c.v_dim = static_cast<int64_t>(x); },
-           .max = kMaxHeadDim,
+           .max = limits::kHeadDim,
            .follows = [](const Case& c) { return static_cast<double>(c.head_dim); }},
           {.name = "scale",
            .get = [](const Case& c) { return c.scale ? *c.scale : kAbsent; },
@@ -119,11 +120,11 @@ void AddVisibilityFields(std::vector<Field>& fields) {
       fields.end(),
       {
           {.name = "causal", MEMBER(causal), .flags = kPlain | kOptIn, .words = {"none", "top_left", "bottom_right"}},
-          {.name = "window_left", MEMBER(window_left), .min = -1, .max = kMaxLength},
+          {.name = "window_left", MEMBER(window_left), .min = -1, .max = limits::kLength},
           {.name = "window_right",
            MEMBER(window_right),
            .min = -1,
-           .max = kMaxLength,
+           .max = limits::kLength,
            .applies = [](const Case& c) { return c.causal == Causal::kNone; },
            .needs = "causal none"},
           {.name = "window_align",
@@ -153,7 +154,7 @@ void AddVisibilityFields(std::vector<Field>& fields) {
           {.name = "mask_size",
            MEMBER(mask_size),
            .min = 1,
-           .max = kMaxLength,
+           .max = limits::kLength,
            .applies =
                [](const Case& c) {
                  return HasMask(c) && c.mask_pattern >= MaskPattern::kBand && c.mask_pattern <= MaskPattern::kDocuments;
@@ -182,16 +183,16 @@ void AddVisibilityFields(std::vector<Field>& fields) {
           {.name = "block_q",
            MEMBER(block_q),
            .min = 1,
-           .max = kMaxLength,
+           .max = limits::kLength,
            .applies = IsSparse,
            .needs = "form sparse"},
           {.name = "block_k",
            MEMBER(block_k),
            .min = 1,
-           .max = kMaxLength,
+           .max = limits::kLength,
            .applies = IsSparse,
            .needs = "form sparse and fewer than 65535 key blocks"},
-          {.name = "frame", MEMBER(frame), .max = kMaxLength, .applies = IsSparse, .needs = "form sparse"},
+          {.name = "frame", MEMBER(frame), .max = limits::kLength, .applies = IsSparse, .needs = "form sparse"},
           {.name = "sparsity",
            .get = [](const Case& c) { return c.sparsity; },
            .set = [](Case& c, double x) { c.sparsity = x + 0.0; },
@@ -215,8 +216,8 @@ void AddValueFields(std::vector<Field>& fields) {
           {.name = "score_gain", MEMBER(score_gain), .min = -16, .max = 40},
           {.name = "needle",
            MEMBER(needle),
-           .min = -kMaxLength,
-           .max = kMaxLength,
+           .min = -limits::kLength,
+           .max = limits::kLength,
            .applies =
                [](const Case& c) { return c.scores == Scores::kNeedleAt || c.scores == Scores::kNeedleDiagonal; },
            .needs = "scores of needle_diagonal, or of needle_at and a key below kv_len"},
@@ -278,14 +279,14 @@ void AddStorageFields(std::vector<Field>& fields) {
                  return static_cast<double>(c.storage.capacity > 0 ? c.storage.capacity : c.kv_len);
                },
            .set = [](Case& c, double x) { c.storage.capacity = static_cast<int64_t>(x); },
-           .max = kMaxLength,
+           .max = limits::kLength,
            .applies = HasCache,
            .needs = "form decode or cache, and to be below kv_len exactly if invalid is past_capacity",
            .follows = [](const Case& c) { return static_cast<double>(c.kv_len); }},
           {.name = "page_size",
            MEMBER(storage.page_size),
            .min = 1,
-           .max = 1 << 20,
+           .max = limits::kPageSize,
            .applies = IsPaged,
            .needs = "form paged"},
           {.name = "page_order",
@@ -359,7 +360,7 @@ void AddDerivedFields(std::vector<Field>& fields) {
                      .get = [](const Case& c) { return static_cast<double>(c.kv_len - c.q_len); },
                      .set = [](Case& c, double x) { c.kv_len = c.q_len + static_cast<int64_t>(x); },
                      .flags = kDerived,
-                     .max = kMaxLength,
+                     .max = limits::kLength,
                      .applies = [](const Case& c) { return c.storage.form == Form::kCache; },
                      .needs = "form cache"},
                     {.name = "earlier_calls",
@@ -412,16 +413,18 @@ double Field::Parse(std::string_view text) const {
     const std::string word = Respell(*this, text);
     const auto found = std::ranges::find(words, word, Lower);
     if (found != words.end()) return static_cast<double>(found - words.begin());
-    throw InputError(
-        fmt::format("{} is one of {}, not '{}'{}", name, fmt::join(words, ", "), text, Suggestion(word, words)));
+    throw InputError(fmt::format("{} is one of {}, not '{}'{}", name, fmt::join(words, ", "), Excerpt(text),
+                                 Suggestion(word, words)));
   }
   if (name == "scale" && Lower(text) == "default") return kAbsent;
   const auto value = ParseNumber(text);
   if (!value || (!Is(kReal) && *value != std::floor(*value))) {
-    throw InputError(fmt::format("{} must be a {}number, not '{}'", name, Is(kReal) ? "finite " : "whole ", text));
+    throw InputError(
+        fmt::format("{} must be a {}number, not '{}'", name, Is(kReal) ? "finite " : "whole ", Excerpt(text)));
   }
   if (*value < min || *value > max) {
-    throw InputError(fmt::format("{} is {}, outside its limits of {} to {}", name, text, Text(min), Text(max)));
+    throw InputError(
+        fmt::format("{} is {}, outside its limits of {} to {}", name, Excerpt(text), Text(min), Text(max)));
   }
   return name == "scale" ? static_cast<float>(*value) : *value;
 }
@@ -454,7 +457,7 @@ const Field& GetField(std::string_view name) {
   for (const Field& field : Fields()) names.push_back(field.name);
   std::ranges::sort(names, {}, [](const std::string& known) { return std::pair(known.size(), known); });
   std::erase(names, name);
-  throw InputError(fmt::format("unknown field '{}'{}", name, Suggestion(name, names)));
+  throw InputError(fmt::format("unknown field '{}'{}", Excerpt(name), Suggestion(name, names)));
 }
 
 void Steer(Case& c, const Field& field, double value) {

@@ -2,10 +2,11 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "cases/errors.h"
+#include "cases/limits.h"
 #include "cases/words.h"
 
 namespace attnfuzz {
@@ -13,8 +14,45 @@ namespace {
 
 using nlohmann::json;
 
-constexpr int kMaxDepth = 16;
-constexpr size_t kMaxKeys = 1000;
+// Finds malformed text and bad keys. The library's parser callback would take quadratic time on a list of objects.
+class Checker : public json::json_sax_t {
+ public:
+  bool null() override { return true; }
+  bool boolean(bool) override { return true; }
+  bool number_integer(number_integer_t) override { return true; }
+  bool number_unsigned(number_unsigned_t) override { return true; }
+  bool number_float(number_float_t, const string_t&) override { return true; }
+  bool string(string_t&) override { return true; }
+  bool binary(binary_t&) override { return true; }
+  bool start_array(size_t) override { return true; }
+  bool end_array() override { return true; }
+
+  bool start_object(size_t) override {
+    keys_.emplace_back();
+    return true;
+  }
+
+  bool end_object() override {
+    keys_.pop_back();
+    return true;
+  }
+
+  bool key(string_t& name) override {
+    if (!keys_.back().insert(Lower(name)).second)
+      throw InputError(fmt::format("the field '{}' is given twice", Excerpt(Lower(name))));
+    if (keys_.back().size() > limits::kMembers)
+      throw InputError(fmt::format("a JSON object is past the limit of {} fields", limits::kMembers));
+    return true;
+  }
+
+  bool parse_error(size_t, const std::string&, const json::exception& error) override {
+    const std::string_view what = error.what();
+    throw InputError(fmt::format("malformed JSON: {}", Excerpt(what.substr(what.find("] ") + 2))));
+  }
+
+ private:
+  std::vector<std::set<std::string>> keys_;
+};
 
 }  // namespace
 
@@ -28,8 +66,8 @@ size_t JsonEnd(std::string_view text) {
       quoted = letter != '"';
     } else if (letter == '"') {
       quoted = true;
-    } else if ((letter == '{' || letter == '[') && ++depth > kMaxDepth) {
-      throw InputError(fmt::format("the JSON is nested past the limit of {} levels", kMaxDepth));
+    } else if ((letter == '{' || letter == '[') && ++depth > limits::kNesting) {
+      throw InputError(fmt::format("the JSON is nested past the limit of {} levels", limits::kNesting));
     } else if ((letter == '}' || letter == ']') && --depth <= 0) {
       return i + 1;
     }
@@ -41,24 +79,9 @@ json ParseJson(std::string_view text) {
   // Checking the depth first keeps hostile nesting from the parser.
   text = Trim(text);
   if (JsonEnd(text) != text.size()) throw InputError("more text follows the JSON's closing bracket");
-  std::vector<std::vector<std::string>> keys;
-  const auto reject_repeats = [&](int, json::parse_event_t event, json& parsed) {
-    if (event == json::parse_event_t::object_start) keys.emplace_back();
-    if (event == json::parse_event_t::object_end) keys.pop_back();
-    if (event != json::parse_event_t::key) return true;
-    std::string key = Lower(parsed.get_ref<const std::string&>());
-    if (std::ranges::count(keys.back(), key) > 0) throw InputError(fmt::format("the field '{}' is given twice", key));
-    if (keys.back().size() >= kMaxKeys)
-      throw InputError(fmt::format("a JSON object has more than {} fields", kMaxKeys));
-    keys.back().push_back(std::move(key));
-    return true;
-  };
-  try {
-    return json::parse(text, reject_repeats);
-  } catch (const json::exception& error) {
-    const std::string_view what = error.what();
-    throw InputError(fmt::format("malformed JSON: {}", what.substr(what.find("] ") + 2)));
-  }
+  Checker checker;
+  json::sax_parse(text, &checker);
+  return json::parse(text);
 }
 
 std::string ScalarText(const json& value) { return value.is_string() ? value.get<std::string>() : value.dump(); }

@@ -1,22 +1,45 @@
 #include "cases/words.h"
 
+#include <fcntl.h>
 #include <fmt/format.h>
+#include <poll.h>
 
 #include <algorithm>
 #include <cerrno>
 #include <charconv>
 #include <cmath>
+#include <cstdio>
 #include <cstring>
 #include <filesystem>
-#include <fstream>
+#include <memory>
 #include <numeric>
 
 #include "cases/errors.h"
+#include "cases/limits.h"
 
 namespace attnfuzz {
 namespace {
 
-constexpr size_t kMaxTextBytes = size_t{1} << 28;
+using File = std::unique_ptr<FILE, int (*)(FILE*)>;
+
+[[noreturn]] void FailToRead(const std::string& path) {
+  throw InputError(fmt::format("cannot read {}: {}", path, std::strerror(errno)));
+}
+
+// Opening a named pipe in the usual way would wait for a writer for ever. A slow writer may take as long as it likes.
+File OpenText(const std::string& path) {
+  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  File file(descriptor < 0 ? nullptr : fdopen(descriptor, "rb"), std::fclose);
+  if (!file) FailToRead(path);
+  if (pollfd input = {descriptor, POLLIN}; poll(&input, 1, limits::kPipeWaitSeconds * 1000) == 0) {
+    const int first = std::fgetc(file.get());
+    if (std::feof(file.get()) != 0) throw InputError(fmt::format("{} is a pipe that nothing writes to", path));
+    std::ungetc(first, file.get());
+    std::clearerr(file.get());
+  }
+  fcntl(descriptor, F_SETFL, 0);
+  return file;
+}
 
 }  // namespace
 
@@ -88,14 +111,23 @@ std::string_view DecodeText(std::string_view bytes, std::string_view source) {
 std::string ReadTextFile(const std::string& path) {
   std::error_code missing;
   if (std::filesystem::is_directory(path, missing)) throw InputError(fmt::format("{} is a folder, not a file", path));
-  std::ifstream file(path, std::ios::binary);
-  if (!file) throw InputError(fmt::format("cannot read {}: {}", path, std::strerror(errno)));
+  CheckFileBytes(path, limits::kTextBytes);
+  const File file = OpenText(path);
   std::string text;
-  for (char block[1 << 16]; file.read(block, sizeof block) || file.gcount() > 0;) {
-    text.append(block, file.gcount());
-    if (text.size() > kMaxTextBytes) throw InputError(fmt::format("{} is past the limit of 256 MiB for text", path));
+  if (const uintmax_t size = std::filesystem::file_size(path, missing); !missing) text.reserve(size);
+  char buffer[1 << 16];
+  while (const size_t count = std::fread(buffer, 1, sizeof buffer, file.get())) {
+    const std::string_view block(buffer, count);
+    if (text.empty()) DecodeText(block, path);  // UTF-16 holds zeros too, and has a message of its own.
+    if (block.find('\0') != std::string_view::npos)
+      throw InputError(fmt::format("{} is not text: it holds a zero byte", path));
+    if (text.size() + count > limits::kTextBytes)
+      throw InputError(fmt::format("{} goes on past the limit of {}", path, BytesText(limits::kTextBytes)));
+    text += block;
   }
-  return std::string(DecodeText(text, path));
+  if (std::ferror(file.get()) != 0) FailToRead(path);
+  text.erase(0, text.size() - DecodeText(text, path).size());
+  return text;
 }
 
 }  // namespace attnfuzz

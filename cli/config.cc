@@ -9,6 +9,7 @@
 #include <filesystem>
 
 #include "cases/errors.h"
+#include "cases/limits.h"
 #include "cases/words.h"
 
 namespace attnfuzz {
@@ -79,6 +80,29 @@ void ReadKernel(std::map<uint32_t, std::pair<std::string, SettingTexts>>& by_lin
   }
 }
 
+bool NestsPast(const toml::node& node, int levels) {
+  const auto inner = [&](const toml::node& item) { return NestsPast(item, levels - 1); };
+  if (const toml::array* array = node.as_array())
+    return levels == 0 || std::any_of(array->begin(), array->end(), inner);
+  const toml::table* table = node.as_table();
+  return table != nullptr && (levels == 0 || std::any_of(table->begin(), table->end(),
+                                                         [&](const auto& item) { return inner(item.second); }));
+}
+
+toml::table ReadToml(const std::string& file) {
+  CheckFileBytes(file, limits::kConfigBytes);
+  const std::string text = ReadTextFile(file);
+  CheckBytes(file, text.size(), limits::kConfigBytes);  // A pipe has no size until it is read.
+  try {
+    toml::table table = toml::parse(text);
+    if (NestsPast(table, limits::kNesting))
+      throw InputError(fmt::format("{} is nested past the limit of {} levels", file, limits::kNesting));
+    return table;
+  } catch (const toml::parse_error& error) {
+    throw InputError(fmt::format("{}, line {}: {}", file, error.source().begin.line, error.description()));
+  }
+}
+
 }  // namespace
 
 std::string AbsoluteSetting(const std::string& name, const std::string& path, const std::string& folder) {
@@ -96,12 +120,7 @@ Config Config::Find(const std::string& folder) {
     if (file.parent_path() == file.root_path()) return config;
   }
   config.folder_ = file.parent_path();
-  toml::table table;
-  try {
-    table = toml::parse(ReadTextFile(file));
-  } catch (const toml::parse_error& error) {
-    throw InputError(fmt::format("{}, line {}: {}", file.string(), error.source().begin.line, error.description()));
-  }
+  const toml::table table = ReadToml(file);
   std::map<uint32_t, std::pair<std::string, SettingTexts>> by_line;
   for (const auto& [key, node] : table) {
     const std::string name = Lower(key.str());

@@ -3,6 +3,7 @@
 #include <csignal>
 
 #include "cases/errors.h"
+#include "cases/limits.h"
 #include "cli/command.h"
 #include "cli/text.h"
 #include "harness/interrupt.h"
@@ -53,6 +54,9 @@ int main(int argc, char** argv) {
     return kExitBadInput;
   } catch (const InputError& error) {
     fmt::print(stderr, "attnfuzz: {}\n", Printable(error.what(), true));
+    return kExitBadInput;
+  } catch (const std::bad_alloc&) {
+    fmt::print(stderr, "attnfuzz: {}\n", OutOfMemoryText());
     return kExitBadInput;
   } catch (const std::exception& error) {
     fmt::print(stderr, "attnfuzz: internal error: {}\n", Printable(error.what(), true));

@@ -6,6 +6,7 @@
 #include <sstream>
 
 #include "cases/errors.h"
+#include "cases/limits.h"
 #include "cases/words.h"
 #include "db/lookup.h"
 
@@ -14,6 +15,7 @@ namespace attnfuzz {
 KnownFindings KnownFindings::Read(const std::string& path) {
   constexpr std::string_view kSeparators = " \t:,;#";
   KnownFindings known;
+  CheckFileBytes(path, limits::kKnownBytes);
   std::string contents = ReadTextFile(path);
   if (contents.find('\n') == std::string::npos) std::ranges::replace(contents, '\r', '\n');
   std::istringstream lines(contents);
@@ -26,7 +28,7 @@ KnownFindings KnownFindings::Read(const std::string& path) {
     if (!LooksLikeId(id) || id.size() < 6) {
       throw InputError(
           fmt::format("{}, line {}: expected a finding's id and a reason, as in '3f9a1c07 upstream bug', not '{}'",
-                      path, number, id));
+                      path, number, Excerpt(id)));
     }
     const std::string_view reason = text.substr(std::min(text.find_first_not_of(kSeparators, end), text.size()));
     known.reasons_[Lower(id)] = reason.empty() ? "no reason given" : reason;

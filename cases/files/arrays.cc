@@ -9,15 +9,13 @@
 #include <nlohmann/json.hpp>
 
 #include "cases/json_text.h"
+#include "cases/limits.h"
 #include "cases/words.h"
 
 namespace attnfuzz {
 namespace {
 
 static_assert(std::endian::native == std::endian::little);
-
-// An empty array takes no room in a file, but its other axes still cost loops and tables.
-constexpr int64_t kMaxEmptySpan = int64_t{1} << 24;
 
 std::optional<DType> DecodedType(const Encoding& encoding) {
   const int64_t size = encoding.size;
@@ -71,11 +69,12 @@ std::string PlainName(std::string_view name) {
 
 int64_t ByteCount(const std::vector<int64_t>& shape, int64_t element_size) {
   const bool empty = std::ranges::count(shape, 0) > 0;
-  const int64_t limit = empty ? kMaxEmptySpan : kMaxTensorBytes / std::max<int64_t>(element_size, 1);
+  const int64_t limit = empty ? limits::kEmptySpan : kMaxTensorBytes / std::max<int64_t>(element_size, 1);
   int64_t span = 1;
   for (const int64_t size : shape) {
     if (size < 0 || size > limit / span) {
-      throw InputError(fmt::format("the shape [{}] is past the limit of {}", fmt::join(shape, ", "),
+      throw InputError(fmt::format("the shape [{}] is past the limit of {}",
+                                   Excerpt(fmt::to_string(fmt::join(shape, ", "))),
                                    empty ? "2^24 for the other axes of an empty array" : "8 GiB for an array"));
     }
     span *= std::max<int64_t>(size, 1);
@@ -83,23 +82,33 @@ int64_t ByteCount(const std::vector<int64_t>& shape, int64_t element_size) {
   return empty ? 0 : span * element_size;
 }
 
+void Encoding::CheckSize(size_t bytes) const {
+  const int64_t expected = ByteCount(shape, size);
+  if (bytes == static_cast<size_t>(expected)) return;
+  throw InputError(fmt::format("it has {} bytes of data, but the shape [{}] of {}-byte elements needs {}", bytes,
+                               Excerpt(fmt::to_string(fmt::join(shape, ", "))), size, expected));
+}
+
 void Arrays::Add(std::string_view name, const Encoding& encoding, std::string_view data) {
   const std::string plain = PlainName(name);
-  const int64_t expected = ByteCount(encoding.shape, encoding.size);
-  if (std::ssize(data) != expected) {
-    throw InputError(fmt::format("it has {} bytes of data, but the shape [{}] of {}-byte elements needs {}",
-                                 data.size(), fmt::join(encoding.shape, ", "), encoding.size, expected));
-  }
+  encoding.CheckSize(data.size());
   const std::optional<DType> dtype = DecodedType(encoding);
   if (!dtype) {
     unreadable[plain] = fmt::format("has {}-byte elements of a type that attnfuzz does not read", encoding.size);
   } else if (encoding.shape.size() > kMaxRank) {
     unreadable[plain] = fmt::format("has {} axes, and the most is {}", encoding.shape.size(), kMaxRank);
-  } else if (const Tensor tensor = Decode(encoding, *dtype, data); encoding.shape.empty()) {
-    AddText(name, *dtype == DType::kBool ? fmt::to_string(tensor.Get(0) != 0) : fmt::to_string(tensor.Get(0)));
-  } else if (!tensors.emplace(plain, tensor).second) {
-    throw InputError(fmt::format("two arrays are named '{}'", plain));
+  } else {
+    CheckRoom(static_cast<double>(ByteCount(encoding.shape, SizeOf(*dtype))) * (encoding.column_major ? 2 : 1));
+    const Tensor tensor = Decode(encoding, *dtype, data);
+    if (encoding.shape.empty())
+      return AddText(name, *dtype == DType::kBool ? fmt::to_string(tensor.Get(0) != 0) : fmt::to_string(tensor.Get(0)));
+    if (!tensors.emplace(plain, tensor).second) throw InputError(fmt::format("two arrays are named '{}'", plain));
   }
+}
+
+void Arrays::CheckRoom(double bytes) const {
+  for (const auto& [name, tensor] : tensors) bytes += static_cast<double>(tensor.Count() * SizeOf(tensor.dtype));
+  CheckMemory("the recording", bytes);
 }
 
 void Arrays::AddText(std::string_view name, const std::string& text) {
@@ -121,7 +130,7 @@ void Arrays::AddMetadata(const nlohmann::json& object) {
 }
 
 void Arrays::AddMetadataText(std::string_view json_text) {
-  if (json_text.size() > kMaxHeaderBytes) throw InputError("the metadata is past the limit of 1 MiB");
+  CheckBytes("the metadata", json_text.size(), limits::kHeaderBytes);
   AddMetadata(Trim(json_text).starts_with('{') ? ParseJson(json_text) : nlohmann::json());
 }
 

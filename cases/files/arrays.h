@@ -13,8 +13,6 @@
 
 namespace attnfuzz {
 
-inline constexpr size_t kMaxHeaderBytes = size_t{1} << 20;  // Also bounds metadata.
-
 using Metadata = std::map<std::string, std::string>;
 
 // How a file stores an array.
@@ -25,6 +23,9 @@ struct Encoding {
   int64_t size = 4;  // Of an element, in bytes.
   std::vector<int64_t> shape;
   bool big_endian = false, column_major = false;
+
+  // Throws InputError unless the array takes that many bytes.
+  void CheckSize(size_t bytes) const;
 };
 
 // Names are in lower case, with underscores for hyphens and spaces.
@@ -37,6 +38,9 @@ struct Arrays {
   // Decodes an array into a row-major tensor, or one with no axes into metadata. Integer types that DType lacks are
   // widened. Throws InputError, before it allocates, if `data` has the wrong size.
   void Add(std::string_view name, const Encoding& encoding, std::string_view data);
+
+  // Throws InputError unless that many more bytes fit in memory beside the tensors.
+  void CheckRoom(double bytes) const;
 
   // Throws InputError if the name is set to something else already.
   void AddText(std::string_view name, const std::string& text);

@@ -9,6 +9,7 @@
 #include "cases/fields.h"
 #include "cases/files/disk.h"
 #include "cases/forms/forms.h"
+#include "cases/limits.h"
 #include "cases/words.h"
 
 namespace attnfuzz {
@@ -32,6 +33,7 @@ Tensor ReadRaw(const fs::path& path, DType dtype, const Shape& shape) {
     throw InputError(fmt::format("{} has {} bytes, but {} [{}] needs {}", path.string(), file.bytes().size(),
                                  Name(dtype), fmt::join(shape, ", "), expected));
   }
+  CheckMemory(path.string(), static_cast<double>(expected));
   Tensor tensor = Tensor::Uninitialized(dtype, shape);
   std::ranges::copy(file.bytes(), reinterpret_cast<char*>(tensor.data));
   return tensor;
@@ -94,6 +96,7 @@ Tensor UpperTriangle(DType dtype) {
 }  // namespace
 
 CannArgs CannArgs::Parse(std::string_view text) {
+  CheckBytes("the text", text.size(), limits::kHeaderBytes);
   const std::vector<std::string> words = Split(text, " \t\r\n,;\"'"), names = Split(kArguments, " ");
   if (words.size() != names.size())
     throw InputError(fmt::format("found {} arguments, but expected 10: {}", words.size(), kArguments));
@@ -104,7 +107,7 @@ CannArgs CannArgs::Parse(std::string_view text) {
                                             : most == 1 && lower == "false" ? "0"
                                                                             : words[n]));
   };
-  const auto size = [&](int n) { return number(n, 1, 0x1p30); };
+  const auto size = [&](int n) { return number(n, 1, limits::kLength); };
   const std::optional<DType> dtype = ParseDType(words[8]);
   if (dtype != DType::kF16 && dtype != DType::kBF16)
     throw InputError(fmt::format("dtype is half or bf16, not '{}'", words[8]));

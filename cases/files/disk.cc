@@ -11,6 +11,7 @@
 #include <cstring>
 
 #include "cases/errors.h"
+#include "cases/limits.h"
 
 namespace attnfuzz {
 namespace {
@@ -27,7 +28,7 @@ MappedFile::MappedFile(const fs::path& path) {
   std::error_code error;
   const uintmax_t size = fs::file_size(path, error);
   if (error) Fail("read", path, error == std::errc::not_supported ? "it is not a regular file" : error.message());
-  if (size > kMaxFileBytes) Fail("read", path, fmt::format("its {} bytes are past the limit of 16 GiB", size));
+  CheckBytes(path.string(), size, limits::kFileBytes);
   if (size == 0) return;
   const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC);
   if (file < 0) Fail("read", path, std::strerror(errno));

@@ -11,12 +11,10 @@
 
 namespace attnfuzz {
 
-inline constexpr int64_t kMaxFileBytes = int64_t{1} << 34;
-
 // A file mapped for reading, so that its sizes can be checked before anything is allocated.
 class MappedFile {
  public:
-  // Throws InputError if it is no regular file, cannot be read, or is past kMaxFileBytes.
+  // Throws InputError if it is no regular file, cannot be read, or is past limits::kFileBytes.
   explicit MappedFile(const std::filesystem::path& path);
   std::string_view bytes() const { return bytes_; }
 

@@ -8,6 +8,7 @@
 
 #include "cases/files/disk.h"
 #include "cases/files/numpy.h"
+#include "cases/limits.h"
 #include "cases/words.h"
 
 namespace attnfuzz {
@@ -28,8 +29,7 @@ std::string_view TakeHeader(std::string_view& bytes) {
   uint32_t length = 0;
   std::memcpy(&length, bytes.data() + start, length_bytes);
   bytes.remove_prefix(start + length_bytes);
-  if (length > kMaxHeaderBytes)
-    throw InputError(fmt::format("a header of {} bytes is past the limit of 1 MiB", length));
+  CheckBytes("the header", length, limits::kHeaderBytes);
   if (length > bytes.size()) {
     throw InputError(
         fmt::format("the header needs {} bytes, but only {} follow; is the file cut short?", length, bytes.size()));
@@ -49,7 +49,7 @@ std::string_view ValueOf(std::string_view header, std::string_view key) {
 int64_t ParseSize(std::string_view text) {
   const double size = ParseNumber(text).value_or(-1);
   if (size < 0 || size > 0x1p53 || size != std::floor(size))
-    throw InputError(fmt::format("'{}' in the header is no size", text));
+    throw InputError(fmt::format("'{}' in the header is no size", Excerpt(text)));
   return static_cast<int64_t>(size);
 }
 
@@ -84,14 +84,15 @@ std::string DecodeStrings(std::string_view data, size_t length, size_t letter_si
   return text;
 }
 
-void AddStrings(Arrays& arrays, std::string_view name, const Encoding& encoding, int64_t letter_size,
-                std::string_view data) {
+void AddStrings(Arrays& arrays, std::string_view name, const Encoding& encoding, int64_t letter_size, size_t size,
+                const std::function<std::string_view()>& data) {
   const int64_t expected = ByteCount(encoding.shape, encoding.size * letter_size);
-  if (std::ssize(data) != expected)
-    throw InputError(fmt::format("it has {} bytes of text, but its header says {}", data.size(), expected));
-  if (data.size() > kMaxHeaderBytes) {
-    arrays.unreadable[PlainName(name)] = "is past the limit of 1 MiB for text";
-  } else if (const std::string text = DecodeStrings(data, encoding.size, letter_size, encoding.big_endian);
+  if (size != static_cast<size_t>(expected))
+    throw InputError(fmt::format("it has {} bytes of text, but its header says {}", size, expected));
+  if (size > limits::kHeaderBytes) {
+    arrays.unreadable[PlainName(name)] =
+        fmt::format("is past the limit of {} for text", BytesText(limits::kHeaderBytes));
+  } else if (const std::string text = DecodeStrings(data(), encoding.size, letter_size, encoding.big_endian);
              PlainName(name) == "metadata") {
     arrays.AddMetadataText(text);
   } else {
@@ -108,15 +109,16 @@ std::string NpyHeader(const Tensor& tensor) {
   return std::string(kNpyMagic).append(version_and_length, 4) + dict;
 }
 
-}  // namespace
-
-void ParseNpy(std::string_view bytes, std::string_view name, Arrays& arrays) {
+void AddNpy(const LazyFile& file, std::string_view name, Arrays& arrays) {
   static const std::map<char, Encoding::Kind> kKinds = {{'f', Encoding::kFloat},
                                                         {'V', Encoding::kBrainFloat},
                                                         {'i', Encoding::kSigned},
                                                         {'u', Encoding::kUnsigned},
                                                         {'b', Encoding::kBool}};
-  const std::string_view header = TakeHeader(bytes), quoted = ValueOf(header, "descr");
+  std::string_view rest = file.start;
+  const std::string_view header = TakeHeader(rest), quoted = ValueOf(header, "descr");
+  const size_t offset = file.start.size() - rest.size();
+  const auto data = [&] { return file.whole().substr(offset); };
   if (quoted.empty()) throw InputError("the header has no descr");
   const std::string_view type = quoted.substr(1, quoted.find(quoted[0], 1) - 1);  // Such as <f4.
   const char code = quoted[0] != '[' && type.size() >= 2 ? type[1] : '?';
@@ -130,27 +132,40 @@ void ParseNpy(std::string_view bytes, std::string_view name, Arrays& arrays) {
                     .shape = ParseShape(ValueOf(header, "shape")),
                     .big_endian = type[0] == '>',
                     .column_major = ValueOf(header, "fortran_order").starts_with("True")};
-  if (!kKinds.contains(code)) return AddStrings(arrays, name, encoding, code == 'U' ? 4 : 1, bytes);
+  if (!kKinds.contains(code)) return AddStrings(arrays, name, encoding, code == 'U' ? 4 : 1, file.size - offset, data);
   encoding.kind = kKinds.at(code);
-  arrays.Add(name, encoding, bytes);
+  encoding.CheckSize(file.size - offset);
+  arrays.Add(name, encoding, data());
 }
+
+LazyFile AtHand(std::string_view bytes) {
+  return {bytes, bytes.size(), [bytes] { return bytes; }};
+}
+
+}  // namespace
+
+void ParseNpy(std::string_view bytes, std::string_view name, Arrays& arrays) { AddNpy(AtHand(bytes), name, arrays); }
 
 bool IsNumpyMember(const fs::path& file) {
   const std::string name = Lower(file.filename().string());
   return !name.starts_with('.') && (name.ends_with(".npy") || name == kMetadataFile);
 }
 
-void ParseNumpyMember(const fs::path& file, std::string_view bytes, Arrays& arrays) {
-  Within(file.string(), [&] {
-    if (Lower(file.filename().string()) != kMetadataFile) return ParseNpy(bytes, file.stem().string(), arrays);
-    arrays.AddMetadataText(DecodeText(bytes, "the file"));
-  });
+void ParseNumpyMember(const fs::path& path, const LazyFile& file, Arrays& arrays) {
+  if (Lower(path.filename().string()) != kMetadataFile) return AddNpy(file, path.stem().string(), arrays);
+  CheckBytes("the metadata", file.size, limits::kHeaderBytes);
+  arrays.AddMetadataText(DecodeText(file.whole(), "the file"));
 }
 
 Arrays ReadNpyFolder(const fs::path& folder) {
+  std::vector<fs::path> paths = ListFolder(folder);
+  std::erase_if(paths, std::not_fn(IsNumpyMember));
+  if (paths.size() > limits::kMembers)
+    throw InputError(fmt::format("{} is past the limit of {} arrays", folder.string(), limits::kMembers));
   Arrays arrays;
-  for (const fs::path& file : ListFolder(folder)) {
-    if (IsNumpyMember(file)) ParseNumpyMember(file, MappedFile(file).bytes(), arrays);
+  for (const fs::path& path : paths) {
+    const MappedFile file(path);
+    Within(path.string(), [&] { ParseNumpyMember(path, AtHand(file.bytes()), arrays); });
   }
   return arrays;
 }

@@ -4,15 +4,15 @@
 #include <algorithm>
 #include <memory>
 
-#include "cases/files/disk.h"
 #include "cases/files/numpy.h"
+#include "cases/limits.h"
 
 namespace attnfuzz {
 namespace {
 
-constexpr int kMaxEntries = 1000;
 constexpr uint64_t kMaxInflation = 1032;  // Deflate cannot do better, so a larger claim is false.
-constexpr uint64_t kReadStep = uint64_t{1} << 26;
+constexpr size_t kReadStep = 1 << 20, kStartBytes = limits::kHeaderBytes + 64;
+constexpr const char* kDamaged = "the zip archive's directory is damaged or missing; is the file cut short?";
 
 // Lets minizip read an archive from memory.
 struct Cursor {
@@ -53,54 +53,79 @@ bool HasEndRecord(std::string_view bytes) {
   return bytes.find("PK\5\6", first) <= last;
 }
 
-std::string Inflate(unzFile archive, const unz_file_info64& info) {
+// Appends to `bytes` until it has `wanted` of the entry's `size`. Memory is touched only as data arrives.
+void Inflate(unzFile archive, size_t wanted, size_t size, std::string& bytes) {
+  bytes.reserve(wanted);
+  while (bytes.size() < wanted) {
+    const size_t done = bytes.size(), step = std::min(wanted - done, kReadStep);
+    bytes.resize(done + step);
+    const int got = unzReadCurrentFile(archive, bytes.data() + done, static_cast<unsigned>(step));
+    if (got <= 0) throw InputError(fmt::format("it unpacks to {} bytes, but the archive says {}", done, size));
+    bytes.resize(done + got);
+  }
+}
+
+void AddEntry(unzFile archive, const char* name, const unz_file_info64& info, Arrays& arrays) {
   if ((info.flag & 1) != 0 || unzOpenCurrentFile(archive) != UNZ_OK) {
     throw InputError("it is damaged, encrypted, or compressed by a method other than deflate");
   }
-  std::string bytes(info.uncompressed_size, '\0');
-  uint64_t done = 0;
-  for (int got = 1; got > 0 && done < bytes.size(); done += std::max(got, 0)) {
-    got = unzReadCurrentFile(archive, bytes.data() + done,
-                             static_cast<unsigned>(std::min(bytes.size() - done, kReadStep)));
+  const size_t size = info.uncompressed_size;
+  std::string start, bytes;
+  Inflate(archive, std::min(size, kStartBytes), size, start);
+  bool open = true;
+  const auto whole = [&]() -> std::string_view {
+    arrays.CheckRoom(2 * static_cast<double>(size));  // Once as bytes, and once as a tensor.
+    Inflate(archive, size, size, bytes = start);
+    open = false;
+    if (unzCloseCurrentFile(archive) != UNZ_OK) throw InputError("it is damaged: its checksum is wrong");
+    return bytes;
+  };
+  ParseNumpyMember(name, {start, size, whole}, arrays);
+  if (open) unzCloseCurrentFile(archive);
+}
+
+// Calls `visit` with the archive at each entry that belongs to a recording.
+template <typename Visit>
+void ForEachMember(unzFile archive, Visit visit) {
+  size_t entries = 0;
+  for (int status = unzGoToFirstFile(archive); status != UNZ_END_OF_LIST_OF_FILE; status = unzGoToNextFile(archive)) {
+    unz_file_info64 info{};
+    char name[1024] = {};
+    if (status != UNZ_OK ||
+        unzGetCurrentFileInfo64(archive, &info, name, sizeof name - 1, nullptr, 0, nullptr, 0) != UNZ_OK) {
+      throw InputError(kDamaged);
+    }
+    if (++entries > limits::kMembers)
+      throw InputError(fmt::format("the archive is past the limit of {} entries", limits::kMembers));
+    if (std::string_view(name).ends_with("/data.pkl")) {
+      throw InputError("this is a pickle from torch.save; write it with safetensors.torch.save_file");
+    }
+    if (IsNumpyMember(name)) visit(name, info);
   }
-  if (done < bytes.size())
-    throw InputError(fmt::format("it unpacks to {} bytes, but the archive says {}", done, bytes.size()));
-  if (unzCloseCurrentFile(archive) != UNZ_OK) throw InputError("it is damaged: its checksum is wrong");
-  return bytes;
 }
 
 }  // namespace
 
 Arrays ParseNpz(std::string_view bytes) {
-  constexpr const char* kDamaged = "the zip archive's directory is damaged or missing; is the file cut short?";
   Cursor cursor{bytes};
   zlib_filefunc64_def io = Callbacks(cursor);
   const std::unique_ptr<void, int (*)(unzFile)> archive(unzOpen2_64("npz", &io), unzClose);
   if (!archive || !HasEndRecord(bytes)) throw InputError(kDamaged);
 
+  size_t unpacked = 0;
+  ForEachMember(archive.get(), [&](const char* name, const unz_file_info64& info) {
+    CheckBytes(name, info.uncompressed_size, limits::kFileBytes);
+    unpacked += info.uncompressed_size;
+  });
+  CheckBytes("unpacked, the archive", unpacked, limits::kFileBytes);
+  if (unpacked > bytes.size() * kMaxInflation)
+    throw InputError(fmt::format("the archive claims {} bytes, more than its {} can hold", unpacked, bytes.size()));
+  CheckMemory("unpacked, the archive", static_cast<double>(unpacked));
+
   Arrays arrays;
-  uint64_t room = std::min<uint64_t>(bytes.size() * kMaxInflation, kMaxFileBytes);
-  int entries = 0;
-  for (int status = unzGoToFirstFile(archive.get()); status != UNZ_END_OF_LIST_OF_FILE;
-       status = unzGoToNextFile(archive.get())) {
-    unz_file_info64 info{};
-    char name[1024] = {};
-    if (status != UNZ_OK ||
-        unzGetCurrentFileInfo64(archive.get(), &info, name, sizeof name - 1, nullptr, 0, nullptr, 0) != UNZ_OK) {
-      throw InputError(kDamaged);
-    }
-    if (++entries > kMaxEntries) throw InputError(fmt::format("the archive has more than {} entries", kMaxEntries));
-    if (std::string_view(name).ends_with("/data.pkl")) {
-      throw InputError("this is a pickle from torch.save; write it with safetensors.torch.save_file");
-    }
-    if (!IsNumpyMember(name)) continue;
-    if (info.uncompressed_size > room) {
-      throw InputError(fmt::format("{} claims {} bytes, past what the archive can hold or the limit of 16 GiB", name,
-                                   info.uncompressed_size));
-    }
-    room -= info.uncompressed_size;
-    ParseNumpyMember(name, Within(name, [&] { return Inflate(archive.get(), info); }), arrays);
-  }
+  ForEachMember(archive.get(), [&](const char* name, const unz_file_info64& info) {
+    Within(name, [&] { AddEntry(archive.get(), name, info, arrays); });
+  });
   return arrays;
 }
 

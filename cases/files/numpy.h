@@ -3,6 +3,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <string_view>
 
 #include "cases/files/arrays.h"
@@ -16,9 +17,16 @@ void ParseNpy(std::string_view bytes, std::string_view name, Arrays& arrays);
 
 Arrays ParseNpz(std::string_view bytes);
 
+// A file of which only the start need be in memory, until its header has been checked against its size.
+struct LazyFile {
+  std::string_view start;  // At least the longest header, or else all of it.
+  size_t size = 0;
+  std::function<std::string_view()> whole;
+};
+
 // A folder or archive consists of NAME.npy files and an optional metadata.json. Other files are left alone.
 bool IsNumpyMember(const std::filesystem::path& file);
-void ParseNumpyMember(const std::filesystem::path& file, std::string_view bytes, Arrays& arrays);
+void ParseNumpyMember(const std::filesystem::path& path, const LazyFile& file, Arrays& arrays);
 
 Arrays ReadNpyFolder(const std::filesystem::path& folder);
 

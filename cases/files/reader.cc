@@ -8,6 +8,7 @@
 #include "cases/files/disk.h"
 #include "cases/files/numpy.h"
 #include "cases/files/safetensors.h"
+#include "cases/limits.h"
 #include "cases/words.h"
 
 namespace attnfuzz {
@@ -67,6 +68,7 @@ Arrays ReadCann(const fs::path& folder, const ReadOptions& options) {
   if (options.cann.empty() && !Exists(saved)) {
     throw InputError(fmt::format("{} is missing; give the generator's ten arguments with --cann \"ARGS\"", saved));
   }
+  if (options.cann.empty()) CheckFileBytes(saved, limits::kHeaderBytes);
   const std::string text = options.cann.empty() ? ReadTextFile(saved) : options.cann;
   return ReadCannFolder(folder, Within(options.cann.empty() ? saved : "--cann", [&] { return CannArgs::Parse(text); }));
 }

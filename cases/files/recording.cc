@@ -10,12 +10,12 @@
 #include "cases/fields.h"
 #include "cases/files/names.h"
 #include "cases/files/sequences.h"
+#include "cases/limits.h"
 #include "cases/words.h"
 
 namespace attnfuzz {
 namespace {
 
-constexpr double kMaxScores = 0x1p42;
 constexpr const char* kBitsHint = "; if these are the bits of 16-bit floats, give the metadata dtype, such as bf16";
 
 Form FormOf(Contents& contents, Layout layout) {
@@ -35,7 +35,8 @@ void CheckSizes(const Attention& a, const Output& output) {
                                  a.q_heads(), a.kv_heads()));
   }
   const double scores = static_cast<double>(a.batch() * a.q_heads() * a.q.shape[2]) * static_cast<double>(a.k.shape[2]);
-  if (scores > kMaxScores) throw InputError(fmt::format("the call has {:.3g} scores, and the limit is 2^42", scores));
+  if (scores > limits::kScores)
+    throw InputError(fmt::format("the call has {:.3g} scores, and the limit is 2^42", scores));
   for (const auto& [name, tensor] : {std::pair{"out", &output.out}, {"lse", &output.lse}}) {
     if (!IsFloat(tensor->dtype))
       throw InputError(fmt::format("{} holds {}, not floats{}", name, Name(tensor->dtype), kBitsHint));
@@ -125,8 +126,11 @@ std::optional<Case> ReadOrigin(const Contents& contents, const Attention& a) {
   if (!text) return std::nullopt;
   const Case c = Within("attnfuzz_case", [&] { return ParseCase(*text); });
   // The sizes come first, so that a small file cannot ask for a large case.
+  double mask = a.mask ? 1 : 0;
+  for (const int64_t size : a.mask.shape) mask *= static_cast<double>(std::max<int64_t>(size, 1));
   const bool alike = std::array{c.batch, c.q_heads, c.q_len, c.head_dim} == a.q.shape &&
-                     std::array{c.batch, c.kv_heads, c.kv_len, c.VDim()} == a.v.shape &&
+                     std::array{c.batch, c.kv_heads, c.kv_len, c.VDim()} == a.v.shape && MaskElements(c) <= mask &&
+                     (c.storage.form != Form::kSparse || (c.block_q == a.block_q && c.block_k == a.block_k)) &&
                      c.storage.invalid == Invalid::kNone;
   return alike && HashInputs(Expand(c).attention) == HashInputs(a) ? std::optional(c) : std::nullopt;
 }

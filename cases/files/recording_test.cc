@@ -11,6 +11,7 @@
 #include "cases/files/numpy.h"
 #include "cases/files/reader.h"
 #include "cases/files/safetensors.h"
+#include "cases/limits.h"
 #include "cases/testing.h"
 
 namespace attnfuzz {
@@ -198,7 +199,7 @@ TEST(Safetensors, RefusesBeforeItAllocates) {
       {tensor("q", "[-1]", "[0,4]"), "must be a list of sizes"},
       {tensor("q", "[1]", "[0,4]") + "," + tensor("k", "[1]", "[0,4]"), "overlaps"},
       {R"("q":)" + std::string(50, '['), "nested past the limit"},
-      {std::string(kMaxHeaderBytes, ' '), "past the limit of 1 MiB"},
+      {std::string(limits::kHeaderBytes, ' '), "past the limit of 1 MiB"},
   };
   for (const auto& row : rows)
     EXPECT_THAT(ErrorOf([&] { ParseSafetensors(Safetensors("{" + row.first + "}", "abcd")); }), HasSubstr(row.second));

@@ -8,6 +8,7 @@
 
 #include "cases/files/disk.h"
 #include "cases/json_text.h"
+#include "cases/limits.h"
 #include "cases/words.h"
 
 namespace attnfuzz {
@@ -73,8 +74,7 @@ Arrays ParseSafetensors(std::string_view bytes) {
   uint64_t length = 0;
   std::memcpy(&length, bytes.data(), kLengthBytes);
   bytes.remove_prefix(kLengthBytes);
-  if (length > kMaxHeaderBytes)
-    throw InputError(fmt::format("a header of {} bytes is past the limit of 1 MiB", length));
+  CheckBytes("the header", length, limits::kHeaderBytes);
   if (length > bytes.size()) {
     throw InputError(
         fmt::format("the header needs {} bytes, but only {} follow; is the file cut short?", length, bytes.size()));

@@ -6,13 +6,12 @@
 
 #include "cases/files/sequences.h"
 #include "cases/forms/forms.h"
+#include "cases/limits.h"
 
 namespace attnfuzz {
 namespace {
 
 using Lengths = std::vector<int64_t>;
-
-constexpr double kMaxPaddedElements = 0x1p30;
 
 // Where each sequence starts among the tokens, and how many of them it uses.
 struct Sequences {
@@ -56,10 +55,11 @@ Tensor Padded(DType dtype, const Lengths& lengths, int64_t heads, int64_t width)
   const Lengths shape = {std::ssize(lengths), heads, lengths.empty() ? 0 : std::ranges::max(lengths), width};
   double elements = 1;
   for (const int64_t size : shape) elements *= static_cast<double>(std::max<int64_t>(size, 1));
-  if (elements > kMaxPaddedElements) {
+  if (elements > limits::kElements) {
     throw InputError(
         fmt::format("padded to the longest, the sequences have {:.3g} elements, and the limit is 2^30", elements));
   }
+  CheckMemory("padded to the longest, a tensor", elements * static_cast<double>(SizeOf(dtype)));
   return Tensor::Zeros(dtype, shape);
 }
 
@@ -101,7 +101,7 @@ void ReadPages(Contents& contents, Call& call) {
   CheckInputType("v_cache", v, a.q);
   CheckIntegers("block_table", table);
   const double slots =
-      std::min(static_cast<double>(table.shape[1]) * static_cast<double>(k.shape[1]), kMaxPaddedElements);
+      std::min(static_cast<double>(table.shape[1]) * static_cast<double>(k.shape[1]), limits::kElements);
   a.kv_lens = contents.Indices("kv_lens", a.batch(), static_cast<int64_t>(slots), "the slots in a row of block_table");
   a.k = Gathered(k, table, a.kv_lens);
   a.v = Gathered(v, table, a.kv_lens);

@@ -1,0 +1,80 @@
+// Every limit on what users give us, as docs/limits.md states them. Past one comes an InputError that names it, before
+// the memory is taken. Tensor itself enforces kMaxTensorBytes.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace attnfuzz {
+
+struct Case;
+
+namespace limits {
+
+// A case.
+inline constexpr double kLength = 0x1p30;  // Of any one size.
+inline constexpr double kHeadDim = 0x1p16;
+inline constexpr double kPageSize = 0x1p20;
+inline constexpr double kElements = 0x1p30;  // In a tensor, with its sequences padded to the longest.
+inline constexpr double kScores = 0x1p42;    // In all of its calls.
+inline constexpr double kFootprint = 0x1p36;
+inline constexpr size_t kLengths = 1 << 18;  // In q_lens or kv_lens.
+inline constexpr size_t kSteps = 1 << 16;
+inline constexpr size_t kEarlierCalls = 1024;
+
+// Text.
+inline constexpr size_t kTextBytes = 1 << 28;
+inline constexpr size_t kCaseBytes = 1 << 22;
+inline constexpr size_t kObjects = 1 << 22;      // In a file of cases.
+inline constexpr size_t kConfigBytes = 1 << 16;  // The TOML parser recurses once for each dot in a key.
+inline constexpr size_t kKnownBytes = 1 << 20;
+inline constexpr size_t kClauses = 4096;
+inline constexpr int kNesting = 16;
+inline constexpr size_t kMembers = 1000;  // Of a JSON object, an archive or a folder of arrays.
+inline constexpr int kPipeWaitSeconds = 2;
+
+// Recordings.
+inline constexpr size_t kFileBytes = size_t{1} << 34;  // Also of an archive, unpacked.
+inline constexpr size_t kHeaderBytes = 1 << 20;        // Also of metadata.
+// An empty array takes no room in a file, but its other axes still cost loops and tables.
+inline constexpr int64_t kEmptySpan = 1 << 24;
+
+}  // namespace limits
+
+// "1.5 GiB".
+std::string BytesText(double bytes);
+
+// The start of a user's text, short enough to quote in a message.
+std::string Excerpt(std::string_view text);
+
+// Each throws InputError if `what`, or the regular file at `path`, is larger than `limit`.
+void CheckBytes(std::string_view what, size_t bytes, size_t limit);
+void CheckFileBytes(const std::string& path, size_t limit);
+
+// Which rows of a large call the oracle answers, and whether the answer is also copied into f64 tensors.
+enum class Answered { kSample, kAll, kExported };
+
+// Roughly the bytes that attnfuzz holds for a case: its tensors, their frame and the answer. The kernel's own come on
+// top. It errs low, so that nothing which would have run is refused.
+double Footprint(const Case& c, Answered answered = Answered::kSample);
+
+// An empty axis counts as 1.
+double MaskElements(const Case& c);
+
+// Throws InputError for a case past a limit. That does not depend on the machine.
+void CheckLimits(const Case& c);
+
+// Whether a case is within the limits and fits this machine.
+bool IsRunnable(const Case& c);
+
+// Each throws InputError if the need is more than all the memory of the machine, its cgroup or `ulimit -v`. What other
+// processes hold does not count, so that the answer is the same all night.
+void CheckMemory(std::string_view what, double bytes);
+void CheckMemory(const Case& c, Answered answered);
+
+// What to say of a std::bad_alloc.
+std::string OutOfMemoryText();
+
+}  // namespace attnfuzz
