@@ -44,5 +44,23 @@ TEST_F(Agreement, OnThousandsOfSmallCases) { EXPECT_GT(Compare(0, 3000, 2e4), 20
 
 TEST_F(Agreement, OnCasesOfManyChunks) { EXPECT_GT(Compare(10000, 150, 1e6), 1000); }
 
+// Only calls of hundreds of rows and keys get the tallest blocks.
+TEST_F(Agreement, OnTallBlocks) {
+  for (uint64_t seed = 30000; seed < 30016; ++seed) {
+    Case c = HostileCase(seed, 2e4);
+    c.batch = c.kv_heads = 1, c.q_heads = 2, c.q_len = 150, c.kv_len = 135, c.head_dim = 5, c.v_dim = 13;
+    c.causal = Causal::kNone, c.window_left = c.window_right = -1, c.storage.form = Form::kDense;
+    Normalize(c);
+    const Attention attention = Expand(c).attention;
+    const Allowances allow = DrawAllowances(seed);
+    const Expected exact = Expect(attention, allow, {.exact = true});
+    hwy::SetSupportedTargetsForTest(0);
+    for (const auto target : hwy::SupportedAndGeneratedTargets()) {
+      hwy::SetSupportedTargetsForTest(target);
+      EXPECT_EQ(Difference(Expect(attention, allow), exact), "") << hwy::TargetName(target) << ", " << CaseLine(c);
+    }
+  }
+}
+
 }  // namespace
 }  // namespace attnfuzz

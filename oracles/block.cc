@@ -1,6 +1,6 @@
-// Three passes over a block's scores: compute them and their maximum, sum their exponentials, then turn them into
-// weights and weight errors for the products with V. Rows lie across the lanes, so nothing is reduced until a pass
-// ends.
+// Two passes over a block's keys. The first computes the scores and their exponentials, against the largest score so
+// far. The second turns those into weights and weight errors for the products with V. Rows lie across the lanes, so
+// nothing is reduced until a pass ends.
 #include "oracles/block.h"
 
 #include <algorithm>
@@ -8,8 +8,8 @@
 #include <cmath>
 #include <functional>
 #include <limits>
-#include <numbers>
 #include <optional>
+#include <utility>
 
 #include "oracles/block_memory.h"
 
@@ -19,6 +19,7 @@
 // The rest must follow foreach_target.h.
 #include <hwy/highway.h>
 
+#include "oracles/block_math-inl.h"
 #include "oracles/block_products-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -31,51 +32,13 @@ namespace {
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
-// Exponentials stop falling here. No budget can tell, even grown by e^100 under `low-sums`, and no product of such a
-// weight is subnormal.
-constexpr double kLeastExponent = -300;
 constexpr double kLeastWeight = 0x1p-432;  // Just above e^-300. Lighter keys add nothing to the output.
 
 // A chunk whose weight errors are all below this is left out: times the largest value, 2^32, its weights make less
 // than 2^-39 of the budget's floor.
 constexpr double kNegligibleError = 0x1p-220;
 
-struct VectorMath {
-  using Number = Vector;
-  static HWY_INLINE Vector Of(double x) { return hn::Set(Doubles(), x); }
-  static HWY_INLINE Vector Abs(Vector x) { return hn::Abs(x); }
-  static HWY_INLINE Vector Min(Vector x, Vector y) { return hn::Min(x, y); }
-  static HWY_INLINE Vector Max(Vector x, Vector y) { return hn::Max(x, y); }
-  // Within 2 ulp up to kLargestExponent. With so narrow a range, it needs half of the instructions of hn::Exp.
-  static HWY_INLINE Vector Exp(Vector x) {
-    x = hn::Max(x, Of(kLeastExponent));
-    // Adding this rounds x / ln 2 to a whole number, and leaves that with the exponent's bias in the low bits.
-    const Vector rounder = Of(0x1.8p52 + 1023), rounded = hn::MulAdd(x, Of(std::numbers::log2e), rounder),
-                 n = rounded - rounder;
-    const Vector r =
-        hn::NegMulAdd(n, Of(1.90821492927058770002e-10), hn::NegMulAdd(n, Of(6.93147180369123816490e-01), x));
-    constexpr double kFactorials[] = {1, 1, 2, 6, 24, 120, 720, 5040, 40320, 362880, 3628800, 39916800, 479001600};
-    Vector series = Of(1 / 6227020800.0);
-#pragma GCC unroll 13
-    for (int k = 12; k >= 0; --k) series = hn::MulAdd(series, r, Of(1 / kFactorials[k]));
-    return series * hn::BitCast(Doubles(), hn::ShiftLeft<52>(hn::BitCast(hn::RebindToUnsigned<Doubles>(), rounded)));
-  }
-  static HWY_INLINE Vector IfAbove(Vector x, Vector y, Vector yes, Vector no) { return hn::IfThenElse(x > y, yes, no); }
-};
 using Formula = KeyBudget<VectorMath>;
-
-HWY_INLINE Vector Of(double x) { return VectorMath::Of(x); }
-
-// A number for each row of a block. In a block narrower than a vector, the rows repeat across the lanes.
-struct PerRow {
-  HWY_INLINE Vector At(int64_t lane) const { return LoadDoubles(values + lane); }
-  HWY_INLINE void Set(int64_t lane, Vector vector) { StoreDoubles(vector, values + lane); }
-  HWY_INLINE void Add(int64_t lane, Vector vector) { Set(lane, At(lane) + vector); }
-  HWY_INLINE void Raise(int64_t lane, Vector vector) { Set(lane, hn::Max(At(lane), vector)); }
-  double& operator[](int64_t lane) { return values[lane]; }
-
-  alignas(64) double values[kBlockRows];
-};
 
 // T is the type of the budget's own products.
 template <typename T>
@@ -91,6 +54,8 @@ class BlockOracle {
         span_(std::max(width, kLanes)),
         memory_(ThreadBlockMemory()),
         products_(attention, block, width, memory_),
+        tile_(memory_.tile.Take<double>(kChunkKeys * width)),
+        error_tile_(memory_.error_tile.Take<T>(kChunkKeys * width)),
         scale_(attention.Scale()),
         size_underflow_(products_.SizeUnderflow()),
         size_scale_(std::fabs(scale_) * (1 + products_.SizeSlack())) {
@@ -99,7 +64,7 @@ class BlockOracle {
                           &all_errors_, &largest_error_}) {
         sum->Set(lane, Of(0));
       }
-      max_.Set(lane, Of(-kInfinity));
+      max_.Set(lane, Of(std::numeric_limits<double>::lowest()));
     }
   }
 
@@ -107,7 +72,7 @@ class BlockOracle {
   std::optional<double> Run() {
     LoadQueries();
     Score();
-    SumExponentials();
+    Normalize();
     if (c_.Has(kLowSums)) CountHeavyKeys();
     Weigh();
     if (kRounded && TooCoarse()) return std::nullopt;
@@ -118,9 +83,13 @@ class BlockOracle {
   static constexpr bool kRounded = BlockProducts<T>::kRounded;
   using Mask = hn::Mask<Doubles>;
 
-  // What the later passes need of a vector of rows.
-  struct Rows {
-    Vector max, inverse_sum, log_sum, shift, top, query_sum;
+  // What the second pass needs of a vector of rows in one chunk. Unlike members, these copies can stay in registers
+  // across a store.
+  struct Column {
+    ScoredChunk chunk;
+    Arithmetic c;
+    Vector size_scale, size_floor, max, log_sum, shift, top, query_sum;
+    Vector to_weight;  // From the chunk's exponentials.
   };
 
   struct Weight {
@@ -145,170 +114,246 @@ class BlockOracle {
       products_.SetQuery(r, query);
       for (int64_t d = 0; c_.Has(kPrescale) && d < count; ++d) query_sum_[r] += std::fabs(query[d]);
     }
-    Repeat(query_sum_);
-  }
-
-  void AllocateScores() {
-    int64_t count = 0;
-    for (const KeyRange chunk : memory_.keys.chunks()) count += RoundUp(chunk.end - chunk.begin, kPadding) * width_;
-    scores_ = memory_.scores.Take<double>(count);
-    const bool biased = attention_.mask && attention_.mask.dtype != DType::kBool;
-    dots_ = biased ? memory_.dots.Take<double>(count) : scores_;
-    exponentials_ = memory_.exponentials.Take<double>(count);
-    sizes_ = memory_.sizes.Take<T>(count);
-    key_sums_ = c_.Has(kPrescale) ? memory_.inputs.Take<double>(count) : nullptr;
-    tile_ = memory_.tile.Take<double>(kChunkKeys * width_);
-    error_tile_ = memory_.error_tile.Take<T>(kChunkKeys * width_);
+    query_sum_.Repeat(width_);
   }
 
   void Score() {
     BlockKeys& keys = memory_.keys;
     keys.Plan(attention_, block_, expected_);
-    AllocateScores();
+    const ChunkLayout layout{.width = width_,
+                             .span = span_,
+                             .size_bytes = sizeof(T),
+                             .biased = attention_.mask && attention_.mask.dtype != DType::kBool,
+                             .key_sums = c_.Has(kPrescale)};
+    size_t size = 0;
+    for (const KeyRange range : keys.chunks()) size += layout.Bytes(RoundUp(range.end - range.begin, kPadding));
+    std::span<std::byte> unused(memory_.scored.Take<std::byte>(static_cast<int64_t>(size)), size);
     memory_.chunks.clear();
-    int64_t at = 0;
     for (const KeyRange range : keys.chunks()) {
       const int64_t count = (range.end - range.begin) * width_;
-      const ScoredChunk chunk{range, at, RoundUp(count, kLanes)};
-      const bool open = chunk.count == count && keys.IsOpen(range);
-      if (!open && !keys.FillBias(range, width_, chunk.count, tile_, facts_.data())) continue;
-      products_.Dots(range, dots_ + at, sizes_ + at, key_sums_ == nullptr ? nullptr : key_sums_ + at);
-      AddBias(chunk, open ? nullptr : tile_);
+      ScoredChunk chunk{range, RoundUp(count, kLanes)};
+      chunk.open = chunk.count == count && keys.IsOpen(range);
+      if (!chunk.open && !keys.FillBias(range, width_, chunk.count, tile_, facts_.data())) continue;
+      layout.Place(RoundUp(range.end - range.begin, kPadding), unused, chunk);
+      products_.Dots(range, chunk.dots, static_cast<T*>(chunk.sizes), chunk.key_sums,
+                     unused.first(std::min(unused.size(), chunk.bytes.size())));
+      for (int64_t lane = 0; lane < span_; lane += kLanes) {
+        Exponentiate(chunk, lane, chunk.open ? ScoreColumn<true>(chunk, lane) : ScoreColumn<false>(chunk, lane));
+      }
       memory_.chunks.push_back(chunk);
-      at += RoundUp(range.end - range.begin, kPadding) * width_;
     }
-    FoldMax(max_);
-    FoldMax(max_dot_);
-    FoldSum(keys_);
-    for (int64_t lane = 0; lane < span_; ++lane) max_[lane] = keys_[lane] == 0 ? 0 : max_[lane];
   }
 
-  void AddBias(const ScoredChunk& chunk, const double* bias) {
-    double *dots = dots_ + chunk.at, *scores = scores_ + chunk.at;
+  // Scales the dots of one vector of rows, and adds the biases in `tile_`. Returns the largest score so far.
+  template <bool kOpen>
+  HWY_INLINE Vector ScoreColumn(const ScoredChunk& chunk, int64_t lane) {
+    double *dots = chunk.dots, *scores = chunk.scores;
+    const double* bias = tile_;
     const Vector scale = Of(scale_);
-    const int64_t count = chunk.count, span = span_;
-    for (int64_t lane = 0; lane < span; lane += kLanes) {
-      Vector max = Of(-kInfinity), max_dot = Of(0), keys = Of(0);
-      for (int64_t i = lane; i < count; i += span) {
-        const Vector added = bias == nullptr ? Of(0) : LoadDoubles(bias + i);
-        const Mask seen = added > Of(-kInfinity);
-        const Vector dot = hn::IfThenElseZero(seen, LoadDoubles(dots + i) * scale), score = dot + added;
-        StoreDoubles(dot, dots + i);
-        StoreDoubles(score, scores + i);
-        max = hn::Max(max, score);
-        max_dot = hn::Max(max_dot, hn::Abs(dot));
-        keys = keys + hn::IfThenElseZero(seen, Of(1));
-      }
-      max_.Raise(lane, max);
-      max_dot_.Raise(lane, max_dot);
-      keys_.Add(lane, keys);
+    Vector max = max_.At(lane), max_dot = Of(0), keys = Of(0);
+    for (int64_t i = lane, count = chunk.count, span = span_; i < count; i += span) {
+      const Vector added = kOpen ? Of(0) : LoadDoubles(bias + i);
+      const Mask seen = added > Of(-kInfinity);
+      const Vector dot = hn::IfThenElseZero(seen, LoadDoubles(dots + i) * scale), score = kOpen ? dot : dot + added;
+      if (!kOpen) StoreDoubles(dot, dots + i);
+      StoreDoubles(score, scores + i);
+      max = hn::Max(max, score);
+      max_dot = hn::Max(max_dot, hn::Abs(dot));
+      keys = keys + hn::IfThenElseZero(seen, Of(1));
     }
+    max_dot_.Raise(lane, max_dot);
+    keys_.Add(lane, keys);
+    return max;
+  }
+
+  // The factor that moves exponentials from one maximum to another that is no lower.
+  static HWY_INLINE Vector Rebase(Vector from, Vector to) {
+    return hn::AllTrue(Doubles(), from == to) ? Of(1) : VectorMath::Exp(from - to);
+  }
+
+  HWY_INLINE void Exponentiate(const ScoredChunk& chunk, int64_t lane, Vector max) {
+    const double* scores = chunk.scores;
+    double* exponentials = chunk.exponentials;
+    Vector sum = Of(0);
+    for (int64_t i = lane, count = chunk.count, span = span_; i < count; i += span) {
+      const Vector exponential = VectorMath::Exp(LoadDoubles(scores + i) - max);
+      StoreDoubles(exponential, exponentials + i);
+      sum = sum + exponential;  // A hidden key adds at most e^-300 to what ends as at least 1.
+    }
+    if (!memory_.chunks.empty()) sum = hn::MulAdd(sum_.At(lane), Rebase(max_.At(lane), max), sum);
+    sum_.Set(lane, sum);
+    max_.Set(lane, max);
+    StoreDoubles(max, chunk.max + lane);
+  }
+
+  // Completes what the first pass has learnt of each row.
+  void Normalize() {
+    const Vector own_max = max_.At(0);  // In a narrow block, a row's lanes have seen different keys.
+    max_.FoldMax(width_);
+    sum_.Set(0, sum_.At(0) * Rebase(own_max, max_.At(0)));
+    sum_.FoldSum(width_);
+    max_dot_.FoldMax(width_);
+    keys_.FoldSum(width_);
+    for (int64_t r = 0; r < width_; ++r) {
+      facts_[r].sees_key = keys_[r] > 0;
+      const bool live = r < block_.count && facts_[r].tame && facts_[r].sees_key;
+      log_sum_[r] = live ? std::log(sum_[r]) : kInfinity;  // Other rows get no weight, and so keep no chunk in play.
+      inverse_sum_[r] = live ? 1 / sum_[r] : 0;
+      top_[r] = live && sum_[r] < 2 ? max_[r] : kInfinity;
+      if (!facts_[r].sees_key) max_[r] = 0;
+    }
+    for (PerRow* values : {&max_, &log_sum_, &inverse_sum_, &top_}) values->Repeat(width_);
+    for (int64_t lane = 0; lane < span_; lane += kLanes) FindShifts(lane);
+    shift_.FoldMax(width_);
+  }
+
+  // A dominant key lies in the chunk where the maximum reaches its score.
+  void FindShifts(int64_t lane) {
+    const Vector top_score = top_.At(lane);
+    Vector before = Of(-kInfinity);
+    for (const ScoredChunk& chunk : memory_.chunks) {
+      const Vector max = LoadDoubles(chunk.max + lane);
+      const Mask reached = hn::And(max == top_score, std::exchange(before, max) < max);
+      if (hn::AllFalse(Doubles(), reached)) continue;
+      const Column column = ColumnOf(chunk, lane);
+      for (int64_t i = lane; i < chunk.count; i += span_) {
+        const Mask top = LoadDoubles(chunk.scores + i) == top_score;
+        if (!hn::AllFalse(Doubles(), top)) shift_.Raise(lane, hn::IfThenElseZero(top, ScoreError(column, i)));
+      }
+    }
+  }
+
+  HWY_INLINE Column ColumnOf(const ScoredChunk& chunk, int64_t lane) const {
+    return {.chunk = chunk,
+            .c = c_,
+            .size_scale = Of(size_scale_),
+            .size_floor = Of(size_underflow_ * size_scale_),
+            .max = max_.At(lane),
+            .log_sum = log_sum_.At(lane),
+            .shift = shift_.At(lane),
+            .top = top_.At(lane),
+            .query_sum = query_sum_.At(lane),
+            .to_weight = Rebase(LoadDoubles(chunk.max + lane), max_.At(lane)) * inverse_sum_.At(lane)};
+  }
+
+  static HWY_INLINE Vector Size(const Column& column, int64_t i) {
+    return hn::MulAdd(LoadDoubles(static_cast<T*>(column.chunk.sizes) + i), column.size_scale, column.size_floor);
   }
 
   // Meaningless for a hidden key.
-  HWY_INLINE Vector ScoreError(int64_t at, Vector score, Vector max, Vector query_sum) const {
-    const Vector size = (LoadDoubles(sizes_ + at) + Of(size_underflow_)) * Of(size_scale_);
-    const Vector inputs = key_sums_ == nullptr ? query_sum : query_sum + LoadDoubles(key_sums_ + at);
-    return Formula::ScoreError(c_, LoadDoubles(dots_ + at), size, score, max, inputs);
+  static HWY_INLINE Vector ScoreError(const Column& column, int64_t i) {
+    const ScoredChunk& chunk = column.chunk;
+    const Vector inputs = column.query_sum + (chunk.key_sums == nullptr ? Of(0) : LoadDoubles(chunk.key_sums + i));
+    return Formula::ScoreError(column.c, LoadDoubles(chunk.dots + i), Size(column, i), LoadDoubles(chunk.scores + i),
+                               column.max, inputs);
   }
 
-  void SumExponentials() {
-    for (const ScoredChunk& chunk : memory_.chunks) {
-      for (int64_t lane = 0; lane < span_; lane += kLanes) {
-        const Vector max = max_.At(lane);
-        Vector sum = Of(0);
-        for (int64_t at = chunk.at + lane; at < chunk.at + chunk.count; at += span_) {
-          const Vector score = LoadDoubles(scores_ + at);
-          const Vector exponential = VectorMath::Exp(score - max);
-          StoreDoubles(exponential, exponentials_ + at);
-          sum = sum + exponential;  // A hidden key adds e^-300 to a sum of at least 1.
-          const Mask top = score == max;
-          if (hn::AllFalse(Doubles(), top)) continue;
-          shift_.Raise(lane, hn::IfThenElseZero(top, ScoreError(at, score, max, query_sum_.At(lane))));
-        }
-        sum_.Add(lane, sum);
-      }
-    }
-    FoldSum(sum_);
-    FoldMax(shift_);
-    for (int64_t r = 0; r < width_; ++r) {
-      facts_[r].sees_key = keys_[r] > 0;
-      const bool live = r < block_.count && facts_[r].tame && facts_[r].sees_key, dominant = live && sum_[r] < 2;
-      log_sum_[r] = live ? std::log(sum_[r]) : kInfinity;  // Other rows get no weight, and so keep no chunk in play.
-      top_[r] = dominant ? max_[r] : kInfinity;
-      if (!dominant) shift_[r] = 0;
-    }
-    for (PerRow* values : {&log_sum_, &top_, &shift_}) Repeat(*values);
-  }
-
-  HWY_INLINE Rows RowsAt(int64_t lane) const {
-    return {max_.At(lane),   Of(1) / sum_.At(lane), log_sum_.At(lane),
-            shift_.At(lane), top_.At(lane),         query_sum_.At(lane)};
-  }
-
-  HWY_INLINE Weight WeightAt(int64_t at, const Rows& rows) const {
-    const Vector score = LoadDoubles(scores_ + at), log_p = score - rows.max - rows.log_sum;
+  static HWY_INLINE Weight WeightAt(const Column& column, int64_t i) {
+    const Vector score = LoadDoubles(column.chunk.scores + i), log_p = score - column.max - column.log_sum;
     const Mask seen = log_p > Of(-kInfinity);
-    const Vector error = hn::IfThenElseZero(hn::AndNot(score == rows.top, seen),
-                                            ScoreError(at, score, rows.max, rows.query_sum) + rows.shift);
-    const Vector p = hn::IfThenElseZero(seen, LoadDoubles(exponentials_ + at) * rows.inverse_sum);
-    if (hn::AllTrue(Doubles(), error < Of(0x1p-6))) {  // This cubic is then above e^error, by under 1e-6 of `error`.
-      const Vector growth = hn::MulAdd(hn::MulAdd(error, Of(0.17), Of(0.5)), error, Of(1)) * error;
-      return {seen, error, p, hn::MulAdd(p, growth, p)};
-    }
+    const Vector error =
+        hn::IfThenElseZero(hn::AndNot(score == column.top, seen), ScoreError(column, i) + column.shift);
+    const Vector p = hn::IfThenElseZero(seen, LoadDoubles(column.chunk.exponentials + i) * column.to_weight);
+    if (hn::AllTrue(Doubles(), error < Of(kSmallExponent))) return {seen, error, p, TimesSmallExp(p, error)};
     return {seen, error, p, hn::IfThenElseZero(seen, Formula::High(log_p, error))};
   }
 
   void CountHeavyKeys() {
     for (const ScoredChunk& chunk : memory_.chunks) {
       for (int64_t lane = 0; lane < span_; lane += kLanes) {
-        const Rows rows = RowsAt(lane);
-        for (int64_t at = chunk.at + lane; at < chunk.at + chunk.count; at += span_) {
-          heavy_keys_.Add(lane, Formula::Heavy(c_, WeightAt(at, rows).high));
+        const Column column = ColumnOf(chunk, lane);
+        for (int64_t i = lane; i < chunk.count; i += span_) {
+          heavy_keys_.Add(lane, Formula::Heavy(c_, WeightAt(column, i).high));
         }
       }
     }
-    FoldSum(heavy_keys_);
+    heavy_keys_.FoldSum(width_);
   }
 
   void Weigh() {
     for (int64_t lane = 0; lane < span_; lane += kLanes) underflow_.Set(lane, Formula::Underflow(c_, shift_.At(lane)));
-    for (const ScoredChunk& chunk : memory_.chunks) {
+    const std::vector<ScoredChunk>& chunks = memory_.chunks;
+    bool calm = IsCalm();
+    for (size_t n = 0; n < chunks.size(); ++n) {
       bool matters = false;
-      for (int64_t lane = 0; lane < span_; lane += kLanes) matters |= WeighColumn(chunk, lane);
-      if (matters) products_.Add(chunk.keys, tile_, error_tile_);
+      for (int64_t lane = 0; lane < span_; lane += kLanes) {
+        if (chunks[n].open) calm = calm && WeighCalmColumn(chunks[n], lane);
+        matters |= (chunks[n].open && calm) || WeighColumn(chunks[n], lane);
+      }
+      const Bytes next = n + 1 < chunks.size() ? chunks[n + 1].bytes : Bytes();
+      if (matters) products_.Add(chunks[n].keys, tile_, error_tile_, next);
     }
     products_.Settle();
-    FoldSum(unrounded_);
-    FoldSum(moved_);
+    unrounded_.FoldSum(width_);
+    moved_.FoldSum(width_);
+  }
+
+  // Whether the open chunks need none of WeighColumn's special cases. No key dominates. Scores within 40 of zero and
+  // at most 2^24 keys keep each weight above 2^-140, and so, with a small score error, its error in Encode's range.
+  bool IsCalm() {
+    bool calm = !c_.Has(kPrescale) && !c_.Has(kLowSums);
+    for (int r = 0; r < block_.count; ++r) calm &= top_[r] == kInfinity && max_dot_[r] < 40 && keys_[r] <= 0x1p24;
+    return calm;
+  }
+
+  // As WeighColumn, in two thirds of the instructions. Returns false, having added nothing, if a score's error is not
+  // small. Small ones cannot make T too coarse.
+  HWY_NOINLINE bool WeighCalmColumn(const ScoredChunk& chunk, int64_t lane) {
+    const Column column = ColumnOf(chunk, lane);
+    const Vector keys = keys_.At(lane), underflow = underflow_.At(lane);
+    Vector unrounded_sum = Of(0), moved = Of(0), largest_error = Of(0);
+    double* weights = tile_;
+    T* errors = error_tile_;
+    for (int64_t i = lane, span = span_; i < column.chunk.count; i += span) {
+      const Vector score = LoadDoubles(column.chunk.scores + i);
+      const Vector score_error = Formula::ErrorBesidesBias(column.c, score, Size(column, i), score, column.max, Of(0));
+      const Vector p = LoadDoubles(column.chunk.exponentials + i) * column.to_weight;
+      const Vector high = TimesSmallExp(p, score_error), unrounded = Formula::Unrounded(p, high, keys, column.max);
+      const Vector error = Formula::WeightError(column.c, unrounded, high, underflow);
+      unrounded_sum = unrounded_sum + unrounded;
+      moved = moved + error;
+      largest_error = hn::Max(largest_error, score_error);
+      StoreDoubles(p, weights + i);
+      StoreDoubles(BlockProducts<T>::EncodeInRange(error), errors + i);
+    }
+    if (!hn::AllTrue(Doubles(), largest_error < Of(kSmallExponent))) return false;
+    unrounded_.Add(lane, unrounded_sum);
+    moved_.Add(lane, moved);
+    all_errors_.Add(lane, moved);
+    return true;
   }
 
   // Writes the weights and their errors for one vector of rows. Returns whether any of them matters.
-  bool WeighColumn(const ScoredChunk& chunk, int64_t lane) {
-    const Rows rows = RowsAt(lane);
+  HWY_NOINLINE bool WeighColumn(const ScoredChunk& chunk, int64_t lane) {
+    const Column column = ColumnOf(chunk, lane);
     const Vector keys = keys_.At(lane), underflow = underflow_.At(lane);
     const bool low_sums = c_.Has(kLowSums);
     const auto growth = low_sums ? Formula::Growth(c_, keys, heavy_keys_.At(lane)) : Formula::SumGrowth{Of(0), Of(0)};
     // A weight that cannot reach this makes less than 1e-4 of the budget's floor.
     const Vector least_high = Of(low_sums ? 0x1p-316 : kLeastF32Error);
-    Vector unrounded_sum = Of(0), moved = Of(0), all_errors = Of(0), largest_error = Of(0);
-    for (int64_t i = lane; i < chunk.count; i += span_) {
-      const Weight weight = WeightAt(chunk.at + i, rows);
-      const Vector unrounded = Formula::Unrounded(weight.p, weight.high, keys, rows.max);
-      Vector error = Formula::WeightError(c_, unrounded, weight.high, underflow);
+    Vector unrounded_sum = Of(0), moved = Of(0), sum_errors = Of(0), largest_error = Of(0);
+    double* weights = tile_;
+    T* errors = error_tile_;
+    for (int64_t i = lane, span = span_; i < column.chunk.count; i += span) {
+      const Weight weight = WeightAt(column, i);
+      const Vector unrounded = Formula::Unrounded(weight.p, weight.high, keys, column.max);
+      Vector error = Formula::WeightError(column.c, unrounded, weight.high, underflow);
       unrounded_sum = unrounded_sum + unrounded;
       moved = moved + error;
-      if (low_sums) error = error + Formula::SumError(c_, weight.high, growth);
-      all_errors = all_errors + error;
-      largest_error = hn::Max(largest_error, hn::IfThenElseZero(weight.high > least_high, weight.error));
-      StoreDoubles(hn::IfThenElseZero(weight.p > Of(kLeastWeight), weight.p), tile_ + i);
-      StoreDoubles(hn::IfThenElseZero(weight.seen, BlockProducts<T>::Encode(error)), error_tile_ + i);
+      if (low_sums) {
+        const Vector sum_error = Formula::SumError(c_, weight.high, growth);
+        error = error + sum_error;
+        sum_errors = sum_errors + sum_error;
+      }
+      largest_error = hn::IfThenElse(weight.high > least_high, hn::Max(largest_error, weight.error), largest_error);
+      StoreDoubles(hn::IfThenElseZero(weight.p > Of(kLeastWeight), weight.p), weights + i);
+      StoreDoubles(hn::IfThenElseZero(weight.seen, BlockProducts<T>::Encode(error)), errors + i);
     }
     unrounded_.Add(lane, unrounded_sum);
     moved_.Add(lane, moved);
-    all_errors_.Add(lane, all_errors);
+    all_errors_.Add(lane, moved + sum_errors);
     largest_error_.Raise(lane, largest_error);
-    return !hn::AllTrue(Doubles(), all_errors < Of(kNegligibleError));
+    return !hn::AllTrue(Doubles(), moved + sum_errors < Of(kNegligibleError));
   }
 
   // An exponential multiplies the slack of a score's error by that error. It may cost a budget 2^-11.
@@ -338,20 +383,6 @@ class BlockOracle {
     return max_score;
   }
 
-  void Repeat(PerRow& values) const {
-    for (int64_t lane = width_; lane < kLanes; ++lane) values[lane] = values[lane - width_];
-  }
-  void FoldSum(PerRow& values) const {
-    for (int64_t lane = kLanes - 1; lane >= width_; --lane) values[lane - width_] += values[lane];
-    Repeat(values);
-  }
-  void FoldMax(PerRow& values) const {
-    for (int64_t lane = kLanes - 1; lane >= width_; --lane) {
-      values[lane - width_] = std::max(values[lane - width_], values[lane]);
-    }
-    Repeat(values);
-  }
-
   const Attention& attention_;
   const Arithmetic c_;
   const Block& block_;
@@ -360,17 +391,14 @@ class BlockOracle {
   const int64_t span_;   // The distance between vectors that hold the same rows.
   BlockMemory& memory_;
   BlockProducts<T> products_;
+  // [key][row], for one chunk. The first holds its biases, and later its weights.
+  double* const tile_;
+  T* const error_tile_;
   const double scale_, size_underflow_, size_scale_;
 
-  // [key][row], for the whole block. Without an additive mask, the dots are the scores.
-  double *scores_ = nullptr, *dots_ = nullptr, *exponentials_ = nullptr, *key_sums_ = nullptr;
-  T* sizes_ = nullptr;
-  // [key][row], for one chunk. The first holds its biases, and later its weights.
-  double* tile_ = nullptr;
-  T* error_tile_ = nullptr;
-
   std::array<RowFacts, kBlockRows> facts_;
-  PerRow query_sum_, keys_, max_, max_dot_, sum_, log_sum_, shift_, underflow_, heavy_keys_, unrounded_, moved_;
+  PerRow query_sum_, keys_, max_, max_dot_, sum_, inverse_sum_, log_sum_, shift_, underflow_, heavy_keys_, unrounded_,
+      moved_;
   PerRow top_;            // The dominant key's score, or infinity.
   PerRow all_errors_;     // As `moved_`, with the errors of `low-sums`.
   PerRow largest_error_;  // Among the scores of keys that matter.
@@ -409,11 +437,7 @@ BlockMemory& ThreadBlockMemory() {
   return memory;
 }
 
-void TrimBlockMemory() {
-  BlockMemory& memory = ThreadBlockMemory();
-  for (Buffer* buffer : {&memory.scores, &memory.dots, &memory.exponentials, &memory.sizes, &memory.inputs})
-    buffer->Trim();
-}
+void TrimBlockMemory() { ThreadBlockMemory().scored.Trim(); }
 
 }  // namespace attnfuzz
 #endif

@@ -9,7 +9,7 @@
 
 namespace attnfuzz {
 
-inline constexpr int kBlockRows = 32;
+inline constexpr int kBlockRows = 64;  // At most.
 
 struct Block {
   int64_t batch = 0, kv_head = 0;

@@ -7,18 +7,19 @@ namespace attnfuzz {
 namespace {
 
 constexpr int64_t kBlockScores = int64_t{1} << 22;  // A block has fewer rows sooner than keep more scores than this.
+constexpr int64_t kLargestGap = 32;                 // In keys.
 
 // Whether `row` sees so few of the keys of a block that starts with `first` that it had better start another.
 bool LiesApart(const Attention& a, const ExpectedRow& first, const ExpectedRow& row) {
   if (a.blocks && a.block_q >= 8 && (row.head != first.head || row.query / a.block_q != first.query / a.block_q)) {
     return true;
   }
-  return a.window_left >= 0 && a.Band(row.batch, row.query).begin > a.Band(first.batch, first.query).end + kBlockRows;
+  return a.window_left >= 0 && a.Band(row.batch, row.query).begin > a.Band(first.batch, first.query).end + kLargestGap;
 }
 
 }  // namespace
 
-void ForEachBlock(const Attention& a, const std::vector<ExpectedRow>& rows,
+void ForEachBlock(const Attention& a, const std::vector<ExpectedRow>& rows, int most_rows,
                   const std::function<void(const Block&)>& visit) {
   const auto heads = static_cast<size_t>(a.q_heads() / a.kv_heads());
   for (size_t first = 0, queries = 0; first < rows.size(); first += heads * queries) {
@@ -28,7 +29,7 @@ void ForEachBlock(const Attention& a, const std::vector<ExpectedRow>& rows,
     int64_t keys = a.KvLen(block.batch);
     if (a.window_left >= 0 && a.causal != Causal::kNone) keys = std::min(keys, a.window_left);
     const auto capacity = static_cast<int>(std::bit_floor(
-        static_cast<uint64_t>(std::clamp<int64_t>(kBlockScores / std::max<int64_t>(keys, 1), 1, kBlockRows))));
+        static_cast<uint64_t>(std::clamp<int64_t>(kBlockScores / std::max<int64_t>(keys, 1), 1, most_rows))));
     const auto add = [&](size_t row) {
       if (block.count == capacity || (block.count > 0 && LiesApart(a, rows[block.rows[0]], rows[row]))) {
         visit(block);

@@ -8,8 +8,9 @@
 
 namespace attnfuzz {
 
-// The cut depends on the call alone. The blocks of one key head follow each other.
-void ForEachBlock(const Attention& attention, const std::vector<ExpectedRow>& rows,
+// The cut depends on the call and `most_rows` alone, a power of two up to kBlockRows. The blocks of one key head follow
+// each other.
+void ForEachBlock(const Attention& attention, const std::vector<ExpectedRow>& rows, int most_rows,
                   const std::function<void(const Block&)>& visit);
 
 }  // namespace attnfuzz

@@ -11,6 +11,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "oracles/block_memory.h"
 #include "oracles/products-inl.h"
@@ -45,25 +46,25 @@ class BlockProducts {
         partial_spread_(Zeros<T>(memory.partial_spread, kRounded ? width * v_pitch_ : 0)) {}
 
   void SetQuery(int64_t row, const double* query) {
-    const int64_t first = narrow_ ? row * k_pitch_ : row, step = narrow_ ? 1 : width_;
-    for (int64_t d = 0; d < head_dim_; ++d) {
-      q_[first + d * step] = query[d];
-      q_abs_[first + d * step] = static_cast<T>(std::fabs(query[d]));
-    }
+    SetRow(row, q_, [&](int64_t d) { return query[d]; });
+    SetRow(row, q_abs_, [&](int64_t d) { return static_cast<T>(std::fabs(query[d])); });
   }
 
   // Writes [key][row] for a chunk's keys, and anything up to the next multiple of kPadding. Neither is scaled yet.
-  // If given, `key_sums` gets the sum of each key's |k| in the same layout.
-  void Dots(KeyRange chunk, double* dots, T* sizes, double* key_sums) {
-    for (int64_t key = chunk.begin; key < chunk.end; key += kPadding) {
-      const int64_t keys = std::min(kPadding, chunk.end - key), at = (key - chunk.begin) * width_;
+  // If given, `key_sums` gets the sum of each key's |k| in the same layout. `ahead` is prefetched.
+  void Dots(KeyRange chunk, double* dots, T* sizes, double* key_sums, Bytes ahead) {
+    const int64_t step = narrow_ ? kPadding : kChunkKeys;
+    for (int64_t key = chunk.begin; key < chunk.end; key += step) {
+      const int64_t keys = std::min(step, chunk.end - key), padded = RoundUp(keys, kPadding);
+      const int64_t at = (key - chunk.begin) * width_;
       Widen(attention_.k, block_.batch, block_.kv_head, {key, key + keys}, rows_, rows_abs_);
-      std::fill(rows_ + keys * k_pitch_, rows_ + kPadding * k_pitch_, 0);  // Leftovers could be slow subnormals.
-      std::fill(rows_abs_ + keys * k_pitch_, rows_abs_ + kPadding * k_pitch_, 0);
-      if (key_sums != nullptr) SumKeys(key_sums + at);
+      std::fill(rows_ + keys * k_pitch_, rows_ + padded * k_pitch_, 0);  // Leftovers could be slow subnormals.
+      std::fill(rows_abs_ + keys * k_pitch_, rows_abs_ + padded * k_pitch_, 0);
+      if (key_sums != nullptr) SumKeys(padded, key_sums + at);
       if (!narrow_) {
-        Multiply<false, double>({rows_, k_pitch_, 1}, q_, keys, head_dim_, width_, dots + at);
-        Multiply<false, T>({rows_abs_, k_pitch_, 1}, q_abs_, keys, head_dim_, width_, sizes + at);
+        const auto [first, second] = Shares(ahead, key - chunk.begin, keys);
+        Multiply<false>(rows_abs_, k_pitch_, Packed(q_abs_), keys, head_dim_, width_, sizes + at, first);
+        Multiply<false>(rows_, k_pitch_, Packed(q_), keys, head_dim_, width_, dots + at, second);
       } else if constexpr (!kRounded) {
         NarrowDots(rows_, q_, keys, head_dim_, width_, dots + at);
         NarrowDots(rows_abs_, q_abs_, keys, head_dim_, width_, sizes + at);
@@ -77,20 +78,24 @@ class BlockProducts {
 
   // A visible key's weight error as Add takes it.
   static HWY_INLINE Vector Encode(Vector error) {
-    if constexpr (!kRounded) return error;
     const Doubles d;
-    return hn::Min(hn::Max(error, hn::Set(d, kLeastF32Error)), hn::Set(d, kMostF32Error)) * hn::Set(d, kF32ErrorScale);
+    if constexpr (!kRounded) return hn::Max(error, hn::Set(d, 0x1p-500));  // Its products with V stay normal.
+    return EncodeInRange(hn::Min(hn::Max(error, hn::Set(d, kLeastF32Error)), hn::Set(d, kMostF32Error)));
+  }
+  static HWY_INLINE Vector EncodeInRange(Vector error) {
+    return kRounded ? error * hn::Set(Doubles(), kF32ErrorScale) : error;
   }
 
-  // Adds a chunk's part of the output and of the spread. Both arguments are [key][row].
-  void Add(KeyRange chunk, const double* weights, const T* errors) {
-    const int64_t step = narrow_ ? kPadding : kChunkKeys / 2;
+  // Adds a chunk's part of the output and of the spread. The weights and errors are [key][row].
+  void Add(KeyRange chunk, const double* weights, const T* errors, Bytes ahead) {
+    const int64_t step = narrow_ ? kPadding : kChunkKeys;
     for (int64_t key = chunk.begin; key < chunk.end; key += step) {
       const int64_t keys = std::min(step, chunk.end - key), at = (key - chunk.begin) * width_;
       Widen(attention_.v, block_.batch, block_.kv_head, {key, key + keys}, rows_, rows_abs_);
       if (!narrow_) {
-        Multiply<true, double>({rows_, 1, v_pitch_}, weights + at, v_dim_, keys, width_, out_);
-        Multiply<true, T>({rows_abs_, 1, v_pitch_}, errors + at, v_dim_, keys, width_, SpreadInT());
+        const auto [first, second] = Shares(ahead, key - chunk.begin, keys);
+        Multiply<true>(rows_abs_, v_pitch_, Unpacked(errors + at), v_dim_, keys, width_, SpreadInT(), first);
+        Multiply<true>(rows_, v_pitch_, Unpacked(weights + at), v_dim_, keys, width_, out_, second);
       } else if constexpr (!kRounded) {
         NarrowSums(rows_, weights + at, keys, v_dim_, width_, out_);
         NarrowSums(rows_abs_, errors + at, keys, v_dim_, width_, spread_);
@@ -133,6 +138,30 @@ class BlockProducts {
     return values;
   }
 
+  // Divides a chunk's prefetching among its products by their cost, the one in T first. Returns the shares for some of
+  // its keys.
+  static std::pair<Bytes, Bytes> Shares(Bytes ahead, int64_t first_key, int64_t keys) {
+    const size_t per_key = ahead.size() / kChunkKeys;
+    const Bytes share = ahead.subspan(first_key * per_key, keys * per_key);
+    return {share.subspan(0, share.size() / 3), share.subspan(share.size() / 3)};
+  }
+
+  template <typename U>
+  Panels<U> Packed(const U* data) const {
+    return {data, PanelWidth<U>(width_), PanelWidth<U>(width_) * head_dim_};
+  }
+  template <typename U>
+  Panels<U> Unpacked(const U* data) const {
+    return {data, width_, PanelWidth<U>(width_)};
+  }
+
+  template <typename U, typename Element>
+  HWY_INLINE void SetRow(int64_t row, U* q, Element element) const {
+    const int64_t step = narrow_ ? 1 : PanelWidth<U>(width_), column = row & (step - 1);
+    q += narrow_ ? row * k_pitch_ : (row - column) * head_dim_ + column;
+    for (int64_t d = 0; d < head_dim_; ++d) q[d * step] = element(d);
+  }
+
   T* SpreadInT() const {
     if constexpr (kRounded) {
       return partial_spread_;
@@ -141,8 +170,8 @@ class BlockProducts {
     }
   }
 
-  void SumKeys(double* key_sums) const {
-    for (int64_t key = 0; key < kPadding; ++key) {
+  void SumKeys(int64_t keys, double* key_sums) const {
+    for (int64_t key = 0; key < keys; ++key) {
       Vector sum = hn::Zero(Doubles());
       for (int64_t d = 0; d < head_dim_; d += kLanes) sum = sum + hn::Abs(LoadDoubles(rows_ + key * k_pitch_ + d));
       std::fill_n(key_sums + key * width_, width_, SumOf(sum));
@@ -154,7 +183,8 @@ class BlockProducts {
   const int64_t width_;
   const bool narrow_;
   const int64_t head_dim_, v_dim_, k_pitch_, v_pitch_;
-  // Q, the output and the spread are [row][channel] in a narrow block, and [channel][row] in a wide one.
+  // Q, the output and the spread are [row][channel] in a narrow block. In a wide one they are [channel][row], and Q is
+  // packed panel by panel.
   double* const q_;
   T* const q_abs_;
   double* const rows_;  // Of K or V.

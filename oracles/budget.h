@@ -131,9 +131,13 @@ struct KeyBudget {
   // How far a score and its exponential may be off. `dot` is q.k x scale, `size` is |q|.|k| x |scale|, `score` is
   // `dot` plus the bias, and `inputs` is the sum of every |q| and |k|, which counts under `prescale` only.
   static ATTNFUZZ_ANYWHERE N ScoreError(const Arithmetic& c, N dot, N size, N score, N max, N inputs) {
-    return Math::Of(c.per_size) * size + Math::Of(c.per_dot) * Math::Abs(dot) +
-           Math::Of(c.per_bias) * Math::Abs(score - dot) + Math::Of(2 * kUlp32) * (Math::Abs(score) + Math::Abs(max)) +
-           Math::Of(c.per_input) * inputs + Math::Of(c.exp_error);
+    return ErrorBesidesBias(c, dot, size, score, max, inputs) + Math::Of(c.per_bias) * Math::Abs(score - dot);
+  }
+
+  // All of ScoreError where there is no bias. What a row's keys share comes first, so that a loop can hoist it.
+  static ATTNFUZZ_ANYWHERE N ErrorBesidesBias(const Arithmetic& c, N dot, N size, N score, N max, N inputs) {
+    return Math::Of(c.exp_error) + Math::Of(2 * kUlp32) * Math::Abs(max) + Math::Of(c.per_input) * inputs +
+           Math::Of(2 * kUlp32) * Math::Abs(score) + Math::Of(c.per_dot) * Math::Abs(dot) + Math::Of(c.per_size) * size;
   }
 
   // The most that the weight may become.

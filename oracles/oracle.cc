@@ -19,7 +19,15 @@ namespace {
 
 constexpr double kWorkPerThread = 0x1p23;  // Less would not pay for starting one.
 constexpr double kExactSlowdown = 1600;    // Of a multiply-add in multiprecision against one in SIMD f64.
+constexpr int kFewRows = 8;  // Fewer to a key head cost about as much, since K and V must still be read and widened.
 constexpr double kAuditShare = 1e-6;
+
+// A block widens K and V once for all its rows, but computes every key that any of them sees. So the tallest blocks are
+// for calls whose neighbouring rows share nearly all their keys, and which have blocks to spare for the threads.
+int BlockRows(const Attention& a) {
+  const bool alike = !a.blocks && !a.HasWindow() && a.k.shape[2] >= (a.causal == Causal::kNone ? 128 : 1024);
+  return alike && a.batch() * a.q_heads() * a.q.shape[2] >= 4 * int64_t{kBlockRows} ? kBlockRows : kBlockRows / 2;
+}
 
 // One thread's share of a call.
 class Worker {
@@ -36,6 +44,7 @@ class Worker {
     options_.poll();
     if (block.batch != batch_ || block.kv_head != kv_head_) {
       batch_ = block.batch, kv_head_ = block.kv_head;
+      if (!options_.exact && block.count < kFewRows) return ComputeThenInspectHead(block);
       tame_head_ = IsTameHead(attention_, batch_, kv_head_);
     }
     if (!options_.exact) return Note(ExpectBlock(attention_, arithmetic_, block, tame_head_, expected_));
@@ -50,6 +59,22 @@ class Worker {
   double max_score() const { return max_score_; }
 
  private:
+  // With few rows, reading K and V from memory is most of the work. The products hide that wait and a scan does not,
+  // so the scan comes second and finds them in the cache. Heads are seldom wild.
+  void ComputeThenInspectHead(const Block& block) {
+    const double score = ExpectBlock(attention_, arithmetic_, block, true, expected_);
+    tame_head_ = IsTameHead(attention_, batch_, kv_head_);
+    if (tame_head_) return Note(score);
+    for (int r = 0; r < block.count; ++r) {
+      ExpectedRow& row = expected_.rows[block.rows[r]];
+      row = {.batch = row.batch, .head = row.head, .query = row.query};
+      for (std::vector<double>* values : {&expected_.out, &expected_.budget}) {
+        std::fill_n(values->data() + block.rows[r] * expected_.v_dim, expected_.v_dim, 0);
+      }
+    }
+    ExpectBlock(attention_, arithmetic_, block, false, expected_);
+  }
+
   void Note(double score) { max_score_ = std::max(max_score_, score); }
 
   const Attention& attention_;
@@ -63,7 +88,7 @@ class Worker {
 
 void ComputeOnThreads(const Attention& attention, const OracleOptions& options, int threads, Expected& expected) {
   std::vector<Block> blocks;
-  ForEachBlock(attention, expected.rows, [&](const Block& block) { blocks.push_back(block); });
+  ForEachBlock(attention, expected.rows, BlockRows(attention), [&](const Block& block) { blocks.push_back(block); });
   std::atomic<size_t> next = 0;
   const auto work = [&] {
     Worker worker(attention, options, expected);
@@ -87,14 +112,16 @@ Expected Expect(const Attention& attention, Allowances allow, const OracleOption
   expected.out.resize(expected.rows.size() * expected.v_dim);
   expected.budget.resize(expected.out.size());
 
-  const double work = static_cast<double>(expected.rows.size()) * static_cast<double>(attention.k.shape[2]) *
-                      KeyWork(attention) * (options.exact ? kExactSlowdown : 1);
+  const auto rows = static_cast<double>(expected.rows.size());
+  const auto least_rows = static_cast<double>(kFewRows * attention.batch() * attention.kv_heads());
+  const double work = (options.exact ? rows * kExactSlowdown : std::max(rows, least_rows)) *
+                      static_cast<double>(attention.k.shape[2]) * KeyWork(attention);
   const auto threads = static_cast<int>(std::min<double>(options.threads, work / kWorkPerThread));
   if (threads > 1) {
     ComputeOnThreads(attention, options, threads, expected);
   } else {
     Worker worker(attention, options, expected);
-    ForEachBlock(attention, expected.rows, [&](const Block& block) { worker.Compute(block); });
+    ForEachBlock(attention, expected.rows, BlockRows(attention), [&](const Block& block) { worker.Compute(block); });
     expected.max_score = worker.max_score();
   }
   return expected;

@@ -1,6 +1,7 @@
 // The oracle with its budget, the judge, and the f64 multiply-add peak of one core. scripts/bench-oracle reads this.
 #include <benchmark/benchmark.h>
 #include <fmt/format.h>
+#include <sched.h>
 
 #include <cstring>
 
@@ -63,6 +64,15 @@ void TimeExpect(benchmark::State& state, const Case& c) {
   for (auto _ : state) benchmark::DoNotOptimize(Expect(attention, 0));
 }
 
+// Only its wall time means anything.
+void TimeOnAllCores(benchmark::State& state, const Case& c) {
+  cpu_set_t allowed;
+  const int cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : 1;
+  const Attention attention = Expand(c).attention;
+  for (auto _ : state) benchmark::DoNotOptimize(Expect(attention, 0, {.threads = cores}));
+  state.counters["cores"] = cores;
+}
+
 void TimeJudge(benchmark::State& state, const Case& c) {
   const Attention attention = Expand(c).attention;
   const Expected expected = Expect(attention, 0);
@@ -111,6 +121,7 @@ int main(int argc, char** argv) {
   for (const Case& c :
        {Dense(1, 2, 32, 32, 32), Dense(1, 32, 1, 2048, 128), Dense(2, 8, 512, 512, 64), Dense(1, 2, 2048, 2048, 128)}) {
     Register("dense", TimeExpect, c);
+    Register("cores", TimeOnAllCores, c);
   }
   for (const Case& c : {Dense(1, 1, 1, 1, 1), Dense(1, 2, 7, 11, 8), Dense(512, 8, 2, 3, 4)}) {
     Register("small", TimeExpect, c);

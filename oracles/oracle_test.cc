@@ -175,6 +175,25 @@ TEST(Expect, GivesTheSameBitsOnThreads) {
   EXPECT_EQ(one.max_score, many.max_score);
 }
 
+TEST(Expect, EndsWithWhatPollThrows) {
+  const Attention attention = Expanded({.q_heads = 4, .kv_heads = 4, .q_len = 200, .kv_len = 700, .head_dim = 24});
+  for (const int threads : {1, 3}) {
+    EXPECT_THROW(Expect(attention, 0, {.threads = threads, .poll = [] { throw InputError("stop"); }}), InputError);
+  }
+}
+
+TEST(Expect, LeavesZerosForAWildHead) {
+  for (const size_t queries : {1, 7, 32}) {
+    for (const double wild : {kNan, kInf, 65504.0}) {
+      const Expected expected = Expect(Literal(kF16, Matrix(queries, {1}), {{1}, {wild}}, {{wild}, {1}}), 0);
+      EXPECT_THAT(expected.out, testing::Each(0));
+      EXPECT_THAT(expected.budget, testing::Each(0));
+      EXPECT_EQ(expected.max_score, 0);
+      for (const ExpectedRow& row : expected.rows) EXPECT_TRUE(!row.live && !row.decided && row.lse == 0);
+    }
+  }
+}
+
 TEST(Expect, FindsANeedleAmongAMillionKeys) {
   const Attention attention =
       Expanded({.dtype = kF16, .q_len = 5, .kv_len = 1 << 20, .head_dim = 4, .scores = Scores::kNeedleLast});

@@ -15,6 +15,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <span>
 #include <type_traits>
 
 #include "cases/attention.h"
@@ -38,7 +39,7 @@ static_assert(kPadding % kLanes == 0);
 constexpr int64_t RoundUp(int64_t count, int64_t step) { return (count + step - 1) / step * step; }
 
 // The distance between widened rows. The extra keeps a power of two from mapping them all to a few cache sets.
-constexpr int64_t Pitch(int64_t channels) { return RoundUp(channels, kPadding) + (channels > 32 ? kPadding : 0); }
+constexpr int64_t Pitch(int64_t channels) { return RoundUp(channels, kPadding) + (channels > 32 ? 2 * kPadding : 0); }
 
 HWY_INLINE Vector LoadDoubles(const double* from) { return hn::LoadU(Doubles(), from); }
 HWY_INLINE Vector LoadDoubles(const float* from) { return hn::PromoteTo(Doubles(), hn::LoadU(HalfFloats(), from)); }
@@ -48,24 +49,34 @@ HWY_INLINE void StoreDoubles(Vector values, float* to) {
 }
 HWY_INLINE double SumOf(Vector values) { return hn::GetLane(hn::SumOfLanes(Doubles(), values)); }
 
-// Widens kLanes finite elements, and stores their magnitudes too.
-template <typename Element, typename T>
+// Widens as many elements as Floats has lanes, and stores their magnitudes too.
+template <typename Element, typename Floats = HalfFloats, typename T>
 HWY_INLINE void WidenVector(const std::byte* from, double* values, T* magnitudes) {
-  const hn::Rebind<Element, Doubles> d;
+  constexpr auto kCount = static_cast<int64_t>(hn::MaxLanes(Floats()));
+  const hn::Rebind<Element, Floats> d;
   hn::Vec<decltype(d)> elements = hn::Zero(d);
-  std::memcpy(&elements, from, kLanes * sizeof(Element));  // `from` may be misaligned even for one element.
-  hn::Vec<HalfFloats> floats;
+  std::memcpy(&elements, from, kCount * sizeof(Element));  // `from` may be misaligned even for one element.
+  hn::Vec<Floats> floats;
   if constexpr (std::is_same_v<Element, float>) {
     floats = elements;
   } else {
-    floats = hn::PromoteTo(HalfFloats(), elements);
+    floats = hn::PromoteTo(Floats(), elements);
   }
-  const Vector doubles = hn::PromoteTo(Doubles(), floats);
-  StoreDoubles(doubles, values);
-  if constexpr (std::is_same_v<T, float>) {
-    hn::StoreU(hn::Abs(floats), HalfFloats(), magnitudes);
-  } else {
-    StoreDoubles(hn::Abs(doubles), magnitudes);
+  float lanes[kCount];
+  hn::StoreU(floats, Floats(), lanes);
+#pragma GCC unroll 2
+  for (int64_t i = 0; i < kCount; i += kLanes) {
+    const Vector doubles = LoadDoubles(lanes + i);
+    StoreDoubles(doubles, values + i);
+    if constexpr (std::is_same_v<T, double>) StoreDoubles(hn::Abs(doubles), magnitudes + i);
+  }
+  if constexpr (std::is_same_v<T, float>) hn::StoreU(hn::Abs(floats), Floats(), magnitudes);
+}
+
+// The row that lies `offset` bytes from `row`. It need not exist.
+HWY_INLINE void PrefetchRow(const void* row, uintptr_t offset, uintptr_t bytes) {
+  for (uintptr_t byte = 0; byte < bytes; byte += 64) {
+    hwy::Prefetch(reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(row) + offset + byte));
   }
 }
 
@@ -76,10 +87,16 @@ void WidenRows(const std::byte* from, int64_t stride, int64_t keys, int64_t chan
   const int64_t pitch = Pitch(channels), whole = channels / kPadding * kPadding;
   for (int64_t key = 0; key < keys; ++key, from += stride * kSize, values += pitch, magnitudes += pitch) {
     // The next call's rows arrive while these are multiplied.
-    const auto ahead = reinterpret_cast<uintptr_t>(from) + keys * stride * kSize;
-    for (int64_t byte = 0; byte < channels * kSize; byte += 64)
-      hwy::Prefetch(reinterpret_cast<const char*>(ahead + byte));
-    for (int64_t c = 0; c < whole; c += kLanes) WidenVector<Element>(from + c * kSize, values + c, magnitudes + c);
+    PrefetchRow(from, keys * stride * kSize, channels * kSize);
+    if (keys > kPadding) {  // Too many to have stayed in the first-level cache.
+      PrefetchRow(values, pitch * sizeof(double), channels * sizeof(double));
+      PrefetchRow(magnitudes, pitch * sizeof(T), channels * sizeof(T));
+    }
+    int64_t done = 0;
+    for (; done + kLanesOf<float> <= whole; done += kLanesOf<float>) {
+      WidenVector<Element, hn::ScalableTag<float>>(from + done * kSize, values + done, magnitudes + done);
+    }
+    for (; done < whole; done += kLanes) WidenVector<Element>(from + done * kSize, values + done, magnitudes + done);
     if (whole == channels) continue;
     std::byte tail[kPadding * kSize] = {};
     std::memcpy(tail, from + whole * kSize, (channels - whole) * kSize);
@@ -103,49 +120,95 @@ void Widen(const Tensor& tensor, int64_t batch, int64_t head, KeyRange keys, dou
 // A matrix whose element (i, j) lies at data[i * row_step + j * column_step].
 template <typename T>
 struct Strided {
+  Strided From(int64_t row) const { return {data + row * row_step, row_step, column_step}; }
+
   const T* data;
   int64_t row_step, column_step;
 };
 
-// With two vectors a row, a tile takes half of the registers.
-inline constexpr int kTileRows = kLanes == 8 || HWY_ARCH_ARM_A64 ? 8 : 4;
+// A tile is this many vectors wide, if the block is. The squarer it is, the fewer loads a multiply-add takes.
+inline constexpr int kPanelVectors = kLanes == 8 || HWY_ARCH_ARM_A64 ? 4 : 2;
 
-template <bool kAdd, int kVectors, typename T>
-HWY_INLINE void MultiplyTile(Strided<T> a, const T* HWY_RESTRICT b, int64_t depth, int64_t width, T* HWY_RESTRICT c) {
-  const hn::ScalableTag<T> d;
-  hn::Vec<decltype(d)> sums[kTileRows][kVectors];
-#pragma GCC unroll 16
-  for (int n = 0; n < kTileRows * kVectors; ++n) {
-    const int i = n / kVectors, v = n % kVectors;
-    sums[i][v] = kAdd ? hn::LoadU(d, c + i * width + v * kLanesOf<T>) : hn::Zero(d);
+template <typename T>
+constexpr int64_t PanelWidth(int64_t width) {
+  return std::min(width, kPanelVectors * kLanesOf<T>);
+}
+
+// A matrix whose element (i, j) lies at data[i * row_step + j / PanelWidth * panel_step + j % PanelWidth].
+template <typename T>
+struct Panels {
+  const T* data;
+  int64_t row_step, panel_step;
+};
+
+using Bytes = std::span<const std::byte>;
+
+// Brings memory to the second-level cache a little at a time, while a product keeps the arithmetic units busy.
+struct Prefetcher {
+  HWY_INLINE void Step() {
+    __builtin_prefetch(next, 0, 2);
+    next += step;
   }
-  for (int64_t j = 0; j < depth; ++j, b += width, a.data += a.column_step) {
-    const auto first = hn::LoadU(d, b), last = hn::LoadU(d, b + (kVectors - 1) * kLanesOf<T>);
-#pragma GCC unroll 8
-    for (int i = 0; i < kTileRows; ++i) {
-      const auto factor = hn::Set(d, a.data[i * a.row_step]);
-      sums[i][0] = hn::MulAdd(factor, first, sums[i][0]);
-      if constexpr (kVectors == 2) sums[i][1] = hn::MulAdd(factor, last, sums[i][1]);
+
+  const std::byte* next;
+  size_t step;
+};
+
+template <bool kAdd, int kRows, int kVectors, typename T>
+HWY_INLINE void MultiplyTile(Strided<T> a, Panels<T> b, int64_t depth, int64_t width, T* HWY_RESTRICT c,
+                             Prefetcher& prefetcher) {
+  const hn::ScalableTag<T> d;
+  hn::Vec<decltype(d)> sums[kRows * kVectors];
+#pragma GCC unroll 24
+  for (int n = 0; n < kRows * kVectors; ++n) {
+    sums[n] = kAdd ? hn::LoadU(d, c + n / kVectors * width + n % kVectors * kLanesOf<T>) : hn::Zero(d);
+  }
+  for (int64_t j = 0; j < depth; ++j, b.data += b.row_step, a.data += a.column_step) {
+    prefetcher.Step();
+#pragma GCC unroll 24
+    for (int n = 0; n < kRows * kVectors; ++n) {
+      const auto factor = hn::Set(d, a.data[n / kVectors * a.row_step]);
+      sums[n] = hn::MulAdd(factor, hn::LoadU(d, b.data + n % kVectors * kLanesOf<T>), sums[n]);
     }
   }
-#pragma GCC unroll 16
-  for (int n = 0; n < kTileRows * kVectors; ++n) {
-    const int i = n / kVectors, v = n % kVectors;
-    hn::StoreU(sums[i][v], d, c + i * width + v * kLanesOf<T>);
+#pragma GCC unroll 24
+  for (int n = 0; n < kRows * kVectors; ++n) {
+    hn::StoreU(sums[n], d, c + n / kVectors * width + n % kVectors * kLanesOf<T>);
   }
 }
 
-// c[rows][width] = a[rows][depth] x b[depth][width], or += with kAdd. `width` is a power of two and at least a vector.
-// Works on whole tiles, so `a` and `c` must have their rows padded.
-template <bool kAdd, typename T>
-HWY_NOINLINE void Multiply(Strided<T> a, const T* b, int64_t rows, int64_t depth, int64_t width, T* c) {
-  for (int64_t i = 0; i < rows; i += kTileRows, a.data += kTileRows * a.row_step, c += kTileRows * width) {
-    if (width == kLanesOf<T>) {
-      MultiplyTile<kAdd, 1>(a, b, depth, width, c);
-    } else {
-      for (int64_t x = 0; x < width; x += 2 * kLanesOf<T>) MultiplyTile<kAdd, 2>(a, b + x, depth, width, c + x);
+template <bool kAdd, int kVectors, typename T>
+HWY_NOINLINE void MultiplyPanels(const T* data, int64_t pitch, Panels<T> b, int64_t rows, int64_t depth, int64_t width,
+                                 T* c, Bytes ahead) {
+  // A short tile takes at most half of the registers, and a tall one three quarters.
+  constexpr int kShort = std::min(8, 4 * kPanelVectors / kVectors), kTall = kShort * 3 / 2;
+  constexpr int64_t kPanel = kVectors * kLanesOf<T>;
+  const Strided<T> a{data, kAdd ? 1 : pitch, kAdd ? pitch : 1};
+  rows = RoundUp(rows, kShort);
+  const int64_t tall_rows = rows / (2 * kTall) * (2 * kTall);
+  const int64_t steps = (tall_rows / kTall + (rows - tall_rows) / kShort) * depth * (width / kPanel);
+  Prefetcher prefetcher{reinterpret_cast<const std::byte*>(c), 0};
+  if (!ahead.empty() && steps > 0) prefetcher = {ahead.data(), std::min<size_t>(ahead.size() / steps, 64)};
+  for (int64_t x = 0; x < width; x += kPanel, b.data += b.panel_step) {
+    int64_t i = 0;
+    for (; i < tall_rows; i += kTall) {
+      MultiplyTile<kAdd, kTall, kVectors>(a.From(i), b, depth, width, c + i * width + x, prefetcher);
+    }
+    for (; i < rows; i += kShort) {
+      MultiplyTile<kAdd, kShort, kVectors>(a.From(i), b, depth, width, c + i * width + x, prefetcher);
     }
   }
+}
+
+// c[rows][width] = a[rows][depth] x b[depth][width], as for K. With kAdd, c += a[depth][rows] transposed x b, as for V.
+// `width` is a power of two and at least a vector. Works on whole tiles, so `a` and `c` must have `rows` padded.
+// Prefetches `ahead` meanwhile.
+template <bool kAdd, typename T>
+void Multiply(const T* a, int64_t pitch, Panels<T> b, int64_t rows, int64_t depth, int64_t width, T* c, Bytes ahead) {
+  const auto multiply = width == kLanesOf<T>       ? MultiplyPanels<kAdd, 1, T>
+                        : width == 2 * kLanesOf<T> ? MultiplyPanels<kAdd, 2, T>
+                                                   : MultiplyPanels<kAdd, kPanelVectors, T>;
+  multiply(a, pitch, b, rows, depth, width, c, ahead);
 }
 
 // For a narrow block: dots[key][row] = k[key] . q[row], where both have rows of Pitch(channels).

@@ -15,7 +15,7 @@
 namespace attnfuzz {
 namespace {
 
-static_assert(device::kRows == kBlockRows && device::kKeys == kChunkKeys);
+static_assert(device::kRows <= kBlockRows && device::kKeys == kChunkKeys);
 
 int64_t Place(const Tensor& tensor, const std::byte* element) { return (element - tensor.data) / SizeOf(tensor.dtype); }
 
@@ -77,7 +77,7 @@ class SlabSender {
       slab_.stretches.push_back({first_chunk + n, count, index});
     }
     slab_.scores += block.count * chunks * kChunkKeys;
-    const int64_t pairs = slab_.scores + std::ssize(slab_.stretches) * kBlockRows * a_.v_dim();
+    const int64_t pairs = slab_.scores + std::ssize(slab_.stretches) * device::kRows * a_.v_dim();
     if (pairs * 2 * int64_t{sizeof(double)} >= slab_bytes_) Send();
   }
 
@@ -135,7 +135,7 @@ Expected CudaOracle::Expect(const Attention& a, Allowances allow, bool all_rows)
 
   device_->Begin(Describe(a, expected), {BytesOf(a.q), BytesOf(a.k), BytesOf(a.v), BytesOf(a.mask), BytesOf(a.blocks)});
   SlabSender sender(a, expected, slab_bytes_, *device_);
-  ForEachBlock(a, expected.rows, [&](const Block& block) { sender.Add(block); });
+  ForEachBlock(a, expected.rows, device::kRows, [&](const Block& block) { sender.Add(block); });
   sender.Send();
   std::vector<device::RowResult> results(expected.rows.size());
   allocated.get();
