@@ -47,19 +47,23 @@ constexpr CommandInfo kCommands[] = {
 int main(int argc, char** argv) {
   using namespace attnfuzz;
   std::signal(SIGXFSZ, SIG_IGN);  // A file that cannot grow is an error to report, like a full disk.
+  // fmt::print would throw if the terminal has gone.
+  const auto complain = [](const std::string& text) {
+    std::fputs(fmt::format("attnfuzz: {}\n", text).c_str(), stderr);
+  };
   try {
     return RunCommandLine(kCommands, argc, argv);
   } catch (const Interrupted&) {
-    fmt::print(stderr, "attnfuzz: interrupted\n");
+    complain("interrupted");
     return kExitBadInput;
   } catch (const InputError& error) {
-    fmt::print(stderr, "attnfuzz: {}\n", Printable(error.what(), true));
+    complain(Printable(error.what(), true));
     return kExitBadInput;
   } catch (const std::bad_alloc&) {
-    fmt::print(stderr, "attnfuzz: {}\n", OutOfMemoryText());
+    complain(OutOfMemoryText());
     return kExitBadInput;
   } catch (const std::exception& error) {
-    fmt::print(stderr, "attnfuzz: internal error: {}\n", Printable(error.what(), true));
+    complain("internal error: " + Printable(error.what(), true));
     return kExitInternal;
   }
 }

@@ -3,7 +3,6 @@
 namespace attnfuzz {
 
 Plan RerunPlan(const std::string& command, const NamedCases& named, const KernelFlags& flags, const Context& context) {
-  constexpr int kFlakyTries = 200;
   Plan plan{.command = command, .database = context.db, .pinned = named.cases};
   plan.kernels =
       named.kernel.empty() ? flags.Resolve({"cpu.*"}, 1) : flags.ResolveStored(named.kernel, named.settings, 1);

@@ -1,11 +1,15 @@
 #include "cli/summary.h"
 
+#include <fcntl.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <poll.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <csignal>
 #include <nlohmann/json.hpp>
+#include <system_error>
 
 #include "cases/case_text.h"
 #include "cli/finding_text.h"
@@ -29,10 +33,39 @@ std::string ProgressText(const Summary& summary) {
     undecided += kernel.totals.Count(Verdict::kUndecided), refused += kernel.totals.Count(Verdict::kRefused);
   }
   const double cases = static_cast<double>(summary.Cases()), percent = 100 / std::max(cases, 1.0);
-  return fmt::format(
-      "{}  {}  {}/s  {:.0f}% undecided  {:.0f}% refused  {}", Duration(summary.seconds),
-      Counted(summary.Cases(), "case"), Grouped(static_cast<int64_t>(cases / std::max(summary.seconds, 0.1))),
-      percent * static_cast<double>(undecided), percent * static_cast<double>(refused), Counted(findings, "finding"));
+  return fmt::format("{}  {}  {}/s  {:.0f}% undecided  {:.0f}% refused  {}{}", Duration(summary.seconds),
+                     Counted(summary.Cases(), "case"),
+                     Grouped(static_cast<int64_t>(cases / std::max(summary.seconds, 0.1))),
+                     percent * static_cast<double>(undecided), percent * static_cast<double>(refused),
+                     Counted(findings, "finding"), summary.locked ? "  waiting for the database" : "");
+}
+
+// A run outlives its terminal, so it neither waits for standard error nor minds that it has gone.
+void Show(const std::string& text) {
+  pollfd errors = {STDERR_FILENO, POLLOUT};
+  if (poll(&errors, 1, 0) == 1 && errors.revents == POLLOUT) std::fputs(text.c_str(), stderr);
+}
+
+void SurviveClosedStreams() {
+  std::signal(SIGPIPE, [](int) {});  // SIG_IGN would be inherited by the kernels.
+  for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (fcntl(stream, F_GETFD) < 0) open("/dev/null", O_RDWR);  // Or one of our pipes would get its number.
+  }
+}
+
+// Reruns a finding without the database.
+std::string ReproCommand(const Finding& finding, const Settings& settings) {
+  std::string command =
+      fmt::format("attnfuzz repro {} -k {}", ShellQuote(CaseLine(finding.c)), ShellQuote(settings.kernel));
+  for (const SettingInfo& info : SettingInfos()) {
+    const bool about_the_run = info.name == "only" || info.name == "no-corners" || info.name == "known";
+    if (about_the_run || !settings.texts.contains(info.name)) continue;
+    for (const std::string& text : settings.texts.at(info.name)) {
+      if (info.kind != SettingInfo::kSwitch) command += fmt::format(" --{} {}", info.name, ShellQuote(text));
+      if (info.kind == SettingInfo::kSwitch && text == "true") command += " --" + info.name;
+    }
+  }
+  return command;
 }
 
 std::string CoveredText(const Covered& covered) {
@@ -120,7 +153,10 @@ std::vector<std::pair<const Finding*, const Settings*>> OrderedFindings(const Pl
 void PrintSummary(const Plan& plan, const Summary& summary, const Context& context) {
   int64_t failing = 0, others = 0;
   for (const auto& [finding, settings] : OrderedFindings(plan, summary)) {
-    fmt::print("{}\n", FindingText(*finding, context.db, settings->strict));
+    fmt::print("{}", FindingText(*finding, context.db, settings->strict));
+    if (!summary.findings_saved)
+      fmt::print("  unsaved its id may be unknown; then use: {}\n", Printable(ReproCommand(*finding, *settings)));
+    fmt::print("\n");
     ++(FailsRun(*finding, *settings) ? failing : others);
   }
   for (const KernelReport& kernel : summary.kernels) PrintKernel(kernel);
@@ -164,23 +200,28 @@ json KernelJson(const KernelReport& kernel) {
 
 Summary RunWithProgress(const Plan& plan) {
   CatchInterrupts();
+  SurviveClosedStreams();
   const bool live = isatty(STDERR_FILENO) != 0;
   double next_line = kQuietProgressSeconds;
+  bool was_locked = false;
   Summary summary = RunCampaign(plan, [&](const Summary& so_far) {
     if (live) {
-      fmt::print(stderr, "\r{}\033[K", ProgressText(so_far));
-    } else if (so_far.seconds >= next_line) {
-      next_line += kQuietProgressSeconds;
-      fmt::print(stderr, "{}\n", ProgressText(so_far));
+      Show(fmt::format("\r{}\033[K", ProgressText(so_far)));
+    } else if (so_far.seconds >= next_line || so_far.locked != was_locked) {
+      next_line = so_far.seconds + kQuietProgressSeconds, was_locked = so_far.locked;
+      Show(ProgressText(so_far) + "\n");
     }
   });
-  if (live) fmt::print(stderr, "\r\033[K");
+  if (live) Show("\r\033[K");
   return summary;
 }
 
 json SummaryJson(const Plan& plan, const Summary& summary) {
   json findings = json::array(), kernels = json::array();
-  for (const auto& [finding, settings] : OrderedFindings(plan, summary)) findings.push_back(FindingJson(*finding));
+  for (const auto& [finding, settings] : OrderedFindings(plan, summary)) {
+    findings.push_back(FindingJson(*finding));
+    if (!summary.findings_saved) findings.back()["rerun"] = ReproCommand(*finding, *settings);
+  }
   for (const KernelReport& kernel : summary.kernels) kernels.push_back(KernelJson(kernel));
   return {{"run", summary.run},
           {"cases", summary.Cases()},
@@ -193,8 +234,12 @@ json SummaryJson(const Plan& plan, const Summary& summary) {
 }
 
 ExitCode Conclude(const Plan& plan, const Summary& summary, const Context& context) {
-  context.json ? PrintJson(SummaryJson(plan, summary)) : PrintSummary(plan, summary, context);
-  std::fflush(stdout);
+  try {
+    context.json ? PrintJson(SummaryJson(plan, summary)) : PrintSummary(plan, summary, context);
+    if (std::fflush(stdout) != 0) throw std::system_error(errno, std::generic_category());
+  } catch (const std::system_error& error) {  // The exit code still says what was found.
+    Show(fmt::format("attnfuzz: cannot print the summary of run {}: {}\n", summary.run, error.code().message()));
+  }
   if (!summary.error.empty())
     summary.error_is_ours ? throw InternalError(summary.error) : throw InputError(summary.error);
   for (const auto& [finding, settings] : OrderedFindings(plan, summary)) {

@@ -1,11 +1,13 @@
 #include "db/database.h"
 
+#include <fcntl.h>
 #include <fmt/format.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <chrono>
+#include <cstring>
 #include <filesystem>
 #include <fstream>
 
@@ -23,13 +25,33 @@ constexpr char kSchema[] =
 #include "db/schema.inc"
     ;
 
+// SQLite keeps its other files beside the one that a link leads to.
+fs::path Resolved(const std::string& path) {
+  std::error_code error;
+  const fs::path resolved = fs::weakly_canonical(fs::absolute(path), error);
+  return error ? fs::absolute(path) : resolved;
+}
+
+fs::path FolderOf(const std::string& path) { return Resolved(path).parent_path(); }
+
+bool IsWritable(const std::string& path) {
+  return access(path.c_str(), W_OK) == 0 && access(FolderOf(path).c_str(), W_OK) == 0;
+}
+
+bool IsInWalMode(const std::string& path) {
+  char header[20] = {};
+  std::ifstream(path, std::ios::binary).read(header, sizeof header);
+  return header[19] == 2;
+}
+
 // A write-ahead log needs memory shared by all its users, which machines on a network do not have.
 bool IsOnNetwork(const std::string& path) {
   constexpr uint32_t kTypes[] = {0x6969 /* NFS */,        0xFF534D42 /* CIFS */, 0xFE534D42 /* SMB2 */,
                                  0x0BD00BD0 /* Lustre */, 0x47504653 /* GPFS */, 0x00C36400 /* Ceph */,
                                  0x19830326 /* BeeGFS */, 0x65735546 /* FUSE */, 0x01021997 /* 9P */};
   struct statfs system = {};
-  return statfs(path.c_str(), &system) == 0 && std::ranges::count(kTypes, static_cast<uint32_t>(system.f_type)) > 0;
+  const bool known = statfs(path.c_str(), &system) == 0 || statfs(FolderOf(path).c_str(), &system) == 0;
+  return known && std::ranges::count(kTypes, static_cast<uint32_t>(system.f_type)) > 0;
 }
 
 void CheckVersion(const std::string& path, int64_t version) {
@@ -43,11 +65,62 @@ void CheckVersion(const std::string& path, int64_t version) {
   throw InputError(fmt::format("{} is not an attnfuzz database; name another file with --db", path));
 }
 
-const std::string& Checked(const std::string& path, Database::Mode mode) {
-  if (!Database::Exists(path) && mode == Database::kExisting) {
+// Some network file systems are mounted without locks, which SQLite would take for a lock that is never released.
+void RequireLocks(const std::string& path) {
+  const int file = open(fs::exists(path) ? path.c_str() : FolderOf(path).c_str(), O_RDONLY | O_CLOEXEC);
+  if (file < 0) return;  // Opening the database will say why.
+  flock lock = {.l_type = F_RDLCK, .l_whence = SEEK_SET};
+  const int error = fcntl(file, F_GETLK, &lock) == 0 ? 0 : errno;
+  close(file);
+  if (error != ENOLCK && error != ENOSYS && error != EOPNOTSUPP) return;
+  throw InputError(
+      fmt::format("{} is on a network file system without file locks ({}); name a file on a local disk with --db", path,
+                  std::strerror(error)));
+}
+
+// For a file that was made on a local disk and then moved to a network. Under an exclusive lock, SQLite reads the log
+// without shared memory.
+void LeaveWalMode(const std::string& path, const LockPatience& patience) {
+  try {
+    // Two that waited with the file open would wait for each other.
+    Connection::Persist(patience, [&] {
+      if (!IsInWalMode(path)) return;
+      const Connection connection(path, Connection::Access::kReadWrite, [](double) { return false; });
+      connection.ExecuteScript("PRAGMA locking_mode = EXCLUSIVE");
+      CheckVersion(path, *connection.QueryInt("PRAGMA user_version"));
+      connection.FoldLogOnClose();
+      connection.ExecuteScript("PRAGMA journal_mode = DELETE");
+    });
+  } catch (const DatabaseLocked&) {
+    throw DatabaseLocked(
+        fmt::format("{} is on a network file system, and another program has it open in WAL mode, which "
+                    "cannot be shared over a network",
+                    path));
+  }
+}
+
+// Checks the file, and readies it for where it lies.
+Connection::Access PrepareFile(const std::string& path, Database::Mode mode, const LockPatience& patience) {
+  using enum Connection::Access;
+  const bool exists = Database::Exists(path);
+  if (!exists && mode == Database::kExisting) {
     throw InputError(fmt::format("there is no database at {}; run `attnfuzz fuzz` first, or name one with --db", path));
   }
-  return path;
+  if (exists && !IsWritable(path)) {
+    if (mode == Database::kCreate)
+      throw InputError(fmt::format("{} or its folder is read-only; name another file with --db", path));
+    // A reader in WAL mode would make these two files, unless a writer has.
+    const auto has = [&](const char* suffix) { return fs::exists(Resolved(path) += suffix); };
+    return !IsInWalMode(path)                  ? kReadWrite
+           : !has("-wal")                      ? kImmutable
+           : has("-shm") && !IsOnNetwork(path) ? kReadWrite
+                                               : kUnshared;
+  }
+  if (IsOnNetwork(path)) {
+    RequireLocks(path);
+    LeaveWalMode(path, patience);
+  }
+  return mode == Database::kCreate ? kCreate : kReadWrite;
 }
 
 }  // namespace
@@ -74,7 +147,8 @@ bool Database::Exists(const std::string& path) {
   return true;
 }
 
-Database::Database(const std::string& path, Mode mode) : Connection(Checked(path, mode), mode == kCreate) {
+Database::Database(const std::string& path, Mode mode, const LockPatience& patience)
+    : Connection(path, PrepareFile(path, mode, patience), patience) {
   if (QueryInt("PRAGMA user_version") == 0) {
     Transaction transaction(*this);
     if (QueryInt("PRAGMA user_version") == 0) {  // Unless another process was quicker.
@@ -86,9 +160,11 @@ Database::Database(const std::string& path, Mode mode) : Connection(Checked(path
     }
     transaction.Commit();
   }
-  CheckVersion(path, *QueryInt("PRAGMA user_version"));
+  CheckVersion(path, *QueryInt("PRAGMA user_version"));  // The header's may be older than that in the log.
+  if (IsWritable(path)) FoldLogOnClose();
   if (mode == kCreate && !IsOnNetwork(path)) {
-    ExecuteScript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA journal_size_limit = 67108864");
+    Persist(patience, [&] { ExecuteScript("PRAGMA journal_mode = WAL"); });
+    ExecuteScript("PRAGMA synchronous = NORMAL; PRAGMA journal_size_limit = 67108864");
   }
 }
 
@@ -98,7 +174,7 @@ void Database::MarkDeadRuns() const {
        run.Next();) {
     if (ProcessIdentity(std::atoi(run.Text(1).c_str())) != run.Text(1)) dead.push_back(run.Int(0));
   }
-  if (access(path().c_str(), W_OK) != 0) return;
+  if (!IsWritable(path())) return;
   for (const int64_t number : dead)
     Execute("UPDATE _run SET status = 'interrupted' WHERE number = ? AND status = 'running'", number);
 }

@@ -12,7 +12,7 @@ class Database : public Connection {
   enum Mode { kExisting, kCreate };
 
   // Throws InputError, having changed nothing, for a file that is missing, is not ours, or is from a newer release.
-  Database(const std::string& path, Mode mode);
+  Database(const std::string& path, Mode mode, const LockPatience& patience = {});
 
   // Whether there is a database to open. Throws as the constructor would for a file that is something else.
   static bool Exists(const std::string& path);

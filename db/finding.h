@@ -12,6 +12,9 @@
 
 namespace attnfuzz {
 
+// How often the case of a flaky finding must pass before it counts as passing.
+inline constexpr int64_t kFlakyTries = 200;
+
 struct Finding {
   std::string id;  // A hash of the kernel's name, the kind, what it fits and `features`.
   std::string kernel;

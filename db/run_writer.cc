@@ -90,6 +90,10 @@ void RunWriter::AddJudged(size_t entry, const Case& shape, uint64_t content, con
 
 void RunWriter::SetFindings(std::vector<Finding> findings) { findings_ = std::move(findings); }
 
+void RunWriter::MarkFixed(const std::string& finding_id) {
+  if (ever_fixed_.insert(finding_id).second) fixed_.push_back(finding_id);
+}
+
 int64_t RunWriter::TermId(std::string_view text) {
   const auto [term, added] = terms_.try_emplace(std::string(text));
   if (added) {
@@ -104,9 +108,10 @@ void RunWriter::WriteRows() {
   Statement known = database_.Query("INSERT OR IGNORE INTO _case VALUES (?,?, ?,?,?,?,?,?,?,?,?,?)");
   Statement pinned = database_.Query("INSERT INTO _pinned VALUES (?,?,?,?, ?,?,?,?,?,?,?,?,?)");
   std::string terms, lists;
+  int64_t next = sequence_;
   for (const Row& row : rows_) {
     const CaseRow::Plain& c = row.c.plain;
-    const int64_t entry = entries_[row.entry].id, sequence = sequence_++;
+    const int64_t entry = entries_[row.entry].id, sequence = next++;
     const auto insert = [&](Statement& statement, const auto&... first) {
       const auto& [verdict, figures, hash, ns, sampled] = row.outcome;
       statement
@@ -137,6 +142,9 @@ void RunWriter::WriteRows() {
 void RunWriter::WriteFindings() {
   for (const std::string& id : fixed_) database_.Execute("UPDATE _finding SET fixed_in = ? WHERE id = ?", number_, id);
   if (!findings_) return;
+  std::vector<std::string> earlier;
+  for (Statement row = database_.Query("SELECT finding FROM _sighting WHERE run = ?", number_); row.Next();)
+    earlier.push_back(row.Text(0));
   database_.Execute("DELETE FROM _sighting WHERE run = ?", number_);
   for (const Finding& finding : *findings_) {
     database_.Execute(R"(INSERT INTO _finding VALUES (?, ?, ?, ?, NULL)
@@ -144,7 +152,9 @@ void RunWriter::WriteFindings() {
                       finding.id, finding.kernel, CaseId(finding.c), FindingBody(finding));
     database_.Execute("INSERT INTO _sighting VALUES (?, ?, ?)", finding.id, number_, finding.count);
   }
-  database_.Execute("DELETE FROM _finding WHERE id NOT IN (SELECT finding FROM _sighting)");
+  for (const std::string& id : earlier)
+    database_.Execute("DELETE FROM _finding WHERE id = ?1 AND NOT EXISTS (SELECT 1 FROM _sighting WHERE finding = ?1)",
+                      id);
 }
 
 void RunWriter::WriteTotals() {
@@ -159,22 +169,44 @@ void RunWriter::WriteTotals() {
   }
 }
 
-void RunWriter::Flush(const std::string& status) {
-  last_flush_ = UnixTime();
-  Transaction transaction(database_);
-  WriteRows();
-  WriteFindings();
-  WriteTotals();
+void RunWriter::WriteCorpus(bool trim) {
   Statement learn = database_.Query("REPLACE INTO _corpus (kernel, line) VALUES (?, ?)");
   for (const auto& [entry, line] : corpus_) learn.With(entries_[entry].kernel, line).Run();
-  for (size_t n = 0; status != "running" && n < entries_.size(); ++n) {
+  for (size_t n = 0; trim && n < entries_.size(); ++n) {
     database_.Execute(
         "DELETE FROM _corpus WHERE id IN (SELECT id FROM _corpus WHERE kernel = ? ORDER BY id DESC LIMIT -1 OFFSET ?)",
         entries_[n].kernel, kCorpusPerKernel);
   }
-  database_.Execute("UPDATE _run SET updated = ?, status = ? WHERE number = ?", last_flush_, status, number_);
-  transaction.Commit();
+}
+
+void RunWriter::WriteStatus(const std::string& status) {
+  database_.Execute("UPDATE _run SET updated = ?, status = ? WHERE number = ?", UnixTime(), status, number_);
+}
+
+void RunWriter::Flush(const std::string& status) {
+  const double start = UnixTime();
+  Transaction transaction(database_);
+  try {
+    WriteRows();
+    WriteFindings();
+    WriteTotals();
+    WriteCorpus(status != "running");
+    WriteStatus(status);
+    transaction.Commit();
+  } catch (const DatabaseError&) {
+    terms_.clear();  // The new ones are rolled back.
+    throw;
+  }
+  last_flush_ = start;
+  sequence_ += std::ssize(rows_);
   rows_.clear(), corpus_.clear(), fixed_.clear(), findings_.reset();
+}
+
+void RunWriter::Abandon() {
+  Transaction transaction(database_);
+  WriteFindings();
+  WriteStatus("failed");
+  transaction.Commit();
 }
 
 void RunWriter::FlushIfDue() {

@@ -4,6 +4,7 @@
 #include <array>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -65,11 +66,18 @@ class RunWriter {
   // All the findings of this run so far, with its own counts. One that an earlier call listed and this one does not is
   // taken back.
   void SetFindings(std::vector<Finding> findings);
-  void MarkFixed(std::string finding_id) { fixed_.push_back(std::move(finding_id)); }
 
-  // These throw DatabaseError.
+  // Only the first call for an id counts, so that a run beside this one can open the finding again.
+  void MarkFixed(const std::string& finding_id);
+
+  size_t unsaved_rows() const { return rows_.size(); }
+
+  // These throw DatabaseError, having written nothing and lost nothing.
   void Flush(const std::string& status = "running");
   void FlushIfDue();
+
+  // Ends the run as failed, with its findings but without the unsaved results. A nearly full disk may still take that.
+  void Abandon();
 
  private:
   struct Entry {
@@ -89,6 +97,8 @@ class RunWriter {
   void WriteRows();
   void WriteFindings();
   void WriteTotals();
+  void WriteCorpus(bool trim);
+  void WriteStatus(const std::string& status);
   int64_t TermId(std::string_view text);
 
   const Database& database_;
@@ -100,6 +110,7 @@ class RunWriter {
   std::vector<std::pair<size_t, std::string>> corpus_;
   std::optional<std::vector<Finding>> findings_;
   std::vector<std::string> fixed_;
+  std::set<std::string> ever_fixed_;
   std::unordered_map<std::string, int64_t> terms_;
 };
 

@@ -4,13 +4,41 @@
 #include <fmt/ranges.h>
 #include <sqlite3.h>
 
+#include <chrono>
 #include <cmath>
+#include <filesystem>
 #include <span>
 
 namespace attnfuzz {
 namespace {
 
-constexpr int kLockWaitMs = 15'000;
+constexpr double kLockSeconds = 15;
+constexpr int kLockPollMs = 5;
+
+double Seconds() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+
+// Returns whether to try again.
+bool Wait(const LockPatience& patience, double start) {
+  const double waited = Seconds() - start;
+  if (patience ? !patience(waited) : waited >= kLockSeconds) return false;
+  sqlite3_sleep(kLockPollMs);
+  return true;
+}
+
+// A name such as "file:x", "a?b" or ":memory:" is a file's name like any other.
+std::string UriOf(const std::string& path, Connection::Access access) {
+  std::string uri = "file://";
+  for (const unsigned char letter : std::filesystem::absolute(path).string()) {
+    uri += std::isalnum(letter) != 0 || letter == '/' ? std::string(1, static_cast<char>(letter))
+                                                      : fmt::format("%{:02x}", letter);
+  }
+  switch (access) {
+    case Connection::Access::kReadWrite: return uri + "?mode=rw";
+    case Connection::Access::kCreate: return uri + "?mode=rwc";
+    case Connection::Access::kImmutable: return uri + "?mode=ro&immutable=1";
+    default: return uri + "?mode=ro&vfs=unix-none";
+  }
+}
 
 int OnlyReads(void*, int action, const char* name, const char* argument, const char*, const char*) {
   if (action == SQLITE_PRAGMA) {
@@ -73,15 +101,36 @@ Value Statement::Get(int column) const {
   }
 }
 
-Connection::Connection(std::string path, bool create) : path_(std::move(path)), handle_(nullptr, sqlite3_close_v2) {
-  // A name such as "file:x" or ":memory:" is a file's name like any other.
-  const std::string file = path_.starts_with('/') ? path_ : "./" + path_;
+Connection::Connection(std::string path, Access access, LockPatience patience)
+    : path_(std::move(path)), patience_(std::move(patience)), handle_(nullptr, sqlite3_close_v2) {
   sqlite3* handle = nullptr;
-  const int flags = SQLITE_OPEN_READWRITE | SQLITE_OPEN_NOMUTEX | (create ? SQLITE_OPEN_CREATE : 0);
-  const int status = sqlite3_open_v2(file.c_str(), &handle, flags, nullptr);
+  constexpr int kFlags = SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE | SQLITE_OPEN_NOMUTEX | SQLITE_OPEN_URI;
+  const int status = sqlite3_open_v2(UriOf(path_, access).c_str(), &handle, kFlags, nullptr);
   handle_.reset(handle);
   if (status != SQLITE_OK) Fail();
-  sqlite3_busy_timeout(handle, kLockWaitMs);
+  const auto on_lock = [](void* self, int tries) -> int {
+    auto& connection = *static_cast<Connection*>(self);
+    if (tries == 0) connection.wait_start_ = Seconds();
+    return Wait(connection.patience_, connection.wait_start_);
+  };
+  sqlite3_busy_handler(handle, on_lock, this);
+  sqlite3_db_config(handle, SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1, nullptr);
+  if (access == Access::kUnshared)
+    ExecuteScript("PRAGMA locking_mode = EXCLUSIVE");  // Keeps the log's index in memory.
+}
+
+void Connection::FoldLogOnClose() const {
+  sqlite3_db_config(handle_.get(), SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 0, nullptr);
+}
+
+void Connection::Persist(const LockPatience& patience, const std::function<void()>& step) {
+  for (const double start = Seconds();;) {
+    try {
+      return step();
+    } catch (const DatabaseLocked&) {
+      if (!Wait(patience, start)) throw;
+    }
+  }
 }
 
 Statement Connection::Prepare(std::string_view sql, const char** rest) const {
@@ -123,15 +172,16 @@ bool Connection::InTransaction() const { return sqlite3_get_autocommit(handle_.g
 
 void Connection::Fail() const {
   const int code = sqlite3_errcode(handle_.get());
-  const char* hint = code == SQLITE_BUSY       ? " (another program has held its write lock for 15 s)"
-                     : code == SQLITE_CANTOPEN ? " (check that its folder exists and can be written)"
-                     : code == SQLITE_IOERR    ? " (the disk may be full)"
-                                               : "";
+  if (code == SQLITE_BUSY) throw DatabaseLocked(fmt::format("{}: database is locked by another program", path_));
+  const char* hint = code == SQLITE_CANTOPEN ? " (check that its folder exists and can be written)"
+                     : code == SQLITE_IOERR  ? " (the disk may be full)"
+                                             : "";
   throw DatabaseError(fmt::format("{}: {}{}", path_, sqlite3_errmsg(handle_.get()), hint));
 }
 
 Transaction::Transaction(const Connection& connection) : connection_(connection) {
-  connection.ExecuteScript("BEGIN IMMEDIATE");
+  connection.ExecuteScript(
+      "BEGIN EXCLUSIVE");  // Without a write-ahead log, IMMEDIATE would meet readers only at the end.
 }
 
 Transaction::~Transaction() {

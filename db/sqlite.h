@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -19,6 +20,14 @@ namespace attnfuzz {
 struct DatabaseError : InputError {
   using InputError::InputError;
 };
+
+// Another program holds a lock. The transaction changed nothing, and can be tried again.
+struct DatabaseLocked : DatabaseError {
+  using DatabaseError::DatabaseError;
+};
+
+// Says whether to go on waiting for a lock after this many seconds. An empty one waits for 15 s.
+using LockPatience = std::function<bool(double seconds)>;
 
 using Value = std::variant<std::monostate, int64_t, double, std::string>;
 
@@ -70,7 +79,15 @@ class Statement {
 
 class Connection {
  public:
-  Connection(std::string path, bool create);
+  enum class Access {
+    kReadWrite,  // Or only reading, if that is all that the file permits.
+    kCreate,
+    kImmutable,  // Reads the main file alone, without locks, and makes no file beside it.
+    kUnshared,   // Reads its write-ahead log too, likewise.
+  };
+
+  // Closing leaves a write-ahead log as it is, until FoldLogOnClose.
+  Connection(std::string path, Access access, LockPatience patience = {});
   Connection(const Connection&) = delete;
 
   const std::string& path() const { return path_; }
@@ -103,6 +120,11 @@ class Connection {
   int64_t Changes() const;
   bool InTransaction() const;
 
+  void FoldLogOnClose() const;
+
+  // For the steps at which SQLite reports a lock without waiting: runs `step` again for as long as patience lasts.
+  static void Persist(const LockPatience& patience, const std::function<void()>& step);
+
   [[noreturn]] void Fail() const;
 
  private:
@@ -110,6 +132,8 @@ class Connection {
   Statement Prepare(std::string_view sql, const char** rest = nullptr) const;
 
   std::string path_;
+  LockPatience patience_;
+  double wait_start_ = 0;
   std::unique_ptr<sqlite3, int (*)(sqlite3*)> handle_;
 };
 

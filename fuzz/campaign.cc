@@ -1,6 +1,7 @@
 #include "fuzz/campaign.h"
 
 #include <fmt/format.h>
+#include <poll.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -12,7 +13,6 @@
 #include "cases/case_text.h"
 #include "db/lookup.h"
 #include "fuzz/job.h"
-#include "fuzz/known.h"
 #include "harness/interrupt.h"
 #include "harness/provenance.h"
 #include "kernels/wire.h"
@@ -20,15 +20,25 @@
 namespace attnfuzz {
 namespace {
 
-constexpr double kStopSeconds = 1.2;  // For a job to send its last report once told to stop.
+// From the order to stop: for a job to send its last report, and after a signal, for the database to take it.
+constexpr double kStopSeconds = 1, kLastSaveSeconds = 1.4;
+constexpr double kBriefLockSeconds = 0.02;     // While the jobs run, the supervisor has other things to do than wait.
+constexpr size_t kMaxUnsavedRows = 1'000'000;  // Then the jobs wait too.
 constexpr double kProgressSeconds = 0.25;
-constexpr int kMaxReplacements = 20;
+constexpr int kMaxReplacements = 20, kSleepMs = 10;
+
+// How long the database may stay locked. Merging or pruning a night takes minutes.
+double LockSeconds() {
+  const char* text = std::getenv("ATTNFUZZ_LOCK_WAIT");
+  return text != nullptr && *text != '\0' ? ParseDuration(text, "ATTNFUZZ_LOCK_WAIT") : 600;
+}
 
 struct RunningJob {
   JobShare share;
   Channel channel;
   pid_t pid = -1;  // Until it has ended.
   int64_t drawn = 0;
+  bool has_logged = false;
   std::vector<KernelReport> reports;
 };
 
@@ -39,7 +49,7 @@ class Campaign {
       known_.push_back(settings.known.empty() ? KnownFindings() : KnownFindings::Read(settings.known));
     }
     if (!Database::Exists(plan.database) || !plan.search) return;
-    const Database database(plan.database, Database::kExisting);
+    const Database database(plan.database, Database::kExisting, [this](double waited) { return WaitsForLock(waited); });
     for (size_t n = 0; n < plan.kernels.size(); ++n) {
       inherited_[n].open = LoadFindings(database, plan.kernels[n].kernel);
       std::erase_if(inherited_[n].open, [](const Finding& finding) { return finding.fixed; });
@@ -53,9 +63,11 @@ class Campaign {
     for (const RunningJob& job : jobs_) {
       if (job.pid > 0) kill(job.pid, SIGKILL), waitpid(job.pid, nullptr, 0);
     }
+    KillStrays();
   }
 
   Summary Run(const std::function<void(const Summary&)>& progress) {
+    OwnDescendants();
     for (int index = 0; index < plan_.jobs; ++index) {
       JobShare share{index, SubKey(plan_.seed, index)};
       if (plan_.runs) share.runs = (*plan_.runs + plan_.jobs - 1 - index) / plan_.jobs;
@@ -71,9 +83,7 @@ class Campaign {
     if (!writer_ && summary_.error.empty()) throw Interrupted();
     if (!writer_) summary_.error_is_ours ? throw InternalError(summary_.error) : throw InputError(summary_.error);
     Summarize();
-    Save([&] {
-      writer_->Flush(!summary_.error.empty() ? "failed" : summary_.interrupted ? "interrupted" : "finished");
-    });
+    SaveLast();
     return summary_;
   }
 
@@ -82,7 +92,7 @@ class Campaign {
     RunningJob& job = jobs_.emplace_back(RunningJob{share});
     if ((job.pid = ForkBoundChild()) == 0) {
       job.channel.BecomeWriter();
-      Job::Run(plan_, inherited_, share, job.channel);
+      Job::Run(plan_, inherited_, known_, share, job.channel);
     }
     job.channel.BecomeReader();
   }
@@ -100,52 +110,122 @@ class Campaign {
     Stop();
   }
 
-  // Once the database has failed, the run only winds down and reports.
+  void NoticeSignal() {
+    if (!WasInterrupted() || signal_time_) return;
+    signal_time_ = Now();
+    summary_.interrupted = true;
+    Stop();
+  }
+
+  bool WaitsForLock(double waited) {
+    NoticeSignal();
+    return waited < (waits_briefly_ ? kBriefLockSeconds : lock_seconds_) && !IsOutOfTime();
+  }
+
+  bool IsOutOfTime() const { return signal_time_ && Now() > *signal_time_ + kLastSaveSeconds; }
+
+  // Under a lock the results wait in memory. Once the database has failed, the run only winds down and reports.
   void Save(const std::function<void()>& write) {
+    if (unsaved_) return;
     try {
-      if (!unsaved_) write();
+      write();
+      locked_since_.reset();
+    } catch (const DatabaseLocked& error) {
+      locked_since_ = locked_since_.value_or(Now());
+      if (Now() > *locked_since_ + lock_seconds_ || IsOutOfTime()) GiveUpSaving(error);
     } catch (const DatabaseError& error) {
-      unsaved_ = true;
-      Fail(fmt::format("{}; the latest results were not saved", error.what()), false);
+      GiveUpSaving(error);
+    }
+    summary_.locked = locked_since_ && Now() > *locked_since_ + 1;
+  }
+
+  void GiveUpSaving(const DatabaseError& error) {
+    unsaved_ = true;
+    Fail(fmt::format("{}; the latest results were not saved", error.what()), false);
+  }
+
+  void SaveLast() {
+    do {
+      Save([&] {
+        writer_->Flush(!summary_.error.empty() ? "failed" : summary_.interrupted ? "interrupted" : "finished");
+      });
+    } while (locked_since_ && !unsaved_);
+    try {
+      if (unsaved_) writer_->Abandon();
+    } catch (const DatabaseError&) {  // The summary has the first error, which is the cause.
+      summary_.findings_saved = false;
     }
   }
 
   // Returns whether any job still runs.
   bool Step() {
-    if (WasInterrupted()) summary_.interrupted = true, Stop();
+    NoticeSignal();
+    relay_.SuspendIfAsked(LivingJobs());
+    const bool has_room = !writer_ || stop_time_ || writer_->unsaved_rows() < kMaxUnsavedRows;
     size_t received = 0;
+    std::vector<const Channel*> waiting;
     for (RunningJob& job : jobs_) {
       if (job.pid < 0) continue;
       if (stop_time_ && Now() > *stop_time_ + kStopSeconds) kill(job.pid, SIGKILL);
       int status = 0;
-      const bool ended = waitpid(job.pid, &status, WNOHANG) == job.pid;
+      const bool ended = waitpid(job.pid, &status, WNOHANG) == job.pid, rang = job.channel.TakeRing();
       const auto handle = [&](Message type, std::string_view text) { Handle(job, type, text); };
-      for (size_t bytes = 0; (received += bytes = job.channel.Receive(handle)), ended && bytes > 0;) {
+      if (has_room || ended || rang) received += job.channel.Receive(handle);
+      while (ended && job.channel.Receive(handle) > 0) {
       }
+      if (rang) waiting.push_back(&job.channel);
       if (ended) Ended(job, status);
     }
-    const bool running = std::ranges::any_of(jobs_, [](const RunningJob& job) { return job.pid > 0; });
-    // Sleeping, and not waiting on the pipes, lets a job write many results without waking anyone.
-    if (running && received < (1 << 18)) usleep(writer_ && Now() - start_ > 0.1 ? 10'000 : 1'000);
-    return running;
+    if (!waiting.empty() && writer_) {
+      Summarize();
+      Save([&] { writer_->Flush(); });
+    }
+    for (const Channel* channel : waiting) channel->Release();
+    if (LivingJobs().empty()) return false;
+    if (received < (1 << 18)) Sleep();
+    return true;
+  }
+
+  // Waiting on the bells, and not on the pipes, lets a job write many results without waking anyone.
+  void Sleep() const {
+    std::vector<pollfd> bells;
+    for (const RunningJob& job : jobs_) {
+      if (job.pid > 0) bells.push_back({job.channel.bell(), POLLIN});
+    }
+    poll(bells.data(), bells.size(), kSleepMs);
+    // A job closes its bell a little before it can be reaped.
+    if (std::ranges::any_of(bells, [](const pollfd& bell) { return (bell.revents & POLLHUP) != 0; })) usleep(500);
+  }
+
+  std::vector<pid_t> LivingJobs() const {
+    std::vector<pid_t> pids;
+    for (const RunningJob& job : jobs_) {
+      if (job.pid > 0) pids.push_back(job.pid);
+    }
+    return pids;
   }
 
   void Ended(RunningJob& job, int status) {
     job.pid = -1;
-    if (stop_time_ || (status == 0 && !plan_.first)) return;
-    if (status == 0) {
-      if (std::ranges::any_of(job.reports, [](const KernelReport& report) { return !report.findings.empty(); })) Stop();
-      return;
+    KillStrays(LivingJobs());
+    if (stop_time_ || status == 0) return;
+    if (const int code = WIFEXITED(status) ? WEXITSTATUS(status) : 0;
+        code == kJobInterrupted || code == kJobFoundFirst) {
+      summary_.interrupted = code == kJobInterrupted;
+      return Stop();
     }
     const bool killed = WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL;
     if (!killed || !plan_.search || std::ssize(jobs_) >= plan_.jobs + kMaxReplacements) {
       return Fail(fmt::format("a job ended with {}{}", DescribeExit(status), killed ? "; memory may have run out" : ""),
                   true);
     }
-    JobShare share{plan_.jobs, SubKey(plan_.seed, std::ssize(jobs_)), job.share.runs};
+    JobShare share = job.share;
+    share.seed = SubKey(plan_.seed, std::ssize(jobs_));
+    share.only_searches |= job.has_logged;
     if (share.runs) *share.runs -= job.drawn;
     if (plan_.seconds && writer_) share.deadline = start_ + *plan_.seconds;
     for (KernelReport& report : job.reports) report.notes.emplace_back("a job was killed, and another took its place");
+    stale_ = true;
     Start(share);
   }
 
@@ -160,7 +240,7 @@ class Campaign {
     }
     ResultHeader header{};
     if (!TakeBytes(text, header) || !writer_) return;
-    job.drawn = header.drawn;
+    job.drawn = header.drawn, job.has_logged = true;
     if (type == Message::kFuzzed) writer_->AddFuzzed(header.kernel, {header.plain, std::string(text)}, header.outcome);
     if (type == Message::kPinned) writer_->AddPinned(header.kernel, ParseCase(text), header.outcome);
     if (type == Message::kCorpus) writer_->AddToCorpus(header.kernel, std::string(text));
@@ -171,8 +251,9 @@ class Campaign {
     for (const KernelReport& report : reports) entries.push_back(report.entry);
     const RunInfo info{plan_.command, plan_.search ? std::optional(plan_.seed) : std::nullopt, plan_.jobs,
                        MachineKind(), std::string(ProgramVersion())};
-    database_.emplace(plan_.database, Database::kCreate);
+    database_.emplace(plan_.database, Database::kCreate, [this](double waited) { return WaitsForLock(waited); });
     writer_.emplace(*database_, info, entries);
+    waits_briefly_ = true;
     summary_.run = writer_->id();
     start_ = Now();
   }
@@ -218,9 +299,11 @@ class Campaign {
   std::optional<Database> database_;
   std::optional<RunWriter> writer_;  // From when the first job has loaded the kernels.
   Summary summary_;
+  SuspendRelay relay_;
   double start_ = 0;
-  std::optional<double> stop_time_;
-  bool stale_ = false, unsaved_ = false;
+  const double lock_seconds_ = LockSeconds();
+  std::optional<double> stop_time_, signal_time_, locked_since_;
+  bool stale_ = false, unsaved_ = false, waits_briefly_ = false;
 };
 
 }  // namespace
@@ -232,11 +315,12 @@ int64_t Summary::Cases() const {
 }
 
 Summary RunCampaign(const Plan& plan, const std::function<void(const Summary&)>& progress) {
-  return Campaign(plan).Run(progress);
-}
-
-bool FailsRun(const Finding& finding, const Settings& settings) {
-  return !finding.known && (!finding.corner || settings.strict);
+  try {
+    return Campaign(plan).Run(progress);
+  } catch (const DatabaseLocked&) {
+    if (WasInterrupted()) throw Interrupted();
+    throw;
+  }
 }
 
 }  // namespace attnfuzz

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "fuzz/known.h"
 #include "fuzz/plan.h"
 #include "fuzz/report.h"
 
@@ -20,13 +21,13 @@ struct Summary {
   std::string error;
   bool error_is_ours = false;
 
+  bool locked = false;  // Results are waiting for another program to release the database.
+  bool findings_saved = true;
+
   int64_t Cases() const;
 };
 
 // `progress` is called a few times a second. Throws InputError, having changed nothing, if the run cannot begin.
 Summary RunCampaign(const Plan& plan, const std::function<void(const Summary&)>& progress);
-
-// Whether a finding of a kernel makes the run fail.
-bool FailsRun(const Finding& finding, const Settings& settings);
 
 }  // namespace attnfuzz

@@ -1,15 +1,18 @@
 #include "fuzz/channel.h"
 
 #include <fcntl.h>
+#include <poll.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include "cases/errors.h"
+#include "harness/interrupt.h"
 #include "kernels/wire.h"
 
 namespace attnfuzz {
 namespace {
 
-constexpr int kPipeBytes = 1 << 20;
+constexpr int kPipeBytes = 1 << 20, kPollMs = 50;
 
 }  // namespace
 
@@ -19,7 +22,25 @@ Channel::Channel() {
   reader_ = FileDescriptor(ends[0]), writer_ = FileDescriptor(ends[1]);
   fcntl(ends[0], F_SETFL, O_NONBLOCK);
   fcntl(ends[0], F_SETPIPE_SZ, kPipeBytes);
+  std::tie(readers_bell_, writers_bell_) = SocketPair();
 }
+
+void Channel::AwaitSaved() {
+  char byte = 0;
+  send(writers_bell_.get(), &byte, 1, MSG_NOSIGNAL);
+  for (pollfd answer = {writers_bell_.get(), POLLIN}; !WasInterrupted();) {
+    if (poll(&answer, 1, kPollMs) <= 0) continue;
+    if (recv(answer.fd, &byte, 1, 0) != 1) DieWithDescendants();
+    return;
+  }
+}
+
+bool Channel::TakeRing() const {
+  char byte = 0;
+  return recv(bell(), &byte, 1, MSG_DONTWAIT) == 1;
+}
+
+void Channel::Release() const { send(bell(), "", 1, MSG_DONTWAIT | MSG_NOSIGNAL); }
 
 void Channel::Send(Message type, std::string_view text) {
   buffer_.clear();
@@ -28,7 +49,7 @@ void Channel::Send(Message type, std::string_view text) {
   buffer_ += text;
   for (std::string_view rest = buffer_; !rest.empty();) {
     const ssize_t count = write(writer_.get(), rest.data(), rest.size());
-    if (count < 0 && errno != EINTR) _exit(1);  // The supervisor has gone.
+    if (count < 0 && errno != EINTR) DieWithDescendants();  // The supervisor has gone.
     rest.remove_prefix(std::max<ssize_t>(count, 0));
   }
 }

@@ -18,31 +18,36 @@ namespace {
 constexpr double kReportSeconds = 1;
 constexpr double kGraceSeconds = 30;  // Past the deadline, to finish shrinking a failure.
 constexpr size_t kMaxOthers = 8;
-constexpr int kFlakyTries = 200;
 
 }  // namespace
 
-Job::Job(const Plan& plan, const std::vector<Inheritance>& inherited, const JobShare& share, Channel& channel)
+Job::Job(const Plan& plan, const std::vector<Inheritance>& inherited, const std::vector<KnownFindings>& known,
+         const JobShare& share, Channel& channel)
     : plan_(plan),
       inherited_(inherited),
+      known_(known),
       share_(share),
       channel_(channel),
       random_(share.seed),
       deadline_(share.deadline) {}
 
-void Job::Run(const Plan& plan, const std::vector<Inheritance>& inherited, const JobShare& share, Channel& channel) {
+void Job::Run(const Plan& plan, const std::vector<Inheritance>& inherited, const std::vector<KnownFindings>& known,
+              const JobShare& share, Channel& channel) {
   // Tensors of a few megabytes come and go with every case. Returning them to the system each time costs more than the
   // rest.
   mallopt(M_MMAP_THRESHOLD, 32 << 20);
   mallopt(M_TRIM_THRESHOLD, 256 << 20);
   ShareCores(plan.jobs);
-  Job job(plan, inherited, share, channel);
+  OwnDescendants();
+  TakeDescendantsAlong();
+  Job job(plan, inherited, known, share, channel);
   job.Guarded([&] {
     job.Load();
     for (size_t kernel = 0; kernel < inherited.size(); ++kernel) {
       for (const Finding& finding : inherited[kernel].open) job.Retry(kernel, finding);
     }
-    for (size_t n = share.index; !share.deadline && n < plan.pinned.size(); n += plan.jobs) job.Replay(plan.pinned[n]);
+    for (size_t n = share.index; !share.only_searches && n < plan.pinned.size(); n += plan.jobs)
+      job.Replay(plan.pinned[n]);
     if (plan.search) Search(job);
   });
   job.Finish();
@@ -50,7 +55,7 @@ void Job::Run(const Plan& plan, const std::vector<Inheritance>& inherited, const
 
 void Job::Load() {
   TriageOptions options{.out_of_time = [this] { return deadline_ && Now() > *deadline_ + kGraceSeconds; },
-                        .changed = [this] { Publish(); },
+                        .changed = [this] { PublishFindings(); },
                         .ask_others = [this](Finding& finding) { AskOthers(finding); }};
   options.max_effort *= plan_.effort;
   if (plan_.seconds && !plan_.runs) options.max_seconds = plan_.effort * std::max(kGraceSeconds, *plan_.seconds / 6);
@@ -58,23 +63,30 @@ void Job::Load() {
     subjects_.push_back(std::make_unique<Subject>(settings, options));
     if (plan_.search) subjects_.back()->CheckSearchable(random_);
   }
-  start_ = Now();
-  if (plan_.seconds && !share_.deadline) deadline_ = start_ + *plan_.seconds;
   loaded_ = true;
   Publish();
+  channel_.AwaitSaved();  // The run may have to wait for the database.
+  start_ = Now();
+  if (plan_.seconds && !share_.deadline) deadline_ = start_ + *plan_.seconds;
 }
 
 void Job::Publish() {
   std::vector<KernelReport> reports;
-  for (const auto& subject : subjects_) {
-    reports.push_back(subject->Report(plan_.search));
-    const auto fails_run = [&](const Finding& finding) {
-      return !finding.corner || subject->kernel().settings().strict;
-    };
-    found_ = std::ranges::any_of(reports.back().findings, fails_run) || (found_ && reports.size() > 1);
+  found_ = false;
+  for (size_t kernel = 0; kernel < subjects_.size(); ++kernel) {
+    for (Finding& finding : reports.emplace_back(subjects_[kernel]->Report(plan_.search)).findings) {
+      finding.known = known_[kernel].Reason(finding.id);
+      found_ |= FailsRun(finding, plan_.kernels[kernel]);
+    }
   }
   channel_.Send(Message::kReports, EncodeReports(reports));
   next_report_ = Now() + kReportSeconds;
+}
+
+// Shrinking goes on only once the finding is safe from whatever becomes of the run.
+void Job::PublishFindings() {
+  Publish();
+  if (plan_.shrink) channel_.AwaitSaved();
 }
 
 void Job::AskOthers(Finding& finding) {
@@ -110,7 +122,7 @@ void Job::Retry(size_t kernel, const Finding& finding) {
                                            : finding.kind == Verdict::kInaccurate && !settings.max_rms)
     return;
   // Only the first job logs it, but each must know it. It counts as a drawn case, so that --runs stays exact.
-  const bool logs = share_.index == 0 && plan_.search && !IsDone();
+  const bool logs = share_.index == 0 && !share_.only_searches && plan_.search && !IsDone();
   if (!finding.c.before.empty()) subject.kernel().Restart();
   Trial trial(finding.c);
   Result result = subject.Run(trial, random_, false);
@@ -174,7 +186,7 @@ void Job::Guarded(const std::function<void()>& work) {
   try {
     work();
   } catch (const Interrupted&) {
-    Exit(0);
+    Exit(kJobInterrupted);
   } catch (const InputError& error) {
     channel_.Send(Message::kInputError, error.what());
     Exit(2);
@@ -188,7 +200,7 @@ void Job::Finish() {
   Guarded([&] {
     for (const auto& subject : subjects_) subject->triage().Finish();
   });
-  Exit(0);
+  Exit(WasInterrupted() ? kJobInterrupted : plan_.first && found_ ? kJobFoundFirst : 0);
 }
 
 void Job::Exit(int code) {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "fuzz/channel.h"
+#include "fuzz/known.h"
 #include "fuzz/plan.h"
 #include "fuzz/subject.h"
 
@@ -14,14 +15,18 @@ struct JobShare {
   int index = 0;
   uint64_t seed = 0;
   std::optional<int64_t> runs;
-  std::optional<double> deadline;  // Set for a job that replaces a killed one, which only searches.
+  std::optional<double> deadline;  // Set for a job that replaces a killed one.
+  bool only_searches = false;      // The job that it replaces had begun to log.
 };
+
+// How a job ends, besides 0 for work done and the codes of its errors.
+inline constexpr int kJobInterrupted = 10, kJobFoundFirst = 11;
 
 class Job {
  public:
   // Never returns, since libFuzzer's driver does not. Errors go down the channel.
-  [[noreturn]] static void Run(const Plan& plan, const std::vector<Inheritance>& inherited, const JobShare& share,
-                               Channel& channel);
+  [[noreturn]] static void Run(const Plan& plan, const std::vector<Inheritance>& inherited,
+                               const std::vector<KnownFindings>& known, const JobShare& share, Channel& channel);
 
   // For the search.
   const Plan& plan() const { return plan_; }
@@ -40,18 +45,21 @@ class Job {
   [[noreturn]] void Finish();
 
  private:
-  Job(const Plan& plan, const std::vector<Inheritance>& inherited, const JobShare& share, Channel& channel);
+  Job(const Plan& plan, const std::vector<Inheritance>& inherited, const std::vector<KnownFindings>& known,
+      const JobShare& share, Channel& channel);
 
   void Load();
   void Retry(size_t kernel, const Finding& finding);
   void Replay(const Case& c);
   void Log(size_t kernel, const Trial& trial, const Result& result, bool pinned);
   void Publish();
+  void PublishFindings();
   void AskOthers(Finding& finding);
   [[noreturn]] void Exit(int code);
 
   const Plan& plan_;
   const std::vector<Inheritance>& inherited_;
+  const std::vector<KnownFindings>& known_;
   JobShare share_;
   Channel& channel_;
   Random random_;

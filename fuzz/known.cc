@@ -41,4 +41,8 @@ std::optional<std::string> KnownFindings::Reason(const std::string& id) const {
   return found == reasons_.end() ? std::nullopt : std::optional(found->second);
 }
 
+bool FailsRun(const Finding& finding, const Settings& settings) {
+  return !finding.known && (!finding.corner || settings.strict);
+}
+
 }  // namespace attnfuzz

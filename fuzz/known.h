@@ -5,6 +5,9 @@
 #include <optional>
 #include <string>
 
+#include "db/finding.h"
+#include "harness/settings.h"
+
 namespace attnfuzz {
 
 class KnownFindings {
@@ -19,5 +22,8 @@ class KnownFindings {
  private:
   std::map<std::string, std::string> reasons_;
 };
+
+// Whether a finding of a kernel makes the run fail. Its `known` must have been filled in.
+bool FailsRun(const Finding& finding, const Settings& settings);
 
 }  // namespace attnfuzz

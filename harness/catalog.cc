@@ -162,7 +162,9 @@ Launch WorkerLaunch(bool python, const Settings& settings, const std::string& re
   Launch launch{.arguments = {ResourceFolder() / "attnfuzz-worker", request}};
   if (python) launch.arguments = {settings.python, ResourceFolder() / "python/attnfuzz/worker/__main__.py", request};
   if (fs::is_directory(settings.folder)) launch.folder = settings.folder;
-  for (const char* name : {"OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "ATTNFUZZ_THREADS"}) {
+  // Each library would otherwise take every core, in every job. PJRT_NPROC sizes the pools of XLA.
+  for (const char* name : {"OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "BLIS_NUM_THREADS",
+                           "NUMBA_NUM_THREADS", "RAYON_NUM_THREADS", "PJRT_NPROC", "ATTNFUZZ_THREADS"}) {
     launch.environment[name] = std::to_string(settings.threads);
   }
   return launch;

@@ -6,7 +6,9 @@
 namespace attnfuzz {
 namespace {
 
-volatile std::sig_atomic_t interrupted = 0;
+volatile std::sig_atomic_t interrupted = 0, asked_to_suspend = 0;
+
+void AskToSuspend(int /*signal*/) { asked_to_suspend = 1; }
 
 }  // namespace
 
@@ -22,6 +24,19 @@ void CatchInterrupts() {
 }
 
 bool WasInterrupted() { return interrupted != 0; }
+
+SuspendRelay::SuspendRelay() : before_(std::signal(SIGTSTP, AskToSuspend)) {}
+SuspendRelay::~SuspendRelay() { std::signal(SIGTSTP, before_); }
+
+void SuspendRelay::SuspendIfAsked(const std::vector<pid_t>& children) const {
+  if (asked_to_suspend == 0) return;
+  asked_to_suspend = 0;
+  for (const pid_t child : children) kill(child, SIGSTOP);
+  std::signal(SIGTSTP, before_);
+  std::raise(SIGTSTP);
+  std::signal(SIGTSTP, AskToSuspend);
+  for (const pid_t child : children) kill(child, SIGCONT);
+}
 
 double Now() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
 

@@ -17,7 +17,9 @@ namespace {
 using nlohmann::json;
 
 constexpr double kStartSeconds = 600, kCompileSeconds = 600;
-constexpr int64_t kLeakBytes = int64_t{1} << 31;
+constexpr int kMaxKillsWhileLoading = 3;
+constexpr double kLeakCheckSeconds = 0.05;
+constexpr int64_t kLeakCheckCalls = 128;
 constexpr double kSanitizerSlowdown = 10;  // Of time limits and restarts. The limits also follow the kernel's pace.
 constexpr size_t kMaxShapes = 1 << 16;
 
@@ -28,6 +30,12 @@ struct Efforts {
 constexpr Efforts kNativeEfforts = {3e5, 5e7, 4e10}, kPythonEfforts = {2e6, 2e10, 2e11};
 constexpr double kContextEffort = 5e9;  // A fresh CUDA context.
 constexpr double kForkEffort = 1e9, kCompileEffort = 2e10, kHangEffort = 2e9;
+
+// How far a worker may grow. There may be one on each core, and the usual limit on descriptors is 1,024.
+Holdings LeakLimits() {
+  const int64_t share = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / (2 * sysconf(_SC_NPROCESSORS_ONLN));
+  return {.bytes = std::clamp(share, int64_t{1} << 29, int64_t{1} << 31), .descriptors = 256, .tasks = 256};
+}
 
 bool OnGpu(const Descriptor& descriptor) { return descriptor.device.starts_with("cuda"); }
 
@@ -108,7 +116,7 @@ Kernel::Kernel(Settings settings) : settings_(std::move(settings)), target_(Find
   rules_ = {descriptor_.rules.allow | settings_.allow, settings_.empty_rows.value_or(descriptor_.rules.empty_rows)};
 }
 
-void Kernel::Start() {
+void Kernel::Start(int kills) {
   // The first worker runs bare, since the wrong guesses of a probe do not belong in the sanitizer's report.
   const bool sanitized = settings_.sanitizer && OnGpu(descriptor_);
   std::optional<double> probe_start;
@@ -122,10 +130,12 @@ void Kernel::Start() {
   }
   overhead_ += RestartOverhead(false);
   shapes_.clear();
-  calls_ = settled_bytes_ = 0;
+  calls_ = 0;
+  settled_.reset();
   for (std::string guess;;) {
     const double probe_limit = settings_.timeout ? TimeLimit(0, true, Patience::kLong) : 120;
     const Worker::Received received = worker_->Receive(guess.empty() ? kStartSeconds : probe_limit);
+    if (received.WasKilled() && kills < kMaxKillsWhileLoading) return Start(kills + 1);
     if (!received.message && guess.empty())
       throw InputError(fmt::format("its worker {} while loading", worker_->Failure(received)));
     if (!received.message) {  // The kernel took the probe down. The search will find out why.
@@ -136,7 +146,7 @@ void Kernel::Start() {
     if (hello.contains("error")) throw InputError(hello["error"].get<std::string>());
     if (hello.contains("forks")) {
       template_ = std::move(worker_);
-      return Start();
+      return Start(kills);
     }
     if (hello.contains("probing")) {
       guess = hello["probing"].dump();
@@ -174,13 +184,21 @@ double Kernel::TimeLimit(double work, bool new_shape, Patience patience) const {
   return patience == Patience::kLong ? 2 * usual + 8 * size : usual;
 }
 
-Response Kernel::Exchange(Frame& frame, const std::string& request, double limit) {
+Response Kernel::Exchange(Frame& frame, const std::string& request, double limit, bool after_kill) {
   const bool fresh = IsFresh();
   frame.Write(arena_.Reserve(frame.bytes()));
   worker_->Send(request);
   overhead_ += CallOverhead();
   ++calls_;
   const Worker::Received received = worker_->Receive(limit);
+  const auto in_fresh_worker = [&] {
+    worker_.reset();
+    Start();
+    // It has yet to compile this shape.
+    return Exchange(frame, request, std::max(limit, TimeLimit(0, target_.python, Patience::kUsual)),
+                    received.WasKilled());
+  };
+  if (received.WasKilled() && !after_kill) return in_fresh_worker();
   std::string_view rest = received.message ? std::string_view(*received.message) : "";
   protocol::Reply reply{};
   if (!TakeBytes(rest, reply) || reply.coverage_count < 0 || reply.coverage_count > std::ssize(rest) / 4) {
@@ -199,9 +217,10 @@ Response Kernel::Exchange(Frame& frame, const std::string& request, double limit
     worker_.reset();
     if (reply.mishap == protocol::Mishap::kFault) return {Response::kCrash, fmt::format("died of {}", rest)};
     if (fresh) return NotCalled(settings_, frame.call(), reply.mishap, rest);
-    Start();  // Earlier calls may have leaked the device's memory.
-    return Exchange(frame, request, limit);
+    return in_fresh_worker();  // Earlier calls may have leaked the device's memory.
   }
+  if (reply.status != ATTNFUZZ_OK && reply.status != ATTNFUZZ_REFUSED && !fresh && HasLeaked())
+    return in_fresh_worker();
   if (reply.status == ATTNFUZZ_OK) {
     response.output = frame.Read(reply.wrote_lse != 0);
   } else {
@@ -213,12 +232,21 @@ Response Kernel::Exchange(Frame& frame, const std::string& request, double limit
   return response;
 }
 
+bool Kernel::HasLeaked() {
+  static const Holdings kLimits = LeakLimits();
+  const Holdings held = worker_->Held();
+  if (!settled_) settled_ = held;
+  // A library may start a pool of threads at any call.
+  const int64_t pools = 4 * std::max<int64_t>(settings_.threads, sysconf(_SC_NPROCESSORS_ONLN));
+  return held.bytes > settled_->bytes + kLimits.bytes ||
+         held.descriptors > settled_->descriptors + kLimits.descriptors ||
+         held.tasks > settled_->tasks + kLimits.tasks + pools;
+}
+
 void Kernel::CheckForLeak() {
-  if (worker_ == nullptr || Now() < next_leak_check_) return;
-  next_leak_check_ = Now() + 0.05;
-  const int64_t bytes = worker_->PrivateBytes();
-  if (settled_bytes_ == 0) settled_bytes_ = bytes;
-  if (bytes > settled_bytes_ + kLeakBytes) worker_.reset();
+  if (IsFresh() || (settled_ && calls_ < next_leak_call_ && Now() < next_leak_check_)) return;
+  next_leak_check_ = Now() + kLeakCheckSeconds, next_leak_call_ = calls_ + kLeakCheckCalls;
+  if (HasLeaked()) worker_.reset();
 }
 
 Response Kernel::Invoke(const Call& call, double work, const CallOptions& options) {

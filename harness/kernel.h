@@ -81,9 +81,10 @@ class Kernel {
   bool IsFresh() const { return worker_ == nullptr || calls_ == 0; }
 
  private:
-  void Start();
+  void Start(int kills = 0);
   double TimeLimit(double work, bool new_shape, Patience patience) const;
-  Response Exchange(Frame& frame, const std::string& request, double limit);
+  Response Exchange(Frame& frame, const std::string& request, double limit, bool after_kill = false);
+  bool HasLeaked();
   void CheckForLeak();
 
   Settings settings_;
@@ -95,7 +96,8 @@ class Kernel {
   Arena arena_;
   std::unique_ptr<Worker> template_, worker_;  // The first, if there is one, forks the second.
   std::unordered_set<uint64_t> shapes_;        // That this worker has run.
-  int64_t calls_ = 0, settled_bytes_ = 0, slow_first_calls_ = 0;
+  int64_t calls_ = 0, next_leak_call_ = 0, slow_first_calls_ = 0;
+  std::optional<Holdings> settled_;  // After this worker's first call.
   double next_leak_check_ = 0;
   double overhead_ = 0, probe_seconds_ = 0, slowest_first_seconds_ = 0, total_seconds_ = 0, total_work_ = 0;
 };

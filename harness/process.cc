@@ -11,10 +11,13 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <charconv>
 #include <cmath>
 #include <csignal>
 #include <cstring>
+#include <filesystem>
 #include <fstream>
+#include <set>
 
 #include "cases/errors.h"
 #include "harness/interrupt.h"
@@ -22,8 +25,17 @@
 namespace attnfuzz {
 namespace {
 
+bool owns_descendants = false;
+
+// The children that are no strays.
+std::set<pid_t>& Accounted() {
+  static std::set<pid_t> children;
+  return children;
+}
+
 [[noreturn]] void Execute(const Launch& launch, int failure) {
   setpgid(0, 0);
+  if (launch.adopts_orphans) AdoptOrphans();
   constexpr int kClear = 100;  // Above every descriptor that a child is given.
   failure = fcntl(failure, F_DUPFD_CLOEXEC, kClear);
   std::map<int, int> files = launch.files;
@@ -57,6 +69,66 @@ std::pair<FileDescriptor, FileDescriptor> SocketPair() {
 
 void AdoptOrphans() { prctl(PR_SET_CHILD_SUBREAPER, 1); }
 
+std::vector<pid_t> ChildrenOf(pid_t parent) {
+  std::vector<pid_t> children;
+  std::error_code gone;
+  for (std::filesystem::directory_iterator task(fmt::format("/proc/{}/task", parent), gone), end; task != end;
+       task.increment(gone)) {
+    std::ifstream list(task->path() / "children");
+    for (pid_t child = 0; list >> child;) children.push_back(child);
+  }
+  return children;
+}
+
+void OwnDescendants() {
+  const std::vector<pid_t> children = ChildrenOf(getpid());  // A shell that execs us leaves us its own, as in >(tee).
+  Accounted() = {children.begin(), children.end()};
+  owns_descendants = true;
+  AdoptOrphans();
+}
+
+void KillStrays(const std::vector<pid_t>& spared) {
+  while (owns_descendants) {
+    std::vector<pid_t> strays = ChildrenOf(getpid());
+    // No kernel runs in our own group, but the orphans of those earlier children do.
+    std::erase_if(strays, [&](pid_t child) {
+      return Accounted().contains(child) || std::ranges::count(spared, child) > 0 || getpgid(child) == getpgrp() ||
+             kill(child, SIGKILL) != 0;
+    });
+    if (strays.empty()) return;
+    for (const pid_t stray : strays) waitpid(stray, nullptr, 0);
+  }
+}
+
+// It runs in a signal handler, so it allocates nothing. Each child that it reaps hands its own children to this
+// process.
+void DieWithDescendants() {
+  char path[64] = {};
+  constexpr std::string_view kStart = "/proc/self/task/", kEnd = "/children";
+  char* end = std::to_chars(std::ranges::copy(kStart, path).out, std::end(path), getpid()).ptr;
+  std::ranges::copy(kEnd, end);
+  for (bool any = true; std::exchange(any, false);) {
+    char list[4096];
+    const FileDescriptor file(open(path, O_RDONLY | O_CLOEXEC));
+    const ssize_t size = read(file.get(), list, sizeof list);
+    pid_t child = 0;
+    for (ssize_t n = 0; n < size; ++n) {
+      if (list[n] != ' ') {
+        child = 10 * child + (list[n] - '0');
+      } else if (const pid_t whole = std::exchange(child, 0); whole > 0 && kill(whole, SIGKILL) == 0) {
+        any |= waitpid(whole, nullptr, 0) == whole;
+      }
+    }
+  }
+  _exit(1);
+}
+
+void TakeDescendantsAlong() {
+  setpgid(0, 0);  // Or a SIGKILL to the parent's group would leave nobody to do it.
+  std::signal(SIGRTMIN, [](int) { DieWithDescendants(); });
+  prctl(PR_SET_PDEATHSIG, SIGRTMIN);
+}
+
 pid_t ForkBoundChild() {
   std::fflush(nullptr);
   const pid_t parent = getpid(), pid = fork();
@@ -75,7 +147,10 @@ Process::Process(const Launch& launch) {
     waitpid(pid_, nullptr, 0);
     throw InputError(fmt::format("cannot run {}: {}", launch.arguments[0], std::strerror(error)));
   }
+  Accounted().insert(pid_);
 }
+
+Process::Process(pid_t orphan) : pid_(orphan) { Accounted().insert(pid_); }
 
 Process::~Process() {
   kill(-pid_, SIGKILL);
@@ -85,6 +160,8 @@ Process::~Process() {
   }
   while (waitpid(-pid_, nullptr, 0) > 0) {  // Those of its children that have become ours.
   }
+  Accounted().erase(pid_);
+  KillStrays();
 }
 
 std::optional<int> Process::Poll() {

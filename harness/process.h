@@ -35,6 +35,7 @@ struct Launch {
   std::string folder;                              // Empty: the current one.
   std::map<std::string, std::string> environment;  // Added to ours.
   std::map<int, int> files;                        // The child's descriptor, and ours that it copies.
+  bool adopts_orphans = false;                     // Its daemons stay its children for as long as it lives.
 };
 
 // Runs in a process group of its own, which the destructor kills.
@@ -44,7 +45,7 @@ class Process {
   explicit Process(const Launch& launch);
 
   // Takes over an orphan that leads its own group. See AdoptOrphans.
-  explicit Process(pid_t orphan) : pid_(orphan) {}
+  explicit Process(pid_t orphan);
   Process(const Process&) = delete;
   ~Process();
 
@@ -60,6 +61,21 @@ class Process {
 
 // From now on, descendants whose parent ends become children of this process.
 void AdoptOrphans();
+
+// Makes this process answer for all its descendants, daemons too. It adopts them, and kills those that no Process
+// stands for whenever a Process ends. The children that it has now are left alone.
+void OwnDescendants();
+
+// Kills and reaps the adopted ones and their descendants. Does nothing without OwnDescendants.
+void KillStrays(const std::vector<pid_t>& spared = {});
+
+// For a child of ForkBoundChild that owns its descendants: when its parent dies, it kills them before it dies too.
+// It leaves its parent's process group.
+void TakeDescendantsAlong();
+[[noreturn]] void DieWithDescendants();
+
+// Those of all the threads of a process.
+std::vector<pid_t> ChildrenOf(pid_t parent);
 
 // Forks. The child gets 0, and is killed when this process dies.
 pid_t ForkBoundChild();

@@ -42,12 +42,14 @@ void SendDescriptors(int socket, const std::array<int, 2>& fds) {
 
 // They may have left the process group, and a kernel that spins on a GPU never ends by itself.
 void KillDescendants(pid_t parent) {
+  for (const pid_t child : ChildrenOf(parent)) KillDescendants(child), kill(child, SIGKILL);
+}
+
+int64_t CountEntries(const std::string& folder) {
   std::error_code gone;
-  for (std::filesystem::directory_iterator task(fmt::format("/proc/{}/task", parent), gone), end; task != end;
-       task.increment(gone)) {
-    std::ifstream children(task->path() / "children");
-    for (pid_t child = 0; children >> child;) KillDescendants(child), kill(child, SIGKILL);
-  }
+  int64_t count = 0;
+  for (std::filesystem::directory_iterator entry(folder, gone), end; entry != end; entry.increment(gone)) ++count;
+  return count;
 }
 
 }  // namespace
@@ -95,6 +97,7 @@ Worker::Worker(Launch launch, const Arena* arena, bool wrapped) : wrapped_(wrapp
   const auto [socket, output] = Connect();
   launch.files = {{STDOUT_FILENO, output.get()}, {STDERR_FILENO, output.get()}, {protocol::kSocketFd, socket.get()}};
   if (arena != nullptr) launch.files[protocol::kArenaFd] = arena->fd();
+  launch.adopts_orphans = !wrapped;
   process_ = std::make_unique<Process>(launch);
   // If memory runs out, the system should end the kernel and not the run.
   std::ofstream(fmt::format("/proc/{}/oom_score_adj", process_->pid())) << 1000;
@@ -187,7 +190,12 @@ Worker::Received Worker::Receive(double limit_seconds) {
     }
   }
   stuck_ = !received.message;
+  if (stuck_ && WasInterrupted()) throw Interrupted();  // A scheduler signals every process, the worker too.
   return received;
+}
+
+bool Worker::Received::WasKilled() const {
+  return !message && wait_status && WIFSIGNALED(*wait_status) && WTERMSIG(*wait_status) == SIGKILL;
 }
 
 std::string Worker::Failure(const Received& received) const {
@@ -198,10 +206,16 @@ std::string Worker::Failure(const Received& received) const {
   return lines.empty() ? text : fmt::format("{} after printing: {}", text, lines.back().substr(0, 300));
 }
 
-int64_t Worker::PrivateBytes() const {
+Holdings Worker::Held() const {
+  const pid_t pid = process_->pid();
   int64_t total = 0, resident = 0, shared = 0;
-  std::ifstream(fmt::format("/proc/{}/statm", process_->pid())) >> total >> resident >> shared;
-  return (resident - shared) * sysconf(_SC_PAGESIZE);
+  std::ifstream(fmt::format("/proc/{}/statm", pid)) >> total >> resident >> shared;
+  const int64_t threads = CountEntries(fmt::format("/proc/{}/task", pid));
+  int64_t children = 0;  // Of the main thread, which calls the kernel.
+  std::ifstream list(fmt::format("/proc/{0}/task/{0}/children", pid));
+  for (pid_t child = 0; list >> child;) ++children;
+  return {(resident - shared) * sysconf(_SC_PAGESIZE), CountEntries(fmt::format("/proc/{}/fd", pid)),
+          threads + children};
 }
 
 }  // namespace attnfuzz

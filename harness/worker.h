@@ -30,6 +30,13 @@ class Arena {
   int64_t size_ = 0, last_bytes_ = 0;
 };
 
+// What a kernel can leak.
+struct Holdings {
+  int64_t bytes = 0;  // Shared with no other process.
+  int64_t descriptors = 0;
+  int64_t tasks = 0;  // Threads and children, dead ones too.
+};
+
 class Worker {
  public:
   // A worker that is `wrapped` runs as the child of a tool, which gets time to write its report at the end.
@@ -44,6 +51,9 @@ class Worker {
     std::optional<std::string> message;
     std::optional<int> wait_status;
     double seconds = 0;
+
+    // By SIGKILL, which comes from outside far more often than from the kernel.
+    bool WasKilled() const;
   };
 
   void Send(std::string_view message);
@@ -54,8 +64,7 @@ class Worker {
   // "died of signal 11 (Segmentation fault)", with the last line that it printed since the last Send.
   std::string Failure(const Received& received) const;
 
-  // Memory that the process holds and shares with no other.
-  int64_t PrivateBytes() const;
+  Holdings Held() const;
 
  private:
   Worker() = default;

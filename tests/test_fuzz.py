@@ -67,9 +67,47 @@ def test_a_kernel_that_dies_is_a_finding_and_the_run_goes_on(cli, unruly, name, 
     assert run["kernels"][0]["verdicts"]["pass"] > 200
 
 
-@pytest.mark.parametrize("name", ["floods", "forks", "rounds_up"])
+@pytest.mark.parametrize("name", ["floods", "forks", "rounds_up", "flushes"])
 def test_an_unruly_kernel_harms_no_verdict(cli, unruly, name):
     assert cli.fuzz(f"{unruly}:{name}", runs=100)["cases"] == 100
+
+
+def test_first_goes_on_past_a_known_finding(cli):
+    (finding,) = cli.fuzz("zoo.lone_key_dropped", "--first", code=1)["findings"]
+    cli.write("known.txt", f"{finding['id']} seen before")
+    for jobs in (1, 2):
+        run = cli.json(
+            "fuzz",
+            "-k",
+            "zoo.lone_key_dropped",
+            "--first",
+            "--known",
+            "known.txt",
+            "--runs",
+            1000,
+            "--seed",
+            1,
+            "--jobs",
+            jobs,
+        )
+        assert (run["cases"], [finding["known"] for finding in run["findings"]]) == (1000, ["seen before"])
+
+
+def test_the_next_run_goes_on_from_the_corpus(cli):
+    def learned():
+        return [json.loads(row["line"]) for row in cli.sql("SELECT line FROM _corpus")]
+
+    def drawn_again(run):
+        rows = cli.sql("SELECT DISTINCT case_id FROM results WHERE run = ?", run["run"])
+        return len(first & {row["case_id"] for row in rows})
+
+    cli.fuzz("cpu.flash", runs=500, seed=1)
+    first = {row["case_id"] for row in cli.sql("SELECT case_id FROM results")}
+    corpus = learned()
+    assert drawn_again(cli.fuzz("cpu.flash", runs=2000, seed=2)) >= len(corpus) > 50
+    assert len(learned()) > len(corpus)
+    cli.db.unlink()
+    assert drawn_again(cli.fuzz("cpu.flash", runs=2000, seed=2)) < 5
 
 
 def test_a_run_that_judged_nothing_is_an_error(cli, unruly):

@@ -8,7 +8,7 @@
 namespace attnfuzz {
 namespace {
 
-constexpr int64_t kSteadyTries = 3, kFlakyTries = 200, kTriesPerWorker = 20;
+constexpr int64_t kSteadyTries = 3, kTriesPerWorker = 20;
 
 // A commit that is called good in error sends the search the wrong way. At the rate seen, these tries all miss the
 // failure with a chance of e^-10.

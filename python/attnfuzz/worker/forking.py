@@ -14,6 +14,11 @@ from typing import Any
 from attnfuzz.worker import protocol
 
 _PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def _prctl(option: int, value: int) -> None:
+    ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value))
 
 
 def can_fork(harness: int) -> bool:
@@ -34,7 +39,8 @@ def _become_worker(harness: int, stream_fd: int, output_fd: int) -> None:
     os.dup2(output_fd, 2)
     os.close(stream_fd)
     os.close(output_fd)
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # The kernel's daemons last as long as this worker.
     if os.getppid() != harness:
         os._exit(1)
 
@@ -44,6 +50,7 @@ def serve_forks(channel: protocol.Channel, harness: int) -> dict[str, Any]:
     sys.stdout.flush()
     sys.stderr.flush()
     gc.freeze()
+    _prctl(_PR_SET_CHILD_SUBREAPER, 0)  # Or the workers would come back here as orphans.
     channel.send_json({"forks": True})
     while True:
         fds = channel.receive_fds(2)
@@ -62,6 +69,7 @@ def serve_forks(channel: protocol.Channel, harness: int) -> dict[str, Any]:
                 time.sleep(1e-4)
             _become_worker(harness, *fds)
             return dict(json.loads(argument))
-        os.waitpid(middle, 0)
+        if os.waitpid(middle, 0)[1] != 0:
+            os._exit(1)  # It was killed, and the harness must not wait for its answer.
         for fd in fds:
             os.close(fd)

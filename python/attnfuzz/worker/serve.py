@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import importlib.util
 import json
@@ -18,6 +19,24 @@ from attnfuzz.worker.loading import adapters, keep_user_code_fresh, load
 from attnfuzz.worker.probe import DeviceLost
 
 
+class _Aftercare:
+    """Undoes what a call of the kernel may have done to the process in which this was made."""
+
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+        libm = ctypes.CDLL(None)
+        if not hasattr(libm, "fesetenv"):
+            libm = ctypes.CDLL("libm.so.6")
+        self._environment = ctypes.create_string_buffer(256)  # An fenv_t: the rounding mode and flush-to-zero.
+        libm.fegetenv(self._environment)
+        self._restore = libm.fesetenv
+
+    def __call__(self) -> None:
+        if os.getpid() != self._pid:
+            os._exit(0)  # The kernel forked, and its child came back here.
+        self._restore(self._environment)
+
+
 def _listing() -> list[dict[str, Any]]:
     return [
         {"name": name, "usable": importlib.util.find_spec(entry["package"]) is not None, "install": entry["install"]}
@@ -25,16 +44,24 @@ def _listing() -> list[dict[str, Any]]:
     ]
 
 
-def _start(argument: dict[str, Any], channel: protocol.Channel) -> Kernel:
+def _start(argument: dict[str, Any], channel: protocol.Channel) -> tuple[Kernel, _Aftercare]:
     keep_user_code_fresh()
     target = load(argument["target"])
     if "harness" in argument and can_fork(argument["harness"]):
         argument = serve_forks(channel, argument["harness"])
     given = {name: argument[name] for name in ("device", "threads", "layout", "params", "known") if argument.get(name)}
-    return Kernel(target, Settings(**given), lambda guess: channel.send_json({"probing": guess}))
+    aftercare = _Aftercare()
+
+    def announce(guess: dict[str, Any]) -> None:
+        aftercare()
+        channel.send_json({"probing": guess})
+
+    kernel = Kernel(target, Settings(**given), announce)
+    aftercare()
+    return kernel, aftercare
 
 
-def _answer(kernel: Kernel, channel: protocol.Channel) -> None:
+def _answer(kernel: Kernel, aftercare: _Aftercare, channel: protocol.Channel) -> None:
     arena = mmap.mmap(-1, 1)
     while (message := channel.receive()) is not None:
         request = protocol.parse_request(message)
@@ -43,19 +70,21 @@ def _answer(kernel: Kernel, channel: protocol.Channel) -> None:
             continue
         if request.arena_bytes > len(arena):
             arena = mmap.mmap(protocol.ARENA_FD, request.arena_bytes)  # The old one lasts while a tensor views it.
-        channel.send(kernel.run(arena, request).pack())
+        reply = kernel.run(arena, request)
+        aftercare()
+        channel.send(reply.pack())
 
 
 def _serve(argument: dict[str, Any], channel: protocol.Channel) -> None:
     if argument.get("list") and not argument.get("target"):
         return channel.send_json({"kernels": _listing()})
     try:
-        kernel = _start(argument, channel)
+        kernel, aftercare = _start(argument, channel)
     except StartError as error:
         return channel.send_json({"error": str(error)})
     channel.send_json(kernel.descriptor())
     gc.freeze()  # Or each full collection would walk all of the library's objects, inside some kernel's time.
-    _answer(kernel, channel)
+    _answer(kernel, aftercare, channel)
 
 
 def main(argument: str) -> NoReturn:
