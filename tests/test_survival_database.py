@@ -141,11 +141,11 @@ def test_a_full_disk_stops_the_run_with_its_findings(cli, night, limit):
     run = night.finish(2)
     assert "full" in night.errors and "the latest results were not saved" in night.errors
     finding = run["findings"][0]
+    assert night.check_database("interrupted" if "rerun" in finding else "failed") < run["cases"]
     if "rerun" in finding:
         check_reproducible(cli, run)
     else:
         cli("repro", finding["id"], code=1)
-    assert night.check_database("interrupted" if "rerun" in finding else "failed") < run["cases"]
 
 
 @pytest.mark.parametrize("place", ["local", "network"])
