@@ -24,7 +24,7 @@ include(cmake/Dependencies.cmake)
 include(cmake/Targets.cmake)
 include(cmake/Cuda.cmake)
 
-foreach(folder cases oracles kernels harness db fuzz history cli)
+foreach(folder cases oracles kernels harness db fuzz history cluster cli)
   if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
     add_subdirectory(${folder})
   endif()

@@ -24,6 +24,9 @@ Action DefineRuns(Command&);
 Action DefineKernels(Command&);
 Action DefineQuery(Command&);
 Action DefineReport(Command&);
+Action DefineMerge(Command&);
+Action DefinePrune(Command&);
+Action DefineSlurm(Command&);
 
 constexpr CommandInfo kCommands[] = {
     {"fuzz", "Search for failures, minimize them, and log every case", DefineFuzz},
@@ -40,6 +43,9 @@ constexpr CommandInfo kCommands[] = {
     {"kernels", "List the bundled kernels, and say which are usable", DefineKernels},
     {"query", "Run a read-only SQL query on the database", DefineQuery},
     {"report", "Plot the database as one HTML file", DefineReport},
+    {"merge", "Add other databases to this one", DefineMerge},
+    {"prune", "Drop old passing fuzz results, and give their space back", DefinePrune},
+    {"slurm", "Search on a Slurm cluster, and merge the results", DefineSlurm},
 };
 
 }  // namespace attnfuzz

@@ -150,6 +150,8 @@ bool Database::Exists(const std::string& path) {
 Database::Database(const std::string& path, Mode mode, const LockPatience& patience)
     : Connection(path, PrepareFile(path, mode, patience), patience) {
   if (QueryInt("PRAGMA user_version") == 0) {
+    // So that prune can give space back. Preparing it is enough, and running it would write a header that is not ours.
+    Query("PRAGMA auto_vacuum = INCREMENTAL");
     Transaction transaction(*this);
     if (QueryInt("PRAGMA user_version") == 0) {  // Unless another process was quicker.
       ExecuteScript(fmt::format("PRAGMA application_id = {}; PRAGMA user_version = {}; {}", kApplicationId,

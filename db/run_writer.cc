@@ -16,8 +16,6 @@ namespace attnfuzz {
 namespace {
 
 constexpr double kFlushSeconds = 0.5;
-constexpr int kSequenceBits = 40;
-constexpr int64_t kCorpusPerKernel = 20'000;
 
 std::optional<std::string_view> UnlessEmpty(std::string_view text) {
   return text.empty() ? std::nullopt : std::optional(text);

@@ -59,6 +59,15 @@ CREATE TABLE _fuzzed (
   output_hash INTEGER, ns INTEGER, sampled INTEGER
 );
 
+-- A run's results have the sequence numbers from 0 up to the sum of its totals. These are the ones that never reached
+-- this file, and so the only ones that a merge may add. Pruning leaves no gap.
+CREATE TABLE _gap (
+  run INTEGER NOT NULL REFERENCES _run,
+  first INTEGER NOT NULL,
+  past INTEGER NOT NULL,       -- One more than the last.
+  PRIMARY KEY (run, first)
+) WITHOUT ROWID;
+
 -- Cases that were replayed or judged.
 CREATE TABLE _case (
   id INTEGER PRIMARY KEY,
@@ -92,6 +101,8 @@ CREATE TABLE _sighting (
   PRIMARY KEY (finding, run)
 ) WITHOUT ROWID;
 
+CREATE INDEX _sighting_by_run ON _sighting (run);
+
 -- The cases that taught the search something, from which the next run goes on.
 CREATE TABLE _corpus (
   id INTEGER PRIMARY KEY,
@@ -115,8 +126,16 @@ CREATE TABLE _timing (
 CREATE TABLE _accepted (
   kernel TEXT NOT NULL,
   entry INTEGER NOT NULL REFERENCES _entry,
+  time REAL NOT NULL DEFAULT ((julianday('now') - 2440587.5) * 86400),
   PRIMARY KEY (kernel, entry)
 ) WITHOUT ROWID;
+
+-- Marks that a later one replaced, so that a merge does not bring them back.
+CREATE TABLE _unaccepted (entry INTEGER PRIMARY KEY REFERENCES _entry, time REAL NOT NULL);
+
+CREATE TRIGGER _unaccept AFTER DELETE ON _accepted BEGIN
+  REPLACE INTO _unaccepted VALUES (old.entry, old.time);
+END;
 
 CREATE VIEW timings AS
 SELECT r.id AS run, e.kernel, e.commit_id, r.machine, e.device, e.threads, printf('%016x', t.case_id) AS case_id,

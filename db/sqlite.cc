@@ -64,6 +64,12 @@ void Statement::Bind(int index, std::string_view text) {
                       SQLITE_UTF8);
 }
 
+Statement& Statement::AndRest(const Statement& row, int first) & {
+  for (int column = first, end = row.ColumnCount(); column < end; ++column)
+    sqlite3_bind_value(statement_.get(), column + 1, sqlite3_column_value(row.statement_.get(), column));
+  return *this;
+}
+
 bool Statement::Next() {
   const int status = sqlite3_step(statement_.get());
   if (status != SQLITE_ROW && status != SQLITE_DONE) connection_->Fail();

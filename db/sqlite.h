@@ -46,6 +46,9 @@ class Statement {
     return *this;
   }
 
+  // After With: gives the parameters from `first + 1` on the values of the columns of `row` from `first` on.
+  Statement& AndRest(const Statement& row, int first) &;
+
   // Moves to the next row. False after the last.
   bool Next();
 

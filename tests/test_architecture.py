@@ -13,6 +13,7 @@ MAY_USE = {
     "db": {"cases", "oracles"},
     "fuzz": {"cases", "oracles", "kernels", "harness", "db"},
     "history": {"cases", "oracles", "kernels", "harness", "db"},
+    "cluster": {"cases", "oracles", "kernels", "harness", "db", "fuzz"},
 }
 TEST_SUPPORT = {ROOT / "kernels/common/trial.h", ROOT / "kernels/common/trial.cc"}
 

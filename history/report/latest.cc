@@ -14,7 +14,6 @@ namespace {
 using nlohmann::json;
 
 constexpr int64_t kSampleBlocks = 64, kBlockRows = 1000;
-constexpr int kSequenceBits = 40;  // Of a key in _fuzzed.
 // Below this the answer needed next to no rounding, and the figure, which can be as small as any, says little.
 constexpr double kLeastRms = 0.25;
 

@@ -1,0 +1,124 @@
+#include "cli/collect_text.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "cli/finding_text.h"
+#include "cli/text.h"
+
+namespace attnfuzz {
+namespace {
+
+using nlohmann::json;
+
+std::string StateOf(const Collected::Task& task) {
+  return task.cases == 0 ? "saved nothing" : task.status == "interrupted" ? "unfinished" : task.status;
+}
+
+std::vector<int64_t> TasksThat(const Collected& collected, std::string_view state) {
+  std::vector<int64_t> numbers;
+  for (int64_t number = 0; number < std::ssize(collected.tasks); ++number) {
+    if (StateOf(collected.tasks[number]) == state) numbers.push_back(number);
+  }
+  return numbers;
+}
+
+// "tasks 0-3,7", as sbatch --array takes them.
+std::string TaskList(const std::vector<int64_t>& numbers) {
+  std::vector<std::string> ranges;
+  for (size_t first = 0, last = 0; first < numbers.size(); first = ++last) {
+    while (last + 1 < numbers.size() && numbers[last + 1] == numbers[last] + 1) ++last;
+    ranges.push_back(first == last ? fmt::to_string(numbers[first])
+                                   : fmt::format("{}-{}", numbers[first], numbers[last]));
+  }
+  return fmt::format("task{} {}", numbers.size() == 1 ? "" : "s", fmt::join(ranges, ","));
+}
+
+std::vector<std::string> Problems(const Collected& collected) {
+  std::vector<std::string> problems = collected.unreadable;
+  for (const char* state : {"saved nothing", "failed"}) {
+    if (const auto numbers = TasksThat(collected, state); !numbers.empty())
+      problems.push_back(fmt::format("{} {}", TaskList(numbers), state));
+  }
+  for (const std::string& kernel : collected.untested) problems.push_back("nothing was judged on " + kernel);
+  return problems;
+}
+
+TaskProgress Sum(const Collected& collected) {
+  TaskProgress sum;
+  for (const TaskProgress& task : collected.tasks) sum.cases += task.cases, sum.seconds += task.seconds;
+  return sum;
+}
+
+void PrintTasks(const Array& array, const Collected& collected) {
+  for (const char* state : {"unfinished", "failed", "saved nothing"}) {
+    const std::vector<int64_t> numbers = TasksThat(collected, state);
+    if (numbers.empty()) continue;
+    fmt::print("{}: {}\n", TaskList(numbers), state);
+    const std::string& words = collected.tasks[numbers[0]].last_words;
+    fmt::print("  {} {}\n", Printable(array.TaskLog(numbers[0]).string()),
+               words.empty() ? "is empty or missing" : "ends: " + Printable(words));
+  }
+}
+
+void PrintText(const Array& array, const Collected& collected, const Context& context) {
+  for (int64_t n = 0; n < std::ssize(collected.findings); ++n)
+    fmt::print("{}\n", FindingText(collected.findings[n], context.db, n < collected.failing));
+  for (const auto& [kernel, commit, passed, undecided, refused, failed] : collected.kernels) {
+    fmt::print("{} at {}: {} passed, {} failed, {} undecided, {} refused\n", Paint(Printable(kernel), Colour::kBold),
+               Printable(commit), Grouped(passed), Grouped(failed), Grouped(undecided), Grouped(refused));
+  }
+  for (const std::string& id : collected.fixed) fmt::print("finding {} no longer fails\n", id);
+  PrintTasks(array, collected);
+  const TaskProgress sum = Sum(collected);
+  const int64_t others = std::ssize(collected.findings) - collected.failing;
+  fmt::print("\n{} of {} finished: {} in {} of task time, {}{}\nadded {} to {}\n",
+             Grouped(std::ssize(TasksThat(collected, "finished"))), Counted(array.tasks, "task"),
+             Counted(sum.cases, "case"), Duration(sum.seconds),
+             collected.failing > 0 ? Paint(Counted(collected.failing, "finding"), Colour::kRed) : "no findings",
+             others > 0 ? fmt::format(", {} known or in a corner", others) : "",
+             Counted(collected.merged.results, "result"), Printable(context.db));
+}
+
+json CollectedJson(const Collected& collected) {
+  json tasks = json::array(), kernels = json::array(), findings = json::array();
+  for (const Collected::Task& task : collected.tasks) {
+    tasks.push_back({{"task", tasks.size()},
+                     {"state", StateOf(task)},
+                     {"attempts", task.attempts},
+                     {"cases", task.cases},
+                     {"seconds", task.seconds},
+                     {"log", task.last_words}});
+  }
+  for (const Collected::KernelTotals& totals : collected.kernels) {
+    kernels.push_back({{"kernel", totals.kernel},
+                       {"commit_id", totals.commit_id},
+                       {"passed", totals.passed},
+                       {"undecided", totals.undecided},
+                       {"refused", totals.refused},
+                       {"failed", totals.failed}});
+  }
+  for (const Finding& finding : collected.findings) findings.push_back(FindingJson(finding));
+  return {{"cases", Sum(collected).cases},
+          {"added", collected.merged.results},
+          {"tasks", tasks},
+          {"kernels", kernels},
+          {"findings", findings},
+          {"fixed", collected.fixed},
+          {"problems", Problems(collected)}};
+}
+
+}  // namespace
+
+ExitCode ConcludeArray(const Array& array, const Collected& collected, const Context& context) {
+  context.json ? PrintJson(CollectedJson(collected)) : PrintText(array, collected, context);
+  std::fflush(stdout);
+  const std::vector<std::string> problems = Problems(collected);
+  for (const std::string& problem : problems) fmt::print(stderr, "attnfuzz: {}\n", Printable(problem));
+  return collected.failing > 0 ? kExitFound : problems.empty() ? kExitClean : kExitBadInput;
+}
+
+}  // namespace attnfuzz

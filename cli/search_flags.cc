@@ -1,0 +1,43 @@
+#include "cli/search_flags.h"
+
+#include <algorithm>
+#include <random>
+
+#include "cli/case_source.h"
+#include "harness/process.h"
+
+namespace attnfuzz {
+namespace {
+
+constexpr double kDefaultSeconds = 60;
+constexpr double kNightlySeconds = 600;
+
+}  // namespace
+
+void SearchFlags::Define(Command& command) {
+  command.Option("--time", time, "T", "How long to search, such as 30s, 5m or 8h. Default: a minute");
+  command.Option("--runs", runs, 1, "How many cases to draw");
+  command.Option("-j,--jobs", jobs, 1, "Searches side by side. Default: the usable cores");
+  command.Option("--seed", seed, 0, "With --runs, one job and an empty database, a seed repeats exactly");
+  command.Flag("--first", first, "Stop at the first finding that is no corner");
+  command.Option("--effort", effort, 0, "Multiplies the limit on shrinking one failure. 0 only confirms it");
+  command.Option("--feedback", feedback, "A,B", "What guides the search: error, shape, edges, or none. Default: all");
+  kernels.Define(command);
+}
+
+Plan SearchFlags::Resolve(const Context& context) const {
+  Plan plan{.command = "fuzz", .database = context.db, .search = true, .runs = runs, .first = first};
+  plan.seed = seed.value_or(std::random_device()() % 1'000'000'000);
+  plan.effort = static_cast<double>(effort.value_or(1));
+  if (!feedback.empty()) plan.feedback = Feedback::Parse(feedback);
+  if (!time.empty() || !plan.runs) plan.seconds = time.empty() ? kDefaultSeconds : ParseDuration(time, "--time");
+  plan.jobs = static_cast<int>(std::min({jobs.value_or(UsableCores()), plan.runs.value_or(INT64_MAX), int64_t{4096}}));
+  plan.kernels = kernels.Resolve({"cpu.*"}, 1);
+  return plan;
+}
+
+std::vector<Case> NightlySuite(const Plan& plan) {
+  return plan.seconds >= kNightlySeconds && !plan.runs ? ReadSuite("drift") : std::vector<Case>();
+}
+
+}  // namespace attnfuzz

@@ -1,0 +1,123 @@
+#include "cluster/collect.h"
+
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <sys/file.h>
+
+#include <algorithm>
+#include <fstream>
+
+#include "cases/words.h"
+#include "db/pacer.h"
+#include "fuzz/campaign.h"
+#include "fuzz/known.h"
+#include "harness/process.h"
+
+namespace attnfuzz {
+namespace {
+
+std::string LastLine(const std::filesystem::path& log) {
+  constexpr std::streamoff kTail = 400;
+  std::ifstream file(log, std::ios::ate);
+  if (!file) return "";
+  file.seekg(std::max<std::streamoff>(0, file.tellg() - kTail));
+  const std::vector<std::string> lines = Split(std::string(std::istreambuf_iterator<char>(file), {}), "\n");
+  return lines.empty() ? "" : lines.back();
+}
+
+// Returns the numbers of the task's runs in `target`, in order.
+std::vector<int64_t> MergeTask(const Array& array, int64_t task, const Database& target, Pacer& pacer,
+                               Collected& collected) {
+  std::vector<int64_t> runs;
+  for (const std::string& part : array.Parts(task)) {
+    pacer.Yield();
+    Transaction transaction(target);
+    Merged merged;
+    try {
+      merged = MergeFile(target, part, IsSimplerCase);
+    } catch (const InputError& error) {
+      if (std::string_view(error.what()).find(target.path() + ": ") != std::string_view::npos) throw;
+      collected.unreadable.emplace_back(error.what());
+      continue;
+    }
+    transaction.Commit();
+    collected.merged += merged;
+    for (const int64_t run : merged.runs) {
+      if (std::ranges::count(runs, run) == 0) runs.push_back(run);
+    }
+  }
+  return runs;
+}
+
+// `runs` is a JSON array of their numbers, here and below.
+void SumKernels(const Array& array, const Database& database, const std::string& runs, Collected& collected) {
+  Statement row = database.Query(R"(
+      SELECT kernel, commit_id, sum(count * (verdict = 0)), sum(count * (verdict = 1)), sum(count * (verdict = 2)),
+             sum(count * (verdict > 2))
+      FROM _entry e JOIN _total ON entry = e.id WHERE run IN (SELECT value FROM json_each(?))
+      GROUP BY 1, 2 ORDER BY min(e.id))",
+                                 runs);
+  while (row.Next())
+    collected.kernels.push_back({row.Text(0), row.Text(1), row.Int(2), row.Int(3), row.Int(4), row.Int(5)});
+  for (const Settings& settings : array.plan.kernels) {
+    const auto judged = [&](const Collected::KernelTotals& totals) {
+      return totals.kernel == settings.kernel && totals.passed + totals.undecided + totals.failed > 0;
+    };
+    if (std::ranges::none_of(collected.kernels, judged)) collected.untested.push_back(settings.kernel);
+  }
+}
+
+void SumFindings(const Array& array, const Database& database, const std::string& runs, Collected& collected) {
+  for (const Settings& settings : array.plan.kernels) {
+    const KnownFindings known = settings.known.empty() ? KnownFindings() : KnownFindings::Read(settings.known);
+    for (Finding& finding : LoadFindings(database, settings.kernel)) {
+      Statement row = database.Query(R"(
+          WITH ours AS (SELECT value FROM json_each(?2))
+          SELECT (SELECT sum(count) FROM _sighting WHERE finding = ?1 AND run IN ours), fixed_in IN ours
+          FROM _finding WHERE id = ?1)",
+                                     finding.id, runs);
+      if (!row.Next()) continue;
+      if (row.IsNull(0)) {
+        if (row.Int(1) != 0) collected.fixed.push_back(finding.id);
+        continue;
+      }
+      finding.count = row.Int(0), finding.known = known.Reason(finding.id);
+      const bool fails = FailsRun(finding, settings);
+      collected.findings.insert(fails ? collected.findings.begin() + collected.failing++ : collected.findings.end(),
+                                std::move(finding));
+    }
+  }
+}
+
+}  // namespace
+
+Collected Collect(const Array& array, const std::string& database) {
+  // One at a time, where the file system has locks. Two at once are right too, but slower.
+  const FileDescriptor lock(open(array.PlanFile().c_str(), O_RDWR | O_CLOEXEC));
+  flock(lock.get(), LOCK_EX);
+
+  const Database target(database, Database::kCreate);
+  Collected collected;
+  std::vector<int64_t> all_runs;
+  Pacer pacer;
+  for (int64_t number = 0; number < array.tasks; ++number) {
+    Collected::Task task;
+    for (const int64_t run : MergeTask(array, number, target, pacer, collected)) {
+      task.Add(target, run);
+      all_runs.push_back(run);
+    }
+    if (task.status != "finished") task.last_words = LastLine(array.TaskLog(number));
+    collected.tasks.push_back(std::move(task));
+  }
+  Transaction transaction(target);
+  FinishMerge(target);
+  transaction.Commit();
+
+  const std::string runs = fmt::format("[{}]", fmt::join(all_runs, ","));
+  SumKernels(array, target, runs, collected);
+  SumFindings(array, target, runs, collected);
+  return collected;
+}
+
+}  // namespace attnfuzz

@@ -1,0 +1,205 @@
+#include "cluster/submit.h"
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <fstream>
+#include <nlohmann/json.hpp>
+
+#include "cases/words.h"
+#include "cluster/shipper.h"
+#include "fuzz/known.h"
+#include "fuzz/subject.h"
+#include "harness/catalog.h"
+
+namespace attnfuzz {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr double kSpareMinutes = 10;  // To load the kernels, finish shrinking and save.
+
+// "-p gpu" is two words, and "--comment=a b" is one.
+void AddOption(std::vector<std::string>& command, const std::string& text) {
+  const std::string option(Trim(text));
+  if (option.size() < 2 || !option.starts_with('-'))
+    throw InputError(fmt::format("'{}' is no option of sbatch; give one such as --sbatch=--gres=gpu:1", text));
+  const size_t end = option.find_first_of(" =");
+  const bool split = end != std::string::npos && option[end] == ' ';
+  command.push_back(split ? option.substr(0, end) : option);
+  if (split) command.emplace_back(Trim(option.substr(end)));
+}
+
+// Those without which a cluster may refuse any job. The merge needs none of the tasks' GPUs, cores or time.
+bool AppliesToMerge(std::string_view option) {
+  constexpr std::string_view kShared[] = {"--account",  "-A", "--partition",   "-p",     "--qos", "-q",
+                                          "--clusters", "-M", "--reservation", "--wckey"};
+  return std::ranges::any_of(kShared, [&](std::string_view name) { return Trim(option).starts_with(name); });
+}
+
+// A path as one of sbatch's patterns.
+std::string Pattern(const fs::path& path) {
+  std::string pattern;
+  for (const char letter : path.string()) {
+    if (letter == '\\')
+      throw InputError(
+          fmt::format("Slurm cannot write logs under {}, for its backslash; give --folder", path.string()));
+    pattern.append(letter == '%' ? 2 : 1, letter);
+  }
+  return pattern;
+}
+
+std::string Script(const Array& array, const SbatchOptions& options, std::string_view role) {
+  std::string script = options.setup.empty() ? "#!/bin/bash\n" : "#!/bin/bash -l\n";  // A profile defines `module`.
+  script += "set -e\n";
+  for (const std::string& line : options.setup) script += line + "\n";
+  return fmt::format("{}exec {} slurm {} {}\n", script, ShellQuote(ProgramPath()), role, ShellQuote(array.folder));
+}
+
+void WriteText(const fs::path& path, const std::string& text) {
+  std::ofstream file(path);
+  file << text;
+  file.close();
+  if (!file) throw InputError(fmt::format("cannot write {}: {}", path.string(), std::strerror(errno)));
+}
+
+// Each open finding comes with the last run that met it, and none of that run's results.
+void WriteStart(const Array& array) {
+  const Database database(array.plan.database, Database::kCreate);  // Now is the time to learn that it cannot be.
+  if (access(array.plan.database.c_str(), W_OK) != 0)
+    throw InputError(fmt::format("cannot write {}: {}", array.plan.database, std::strerror(errno)));
+  const StableView view(database);
+  Selection start{.first_sequence = Selection::kNoResults};
+  start.runs.emplace(), start.inheritance.emplace();
+  for (const Settings& settings : array.plan.kernels) {
+    start.inheritance->insert(settings.kernel);
+    Statement row = database.Query(R"(
+        SELECT run, max(updated) FROM _finding f JOIN _sighting ON finding = f.id JOIN _run ON number = run
+        WHERE fixed_in IS NULL AND kernel = ? GROUP BY f.id)",
+                                   settings.kernel);
+    while (row.Next()) start.runs->insert(row.Int(0));
+  }
+  WriteExtract(array.StartFile(), database, start);
+  fs::permissions(array.StartFile(), fs::perms::owner_write | fs::perms::group_write | fs::perms::others_write,
+                  fs::perm_options::remove);
+}
+
+// Returns the job's id, which is "NUMBER" or "NUMBER;CLUSTER".
+std::string Sbatch(const BatchJob& job, std::string_view what) {
+  WriteText(job.file, job.script);
+  const Finished finished = RunProgram({.arguments = job.command});
+  const std::vector<std::string> lines = Split(finished.output, "\n");
+  const std::string id = lines.empty() ? "" : lines.back().substr(0, lines.back().find(';'));
+  if (!finished.ok || id.empty() || id.find_first_not_of("0123456789") != std::string::npos)
+    throw InputError(fmt::format("sbatch did not take {}: {}", what, Trim(finished.errors + finished.output)));
+  fmt::print(stderr, "{}", finished.errors);
+  return lines.back();
+}
+
+bool Cancel(const std::string& id) {
+  const std::vector<std::string> words = Split(id, ";");
+  Launch launch{.arguments = {"scancel", words[0]}};
+  if (words.size() > 1) launch.arguments.push_back("--clusters=" + words[1]);
+  try {
+    return RunProgram(launch).ok;
+  } catch (const InputError&) {
+    return false;
+  }
+}
+
+bool NeedsGpu(const Settings& settings, const Target& target, const std::string& error) {
+  const std::string text = Lower(fmt::format("{} {} {}", settings.device, target.device, error));
+  return std::ranges::any_of(std::array{"cuda", "gpu", "nvidia"},
+                             [&](const char* word) { return text.find(word) != std::string::npos; });
+}
+
+}  // namespace
+
+BatchJob TasksJob(const Array& array, const SbatchOptions& options) {
+  BatchJob job{array.folder / "task.sh",
+               Script(array, options, "--task"),
+               {"sbatch", "--parsable", "--job-name=attnfuzz", fmt::format("--array=0-{}", array.tasks - 1),
+                "--requeue", "--open-mode=append", "--output=" + Pattern(array.folder) + "/logs/task-%a.log"}};
+  const Plan& plan = array.plan;
+  if (plan.seconds) job.command.push_back(fmt::format("--time={:.0f}", std::ceil(*plan.seconds / 60) + kSpareMinutes));
+  if (plan.jobs > 0) job.command.push_back(fmt::format("--cpus-per-task={}", plan.jobs * plan.kernels.front().threads));
+  for (const std::string& option : options.tasks) AddOption(job.command, option);
+  job.command.push_back(job.file);
+  return job;
+}
+
+BatchJob CollectJob(const Array& array, const SbatchOptions& options, const std::string& array_id) {
+  BatchJob job{array.folder / "merge.sh",
+               Script(array, options, "--collect"),
+               {"sbatch", "--parsable", "--job-name=attnfuzz-merge", "--dependency=afterany:" + array_id, "--requeue",
+                "--open-mode=append", "--output=" + Pattern(array.MergeLog())}};
+  for (const std::string& option : options.tasks) {
+    if (AppliesToMerge(option)) AddOption(job.command, option);
+  }
+  for (const std::string& option : options.merge) AddOption(job.command, option);
+  job.command.push_back(job.file);
+  return job;
+}
+
+void RequireSbatch() {
+  const char* path = std::getenv("PATH");
+  const auto has_it = [](const std::string& folder) { return access((folder + "/sbatch").c_str(), X_OK) == 0; };
+  if (path != nullptr && std::ranges::any_of(Split(path, ":"), has_it)) return;
+  throw InputError("sbatch is not in PATH; run this on a Slurm login node, or use `attnfuzz fuzz` on one machine");
+}
+
+std::vector<std::string> CheckKernels(const Array& array, const SbatchOptions& options) {
+  std::vector<std::string> warnings;
+  for (const Settings& settings : array.plan.kernels) {
+    if (!settings.known.empty()) KnownFindings::Read(settings.known);
+    const Target target = FindTarget(settings);
+    std::optional<Subject> subject;
+    try {
+      subject.emplace(settings, TriageOptions{.out_of_time = [] { return false; }});
+    } catch (const InputError& error) {
+      const bool lacks_gpu = NeedsGpu(settings, target, error.what()) && access("/dev/nvidiactl", F_OK) != 0;
+      if (!lacks_gpu && options.setup.empty())
+        throw InputError(fmt::format("{}\nIf it loads only on the compute nodes, pass --no-check", error.what()));
+      warnings.push_back(fmt::format("{} is unchecked, since it does not load here, {}: {}", settings.kernel,
+                                     lacks_gpu ? "without a GPU" : "without --setup", error.what()));
+      continue;
+    }
+    Random random(array.plan.seed);
+    subject->CheckSearchable(random);
+  }
+  return warnings;
+}
+
+Submitted Submit(const Array& array, const SbatchOptions& options) {
+  const BatchJob job = TasksJob(array, options);
+  std::error_code error;
+  fs::create_directories(array.folder.parent_path(), error);
+  const bool made = fs::create_directory(array.folder, error);
+  if (!error && !fs::is_empty(array.folder, error))
+    throw InputError(fmt::format("{} is not empty; give --folder a new one", array.folder.string()));
+  if (!error) fs::create_directory(array.TaskLog(0).parent_path(), error);
+  if (error) throw InputError(fmt::format("cannot make {}: {}", array.folder.string(), error.message()));
+  std::string tasks;
+  try {
+    WriteStart(array);
+    WriteText(array.PlanFile(), DumpJson(array.Json(), 2) + "\n");
+    tasks = Sbatch(job, "the array");
+  } catch (const InputError&) {  // So that the same --folder can be tried again.
+    for (const fs::path& file : {array.StartFile(), array.PlanFile(), job.file, array.TaskLog(0).parent_path()})
+      fs::remove(file, error);
+    if (made) fs::remove(array.folder, error);
+    throw;
+  }
+  const auto number = [](const std::string& id) { return id.substr(0, id.find(';')); };
+  try {
+    return {number(tasks), number(Sbatch(CollectJob(array, options, number(tasks)), "the merge job"))};
+  } catch (const InputError& refusal) {
+    throw InputError(fmt::format("{}\nThe array, job {}, {}; --merge-sbatch gives the merge job its options",
+                                 refusal.what(), number(tasks), Cancel(tasks) ? "was cancelled" : "is still queued"));
+  }
+}
+
+}  // namespace attnfuzz

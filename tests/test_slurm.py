@@ -1,0 +1,241 @@
+"""`slurm`: its scripts under a fake sbatch, and with --all the whole of it on a real Slurm."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import one_node_slurm
+import pytest
+from conftest import has_gpu
+from test_merge import FAULTY, edit, rows, wait_for
+
+SMALL = ["--only", "q_len<=64 kv_len<=200", "--jobs", 1, "--seed", 100]
+AWKWARD = 'it\'s 100%j "$(touch pwned)" `x`'
+
+FAKE = """\
+#!{python}
+import json, pathlib, sys
+calls = pathlib.Path(sys.argv[0]).with_name("calls")
+with calls.open("a") as file:
+    print(json.dumps([pathlib.Path(sys.argv[0]).name, *sys.argv[1:]]), file=file)
+if "--refuse" in sys.argv:
+    sys.exit("sbatch: error: Invalid account")
+print(40 + len(calls.read_text().splitlines()))
+"""
+
+
+class Array:
+    """Stands in for Slurm: notes what is submitted, and runs the scripts when told to."""
+
+    def __init__(self, cli):
+        self.cli = cli
+        for name in ["sbatch", "scancel"]:
+            cli.write(f"bin/{name}", FAKE.format(python=sys.executable)).chmod(0o755)
+        self.scratch = cli.folder / "scratch"
+        self.scratch.mkdir()
+        cli.env.update(PATH=f"{cli.folder}/bin:{cli.env['PATH']}", TMPDIR=str(self.scratch))
+
+    def submit(self, *arguments, kernel="cpu.flash", tasks=1):
+        self.folder = Path(self.cli.json("slurm", "--tasks", tasks, "-k", kernel, *arguments)["folder"])
+
+    def calls(self):
+        return [json.loads(line) for line in (self.cli.folder / "bin/calls").read_text().splitlines()]
+
+    def start(self, script, **variables):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        environment = {**self.cli.env, **variables}
+        return subprocess.Popen(["bash", self.folder / script], cwd="/", env=environment, text=True, **pipes)
+
+    def start_task(self, task):
+        return self.start("task.sh", SLURM_ARRAY_TASK_ID=str(task))
+
+    def run(self, task):
+        return finish(self.start_task(task))
+
+    def collect(self, code=0):
+        return self.cli.json("slurm", "--collect", self.folder, code=code)
+
+    def parts(self, task=0, attempt="*"):
+        return sorted(self.folder.glob(f"tasks/{task}/{attempt}/*.db"))
+
+
+def finish(process, code=0):
+    output, _ = process.communicate(timeout=300)
+    assert process.returncode == code, output
+    return output
+
+
+def assert_whole(database):
+    """Every case that a run counted has its result, once."""
+    results = rows(database, "SELECT run, count(*), max(sequence) + 1 FROM results GROUP BY run ORDER BY run")
+    assert results == rows(database, "SELECT run, cases, cases FROM runs WHERE cases > 0 ORDER BY run")
+
+
+@pytest.fixture
+def array(cli):
+    return Array(cli)
+
+
+def test_tasks_search_apart_and_the_merge_job_sums_them_up(cli, array):
+    cli.folder = cli.folder / AWKWARD
+    cli.folder.mkdir()
+    options = ["--sbatch=--gres=gpu:1", "--sbatch", "-p long", "--sbatch", f"--comment={AWKWARD}"]
+    array.submit(*SMALL, "--runs", 300, "--time", "1h", "--commit", AWKWARD, *options, kernel=FAULTY, tasks=3)
+    tasks, merge = map(json.loads, (cli.folder.parent / "bin/calls").read_text().splitlines())
+    assert {"--array=0-2", "--time=70", "--cpus-per-task=1", "--gres=gpu:1", f"--comment={AWKWARD}"} < set(tasks)
+    assert f"--output={str(array.folder).replace('%', '%%')}/logs/task-%a.log" in tasks
+    assert "--dependency=afterany:41" in merge and merge[-3:-1] == ["-p", "long"] and "--gres=gpu:1" not in merge
+
+    array.run(0), array.run(2)
+    summary = finish(array.start("merge.sh"), code=1)
+    assert "task 1 saved nothing" in summary and "2 of 3 tasks finished: 600 cases" in summary and "FAIL" in summary
+    array.run(1)
+    assert "already finished" in array.run(1)
+    collected = array.collect(code=1)
+    assert (collected["cases"], collected["added"], collected["problems"]) == (900, 300, [])
+    database = cli.folder / "attnfuzz.db"
+    assert rows(database, "SELECT seed, status FROM runs ORDER BY 1") == [(100 + n, "finished") for n in range(3)]
+    assert rows(database, "SELECT DISTINCT commit_id FROM results") == [(AWKWARD,)]
+    assert collected["findings"] == cli.json("findings")["findings"]
+    assert_whole(database)
+    assert list(array.scratch.iterdir()) == [] and not Path("/pwned").exists()
+
+
+def test_a_task_starts_from_the_corpus_and_the_open_findings(cli, array):
+    found = cli.fuzz(FAULTY, *SMALL[:2], runs=300, code=1)["findings"]
+    known = cli.write("known.txt", "".join(f"{finding['id']} on purpose\n" for finding in found))
+    array.submit(*SMALL, "--runs", len(found), "--known", known, kernel=FAULTY)
+    corpus = "SELECT kernel, line FROM _corpus ORDER BY id"
+    assert rows(array.folder / "start.db", corpus) == rows(cli.db, corpus) != []
+    assert rows(array.folder / "start.db", "SELECT * FROM results") == []
+    array.run(0)
+    assert {finding["id"] for finding in array.collect()["findings"]} == {finding["id"] for finding in found}
+    assert_whole(cli.db)
+
+
+def test_a_task_reports_a_fix(cli, array):
+    cli.fuzz(FAULTY, *SMALL[:2], runs=300, code=1)
+    edit(cli.db, "UPDATE _finding SET kernel = 'cpu.flash', body = json_set(body, '$.kernel', 'cpu.flash')")
+    array.submit(*SMALL, "--runs", 20)
+    array.run(0)
+    assert array.collect()["fixed"] == [row["id"] for row in cli.sql("SELECT id FROM findings")] != []
+    assert cli.json("findings")["findings"] == []
+
+
+def test_a_stopped_task_keeps_what_it_saved_and_goes_on_for_the_time_left(cli, array):
+    array.submit(*SMALL, "--time", "5m", "--save-every", "200ms", tasks=2)
+    for attempt, (number, code) in enumerate([(signal.SIGKILL, -signal.SIGKILL), (signal.SIGTERM, 0)]):
+        process = array.start_task(1)
+        wait_for(lambda name=f"{attempt:04}": len(array.parts(1, name)) >= 8)
+        process.send_signal(number)
+        output = finish(process, code)
+    stopped = array.collect(code=2)["tasks"][1]
+    assert (stopped["state"], stopped["attempts"]) == ("unfinished", 2)
+    assert f": {cli.sql('SELECT cases FROM runs WHERE seed = 103')[0]['cases']:,} cases in" in output
+    assert sum(rows(part, "SELECT count(*) FROM results")[0][0] for part in array.parts(1)) == stopped["cases"] > 0
+
+    plan = json.loads((array.folder / "array.json").read_text())
+    (array.folder / "array.json").write_text(json.dumps({**plan, "seconds": stopped["seconds"] + 1.5}))
+    assert "1.5s left" in array.run(1)
+    collected = array.collect(code=2)
+    assert collected["tasks"][1]["state"] == "finished" and collected["problems"] == ["task 0 saved nothing"]
+    runs = [(101, "interrupted"), (103, "interrupted"), (105, "finished")]
+    assert rows(cli.db, "SELECT seed, status FROM runs ORDER BY 1") == runs
+    assert_whole(cli.db)
+
+    for part in array.parts(1)[::-3] + array.parts(1):  # In any order, they come to the same.
+        cli("merge", part, "--db", "shuffled.db")
+    for query in ["SELECT * FROM results ORDER BY run, sequence", "SELECT * FROM runs ORDER BY run"]:
+        assert rows(cli.folder / "shuffled.db", query) == rows(cli.db, query)
+
+
+def test_only_the_first_task_replays_the_drift_suite(cli, array):
+    array.submit(*SMALL, "--time", "10m", tasks=2)
+    for task in range(2):
+        process = array.start_task(task)
+        wait_for(lambda task=task: array.parts(task))
+        process.terminate()
+        finish(process)
+    array.collect()
+    replayed = "SELECT DISTINCT r.seed FROM results JOIN runs r USING (run) WHERE source = 'replayed'"
+    assert rows(cli.db, replayed) == [(100,)]
+
+
+def test_a_damaged_part_is_named_and_costs_only_itself(cli, array):
+    array.submit(*SMALL, "--runs", 50, tasks=2)
+    array.run(0), array.run(1)
+    for part in array.parts(0):
+        part.chmod(0o644)
+        os.truncate(part, 5000)
+    collected = array.collect(code=2)
+    assert collected["cases"] == 50 and str(array.parts(0)[0]) in collected["problems"][0]
+
+
+def test_the_kernel_is_checked_first(cli, array):
+    submit = ["slurm", "--tasks", 2, "-k"]
+    assert "--no-check" in cli.error(*submit, cli.write("broken.so", "not a library"))
+    assert "no case satisfies" in cli.error(*submit, "cpu.flash", "--only", "q_len<2 q_len>5")
+    assert not (cli.folder / "bin/calls").exists() and not cli.db.exists()
+    array.submit("--no-check", kernel="broken.so")
+    assert "broken.so" in finish(array.start_task(0), code=2)
+    assert array.collect(code=2)["problems"] == ["task 0 saved nothing", "nothing was judged on broken.so"]
+
+
+def test_a_login_node_needs_no_gpu(cli, array):
+    if has_gpu():
+        pytest.skip("this machine has a GPU")
+    kernel = cli.write("mine.py", "raise RuntimeError('Found no NVIDIA driver')\n")
+    done = cli("slurm", "--tasks", 2, "-k", f"{kernel}:attention", "--device", "cuda")
+    assert "without a GPU" in done.stderr and len(array.calls()) == 2
+
+
+def test_a_refusal_by_sbatch_leaves_nothing_queued(cli, array):
+    submit = ["slurm", "--tasks", 2, "-k", "cpu.flash", "--folder", "night"]
+    assert "Invalid account" in cli.error(*submit, "--sbatch=--refuse")
+    assert "job 42, was cancelled" in cli.error(*submit, "--merge-sbatch=--refuse")
+    assert array.calls()[-1] == ["scancel", "42"]
+    assert "is not empty" in cli.error(*submit)
+
+
+def test_without_sbatch_only_a_dry_run_works(cli):
+    cli.env["PATH"] = str(cli.folder)
+    submit = ["slurm", "--tasks", 4, "--time", "8h", "-k", "cpu.flash"]
+    assert "sbatch is not in PATH" in cli.error(*submit)
+    shown = cli(*submit, "--dry-run", "--setup", "module load cuda").stdout
+    assert "--array=0-3" in shown and "module load cuda\nexec " in shown and "afterany" in shown
+    assert "--tasks" in cli.error("slurm")
+    assert "no option of sbatch" in cli.error(*submit, "--sbatch", "gpu")
+    assert "no array.json" in cli.error("slurm", "--collect", ".")
+    assert list(cli.folder.iterdir()) == []
+
+
+@pytest.mark.slow
+def test_on_a_real_slurm_with_a_requeue_and_a_cancel(cli):
+    if reason := one_node_slurm.obstacle():
+        pytest.skip(reason)
+    with one_node_slurm.Slurm() as slurm:
+        cli.env["PATH"] = f"{slurm.bin}:{cli.env['PATH']}"
+        folder = cli.folder / AWKWARD
+        flags = ["--time", "12s", "--save-every", "1s", "--folder", folder, "-k", "cpu.flash", *SMALL]
+        submitted = cli.json("slurm", "--tasks", 3, "--sbatch=--array=0-2%2", *flags)
+        job = submitted["array_job"]
+        slurm("scancel", f"{job}_2")
+        wait_for(lambda: all(len(list(folder.glob(f"tasks/{task}/*/*.db"))) >= 2 for task in range(2)))
+        slurm("scontrol", "requeue", f"{job}_0")
+        slurm("scancel", f"{job}_1")
+        wait_for(lambda: slurm("squeue", "-h", "-o%T", "-j", f"{job}_0") == "PENDING")
+        slurm("scontrol", "update", f"JobId={job}_0", "StartTime=now")
+        wait_for(lambda: slurm("squeue", "-h") == "", seconds=300)
+        assert "ExitCode=2:0" in slurm("scontrol", "show", "job", submitted["merge_job"])
+    summary = (folder / "merge.log").read_text()
+    assert "1 of 3 tasks finished" in summary and "no findings" in summary
+    assert "task 1: unfinished" in summary and "task 2 saved nothing" in summary
+    runs = [(100, "interrupted"), (101, "interrupted"), (103, "finished")]
+    assert rows(cli.db, "SELECT seed, status FROM runs ORDER BY 1") == runs
+    assert rows(cli.db, "SELECT sum(failed) FROM totals") == [(0,)]
+    (cancelled,) = rows(cli.db, "SELECT cases FROM runs WHERE seed = 101")[0]
+    assert f": {cancelled:,} cases in" in (folder / "logs/task-1.log").read_text()
+    assert_whole(cli.db)
