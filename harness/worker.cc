@@ -195,7 +195,8 @@ Worker::Received Worker::Receive(double limit_seconds) {
 }
 
 bool Worker::Received::WasKilled() const {
-  return !message && wait_status && WIFSIGNALED(*wait_status) && WTERMSIG(*wait_status) == SIGKILL;
+  if (message || !wait_status || !WIFSIGNALED(*wait_status)) return false;
+  return WTERMSIG(*wait_status) == SIGKILL || WTERMSIG(*wait_status) == SIGTERM;
 }
 
 std::string Worker::Failure(const Received& received) const {

@@ -52,7 +52,7 @@ class Worker {
     std::optional<int> wait_status;
     double seconds = 0;
 
-    // By SIGKILL, which comes from outside far more often than from the kernel.
+    // By SIGKILL or SIGTERM, which come from outside far more often than from the kernel.
     bool WasKilled() const;
   };
 
