@@ -16,7 +16,9 @@ endif()
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
 if(ATTNFUZZ_SANITIZE)
-  add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -fsanitize=fuzzer-no-link)
+  add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  # Each instruction set is another instrumented copy to compile. On x86 this leaves AVX2 and the portable one.
+  add_compile_definitions("HWY_BROKEN_TARGETS=((HWY_AVX2-1)|HWY_SSE4|HWY_SSSE3)")
   add_link_options(-fsanitize=address,undefined)
 endif()
 
@@ -32,6 +34,7 @@ endforeach()
 
 if(ATTNFUZZ_TESTS)
   add_subdirectory(tests/cuda_driver)
+  add_subdirectory(tests/readers)
 endif()
 
 include(cmake/Install.cmake)
