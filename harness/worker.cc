@@ -22,8 +22,6 @@
 namespace attnfuzz {
 namespace {
 
-constexpr int64_t kKeptBytes = int64_t{1}
-                               << 26;  // Pages past this go back to the system after the call that used them.
 constexpr size_t kPrintedBytes = 4096;
 constexpr int kPollMs = 20;
 constexpr double kForkSeconds = 60, kWindDownSeconds = 120, kReportSeconds = 3;
@@ -59,28 +57,18 @@ Arena::Arena() : file_(memfd_create("attnfuzz", MFD_CLOEXEC | MFD_ALLOW_SEALING)
   fcntl(fd(), F_ADD_SEALS, F_SEAL_SHRINK);
 }
 
-Arena::~Arena() {
-  if (base_ != nullptr) munmap(base_, size_);
-}
-
 std::byte* Arena::Reserve(int64_t bytes) {
-  if (last_bytes_ > kKeptBytes)
-    fallocate(fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, kKeptBytes, size_ - kKeptBytes);
-  last_bytes_ = bytes;
-  if (bytes <= size_) return base_;
-  const auto size = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(std::max<int64_t>(bytes, 1 << 20))));
-  void* base = ftruncate(fd(), size) == 0
-                   ? mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, fd(), 0)
-                   : MAP_FAILED;
-  if (base == MAP_FAILED) {
-    throw InputError(
-        fmt::format("cannot map {} MiB of shared memory: {}; raise `ulimit -v` and `ulimit -f`, or add "
-                    "--only 'strides!=far,farther page_order!=far'",
-                    size >> 20, std::strerror(errno)));
+  if (mapping_.Release()) {
+    fallocate(fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, ArenaMapping::kKeptBytes,
+              size_ - ArenaMapping::kKeptBytes);
   }
-  if (base_ != nullptr) munmap(base_, size_);
-  size_ = size;
-  return base_ = static_cast<std::byte*>(base);
+  const auto size = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(std::max<int64_t>(bytes, 1 << 20))));
+  if (size > size_ && ftruncate(fd(), size) == 0) size_ = size;
+  if (std::byte* base = size <= size_ ? mapping_.Cover(fd(), size) : nullptr) return base;
+  throw InputError(
+      fmt::format("cannot map {} MiB of shared memory: {}; raise `ulimit -v` and `ulimit -f`, or add "
+                  "--only 'strides!=far,farther page_order!=far'",
+                  size >> 20, std::strerror(errno)));
 }
 
 std::pair<FileDescriptor, FileDescriptor> Worker::Connect() {

@@ -9,6 +9,7 @@
 #include <string_view>
 
 #include "harness/process.h"
+#include "kernels/arena_mapping.h"
 
 namespace attnfuzz {
 
@@ -17,7 +18,6 @@ class Arena {
  public:
   Arena();
   Arena(const Arena&) = delete;
-  ~Arena();
 
   int fd() const { return file_.get(); }
 
@@ -26,8 +26,8 @@ class Arena {
 
  private:
   FileDescriptor file_;
-  std::byte* base_ = nullptr;
-  int64_t size_ = 0, last_bytes_ = 0;
+  int64_t size_ = 0;
+  ArenaMapping mapping_;
 };
 
 // What a kernel can leak.

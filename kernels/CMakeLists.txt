@@ -1,4 +1,4 @@
-attnfuzz_library(kernels SOURCES plugin.cc wire.cc USES cases ${CMAKE_DL_LIBS})
+attnfuzz_library(kernels SOURCES arena_mapping.cc plugin.cc wire.cc USES cases ${CMAKE_DL_LIBS})
 
 add_executable(attnfuzz-worker worker_main.cc coverage.cc device.cc device_api.cc device_memory.cc)
 target_link_libraries(attnfuzz-worker PRIVATE kernels)

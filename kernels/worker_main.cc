@@ -1,6 +1,5 @@
 // The process in which a plugin's kernel runs. protocol.h describes what it says.
 #include <fmt/format.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include <cfenv>
@@ -10,6 +9,7 @@
 
 #include "cases/errors.h"
 #include "cases/words.h"
+#include "kernels/arena_mapping.h"
 #include "kernels/coverage.h"
 #include "kernels/device.h"
 #include "kernels/plugin.h"
@@ -38,15 +38,12 @@ void SayHello(const json& hello) {
   SendMessage(protocol::kSocketFd, hello.dump(-1, ' ', false, json::error_handler_t::replace));
 }
 
+ArenaMapping arena;
+
 std::byte* MapArena(int64_t bytes) {
-  static void* base = nullptr;
-  static int64_t mapped = 0;
-  if (bytes > mapped) {
-    if (base != nullptr) munmap(base, mapped);
-    base = mmap(nullptr, mapped = bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, protocol::kArenaFd, 0);
-    if (base == MAP_FAILED) throw InternalError("the worker cannot map the arena");
-  }
-  return static_cast<std::byte*>(base);
+  std::byte* base = arena.Cover(protocol::kArenaFd, bytes);
+  if (base == nullptr) throw InternalError("the worker cannot map the arena");
+  return base;
 }
 
 // Returns the last status.
@@ -93,6 +90,7 @@ std::string Answer(const attnfuzz_kernel& kernel, cuda::Device* device, std::str
   std::fegetenv(&environment);
   const std::string text =
       device != nullptr ? RunOnDevice(kernel, *device, request, reply) : RunOnHost(kernel, request, reply);
+  arena.Release();
   std::fesetenv(&environment);
 
   const std::vector<uint32_t> coverage = TakeCoverage();

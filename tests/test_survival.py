@@ -215,3 +215,15 @@ def test_openmp_gets_the_threads_that_were_asked_for(cli, threads):
     cli.env.update(OMP_NUM_THREADS="7", UNRULY_THREADS=str(threads or 1))
     run = cli.fuzz(f"{plugin}:behaves", *SMALL, *(["--threads", threads] if threads else []), runs=10)
     assert run["kernels"][0]["verdicts"] == {"pass": 10}
+
+
+@pytest.mark.parametrize("kernel", ["cpu.flash", "torch.flash"])
+def test_far_strides_leave_no_page_tables_behind(night, kernel):
+    """Each of these cases needs some 400 kB of them, in the job and in the worker."""
+    only = "q_strides=far batch=30..90 q_heads=1 q_len=1 kv_len=1 head_dim=1 no-corners"
+    night.start("-k", kernel, "--only", only, "--jobs", 1)
+    night.wait_for(lambda: night.saved() > 300)
+    statuses = [Path(f"/proc/{pid}/status").read_text() for pid in night.processes()]
+    night.stop()
+    kilobytes = [int(status.partition("VmPTE:")[2].split()[0]) for status in statuses]
+    assert len(kilobytes) >= 3 and max(kilobytes) < 4000

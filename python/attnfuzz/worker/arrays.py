@@ -11,7 +11,7 @@ from typing import Any
 
 from attnfuzz.timing import Clock
 from attnfuzz.worker import StartError
-from attnfuzz.worker.protocol import DTYPES, Request, WireTensor
+from attnfuzz.worker.protocol import DTYPES, KEPT_ARENA_BYTES, Request, WireTensor
 
 Array = Any
 Tensors = dict[str, Array]
@@ -129,7 +129,7 @@ class TorchArrays(Arrays):
         storages = self._storages
         if arena is not self._arena or request.tensors != self._wires:
             storages = {name: self._storage(arena, wire) for name, wire in request.tensors.items()}
-            if self.on_host:
+            if self.on_host and len(arena) <= KEPT_ARENA_BYTES:
                 self._arena, self._wires, self._storages = arena, request.tensors, storages
         # The views are always new, since a kernel may have changed the last ones.
         return {name: flat.as_strided(*place) for name, (flat, place) in storages.items()}

@@ -9,6 +9,7 @@ import struct
 from typing import Any, NamedTuple
 
 SOCKET_FD, ARENA_FD = 3, 4
+KEPT_ARENA_BYTES = 1 << 26  # kernels/arena_mapping.h says why a larger mapping lasts for one call.
 POISON, FRESH_BYTE = 0xFFA5, 0xFE  # What cases/frame.cc looks for.
 RUN, SOURCE = range(2)
 OK, REFUSED, ERROR = range(3)

@@ -68,9 +68,10 @@ def _answer(kernel: Kernel, aftercare: _Aftercare, channel: protocol.Channel) ->
         if request.action == protocol.SOURCE:
             channel.send(protocol.Reply(protocol.OK, kernel.source(request)).pack())
             continue
-        if request.arena_bytes > len(arena):
+        if len(arena) < request.arena_bytes <= protocol.KEPT_ARENA_BYTES:
             arena = mmap.mmap(protocol.ARENA_FD, request.arena_bytes)  # The old one lasts while a tensor views it.
-        reply = kernel.run(arena, request)
+        fits = request.arena_bytes <= len(arena)
+        reply = kernel.run(arena if fits else mmap.mmap(protocol.ARENA_FD, request.arena_bytes), request)
         aftercare()
         channel.send(reply.pack())
 
