@@ -33,6 +33,10 @@ bool SameMessage(const Finding& finding, const Result& result) {
          Signature(finding.detail) == Signature(result.message);
 }
 
+bool IsNoNews(const Finding& failure, const Finding& listed) {
+  return listed.kind == failure.kind && (failure.corner || !listed.corner);
+}
+
 bool IsUnconfirmed(const Finding& finding) { return finding.reruns > 0 && finding.recurred == 0; }
 
 // The ways in which a region may hold a case: as drawn, as the kernel got it, or by one of its sequences or steps.
@@ -69,6 +73,9 @@ std::vector<Finding> Triage::Findings() const {
   std::vector<Finding> findings;
   for (const Cause& cause : causes_) findings.push_back(cause.finding);
   if (pending_) findings.push_back(*pending_);
+  for (const auto& [failure, pinned] : waiting_) {
+    if (std::ranges::none_of(findings, std::bind_front(IsNoNews, std::cref(failure)))) findings.push_back(failure);
+  }
   return findings;
 }
 
@@ -156,19 +163,28 @@ void Triage::Report(Trial& trial, const Result& own, bool pinned) {
     ++finding.count;
     return;
   }
-  // The cheapest ones wait their turn. The rest are most likely more of the latest cause.
-  waiting_.emplace_back(trial.c(), pinned);
+  Postpone(trial.c(), result, pinned);
+}
+
+// The cheapest failures wait their turn, and one of each kind. The rest are most likely more of the latest cause.
+void Triage::Postpone(const Case& c, const Result& failure, bool pinned) {
+  const size_t listed = Findings().size();
+  waiting_.emplace_back(Unshrunk(c, failure, pinned), pinned);
+  if (Findings().size() > listed) options_.changed();
   if (waiting_.size() <= kMaxWaiting) return;
-  waiting_.erase(std::ranges::max_element(waiting_, {}, [](const auto& entry) { return Work(entry.first); }));
+  waiting_.erase(std::ranges::max_element(waiting_, {}, [&](const auto& entry) {
+    const auto covers = [&](const auto& other) { return &other != &entry && IsNoNews(entry.first, other.first); };
+    return std::pair(std::ranges::any_of(waiting_, covers), Work(entry.first.c));
+  }));
   if (!causes_.empty()) ++causes_.back().finding.count;
 }
 
 void Triage::Finish() {
   while (!waiting_.empty() && !options_.out_of_time()) {
-    const auto [c, pinned] = waiting_.back();
+    const auto [failure, pinned] = waiting_.back();
     waiting_.pop_back();
     wasted_ = 0;
-    Trial trial(c);
+    Trial trial(failure.c);
     if (const auto result = trial.Run(kernel_); result && IsFailure(result->verdict)) Report(trial, *result, pinned);
   }
 }
@@ -197,11 +213,16 @@ void Triage::AddFits(Finding& finding, const std::function<bool(const Case&)>& k
   if (over_budget != nullptr) *over_budget = fits.over_budget;
 }
 
+Finding Triage::Unshrunk(const Case& c, const Result& failure, bool pinned) const {
+  Finding finding = Describe(c, failure);
+  finding.minimal = false;
+  finding.corner = !pinned && IsCorner(c, failure.max_score);
+  finding.id = IdText(CaseId(c)).substr(0, 8);
+  return finding;
+}
+
 void Triage::Announce(const Case& c, const Result& failure, bool pinned) {
-  pending_ = Describe(c, failure);
-  pending_->minimal = false;
-  pending_->corner = !pinned && IsCorner(c, failure.max_score);
-  pending_->id = IdText(CaseId(c)).substr(0, 8);
+  pending_ = Unshrunk(c, failure, pinned);
   options_.changed();
 }
 

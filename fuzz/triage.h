@@ -24,7 +24,8 @@ class Triage {
  public:
   Triage(Kernel& kernel, TriageOptions options);
 
-  // The finding being worked on is among them, unshrunk, so that an interrupted run still reports it.
+  // So that an interrupted run still reports them, the failure being worked on is among them, unshrunk, and so is one
+  // that waits its turn if nothing of its kind is.
   std::vector<Finding> Findings() const;
 
   // Every call that the kernel gets, in order, since a failure may need earlier ones.
@@ -66,6 +67,8 @@ class Triage {
   Cause* Explaining(const Case& c, const Result& result);
   bool SwitchReading(Trial& trial, const Result& result);
   void Investigate(Case c, const Result& failure, bool pinned, const std::vector<Case>& history);
+  void Postpone(const Case& c, const Result& failure, bool pinned);
+  Finding Unshrunk(const Case& c, const Result& failure, bool pinned) const;
   void Announce(const Case& c, const Result& failure, bool pinned);
   void KeepUnexplained(std::vector<std::string> features, int64_t reruns);
   Allowed Candidates(const Case& first) const;
@@ -84,7 +87,7 @@ class Triage {
   std::optional<Finding> pending_;
   Reading reading_;  // What the fitting findings add up to.
   std::deque<Case> history_;
-  std::vector<std::pair<Case, bool>> waiting_;
+  std::vector<std::pair<Finding, bool>> waiting_;  // Unshrunk, and whether its case is pinned.
   double effort_ = 0, wasted_ = 0;  // In all, and on failures that turned out to be known or were cut short.
   std::string steering_;
 };
