@@ -178,8 +178,8 @@ class Tracker {
 
   // The last accepted entry that `entry` can be compared with.
   const Entry* Mark(const Entry& entry) {
-    Statement row =
-        database_.Query("SELECT entry FROM _accepted WHERE kernel = ? ORDER BY entry DESC", entry.info.kernel);
+    Statement row = database_.Query("SELECT entry FROM _accepted WHERE kernel = ? ORDER BY time DESC, entry DESC",
+                                    entry.info.kernel);
     while (row.Next()) {
       const auto mark = std::ranges::find(all_, row.Int(0), &Entry::id);
       if (mark != all_.end() && Replaces(entry, *mark) && Shared(entry, *mark) > 0) return &*mark;
