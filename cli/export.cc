@@ -13,6 +13,7 @@
 #include "cases/files/numpy.h"
 #include "cases/files/recording.h"
 #include "cases/files/safetensors.h"
+#include "cases/limits.h"
 #include "cases/words.h"
 #include "cli/case_source.h"
 #include "cli/oracle_flags.h"
@@ -114,6 +115,7 @@ Plan MakePlan(const std::vector<Case>& cases, const Flags& flags, const Settings
       ++plan.skipped[*reason];
       continue;
     }
+    CheckMemory(c, Answered::kExported);
     fs::path path = flags.path;
     if (cases.size() > 1 || (!flags.IsFolder() && flags.path.ends_with('/')))
       path /= IdText(CaseId(c)) + (flags.IsFolder() ? "" : ".safetensors");

@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "cases/case_text.h"
+#include "cases/limits.h"
 #include "fuzz/search.h"
 #include "harness/answer.h"
 #include "harness/entry.h"
@@ -115,7 +116,7 @@ void Job::KeepInCorpus(size_t kernel, std::string_view line) {
 
 void Job::Retry(size_t kernel, const Finding& finding) {
   Subject& subject = *subjects_[kernel];
-  if (Objection(subject.kernel(), finding.c)) return;
+  if (Objection(subject.kernel(), finding.c) || !IsRunnable(finding.c)) return;
   // Under these settings it would pass without having been fixed.
   const Settings& settings = subject.kernel().settings();
   if (finding.kind == Verdict::kOverBudget ? settings.track_only
@@ -189,6 +190,9 @@ void Job::Guarded(const std::function<void()>& work) {
     Exit(kJobInterrupted);
   } catch (const InputError& error) {
     channel_.Send(Message::kInputError, error.what());
+    Exit(2);
+  } catch (const std::bad_alloc&) {
+    channel_.Send(Message::kInputError, OutOfMemoryText());
     Exit(2);
   } catch (const std::exception& error) {
     channel_.Send(Message::kInternalError, error.what());

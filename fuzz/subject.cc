@@ -49,7 +49,10 @@ void Subject::CheckSearchable(Random& random) {
     return false;
   };
   if (takes_some(searchable_)) return;
-  if (!Generator(only).Draw(random, 1e6)) throw InputError(fmt::format("no case satisfies --only '{}'", only.Text()));
+  if (!Generator(only).Draw(random, 1e6))
+    throw InputError(fmt::format(
+        "no case satisfies --only '{}' within this machine's memory and a search's limit of 2^36 multiply-adds",
+        only.Text()));
   // --only may ask for what reaches the kernel only when lowered.
   std::vector<std::string_view> lowerable;
   for (const Clause& clause : only.clauses()) {

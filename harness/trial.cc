@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "cases/expand.h"
+#include "cases/limits.h"
 #include "cases/lower.h"
 #include "harness/answer.h"
 
@@ -130,6 +131,7 @@ void Trial::JudgeStep(const Kernel& kernel, size_t step, Response& response, Res
 std::optional<Result> Trial::Run(Kernel& kernel, const CallOptions& options) {
   const std::optional<Case> lowered = Lower(case_, kernel.descriptor().domain);
   if (!lowered) return std::nullopt;
+  CheckMemory(case_, kernel.settings().all_rows ? Answered::kAll : Answered::kSample);
   const auto invoke = [&](const Call& call, const Case& c, const Case& as) {
     const auto& params = kernel.settings().params;
     if (c == as && params.empty() && c.params.empty()) return kernel.Invoke(call, work_, options);

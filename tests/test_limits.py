@@ -248,3 +248,15 @@ def test_files_of_cases_may_be_joined_or_commented(cli, text):
 def test_an_error_in_a_list_names_its_own_line(cli):
     assert "line 3: " in cli.error("replay", cli.write("a.json", '[\n{},\n{"kv_len":-1}\n]'), *KERNEL)
     assert "never closed" in cli.error("replay", cli.write("a.json", "[\n{},\n{}"), *KERNEL)
+
+
+@pytest.mark.parametrize("command", ["repro", "replay", "minimize", "bench", "export"])
+def test_a_legal_case_that_does_not_fit_is_refused(cli, command):
+    rest = ("-o", "x") if command == "export" else KERNEL
+    text = refusal(cli, command, '{"kv_len":1048576,"head_dim":256}', *rest, memory=GIB)
+    assert "kv_len 1048576" in text and "GiB of memory, and `ulimit -v` allows 1 GiB" in text
+
+
+def test_the_answer_to_every_row_must_fit(cli):
+    case = '{"dtype":"f16","q_len":1048576,"kv_len":4096,"head_dim":64}'
+    assert "needs about" in refusal(cli, "repro", case, *KERNEL, "--all-rows", memory=GIB)

@@ -13,6 +13,7 @@
 #include <sstream>
 
 #include "cases/case_text.h"
+#include "cases/json_text.h"
 #include "cases/words.h"
 
 namespace attnfuzz {
@@ -132,7 +133,7 @@ std::vector<Snapshot> ReadBaseline(const std::string& path) {
       if (words.empty() || words[0].starts_with('#')) continue;
       if (words[0].starts_with('{')) {
         check_count();
-        const json head = json::parse(line);
+        const json head = ParseJson(line);
         snapshots.push_back({ParseHead(head)});
         promised = head.at("cases");
       } else {
