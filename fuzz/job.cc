@@ -163,9 +163,10 @@ void Job::Replay(const Case& c) {
   }
 }
 
-void Job::Fuzz(size_t owner, Trial& trial, const std::function<void(size_t, const Result&)>& passed) {
-  if (Objection(subjects_[owner]->kernel(), trial.c())) return;
+bool Job::Fuzz(size_t owner, Trial& trial, const std::function<void(size_t, const Result&)>& passed) {
+  if (Objection(subjects_[owner]->kernel(), trial.c())) return false;
   ++drawn_;
+  bool triaged = false;
   for (size_t kernel = 0; kernel < subjects_.size(); ++kernel) {
     Subject& subject = *subjects_[kernel];
     if (kernel != owner && !subject.Wants(trial.c())) continue;
@@ -173,9 +174,11 @@ void Job::Fuzz(size_t owner, Trial& trial, const std::function<void(size_t, cons
     Log(kernel, trial, result, false);
     if (result.verdict <= Verdict::kUndecided) passed(kernel, result);
     if (!subject.Fails(result)) continue;
+    triaged = true;
     subject.MarkFailure(Now() - start_, drawn_);
     subject.triage().Report(trial, result, false);
   }
+  return triaged;
 }
 
 bool Job::IsDone() const {

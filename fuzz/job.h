@@ -35,8 +35,8 @@ class Job {
   Random& random() { return random_; }
 
   // Gives a drawn case to its own kernel and to every other that wants it. Calls `passed` for each result that is
-  // sound.
-  void Fuzz(size_t owner, Trial& trial, const std::function<void(size_t, const Result&)>& passed);
+  // sound. Returns whether any went to triage.
+  bool Fuzz(size_t owner, Trial& trial, const std::function<void(size_t, const Result&)>& passed);
   void KeepInCorpus(size_t kernel, std::string_view line);
   bool IsDone() const;
 

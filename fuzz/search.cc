@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "cases/case_text.h"
+#include "harness/interrupt.h"
 
 extern "C" int LLVMFuzzerRunDriver(int* argc, char*** argv, int (*callback)(const uint8_t* data, size_t size));
 
@@ -53,7 +54,8 @@ class Searcher {
     const double effort = owner.effort();
     double seconds = 0;
     bool sound = false;
-    job_.Fuzz(owner_, trial, [&](size_t kernel, const Result& result) {
+    const double start = Now();
+    const bool triaged = job_.Fuzz(owner_, trial, [&](size_t kernel, const Result& result) {
       sound = true;
       if (kernel == owner_) seconds = 1e-9 * static_cast<double>(result.ns);
       job_.plan().feedback.Reward(counters, kernel, trial.c(), result);
@@ -66,7 +68,8 @@ class Searcher {
       spent = seconds * kWorkPerSecond;
       owner.Note("it is slow for the size of its cases, so large ones are drawn less often");
     }
-    lane.sizes.Spend(spent);
+    // By Work alone, the sizes on which some kernel of the run is slow would take most of the night.
+    lane.sizes.Spend(job_.plan().runs || triaged ? spent : (Now() - start) * kWorkPerSecond);
     lane.effort += spent, ++lane.cases;
     if (!sound && lane.reuses == kCasesPerCompiledShape) lane.reuses = 0;  // This shape is refused, or fails already.
     const bool new_feature = sound && TakeNews(0, kCounters / 2),
