@@ -133,6 +133,7 @@ void ReadBatched(Contents& contents, Recording& recording) {
     if (contents.Has("kv_lens")) a.kv_lens = contents.Indices("kv_lens", a.batch(), a.k.shape[2], "the rows of k");
   }
 
+  if (!contents.Has("out")) return;
   Shape rows = {a.batch(), a.q_heads(), a.q.shape[2]};
   recording.output.out = Batched(contents, "out", layout, {rows[0], rows[1], rows[2], a.v_dim()});
   if (!contents.Has("lse")) return;

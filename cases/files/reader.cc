@@ -107,7 +107,7 @@ Recording ReadRecording(const fs::path& path, const ReadOptions& options) {
                                      : ReadArchive(path);
   AddResult(path, "out", options, arrays);
   AddResult(path, "lse", options, arrays);
-  return Within(path.string(), [&] { return ToRecording(std::move(arrays), options.overrides); });
+  return Within(path.string(), [&] { return ToRecording(std::move(arrays), options.overrides, options.parts); });
 }
 
 }  // namespace attnfuzz

@@ -12,6 +12,7 @@ namespace attnfuzz {
 
 struct ReadOptions {
   Metadata overrides;
+  Parts parts = Parts::kAll;
   // Files that hold `out` and `lse`: .npy, or raw for a CANN folder. A relative name is tried in the recording's own
   // folder first, then in the working folder.
   std::string output, lse;

@@ -37,6 +37,7 @@ void CheckSizes(const Attention& a, const Output& output) {
   const double scores = static_cast<double>(a.batch() * a.q_heads() * a.q.shape[2]) * static_cast<double>(a.k.shape[2]);
   if (scores > limits::kScores)
     throw InputError(fmt::format("the call has {:.3g} scores, and the limit is 2^42", scores));
+  if (!output.out) return;
   for (const auto& [name, tensor] : {std::pair{"out", &output.out}, {"lse", &output.lse}}) {
     if (!IsFloat(tensor->dtype))
       throw InputError(fmt::format("{} holds {}, not floats{}", name, Name(tensor->dtype), kBitsHint));
@@ -147,8 +148,10 @@ void CheckInputType(const std::string& name, const Tensor& tensor, const Tensor&
     throw InputError(fmt::format("{} is {}, but q is {}", name, Name(tensor.dtype), Name(q.dtype)));
 }
 
-Recording ToRecording(Arrays arrays, const Metadata& overrides) {
-  Contents contents(KnownArrays(std::move(arrays), overrides));
+Recording ToRecording(Arrays arrays, const Metadata& overrides, Parts parts) {
+  arrays = KnownArrays(std::move(arrays), overrides);
+  if (parts == Parts::kInputs) arrays.tensors.erase("out"), arrays.tensors.erase("lse");
+  Contents contents(std::move(arrays));
   Recording recording{.kernel = contents.Text("kernel").value_or(""),
                       .allow = contents.Text("allow").value_or(""),
                       .empty_rows = contents.Text("empty_rows").value_or("")};
@@ -158,6 +161,7 @@ Recording ToRecording(Arrays arrays, const Metadata& overrides) {
   storage.form = FormOf(contents, storage.layout);
   const bool packed = storage.form == Form::kPacked || storage.form == Form::kPaged;
   (packed ? ReadPacked : ReadBatched)(contents, recording);
+  if (parts == Parts::kAll) contents.Get("out");  // Throws if it is missing.
   CheckSizes(a, recording.output);
   if (std::ranges::count(a.q_lens, a.q.shape[2]) == a.batch()) a.q_lens.clear();
   if (std::ranges::count(a.kv_lens, a.k.shape[2]) == a.batch()) a.kv_lens.clear();

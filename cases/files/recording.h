@@ -17,8 +17,10 @@ struct Recording {
   std::optional<Case> origin;             // The case that it was exported from, if its inputs are still that case's.
 };
 
+enum class Parts { kAll, kInputs /* The output is neither needed nor read. */ };
+
 // Gives arrays their meaning. `overrides` replaces metadata. Throws InputError unless every size and index fits.
-Recording ToRecording(Arrays arrays, const Metadata& overrides = {});
+Recording ToRecording(Arrays arrays, const Metadata& overrides = {}, Parts parts = Parts::kAll);
 
 // A hash of all that decides the right answer. Padding, strides and the form do not count.
 uint64_t HashInputs(const Attention& attention);

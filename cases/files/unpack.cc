@@ -131,6 +131,7 @@ void ReadPacked(Contents& contents, Recording& recording) {
   a.q = Unpacked(q, queries);
   recording.call.storage.form == Form::kPaged ? ReadPages(contents, recording.call) : ReadPackedKeys(contents, a);
 
+  if (!contents.Has("out")) return;
   recording.output.out = Unpacked(contents.Shaped("out", {tokens, heads, a.v_dim()}, "[tokens, H, Dv]"), queries);
   if (!contents.Has("lse")) return;
   const Tensor lse = contents.Get("lse").rank == 3
