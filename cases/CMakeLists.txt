@@ -1,9 +1,10 @@
 attnfuzz_library(cases
-  SOURCES attention.cc case.cc case_text.cc domain.cc dtype.cc expand.cc fields.cc forms/cache.cc forms/common.cc
-          forms/dense.cc forms/packed.cc forms/paged.cc frame.cc json_text.cc lower.cc masks.cc noise.cc patterns.cc
-          limits.cc tensor.cc words.cc
+  SOURCES attention.cc case.cc case_text.cc crop.cc domain.cc dtype.cc expand.cc field_table.cc fields.cc frame.cc
+          json_text.cc limits.cc lower.cc masks.cc noise.cc patterns.cc tensor.cc words.cc
+          forms/cache.cc forms/common.cc forms/dense.cc forms/packed.cc forms/paged.cc
           files/arrays.cc files/batched.cc files/cann.cc files/contents.cc files/disk.cc files/names.cc files/npy.cc
-          files/npz.cc files/reader.cc files/recording.cc files/safetensors.cc files/to_arrays.cc files/unpack.cc
+          files/npz.cc files/reader.cc files/recording.cc files/safetensors.cc files/shelf.cc files/to_arrays.cc
+          files/unpack.cc
   USES fmt::fmt nlohmann_json::nlohmann_json PkgConfig::hwy)
 target_include_directories(cases SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR} ${MINIZIP_INCLUDE_DIR})
 target_link_libraries(cases PRIVATE ${MINIZIP_LIBRARY})

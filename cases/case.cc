@@ -51,6 +51,7 @@ bool IsFar(const Placement& placement) { return placement.strides >= Strides::kF
 void Normalize(Case& c) {
   Storage& storage = c.storage;
   const Form form = storage.form;
+  if (c.recording == 0) c.origin = {};
   if (form == Form::kDecode) c.q_len = 1;
   if (form == Form::kCache) c.kv_len = std::max(c.kv_len, c.q_len);
   if (!BreaksItsRule(c)) storage.invalid = Invalid::kNone;
@@ -99,7 +100,7 @@ double Work(const Case& c) {
                 (rows + keys) * (width * kWorkPerElement + kWorkPerRow);
   // Each slice of a far tensor touches a page of its own.
   const int far = IsFar(storage.q) + IsFar(storage.k) + IsFar(storage.v) + IsFar(storage.out) + IsFar(storage.mask);
-  const bool packed = storage.form == Form::kPacked || storage.form == Form::kPaged;
+  const bool packed = IsPacked(storage.form);
   const double tokens = real(std::max({c.q_len, c.kv_len, storage.capacity}));
   work += far * 5e4 *
           (packed        ? real(c.batch) * tokens

@@ -1,5 +1,5 @@
 // A case is a recipe for a call: plain data to save, compare and shrink. The defaults are the simplest case.
-// fields.cc names every member for text, domains and the search. docs/cases.md says what each means to a user.
+// field_table.cc names every member for text, domains and the search. docs/cases.md says what each means.
 #pragma once
 
 #include <cstdint>
@@ -64,6 +64,12 @@ enum class MaskPattern : int32_t {
   kConstant,   // Additive only: 100.642 everywhere.
 };
 
+// Where the first element of a case lies in its recording.
+struct Origin {
+  int64_t batch = 0, head = 0, query = 0, key = 0, channel = 0;
+  bool operator==(const Origin&) const = default;
+};
+
 struct Case {
   // The plain fields.
   DType dtype = DType::kF32;
@@ -95,12 +101,17 @@ struct Case {
   int64_t value_gain = 0;
   NanQuery nan_q = NanQuery::kNone;
 
+  uint64_t recording =
+      0;  // If set, Q, K, V and the mask come from the recording with this hash, and not from patterns.
+  Origin origin;
+
   Storage storage;
   Params params;
   std::vector<int64_t> steps;  // The cache form: token counts of the earlier appends, each run and judged in turn.
   std::vector<Case> before;    // Calls that run first in the same worker, unjudged.
 
   int64_t VDim() const { return v_dim < 0 ? head_dim : v_dim; }
+  bool HasWindow() const { return window_left >= 0 || window_right >= 0; }
   bool operator==(const Case&) const = default;
 };
 

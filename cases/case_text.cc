@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <charconv>
 #include <nlohmann/json.hpp>
 #include <numeric>
 
@@ -36,6 +37,21 @@ std::vector<int64_t> ReadLengths(const std::string& name, const json& value) {
   std::vector<int64_t> lengths;
   for (const json& entry : value) lengths.push_back(static_cast<int64_t>(length.Parse(ScalarText(entry))));
   return lengths;
+}
+
+uint64_t ReadRecordingHash(const json& value) {
+  const std::string text = value.is_string() ? value.get<std::string>() : "";
+  uint64_t hash = 0;
+  const char* end = text.data() + text.size();
+  if (text.size() == 16 && std::from_chars(text.data(), end, hash, 16).ptr == end && hash != 0) return hash;
+  throw InputError(fmt::format("recording is 16 hex digits in quotes, as `attnfuzz cases FILE` prints them, not {}",
+                               Excerpt(value.dump())));
+}
+
+Origin ReadOrigin(const json& value) {
+  if (!value.is_array() || value.size() != 5) throw InputError("origin is a list: [batch, head, query, key, channel]");
+  const std::vector<int64_t> at = ReadLengths("origin", value);
+  return {at[0], at[1], at[2], at[3], at[4]};
 }
 
 Params ReadParams(const json& value) {
@@ -95,6 +111,7 @@ Case Settle(const Case& given) {
     throw InputError(fmt::format("{} {} needs {}", field.name, field.Text(field.get(given)),
                                  field.needs.empty() ? "other sizes" : field.needs));
   }
+  if (c.origin != given.origin) throw InputError("origin needs a recording");
   if (c.steps != given.steps) {
     throw InputError(
         "steps needs a valid case of form cache without kv_lens, and positive counts that fit before start_pos");
@@ -116,6 +133,10 @@ Case FromJson(const json& object, bool is_earlier) {
       (name == "q_lens" ? c.q_lens : name == "kv_lens" ? c.kv_lens : c.steps) = ReadLengths(name, value);
     } else if (name == "params") {
       c.params = ReadParams(value);
+    } else if (name == "recording") {
+      c.recording = ReadRecordingHash(value);
+    } else if (name == "origin") {
+      c.origin = ReadOrigin(value);
     } else if (name == "before") {
       if (is_earlier || !value.is_array()) throw InputError("before is a list of cases that have no before");
       if (value.size() > limits::kEarlierCalls)
@@ -208,6 +229,9 @@ std::vector<std::string> CaseMembers(const Case& c) {
   for (const auto& [name, list] : {std::pair{"q_lens", &c.q_lens}, {"kv_lens", &c.kv_lens}, {"steps", &c.steps}}) {
     if (!list->empty()) members.push_back(fmt::format("\"{}\":[{}]", name, fmt::join(*list, ",")));
   }
+  if (c.recording != 0) members.push_back(fmt::format(R"("recording":"{}")", IdText(c.recording)));
+  if (const Origin& at = c.origin; at != Origin{})
+    members.push_back(fmt::format(R"("origin":[{},{},{},{},{}])", at.batch, at.head, at.query, at.key, at.channel));
   std::vector<std::string> earlier, params;
   for (const Case& call : c.before) earlier.push_back(CaseLine(call));
   for (const auto& [name, value] : c.params) params.push_back(json(name).dump() + ":" + value);

@@ -119,7 +119,7 @@ std::vector<std::string> Expansion(const std::string& clause) {
   }
   std::vector<std::string> clauses;
   if (lower == "plain") {
-    clauses = {"own_v_dim=no", "earlier_calls=no"};
+    clauses = {"own_v_dim=no", "earlier_calls=no", "recorded=no"};
     for (const Field& field : Fields()) {
       if (!field.Is(Field::kPlain) && !field.Is(Field::kDerived) && field.follows == nullptr)
         clauses.push_back(AtDefault(field));

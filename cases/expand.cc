@@ -2,15 +2,24 @@
 
 #include <numeric>
 
+#include "cases/crop.h"
 #include "cases/masks.h"
 #include "cases/patterns.h"
 
 namespace attnfuzz {
 namespace {
 
+Tensor KeysOf(const Case& c) { return c.recording != 0 ? CropKeys(c) : MakeKeys(c); }
+Tensor ValuesOf(const Case& c) { return c.recording != 0 ? CropValues(c) : MakeValues(c); }
+
+Tensor MaskOf(const Case& c) {
+  if (c.mask == MaskKind::kNone) return {};
+  return c.recording != 0 ? CropMask(c) : MakeMask(c);
+}
+
 Call ExpandAround(const Case& c, const Tensor& k, const Tensor& v) {
   const bool sparse = c.storage.form == Form::kSparse;
-  return {.attention = {.q = MakeQueries(c),
+  return {.attention = {.q = c.recording != 0 ? CropQueries(c) : MakeQueries(c),
                         .k = k,
                         .v = v,
                         .q_lens = c.q_lens,
@@ -20,7 +29,7 @@ Call ExpandAround(const Case& c, const Tensor& k, const Tensor& v) {
                         .window_left = c.window_left,
                         .window_right = c.window_right,
                         .window_align = c.window_align,
-                        .mask = c.mask == MaskKind::kNone ? Tensor{} : MakeMask(c),
+                        .mask = MaskOf(c),
                         .blocks = sparse ? MakeBlocks(c) : Tensor{},
                         .block_q = sparse ? c.block_q : 0,
                         .block_k = sparse ? c.block_k : 0},
@@ -30,10 +39,10 @@ Call ExpandAround(const Case& c, const Tensor& k, const Tensor& v) {
 
 }  // namespace
 
-Call Expand(const Case& c) { return ExpandAround(c, MakeKeys(c), MakeValues(c)); }
+Call Expand(const Case& c) { return ExpandAround(c, KeysOf(c), ValuesOf(c)); }
 
 std::vector<Call> ExpandSteps(const Case& c) {
-  const Tensor k = MakeKeys(c), v = MakeValues(c);
+  const Tensor k = KeysOf(c), v = ValuesOf(c);
   std::vector<Call> calls;
   Case step = c;
   step.storage.capacity = std::max(c.storage.capacity, c.kv_len);

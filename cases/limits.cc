@@ -167,7 +167,7 @@ double Footprint(const Case& c, Answered answered) {
   if (answered == Answered::kExported) return bytes;
 
   // The frame holds a second copy, but not the padding of packed sequences, nor the repeats of shared keys.
-  const bool packed = c.storage.form == Form::kPacked || c.storage.form == Form::kPaged;
+  const bool packed = IsPacked(c.storage.form);
   if (!packed || c.q_lens.empty()) bytes += QueryBytes(c, c.q_len);
   if ((!packed || c.kv_lens.empty()) && c.storage.kv_shared == Shared::kNone) bytes += Keys(c, Slots(c)) * key_bytes;
   bytes += FarBytes(c);

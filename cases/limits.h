@@ -1,5 +1,5 @@
 // Every limit on what users give us, as docs/limits.md states them. Past one comes an InputError that names it, before
-// the memory is taken. Tensor itself enforces kMaxTensorBytes.
+// the memory is taken.
 #pragma once
 
 #include <cstddef>
@@ -12,6 +12,8 @@ namespace attnfuzz {
 struct Case;
 
 namespace limits {
+
+inline constexpr int64_t kTensorBytes = int64_t{1} << 33;
 
 // A case.
 inline constexpr double kLength = 0x1p30;  // Of any one size.
@@ -36,8 +38,9 @@ inline constexpr size_t kMembers = 1000;  // Of a JSON object, an archive or a f
 inline constexpr int kPipeWaitSeconds = 2;
 
 // Recordings.
-inline constexpr size_t kFileBytes = size_t{1} << 34;  // Also of an archive, unpacked.
-inline constexpr size_t kHeaderBytes = 1 << 20;        // Also of metadata.
+inline constexpr size_t kFileBytes = size_t{1} << 34;    // Also of an archive, unpacked.
+inline constexpr size_t kHeaderBytes = 1 << 20;          // Also of metadata.
+inline constexpr int64_t kKeptRecordingBytes = 1 << 28;  // A larger one is not copied into the database.
 // An empty array takes no room in a file, but its other axes still cost loops and tables.
 inline constexpr int64_t kEmptySpan = 1 << 24;
 

@@ -12,7 +12,6 @@ constexpr int64_t kMaxFoldedElements = int64_t{1} << 28;
 constexpr int64_t kBatchAxis = 1, kHeadAxis = 2;
 
 bool IsRagged(const Case& c) { return !c.q_lens.empty() || !c.kv_lens.empty(); }
-bool HasWindow(const Case& c) { return c.window_left >= 0 || c.window_right >= 0; }
 
 // The forms that can hold the same sequences.
 std::vector<Form> OtherForms(const Case& c) {
@@ -33,7 +32,7 @@ std::vector<Case> SameVisibility(const Case& c) {
   if (c.causal != Causal::kNone && c.q_len == c.kv_len && c.q_lens == c.kv_lens && c.steps.empty()) {
     cases.emplace_back(c).causal = c.causal == Causal::kTopLeft ? Causal::kBottomRight : Causal::kTopLeft;
   }
-  if (c.causal != Causal::kTopLeft && c.q_len == 1 && !HasWindow(c) && c.steps.empty()) {
+  if (c.causal != Causal::kTopLeft && c.q_len == 1 && !c.HasWindow() && c.steps.empty()) {
     cases.emplace_back(c).causal = c.causal == Causal::kNone ? Causal::kBottomRight : Causal::kNone;
   }
   return cases;
@@ -41,8 +40,8 @@ std::vector<Case> SameVisibility(const Case& c) {
 
 std::vector<Case> Folded(const Case& c) {
   const bool sparse = c.storage.form == Form::kSparse;
-  const bool has_rule = c.causal != Causal::kNone || HasWindow(c) || sparse || c.mask != MaskKind::kNone;
-  if (!has_rule || c.storage.form == Form::kPacked || c.storage.form == Form::kPaged) return {};
+  const bool has_rule = c.causal != Causal::kNone || c.HasWindow() || sparse || c.mask != MaskKind::kNone;
+  if (!has_rule || IsPacked(c.storage.form)) return {};
   Case folded = c;
   folded.causal = Causal::kNone;
   folded.window_left = folded.window_right = -1;
@@ -139,12 +138,12 @@ Call LowerCall(const Call& call, const Case& c, const Case& lowered) {
   Attention& attention = result.attention;
   attention.causal = lowered.causal;
   const bool dropped_rule = (c.causal != Causal::kNone && lowered.causal == Causal::kNone) ||
-                            HasWindow(c) != HasWindow(lowered) ||
+                            c.HasWindow() != lowered.HasWindow() ||
                             (c.storage.form == Form::kSparse && lowered.storage.form != Form::kSparse);
   const bool new_mask = lowered.mask != c.mask || lowered.mask_broadcast != c.mask_broadcast;
   // One query that sits at the last key loses nothing with its causal rule.
   const bool idle_rule =
-      c.causal == Causal::kBottomRight && c.q_len == 1 && c.steps.empty() && !HasWindow(c) && !call.attention.blocks;
+      c.causal == Causal::kBottomRight && c.q_len == 1 && c.steps.empty() && !c.HasWindow() && !call.attention.blocks;
   if (lowered.mask != MaskKind::kNone && (new_mask || (dropped_rule && !idle_rule))) {
     attention.mask = FoldMask(call.attention, lowered);
     attention.window_left = attention.window_right = -1;

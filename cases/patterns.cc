@@ -35,10 +35,6 @@ double Scale(const Case& c) { return c.scale ? *c.scale : 1 / Root(c.head_dim); 
 double ScaleSize(const Case& c) { return Scale(c) == 0 ? 1 : std::clamp(std::abs(Scale(c)), 0x1p-32, 0x1p32); }
 double ScaleSign(const Case& c) { return Scale(c) < 0 ? -1 : 1; }
 
-bool SharesHeads(const Case& c) {
-  return c.storage.kv_shared == Shared::kHeads || c.storage.kv_shared == Shared::kBoth;
-}
-bool SharesBatch(const Case& c) { return c.storage.kv_shared >= Shared::kBatch; }
 int64_t KvLen(const Case& c, int64_t b) { return c.kv_lens.empty() ? c.kv_len : c.kv_lens[b]; }
 
 // In these patterns each query is a multiple of one key's code of signs.
@@ -54,7 +50,7 @@ bool IsHighLevel(const Case& c, const Rows& rows, int64_t key) {
 }
 
 double ProfileScore(const Case& c, const Rows& rows, int64_t key) {
-  const int64_t length = std::max<int64_t>(SharesBatch(c) ? c.kv_len : KvLen(c, rows.batch), 1);
+  const int64_t length = std::max<int64_t>(c.storage.SharesBatch() ? c.kv_len : KvLen(c, rows.batch), 1);
   switch (c.scores) {
     case Scores::kNeedleFirst: return key == 0 ? kNeedleScore : 0;
     case Scores::kNeedleLast: return key == length - 1 ? kNeedleScore : 0;
@@ -117,8 +113,8 @@ void FillUnstructured(const Case& c, Stream stream, const Rows& rows) {
 
 void FillQueries(const Case& c, const Rows& rows) {
   if (IsCoded(c.scores)) {
-    const int64_t kv_head = SharesHeads(c) ? 0 : rows.head * c.kv_heads / c.q_heads;
-    const uint64_t keys = StreamKey(c, Stream::kK, SharesBatch(c) ? 0 : rows.batch, kv_head);
+    const int64_t kv_head = c.storage.SharesHeads() ? 0 : rows.head * c.kv_heads / c.q_heads;
+    const uint64_t keys = StreamKey(c, Stream::kK, c.storage.SharesBatch() ? 0 : rows.batch, kv_head);
     const auto gain = static_cast<float>(ScaleSign(c) * CodeSize(c));
     for (int64_t r = 0; r < rows.count; ++r) {
       NoiseRows(Noise::kSigns, keys, NeedleOf(c, rows, rows.first + r), 1, rows.width, gain, 0, rows.Row(r));
@@ -183,7 +179,8 @@ Tensor Make(const Case& c, const std::vector<int64_t>& shape, void (*fill)(const
 }
 
 Tensor MakeShared(const Case& c, int64_t width, void (*fill)(const Case&, const Rows&)) {
-  const std::vector<int64_t> shape = {SharesBatch(c) ? 1 : c.batch, SharesHeads(c) ? 1 : c.kv_heads, c.kv_len, width};
+  const std::vector<int64_t> shape = {c.storage.SharesBatch() ? 1 : c.batch, c.storage.SharesHeads() ? 1 : c.kv_heads,
+                                      c.kv_len, width};
   return Make(c, shape, fill).Expanded(0, c.batch).Expanded(1, c.kv_heads);
 }
 
@@ -198,6 +195,7 @@ Tensor MakeKeys(const Case& c) { return MakeShared(c, c.head_dim, FillKeys); }
 Tensor MakeValues(const Case& c) { return MakeShared(c, c.VDim(), FillValues); }
 
 double ScoreBound(const Case& c) {
+  if (c.recording != 0) return 0;
   const double gain = PowerOfTwo(c.score_gain), width = static_cast<double>(c.head_dim);
   if (IsCoded(c.scores)) return 1.1 * kCodeScore * gain;
   if (IsProfile(c.scores)) return 1.1 * (c.scores == Scores::kNegative ? -kNegativeScore : kNeedleScore) * gain + 10;

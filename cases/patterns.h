@@ -14,7 +14,7 @@ Tensor MakeQueries(const Case& c);
 Tensor MakeKeys(const Case& c);
 Tensor MakeValues(const Case& c);
 
-// An estimate from above of |q.k x scale|, without making the tensors.
+// An estimate from above of |q.k x scale|, without making the tensors. 0 for a recording, of which nothing is known.
 double ScoreBound(const Case& c);
 
 }  // namespace attnfuzz

@@ -16,6 +16,9 @@ enum class Form : int32_t {
   kSparse,  // Dense, with a list of kept blocks.
 };
 
+// Whether the sequences lie end to end, with no batch axis.
+constexpr bool IsPacked(Form form) { return form == Form::kPacked || form == Form::kPaged; }
+
 // The order of axes in memory. BSH is BSHD with heads and head size merged.
 enum class Layout : int32_t { kBHSD, kBSHD, kBSH };
 
@@ -62,6 +65,9 @@ struct Storage {
   PageOrder page_order = PageOrder::kInOrder;
   Fill fill = Fill::kLoud;
   Invalid invalid = Invalid::kNone;
+
+  bool SharesHeads() const { return kv_shared == Shared::kHeads || kv_shared == Shared::kBoth; }
+  bool SharesBatch() const { return kv_shared >= Shared::kBatch; }
   bool operator==(const Storage&) const = default;
 };
 

@@ -12,6 +12,7 @@
 #include <xxhash.h>
 
 #include "cases/errors.h"
+#include "cases/limits.h"
 
 namespace attnfuzz {
 namespace {
@@ -23,7 +24,7 @@ Tensor Allocate(DType dtype, const std::vector<int64_t>& shape, bool zeroed) {
   for (int axis = tensor.rank - 1; axis >= 0; --axis) {
     tensor.shape[axis] = shape[axis];
     tensor.strides[axis] = span;
-    if (shape[axis] < 0 || shape[axis] > kMaxTensorBytes / SizeOf(dtype) / span) {
+    if (shape[axis] < 0 || shape[axis] > limits::kTensorBytes / SizeOf(dtype) / span) {
       throw InputError(fmt::format("a tensor of shape [{}] is past the limit of 8 GiB", fmt::join(shape, ", ")));
     }
     span *= std::max<int64_t>(shape[axis], 1);

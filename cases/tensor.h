@@ -23,7 +23,7 @@ struct Tensor {
   std::byte* data = nullptr;
   std::shared_ptr<void> owner;
 
-  // Row-major tensors. Both throw InputError past kMaxTensorBytes, before they allocate.
+  // Row-major tensors. Both throw InputError past limits::kTensorBytes, before they allocate.
   static Tensor Zeros(DType dtype, const std::vector<int64_t>& shape);
   static Tensor Uninitialized(DType dtype, const std::vector<int64_t>& shape);
 
@@ -45,8 +45,6 @@ struct Tensor {
   // A row-major copy in `dtype`.
   Tensor As(DType dtype) const;
 };
-
-inline constexpr int64_t kMaxTensorBytes = int64_t{1} << 33;
 
 // Copies between tensors of one shape, converting the type if it differs.
 void Copy(const Tensor& from, const Tensor& to);

@@ -6,9 +6,9 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
-#include <fstream>
 #include <nlohmann/json.hpp>
 
+#include "cases/files/disk.h"
 #include "cases/words.h"
 #include "cluster/shipper.h"
 #include "fuzz/known.h"
@@ -59,13 +59,6 @@ std::string Script(const Array& array, const SbatchOptions& options, std::string
   return fmt::format("{}exec {} slurm {} {}\n", script, ShellQuote(ProgramPath()), role, ShellQuote(array.folder));
 }
 
-void WriteText(const fs::path& path, const std::string& text) {
-  std::ofstream file(path);
-  file << text;
-  file.close();
-  if (!file) throw InputError(fmt::format("cannot write {}: {}", path.string(), std::strerror(errno)));
-}
-
 // Each open finding comes with the last run that met it, and none of that run's results.
 void WriteStart(const Array& array) {
   const Database database(array.plan.database, Database::kCreate);  // Now is the time to learn that it cannot be.
@@ -89,7 +82,7 @@ void WriteStart(const Array& array) {
 
 // Returns the job's id, which is "NUMBER" or "NUMBER;CLUSTER".
 std::string Sbatch(const BatchJob& job, std::string_view what) {
-  WriteText(job.file, job.script);
+  WriteTextFile(job.file, job.script);
   const Finished finished = RunProgram({.arguments = job.command});
   const std::vector<std::string> lines = Split(finished.output, "\n");
   const std::string id = lines.empty() ? "" : lines.back().substr(0, lines.back().find(';'));
@@ -185,7 +178,7 @@ Submitted Submit(const Array& array, const SbatchOptions& options) {
   std::string tasks;
   try {
     WriteStart(array);
-    WriteText(array.PlanFile(), DumpJson(array.Json(), 2) + "\n");
+    WriteTextFile(array.PlanFile(), DumpJson(array.Json(), 2) + "\n");
     tasks = Sbatch(job, "the array");
   } catch (const InputError&) {  // So that the same --folder can be tried again.
     for (const fs::path& file : {array.StartFile(), array.PlanFile(), job.file, array.TaskLog(0).parent_path()})

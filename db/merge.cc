@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "db/merge_parts.h"
+#include "db/recordings.h"
 #include "db/run_writer.h"
 
 namespace attnfuzz {
@@ -130,6 +131,7 @@ Merged MergeOpen(const Database& target, const Connection& source, const CaseOrd
     if (run.newer) newer.push_back(std::move(run));
   }
   for (const RunPair& run : newer) MergeFindings(job, run, simpler);
+  job.merged.other_rows += MergeRecordings(target, source);
   // A source with no news would only bring back what the corpus has since let go.
   if (job.merged.Any() || selection.inheritance) MergeCorpus(job);
   return job.merged;
@@ -156,6 +158,7 @@ Merged MergeFile(const Database& target, const std::string& source, const CaseOr
 
 void FinishMerge(const Database& target) {
   target.Execute("DELETE FROM _finding WHERE NOT EXISTS (SELECT 1 FROM _sighting WHERE finding = id)");
+  DropUnusedRecordings(target);
   std::vector<std::string> kernels;
   for (Statement row = target.Query("SELECT kernel FROM _corpus GROUP BY 1 HAVING count(*) > ?", kCorpusPerKernel);
        row.Next();) {

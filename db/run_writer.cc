@@ -10,7 +10,9 @@
 
 #include "cases/case_text.h"
 #include "cases/fields.h"
+#include "cases/files/shelf.h"
 #include "cases/words.h"
+#include "db/recordings.h"
 
 namespace attnfuzz {
 namespace {
@@ -76,6 +78,7 @@ void RunWriter::Add(Row row) {
 void RunWriter::AddFuzzed(size_t entry, CaseRow row, const Outcome& outcome) { Add({entry, std::move(row), outcome}); }
 
 void RunWriter::AddPinned(size_t entry, const Case& c, const Outcome& outcome) {
+  for (const uint64_t hash : RecordingsOf(c)) recordings_.insert(hash);
   Add({entry, CaseRow::Of(c), outcome, CaseLine(c)});
 }
 
@@ -105,6 +108,7 @@ void RunWriter::WriteRows() {
   Statement fuzzed = database_.Query("INSERT INTO _fuzzed VALUES (?,?,?, ?,?,?,?,?,?,?,?,?,?, ?,?, ?,?,?,?,?,?,?,?,?)");
   Statement known = database_.Query("INSERT OR IGNORE INTO _case VALUES (?,?, ?,?,?,?,?,?,?,?,?,?)");
   Statement pinned = database_.Query("INSERT INTO _pinned VALUES (?,?,?,?, ?,?,?,?,?,?,?,?,?)");
+  for (const uint64_t hash : recordings_) NoteRecording(database_, hash);
   std::string terms, lists;
   int64_t next = sequence_;
   for (const Row& row : rows_) {
@@ -149,10 +153,12 @@ void RunWriter::WriteFindings() {
                          ON CONFLICT (id) DO UPDATE SET case_id = excluded.case_id, body = excluded.body, fixed_in = NULL)",
                       finding.id, finding.kernel, CaseId(finding.c), FindingBody(finding));
     database_.Execute("INSERT INTO _sighting VALUES (?, ?, ?)", finding.id, number_, finding.count);
+    KeepRecordings(database_, finding.c);
   }
   for (const std::string& id : earlier)
     database_.Execute("DELETE FROM _finding WHERE id = ?1 AND NOT EXISTS (SELECT 1 FROM _sighting WHERE finding = ?1)",
                       id);
+  DropUnusedRecordings(database_);
 }
 
 void RunWriter::WriteTotals() {
@@ -197,7 +203,7 @@ void RunWriter::Flush(const std::string& status) {
   }
   last_flush_ = start;
   sequence_ += std::ssize(rows_);
-  rows_.clear(), corpus_.clear(), fixed_.clear(), findings_.reset();
+  rows_.clear(), recordings_.clear(), corpus_.clear(), fixed_.clear(), findings_.reset();
 }
 
 void RunWriter::Abandon() {

@@ -46,6 +46,7 @@ struct Totals {
   int64_t Count(Verdict verdict) const { return counts[static_cast<int>(verdict)]; }
   int64_t Cases() const;
   int64_t Failed() const;
+  int64_t Judged() const { return Cases() - Count(Verdict::kRefused); }
 };
 
 class RunWriter {
@@ -110,6 +111,7 @@ class RunWriter {
   double last_flush_ = 0;
   std::vector<Entry> entries_;
   std::vector<Row> rows_;
+  std::set<uint64_t> recordings_;  // Those that the rows name.
   std::vector<std::pair<size_t, std::string>> corpus_;
   std::optional<std::vector<Finding>> findings_;
   std::vector<std::string> fixed_;

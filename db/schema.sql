@@ -86,6 +86,13 @@ CREATE TABLE _pinned (
   PRIMARY KEY (entry, sequence)
 ) WITHOUT ROWID;
 
+-- The recordings that cases take their values from.
+CREATE TABLE _recording (
+  id TEXT PRIMARY KEY,         -- As in a case line.
+  path TEXT NOT NULL,          -- Where it was last replayed from.
+  data BLOB                    -- Its inputs as safetensors, for as long as a finding needs them.
+);
+
 CREATE TABLE _finding (
   id TEXT PRIMARY KEY,
   kernel TEXT NOT NULL,
@@ -188,7 +195,10 @@ SELECT r.id AS run, x.sequence, e.kernel, e.commit_id, printf('%016x', x.case_id
        CASE x.causal WHEN 0 THEN 'none' WHEN 1 THEN 'top_left' ELSE 'bottom_right' END AS causal,
        x.scale, x.seed, coalesce(json_extract(x.line, '$.form'), 'dense') AS form,
        v.name AS verdict, x.ratio, x.rms, x.bias, x.max_error, x.lse_error, x.ns,
-       printf('%016x', x.output_hash) AS output_hash, x.sampled, x.source, x.file, x.line AS case_line
+       printf('%016x', x.output_hash) AS output_hash, x.sampled, x.source,
+       CASE x.source WHEN 'replayed' THEN (SELECT path FROM _recording WHERE id = json_extract(x.line, '$.recording'))
+                     ELSE x.file END AS file,
+       x.line AS case_line
 FROM _run r CROSS JOIN _entry e ON e.run = r.number CROSS JOIN _result x ON x.entry = e.id
      JOIN _verdict v ON v.id = x.verdict;
 

@@ -64,6 +64,10 @@ void Statement::Bind(int index, std::string_view text) {
                       SQLITE_UTF8);
 }
 
+void Statement::Bind(int index, Blob blob) {
+  sqlite3_bind_blob64(statement_.get(), index, blob.bytes.data(), blob.bytes.size(), SQLITE_TRANSIENT);
+}
+
 Statement& Statement::AndRest(const Statement& row, int first) & {
   for (int column = first, end = row.ColumnCount(); column < end; ++column)
     sqlite3_bind_value(statement_.get(), column + 1, sqlite3_column_value(row.statement_.get(), column));

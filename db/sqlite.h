@@ -31,6 +31,10 @@ using LockPatience = std::function<bool(double seconds)>;
 
 using Value = std::variant<std::monostate, int64_t, double, std::string>;
 
+struct Blob {
+  std::string_view bytes;
+};
+
 class Connection;
 
 class Statement {
@@ -59,9 +63,9 @@ class Statement {
   std::string ColumnName(int column) const;
   bool IsNull(int column) const;
   int64_t Int(int column) const;
-  double Real(int column) const;  // NaN for NULL.
-  std::string Text(int column) const;
-  Value Get(int column) const;  // A blob comes as hex digits.
+  double Real(int column) const;       // NaN for NULL.
+  std::string Text(int column) const;  // Or the bytes of a blob.
+  Value Get(int column) const;         // A blob comes as hex digits.
 
  private:
   void Reset();
@@ -71,6 +75,7 @@ class Statement {
   void Bind(int index, uint64_t bits) { Bind(index, static_cast<int64_t>(bits)); }
   void Bind(int index, double value);
   void Bind(int index, std::string_view text);
+  void Bind(int index, Blob blob);
   template <typename T>
   void Bind(int index, const std::optional<T>& value) {
     value ? Bind(index, *value) : Bind(index, nullptr);

@@ -1,7 +1,12 @@
 attnfuzz_library(fuzz
-  SOURCES campaign.cc causes.cc channel.cc draws.cc error_map.cc feedback.cc fits.cc generator.cc job.cc known.cc minimizer.cc
-          needs.cc reading.cc refusals.cc report.cc reproducer.cc search.cc subject.cc triage.cc
+  SOURCES campaign.cc causes.cc channel.cc draws.cc emit.cc emit_cpp.cc emit_python.cc emit_text.cc error_map.cc
+          feedback.cc fits.cc generator.cc job.cc known.cc minimizer.cc needs.cc reading.cc refusals.cc report.cc
+          reproducer.cc search.cc subject.cc triage.cc
   USES harness db ${LIBFUZZER_ARCHIVE} Threads::Threads)
+target_link_libraries(fuzz PRIVATE ZLIB::ZLIB)
+attnfuzz_embed(fuzz emit_python.in emit_python.inc)
+attnfuzz_embed(fuzz emit_cpp.in emit_cpp.inc)
+attnfuzz_embed(fuzz ../kernels/include/attnfuzz_plugin.h attnfuzz_plugin.inc)
 
 attnfuzz_test(fuzz_test SOURCES generator_test.cc minimizer_test.cc refusals_test.cc USES fuzz)
 
@@ -10,12 +15,5 @@ if(ATTNFUZZ_TESTS)
   target_link_libraries(grid_baseline PRIVATE harness)
   set_target_properties(grid_baseline PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 endif()
-
-target_sources(fuzz PRIVATE emit.cc emit_cpp.cc emit_python.cc emit_text.cc)
-find_package(ZLIB REQUIRED)
-target_link_libraries(fuzz PRIVATE ZLIB::ZLIB)
-attnfuzz_embed(fuzz emit_python.in emit_python.inc)
-attnfuzz_embed(fuzz emit_cpp.in emit_cpp.inc)
-attnfuzz_embed(fuzz ../kernels/include/attnfuzz_plugin.h attnfuzz_plugin.inc)
 
 add_subdirectory(targets)

@@ -12,6 +12,7 @@
 
 #include "cases/case_text.h"
 #include "db/lookup.h"
+#include "db/recordings.h"
 #include "fuzz/job.h"
 #include "harness/interrupt.h"
 #include "harness/provenance.h"
@@ -52,7 +53,11 @@ class Campaign {
     const Database database(plan.database, Database::kExisting, [this](double waited) { return WaitsForLock(waited); });
     for (size_t n = 0; n < plan.kernels.size(); ++n) {
       inherited_[n].open = LoadFindings(database, plan.kernels[n].kernel);
-      std::erase_if(inherited_[n].open, [](const Finding& finding) { return finding.fixed; });
+      std::erase_if(inherited_[n].open, [&](const Finding& finding) {
+        const auto problem = finding.fixed ? std::nullopt : FetchRecordings(database, finding.c);
+        if (problem) inherited_[n].notes.push_back(fmt::format("finding {} was not retried: {}", finding.id, *problem));
+        return finding.fixed || problem;
+      });
       // Those that fit a reading come first, since the others were found under it.
       std::ranges::partition(inherited_[n].open, [](const Finding& finding) { return !finding.fits.empty(); });
       if (plan.feedback.Any()) inherited_[n].corpus = LoadCorpus(database, plan.kernels[n].kernel);
@@ -272,6 +277,7 @@ class Campaign {
     std::vector<Finding> findings;
     for (size_t n = 0; n < summary_.kernels.size(); ++n) {
       KernelReport& report = summary_.kernels[n];
+      report.notes.insert(report.notes.end(), inherited_[n].notes.begin(), inherited_[n].notes.end());
       for (Finding& finding : report.findings) {
         finding.known = known_[n].Reason(finding.id);
         std::erase(report.fixed, finding.id);

@@ -278,7 +278,7 @@ void DrawFormOptions(Case& c, Random& random) {
 void DrawValues(Case& c, Random& random) {
   using enum Scores;
   c.seed = random.Between(0, 0x7FFF);
-  c.score_gain = c.value_gain = 0;
+  c.score_gain = c.value_gain = 0, c.recording = 0;
   // Among many keys, only a dominant one shows what happens to it.
   if (random.Chance(c.kv_len > 64 ? 0.6 : 0.25)) {
     c.scores = random.OneOf(

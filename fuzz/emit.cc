@@ -94,7 +94,7 @@ ScriptCall& AddCall(Script& script, Call call, ScriptCall::Role role) {
 class RowNumbers {
  public:
   explicit RowNumbers(const Call& call) : attention_(call.attention) {
-    if (call.storage.form != Form::kPacked && call.storage.form != Form::kPaged) return;
+    if (!IsPacked(call.storage.form)) return;
     starts_ = {0};
     for (int64_t b = 0; b < attention_.batch(); ++b) starts_.push_back(starts_.back() + attention_.QLen(b));
   }

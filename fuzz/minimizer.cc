@@ -94,6 +94,12 @@ std::set<int64_t> FewSmallerSizes(int64_t size, int64_t least) {
   return sizes;
 }
 
+// An edit of all the calls at once may ask one of them to grow at its front.
+bool HasOrigins(const Case& c) {
+  const auto& [batch, head, query, key, channel] = c.origin;
+  return std::min({batch, head, query, key, channel}) >= 0 && std::ranges::all_of(c.before, HasOrigins);
+}
+
 class Minimizer {
  public:
   Minimizer(const Case& failing, const ShrinkProblem& problem) : best_(failing), problem_(problem) {}
@@ -119,6 +125,7 @@ class Minimizer {
       DropOptions();
       ShrinkSequences();
       ShrinkSizes();
+      if (Current().recording != 0) CropFronts();
       SimplifyValues();
     }
     target_ = kJudged;
@@ -128,7 +135,8 @@ class Minimizer {
 
   bool TryCase(Case c) {
     Normalize(c);
-    if (stopped_ || !Simpler(c, best_, problem_.params) || !problem_.allowed(c) || !tried_.insert(CaseId(c)).second)
+    if (stopped_ || !HasOrigins(c) || !Simpler(c, best_, problem_.params) || !problem_.allowed(c) ||
+        !tried_.insert(CaseId(c)).second)
       return false;
     if ((stopped_ = problem_.exhausted()) || !problem_.fails(c)) return false;
     best_ = std::move(c);
@@ -230,7 +238,7 @@ class Minimizer {
         *list = {list->begin() + first, list->begin() + first + count};
         *longest = std::ranges::max(*list);
       }
-      c.batch = count;
+      c.batch = count, c.origin.batch += first;
     };
     for (const int64_t count : {1, 2}) {
       for (int64_t first = 0; first < std::min<int64_t>(Current().batch, 8); ++first)
@@ -278,11 +286,33 @@ class Minimizer {
     }
   }
 
+  // The other steps keep the start of a recording, but what matters may lie further in.
+  void CropFronts() {
+    const auto crop = [&](int64_t Case::* size, int64_t Origin::* start) {
+      TrySizes(Current().*size, 1, [&](Case& c, int64_t kept) { c.origin.*start += c.*size - kept, c.*size = kept; });
+    };
+    const auto group = [](const Case& c) { return c.q_heads / std::max<int64_t>(c.kv_heads, 1); };
+    crop(&Case::batch, &Origin::batch);
+    TrySizes(Current().kv_heads, 1, [&](Case& c, int64_t kept) {
+      c.origin.head += (c.kv_heads - kept) * group(c), c.q_heads = kept * group(c), c.kv_heads = kept;
+    });
+    if (Current().kv_heads == 1) crop(&Case::q_heads, &Origin::head);
+    // The last query of a causal call needs no causal rule, once the keys past it are gone.
+    Try([](Case& c) {
+      if (c.causal == Causal::kTopLeft) c.kv_len = std::min(c.kv_len, c.q_len);
+      c.origin.query += c.q_len - 1, c.q_len = 1, c.causal = Causal::kNone;
+    });
+    crop(&Case::q_len, &Origin::query);
+    crop(&Case::kv_len, &Origin::key);
+    if (Current().v_dim < 0) crop(&Case::head_dim, &Origin::channel);
+  }
+
   // Takes keys off the front, and queries too if asked, so that all that counts from the end stays where it is.
   static void Shorten(Case& c, int64_t by, bool queries) {
     if (by <= 0) return;
     c.kv_len -= by;
-    if (queries) c.q_len -= by;
+    c.origin.key += by;
+    if (queries) c.q_len -= by, c.origin.query += by;
     if (c.storage.capacity > by) c.storage.capacity -= by;
     if (c.scores == Scores::kNeedleAt) c.needle -= by;
     if (c.mask_size > by) c.mask_size -= by;
@@ -352,7 +382,7 @@ std::vector<Case> Revealers(const Case& c) {
   std::vector<Case> cases;
   const auto add = [&](Scores scores, Values values, int64_t seed) {
     Case& revealing = cases.emplace_back(c);
-    revealing.scores = scores, revealing.values = values, revealing.seed = seed;
+    revealing.scores = scores, revealing.values = values, revealing.seed = seed, revealing.recording = 0;
     if (c.mask != MaskKind::kNone && seed != c.seed) revealing.mask_pattern = MaskPattern::kRandom;
     Normalize(revealing);
   };

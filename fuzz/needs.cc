@@ -36,6 +36,7 @@ std::string Phrase(const Field& field, const std::vector<std::string>& values) {
                                                               {"ragged_q", "unequal query lengths"},
                                                               {"ragged_kv", "unequal key lengths"},
                                                               {"earlier_calls", "an earlier call"},
+                                                              {"recorded", "the recorded values"},
                                                               {"nan_q", "NaN in Q"},
                                                               {"fill", "NaN in unused slots"},
                                                               {"mask_expand", "a mask broadcast by stride 0"}};
@@ -102,7 +103,7 @@ class Analysis {
     int recurred = 0;
     for (const int64_t step : {1, 2, 3, 4}) {
       Case reseeded = case_;
-      reseeded.seed += step;
+      reseeded.seed += step, reseeded.recording = 0;
       recurred += Fails(reseeded, false) == true;
     }
     for (const char* name :

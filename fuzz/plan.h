@@ -34,6 +34,7 @@ struct Plan {
 struct Inheritance {
   std::vector<Finding> open;
   std::vector<std::string> corpus;
+  std::vector<std::string> notes;  // On what had to be left out.
 };
 
 }  // namespace attnfuzz

@@ -14,10 +14,10 @@ struct Convention {
   void (*apply)(Attention&, Output&);
 };
 
-bool HasWindow(const Case& c, const Result&) { return c.window_left >= 0 || c.window_right >= 0; }
+bool HasWindow(const Case& c, const Result&) { return c.HasWindow(); }
 
 bool IsAligned(const Case& c, Causal align) {
-  return c.causal == align || (c.causal == Causal::kNone && HasWindow(c, {}) && c.window_align == align);
+  return c.causal == align || (c.causal == Causal::kNone && c.HasWindow() && c.window_align == align);
 }
 
 template <Causal kAlign>

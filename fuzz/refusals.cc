@@ -48,7 +48,7 @@ std::vector<Difference> Differences(const Case& accepted, const Case& refused) {
     if (!field.AppliesTo(refused) || value == field.get(accepted) || field.name == "form" || field.name == "mask")
       continue;
     const auto steer = [&field, value](Case& c) { Steer(c, field, value); };
-    if (!field.words.empty() && field.name != "earlier_calls")
+    if (!field.words.empty() && field.name != "earlier_calls" && field.name != "recorded")
       differences.push_back({steer, field.name + "!=" + field.Text(value)});
     if (field.name.ends_with("_offset")) differences.push_back({steer, field.name + "=0"});
   }

@@ -36,7 +36,8 @@ std::optional<std::pair<Verdict, std::string>> Conduct(const Response& response,
   return std::nullopt;
 }
 
-// Rows past a sequence's length may hold anything, so they are left out.
+}  // namespace
+
 uint64_t HashOutput(const Attention& attention, const Output& output, uint64_t hash) {
   for (const Tensor& tensor : {output.out, output.lse}) {
     if (attention.q_lens.empty() || !tensor) {
@@ -48,8 +49,6 @@ uint64_t HashOutput(const Attention& attention, const Output& output, uint64_t h
   }
   return hash;
 }
-
-}  // namespace
 
 std::string Result::Detail() const {
   if (!message.empty() || !worst) return message;

@@ -68,6 +68,9 @@ class Trial {
 // Why a case is not for this kernel, by its domain or by --only. Empty if it is.
 std::optional<std::string> Objection(const Kernel& kernel, const Case& c);
 
+// Continues a hash with the bits of an output. Rows past a sequence's length may hold anything, so they are left out.
+uint64_t HashOutput(const Attention& attention, const Output& output, uint64_t hash = 0);
+
 // The verdict under --track-only and --max-rms.
 Verdict UnderSettings(const Judgement& judgement, const Expected& expected, const Settings& settings);
 

@@ -69,7 +69,7 @@ std::string PlainName(std::string_view name) {
 
 int64_t ByteCount(const std::vector<int64_t>& shape, int64_t element_size) {
   const bool empty = std::ranges::count(shape, 0) > 0;
-  const int64_t limit = empty ? limits::kEmptySpan : kMaxTensorBytes / std::max<int64_t>(element_size, 1);
+  const int64_t limit = empty ? limits::kEmptySpan : limits::kTensorBytes / std::max<int64_t>(element_size, 1);
   int64_t span = 1;
   for (const int64_t size : shape) {
     if (size < 0 || size > limit / span) {

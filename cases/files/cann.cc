@@ -165,7 +165,7 @@ std::optional<std::string> CannObstacle(const Case& c) {
   if (c.storage.form == Form::kCache) return "CANN folders hold no append to a cache";
   if (c.storage.form == Form::kSparse) return "CANN folders hold no block list";
   if (c.mask != MaskKind::kNone) return "CANN folders hold no mask tensor";
-  if (c.window_left >= 0 || c.window_right >= 0) return "CANN folders hold no window";
+  if (c.HasWindow()) return "CANN folders hold no window";
   if (c.scale) return "CANN folders hold no scale";
   if (c.VDim() != c.head_dim) return "CANN folders have one head size";
   if (kEmpty.get(c) != 0) return "CANN folders have no size of zero";

@@ -9,6 +9,7 @@
 #include <cerrno>
 #include <cstdio>
 #include <cstring>
+#include <fstream>
 
 #include "cases/errors.h"
 #include "cases/limits.h"
@@ -65,6 +66,13 @@ void WriteNewFile(const fs::path& path, std::string_view header, const std::vect
   const int cause = errno;
   unlink(path.c_str());
   Fail("write", path, std::strerror(cause));
+}
+
+void WriteTextFile(const fs::path& path, std::string_view text) {
+  std::ofstream file(path, std::ios::binary);
+  file << text;
+  file.close();
+  if (!file) Fail("write", path, std::strerror(errno));
 }
 
 }  // namespace attnfuzz

@@ -1,4 +1,4 @@
-// Whole binary files.
+// Whole files.
 #pragma once
 
 #include <cstdint>
@@ -29,5 +29,8 @@ std::vector<std::filesystem::path> ListFolder(const std::filesystem::path& folde
 // Writes `header`, then the elements of each tensor in row-major order. Throws InputError if the file exists or cannot
 // be written, and leaves no part of it behind.
 void WriteNewFile(const std::filesystem::path& path, std::string_view header, const std::vector<Tensor>& tensors = {});
+
+// Replaces what the file held. Throws InputError.
+void WriteTextFile(const std::filesystem::path& path, std::string_view text);
 
 }  // namespace attnfuzz

@@ -29,12 +29,10 @@ bool Exists(const fs::path& path) {
 std::string Extension(const fs::path& path) { return Lower(path.extension().string()); }
 bool IsCannFolder(const fs::path& path) { return Exists(path / "q.bin") || Exists(path / "q_seqlen.bin"); }
 
-bool IsArchive(const fs::path& path) { return Extension(path) == ".safetensors" || Extension(path) == ".npz"; }
-
 // An .npy beside archives is a stray file or an output, unless it is Q.
 bool IsNpyFolder(const std::vector<fs::path>& entries) {
   const auto is_q = [](const fs::path& file) { return Lower(file.filename().string()) == "q.npy"; };
-  const auto is_other = [](const fs::path& file) { return IsArchive(file) || IsFolder(file); };
+  const auto is_other = [](const fs::path& file) { return IsRecordingFile(file) || IsFolder(file); };
   return std::ranges::any_of(entries, is_q) ||
          (std::ranges::any_of(entries, IsNumpyMember) && std::ranges::none_of(entries, is_other));
 }
@@ -47,7 +45,7 @@ void Collect(const fs::path& folder, std::vector<fs::path>& visited, std::vector
   for (const fs::path& entry : entries) {
     if (IsFolder(entry)) {
       Collect(entry, visited, found);
-    } else if (IsArchive(entry)) {
+    } else if (IsRecordingFile(entry)) {
       found.push_back(entry);
     }
   }
@@ -90,6 +88,8 @@ void AddResult(const fs::path& recording, const std::string& name, const ReadOpt
 }
 
 }  // namespace
+
+bool IsRecordingFile(const fs::path& path) { return Extension(path) == ".safetensors" || Extension(path) == ".npz"; }
 
 std::vector<fs::path> FindRecordings(const fs::path& path) {
   if (!IsFolder(path)) return {path};

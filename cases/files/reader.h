@@ -21,6 +21,9 @@ struct ReadOptions {
   std::optional<bool> lse_heads_first;  // The order of a raw LSE. By default [H, T] for golden_gpu_lse.bin alone.
 };
 
+// Whether the name is that of a file that holds a whole recording.
+bool IsRecordingFile(const std::filesystem::path& path);
+
 // `path` itself if it is a recording, or else the recordings below that folder, in order. Never empty.
 std::vector<std::filesystem::path> FindRecordings(const std::filesystem::path& path);
 

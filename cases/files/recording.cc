@@ -122,7 +122,7 @@ void ReadBlocks(Contents& contents, Attention& a) {
   }
 }
 
-std::optional<Case> ReadOrigin(const Contents& contents, const Attention& a) {
+std::optional<Case> ReadExportedCase(const Contents& contents, const Attention& a) {
   const std::optional<std::string> text = contents.Text("attnfuzz_case");
   if (!text) return std::nullopt;
   const Case c = Within("attnfuzz_case", [&] { return ParseCase(*text); });
@@ -132,7 +132,7 @@ std::optional<Case> ReadOrigin(const Contents& contents, const Attention& a) {
   const bool alike = std::array{c.batch, c.q_heads, c.q_len, c.head_dim} == a.q.shape &&
                      std::array{c.batch, c.kv_heads, c.kv_len, c.VDim()} == a.v.shape && MaskElements(c) <= mask &&
                      (c.storage.form != Form::kSparse || (c.block_q == a.block_q && c.block_k == a.block_k)) &&
-                     c.storage.invalid == Invalid::kNone;
+                     c.storage.invalid == Invalid::kNone && c.recording == 0;
   return alike && HashInputs(Expand(c).attention) == HashInputs(a) ? std::optional(c) : std::nullopt;
 }
 
@@ -159,7 +159,7 @@ Recording ToRecording(Arrays arrays, const Metadata& overrides, Parts parts) {
   Storage& storage = recording.call.storage;
   storage.layout = static_cast<Layout>(contents.Setting("layout").value_or(0));
   storage.form = FormOf(contents, storage.layout);
-  const bool packed = storage.form == Form::kPacked || storage.form == Form::kPaged;
+  const bool packed = IsPacked(storage.form);
   (packed ? ReadPacked : ReadBatched)(contents, recording);
   if (parts == Parts::kAll) contents.Get("out");  // Throws if it is missing.
   CheckSizes(a, recording.output);
@@ -170,7 +170,7 @@ Recording ToRecording(Arrays arrays, const Metadata& overrides, Parts parts) {
   if (!packed && contents.Has("mask")) a.mask = ReadMask(contents, recording.call);
   if (storage.form == Form::kSparse) ReadBlocks(contents, a);
   contents.CheckAllUsed(GetField("form").Text(static_cast<double>(storage.form)));
-  recording.origin = ReadOrigin(contents, a);
+  recording.exported_from = ReadExportedCase(contents, a);
   return recording;
 }
 
@@ -200,7 +200,7 @@ uint64_t HashInputs(const Attention& a) {
 }
 
 Case CaseOf(const Recording& recording) {
-  if (recording.origin) return *recording.origin;
+  if (recording.exported_from) return *recording.exported_from;
   const Attention& a = recording.call.attention;
   Case c{.dtype = a.dtype(),
          .batch = a.batch(),

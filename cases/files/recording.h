@@ -14,7 +14,7 @@ struct Recording {
   Output output;
   std::string kernel, allow, empty_rows;  // As the metadata gives them, or empty.
   std::optional<std::string> damage;      // What is wrong with the caches that were recorded after the call.
-  std::optional<Case> origin;             // The case that it was exported from, if its inputs are still that case's.
+  std::optional<Case> exported_from;      // If its inputs are still that case's.
 };
 
 enum class Parts { kAll, kInputs /* The output is neither needed nor read. */ };
@@ -25,7 +25,7 @@ Recording ToRecording(Arrays arrays, const Metadata& overrides = {}, Parts parts
 // A hash of all that decides the right answer. Padding, strides and the form do not count.
 uint64_t HashInputs(const Attention& attention);
 
-// The case that describes a recording: its origin, or else one with the same sizes and options but other values.
+// The case that describes a recording: `exported_from`, or else one with its sizes and options but other values.
 Case CaseOf(const Recording& recording);
 
 // The inputs of a valid case's last call as a recording holds them. `call` is Expand(c).

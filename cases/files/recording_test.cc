@@ -168,7 +168,7 @@ TEST(Recording, BroadcastsAMaskFromItsLastAxis) {
   arrays.tensors["mask"] = TensorOf(DType::kF64, {2, 1, 5});
   const Recording recording = ToRecording(arrays);
   EXPECT_THAT(BiasRow(recording.call.attention, 0, 1, 2), testing::ElementsAre(5, 6, 7, 8, 9));
-  EXPECT_FALSE(recording.origin);
+  EXPECT_FALSE(recording.exported_from);
   EXPECT_NE(HashInputs(recording.call.attention), HashInputs(ToRecording(arrays, {{"scale", "2"}}).call.attention));
 }
 

@@ -65,6 +65,26 @@ void AddTensor(Arrays& arrays, const std::string& name, const json& entry, std::
   }
 }
 
+// Also lists the tensors, in the order in which their bytes must follow.
+std::string Header(const Arrays& arrays, std::vector<Tensor>& tensors) {
+  json header = {{"__metadata__", arrays.metadata}};
+  int64_t end = 0;
+  for (const int64_t size : {8, 4, 2, 1}) {  // Widest first keeps every tensor aligned.
+    for (const auto& [name, tensor] : arrays.tensors) {
+      if (SizeOf(tensor.dtype) != size) continue;
+      const int64_t begin = std::exchange(end, end + tensor.Count() * size);
+      header[name] = {{"dtype", kTypes[static_cast<int>(tensor.dtype)].name},
+                      {"shape", tensor.Shape()},
+                      {"data_offsets", {begin, end}}};
+      tensors.push_back(tensor);
+    }
+  }
+  std::string text = header.dump();
+  text.append(-text.size() % kLengthBytes, ' ');
+  const uint64_t length = text.size();
+  return std::string(reinterpret_cast<const char*>(&length), kLengthBytes) + text;
+}
+
 }  // namespace
 
 Arrays ParseSafetensors(std::string_view bytes) {
@@ -94,23 +114,17 @@ Arrays ParseSafetensors(std::string_view bytes) {
 }
 
 void WriteSafetensors(const std::filesystem::path& path, const Arrays& arrays) {
-  json header = {{"__metadata__", arrays.metadata}};
   std::vector<Tensor> tensors;
-  int64_t end = 0;
-  for (const int64_t size : {8, 4, 2, 1}) {  // Widest first keeps every tensor aligned.
-    for (const auto& [name, tensor] : arrays.tensors) {
-      if (SizeOf(tensor.dtype) != size) continue;
-      const int64_t begin = std::exchange(end, end + tensor.Count() * size);
-      header[name] = {{"dtype", kTypes[static_cast<int>(tensor.dtype)].name},
-                      {"shape", tensor.Shape()},
-                      {"data_offsets", {begin, end}}};
-      tensors.push_back(tensor);
-    }
-  }
-  std::string text = header.dump();
-  text.append(-text.size() % kLengthBytes, ' ');
-  const uint64_t length = text.size();
-  WriteNewFile(path, std::string(reinterpret_cast<const char*>(&length), kLengthBytes) + text, tensors);
+  const std::string header = Header(arrays, tensors);
+  WriteNewFile(path, header, tensors);
+}
+
+std::string SafetensorsBytes(const Arrays& arrays) {
+  std::vector<Tensor> tensors;
+  std::string bytes = Header(arrays, tensors);
+  for (const Tensor& tensor : tensors)
+    bytes.append(reinterpret_cast<const char*>(tensor.As(tensor.dtype).data), tensor.Count() * SizeOf(tensor.dtype));
+  return bytes;
 }
 
 }  // namespace attnfuzz

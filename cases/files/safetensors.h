@@ -12,5 +12,6 @@ namespace attnfuzz {
 Arrays ParseSafetensors(std::string_view bytes);
 
 void WriteSafetensors(const std::filesystem::path& path, const Arrays& arrays);
+std::string SafetensorsBytes(const Arrays& arrays);
 
 }  // namespace attnfuzz

@@ -10,8 +10,6 @@
 namespace attnfuzz {
 namespace {
 
-bool IsPacked(const Storage& storage) { return storage.form == Form::kPacked || storage.form == Form::kPaged; }
-
 // An axis of size 0 cannot be split into heads again, so such a call keeps four axes.
 bool MergesHeads(const Call& call) {
   const Attention& a = call.attention;
@@ -45,7 +43,7 @@ Metadata MetadataOf(const Case& c) {
     if (wanted && field.AppliesTo(c)) metadata[name] = field.Text(field.get(c));
   };
   for (const char* name : {"form", "layout", "dtype", "causal", "window_align", "block_q", "block_k"}) add(name, true);
-  for (const char* name : {"window_left", "window_right"}) add(name, c.window_left >= 0 || c.window_right >= 0);
+  for (const char* name : {"window_left", "window_right"}) add(name, c.HasWindow());
   add("scale", c.scale.has_value());
   add("start_pos", c.kv_lens.empty());
   add("q_heads", c.storage.layout == Layout::kBSH);
@@ -63,14 +61,14 @@ Arrays ToArrays(const Case& c, const Call& call) {
   for (const Slot& slot : frame.slots()) {
     if (!slot.write) continue;
     const bool follows_layout =
-        !IsPacked(c.storage) && slot.tensor.rank == 4 && slot.name != "mask" && slot.name != "blocks";
+        !IsPacked(c.storage.form) && slot.tensor.rank == 4 && slot.name != "mask" && slot.name != "blocks";
     arrays.tensors[slot.name] = follows_layout ? InLayout(call, slot.tensor) : slot.tensor.As(slot.tensor.dtype);
   }
   return arrays;
 }
 
 Tensor AsRecorded(const Call& call, const Tensor& tensor) {
-  if (!IsPacked(call.storage)) return tensor.rank == 4 ? InLayout(call, tensor) : tensor;
+  if (!IsPacked(call.storage.form)) return tensor.rank == 4 ? InLayout(call, tensor) : tensor;
   const std::vector<int64_t> lengths = QueryLengths(call.attention);
   Tensor packed = Pack(tensor, lengths);
   if (tensor.rank == 4) return packed;

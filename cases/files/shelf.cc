@@ -1,0 +1,138 @@
+#include "cases/files/shelf.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <map>
+
+#include "cases/case_text.h"
+#include "cases/files/reader.h"
+#include "cases/files/safetensors.h"
+#include "cases/limits.h"
+
+namespace attnfuzz {
+namespace {
+
+struct Shelf {
+  struct Place {
+    std::string path, bytes;
+  };
+  std::map<uint64_t, Place> places;
+  uint64_t latest_hash = 0;
+  Attention latest;
+};
+
+Shelf& TheShelf() {
+  static Shelf shelf;
+  return shelf;
+}
+
+// Padding may hold anything, and a case that is being shrunk may come to use it.
+Tensor WithoutPadding(const Tensor& tensor, const std::vector<int64_t>& lengths) {
+  if (lengths.empty()) return tensor;
+  Tensor clean = Tensor::Zeros(tensor.dtype, tensor.Shape());
+  for (int64_t b = 0; b < tensor.shape[0]; ++b)
+    Copy(tensor.Slice(0, b, 1).Slice(2, 0, lengths[b]), clean.Slice(0, b, 1).Slice(2, 0, lengths[b]));
+  return clean;
+}
+
+Attention TensorsOf(const Attention& a) {
+  return {.q = WithoutPadding(a.q, a.q_lens),
+          .k = WithoutPadding(a.k, a.kv_lens),
+          .v = WithoutPadding(a.v, a.kv_lens),
+          .mask = a.mask};
+}
+
+// Part of the case format. Never 0, which stands for no recording.
+uint64_t HashTensors(const Attention& a) {
+  uint64_t hash = 0;
+  for (const Tensor* tensor : {&a.q, &a.k, &a.v, &a.mask}) {
+    if (!*tensor) continue;
+    const auto& [b, h, rows, columns] = tensor->shape;
+    const int64_t head[] = {static_cast<int64_t>(tensor->dtype), b, h, rows, columns};
+    hash = HashElements(*tensor, HashBytes(head, sizeof head, hash));
+  }
+  return std::max<uint64_t>(hash, 1);
+}
+
+Attention Read(uint64_t hash) {
+  const auto found = TheShelf().places.find(hash);
+  if (found == TheShelf().places.end()) throw InputError("replay its file once, so that the database knows it");
+  const auto& [path, bytes] = found->second;
+  const Recording recording = bytes.empty() ? ReadRecording(path, {.parts = Parts::kInputs})
+                                            : ToRecording(ParseSafetensors(bytes), {}, Parts::kInputs);
+  Attention tensors = TensorsOf(recording.call.attention);
+  if (HashTensors(tensors) != hash) throw InputError(fmt::format("{} now holds other values", path));
+  return tensors;
+}
+
+// The options that CaseOf leaves out, or gives in a way that fewer kernels take.
+void AddOptions(const Attention& a, Case& c) {
+  if (c.scale && *c.scale == static_cast<float>(1 / std::sqrt(static_cast<double>(c.head_dim)))) c.scale.reset();
+  if (!a.mask) return;
+  const int64_t full[] = {c.batch, c.q_heads, c.q_len, c.kv_len};
+  for (int axis = 0; axis < 4; ++axis) c.mask_broadcast |= int64_t{a.mask.shape[axis] == 1 && full[axis] != 1} << axis;
+  if (a.mask.dtype != c.dtype) c.mask_dtype = a.mask.dtype == DType::kF16 ? MaskType::kF16 : MaskType::kF32;
+}
+
+}  // namespace
+
+Case ShelveFile(const std::filesystem::path& path) {
+  const Recording recording = ReadRecording(path, {.parts = Parts::kInputs});
+  if (recording.exported_from) return *recording.exported_from;
+  const Attention& a = recording.call.attention;
+  if (a.blocks)
+    throw InputError(fmt::format("{} has a block list of its own, which only `judge` takes", path.string()));
+  Case c = CaseOf(recording);
+  AddOptions(a, c);
+  Shelf& shelf = TheShelf();
+  shelf.latest = TensorsOf(a);
+  c.recording = shelf.latest_hash = HashTensors(shelf.latest);
+  ShelvePath(c.recording, std::filesystem::absolute(path).lexically_normal());
+  Normalize(c);
+  return Within(path.string(), [&] { return ParseCase(CaseLine(c)); });  // Which checks the limits of a case.
+}
+
+void ShelvePath(uint64_t hash, const std::string& path) { TheShelf().places[hash].path = path; }
+void ShelveBytes(uint64_t hash, std::string bytes) { TheShelf().places[hash].bytes = std::move(bytes); }
+
+Attention Shelved(uint64_t hash) {
+  Shelf& shelf = TheShelf();
+  if (shelf.latest_hash != hash) {
+    shelf.latest = Within(fmt::format("the case needs the recording {}", IdText(hash)), [&] { return Read(hash); });
+    shelf.latest_hash = hash;
+  }
+  return shelf.latest;
+}
+
+std::optional<std::string> ShelfProblem(uint64_t hash) {
+  try {
+    Shelved(hash);
+    return std::nullopt;
+  } catch (const InputError& error) {
+    return error.what();
+  }
+}
+
+std::string ShelvedPath(uint64_t hash) {
+  const auto found = TheShelf().places.find(hash);
+  return found == TheShelf().places.end() ? "" : found->second.path;
+}
+
+std::optional<std::string> ShelvedBytes(uint64_t hash) {
+  const Attention a = Shelved(hash);
+  Arrays arrays{.tensors = {{"q", a.q}, {"k", a.k}, {"v", a.v}}};
+  if (a.mask) arrays.tensors["mask"] = a.mask;
+  int64_t bytes = 0;
+  for (const auto& [name, tensor] : arrays.tensors) bytes += tensor.Count() * SizeOf(tensor.dtype);
+  return bytes <= limits::kKeptRecordingBytes ? std::optional(SafetensorsBytes(arrays)) : std::nullopt;
+}
+
+std::vector<uint64_t> RecordingsOf(const Case& c) {
+  std::vector<uint64_t> hashes = {c.recording};
+  for (const Case& earlier : c.before) hashes.push_back(earlier.recording);
+  std::erase(hashes, 0);
+  return hashes;
+}
+
+}  // namespace attnfuzz
