@@ -170,7 +170,7 @@ ExitCode RunBench(const Arguments& arguments, const Context& context) {
     PrintJson(value);
   } else {
     PrintReport(report, kernels);
-    fmt::print("Run {} {} {} on {}\n", run.id(), report.interrupted ? "was interrupted after" : "took",
+    fmt::print("run {} {} {} on {}\n", run.id(), report.interrupted ? "was interrupted after" : "took",
                Duration(Now() - start), MachineKind());
   }
   if (!arguments.output.empty() && !report.benchmark_json.empty())

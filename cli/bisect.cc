@@ -108,9 +108,9 @@ void PrintBlame(const Blame& blame) {
 }
 
 json BlameJson(const Blame& blame, const std::string& kernel) {
-  const auto named = [](const Revision& commit) { return json{{"commit", commit.id}, {"subject", commit.subject}}; };
-  json value =
-      blame.candidates.size() == 1 ? named(blame.candidates.front()) : json{{"commit", nullptr}, {"subject", nullptr}};
+  const auto named = [](const Revision& commit) { return json{{"commit_id", commit.id}, {"subject", commit.subject}}; };
+  json value = blame.candidates.size() == 1 ? named(blame.candidates.front())
+                                            : json{{"commit_id", nullptr}, {"subject", nullptr}};
   value["kernel"] = kernel, value["sought"] = blame.reason;
   for (const Revision& commit : blame.candidates) value["candidates"].push_back(named(commit));
   for (const BisectStep& step : blame.steps) {

@@ -5,10 +5,15 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <set>
 
 #include "cases/case_text.h"
+#include "cases/fields.h"
+#include "cases/files/reader.h"
+#include "cases/files/shelf.h"
 #include "cases/words.h"
 #include "db/lookup.h"
+#include "db/recordings.h"
 #include "harness/catalog.h"
 
 namespace attnfuzz {
@@ -31,6 +36,35 @@ NamedCases FromDatabase(const std::string& id, const std::string& path) {
       fmt::format("{} has no finding or case with the id {}; `attnfuzz findings` lists the findings", path, id));
 }
 
+NamedCases FromRecordings(const std::string& path) {
+  NamedCases named;
+  for (const fs::path& file : FindRecordings(path)) named.cases.push_back(ShelveFile(file));
+  return named;
+}
+
+NamedCases FromCases(const std::string& argument, const std::string& database) {
+  std::error_code missing;
+  const bool is_file = fs::exists(argument, missing) && !fs::is_directory(argument, missing);
+  if (is_file) return FromText(ReadTextFile(argument), argument);
+  if (Trim(argument).starts_with('{')) return {{ParseCase(argument)}};
+  if (Trim(argument).starts_with('[')) return FromText(argument, "the argument");
+  const std::vector<std::string> suites = Suites();
+  if (std::ranges::count(suites, Lower(argument)) > 0) return {ReadSuite(Lower(argument))};
+  if (LooksLikeId(argument)) return FromDatabase(argument, database);
+  throw InputError(fmt::format("'{}' is not a case in JSON, a file, a folder, an id or a suite ({}){}", argument,
+                               fmt::join(suites, ", "), Suggestion(argument, suites)));
+}
+
+void RequireRecordings(const Case& c, const std::string& database) {
+  for (const uint64_t hash : RecordingsOf(c)) {
+    std::optional<std::string> problem = ShelfProblem(hash);
+    if (problem && Database::Exists(database)) problem = FetchRecordings(Database(database, Database::kExisting), c);
+    if (problem) throw InputError(*problem);
+  }
+}
+
+}  // namespace
+
 std::vector<std::string> Suites() {
   std::vector<std::string> names;
   for (const auto& file : fs::directory_iterator(ResourceFolder() / "corpus")) {
@@ -40,8 +74,6 @@ std::vector<std::string> Suites() {
   return names;
 }
 
-}  // namespace
-
 std::vector<Case> ReadSuite(const std::string& name) {
   const fs::path file = ResourceFolder() / "corpus" / (name + ".jsonl");
   return FromText(ReadTextFile(file), file).cases;
@@ -49,15 +81,37 @@ std::vector<Case> ReadSuite(const std::string& name) {
 
 NamedCases FindCases(const std::string& argument, const std::string& database) {
   std::error_code missing;
-  const bool is_file = fs::exists(argument, missing) && !fs::is_directory(argument, missing);
-  if (is_file) return FromText(ReadTextFile(argument), argument);
-  if (Trim(argument).starts_with('{')) return {{ParseCase(argument)}};
-  if (Trim(argument).starts_with('[')) return FromText(argument, "the argument");
-  const std::vector<std::string> suites = Suites();
-  if (std::ranges::count(suites, Lower(argument)) > 0) return {ReadSuite(Lower(argument))};
-  if (LooksLikeId(argument)) return FromDatabase(argument, database);
-  throw InputError(fmt::format("'{}' is not a case in JSON, a file, an id or a suite ({}){}", argument,
-                               fmt::join(suites, ", "), Suggestion(argument, suites)));
+  const bool is_suite = std::ranges::count(Suites(), Lower(argument)) > 0;
+  if (IsRecordingFile(argument) || (fs::is_directory(argument, missing) && !is_suite)) return FromRecordings(argument);
+  NamedCases named = FromCases(argument, database);
+  for (const Case& c : named.cases) RequireRecordings(c, database);
+  return named;
+}
+
+void CaseSources::Define(Command& command) {
+  command.Positionals("SUITE|FILE|DIR", sources, Command::kOptional,
+                      "sdpa, decode, cache, sparse, paged, drift (the default), a file of cases, or recordings");
+  command.Repeated("--dtype", dtypes, "A,B", "Take each case in each of these types, and not in its own");
+}
+
+std::vector<Case> CaseSources::Resolve(const std::string& database) const {
+  std::vector<Case> cases = sources.empty() ? ReadSuite("drift") : std::vector<Case>();
+  for (const std::string& source : sources)
+    std::ranges::move(FindCases(source, database).cases, std::back_inserter(cases));
+  if (dtypes.empty()) return cases;
+  std::vector<Case> converted;
+  std::set<uint64_t> seen;
+  for (const std::string& word : Split(fmt::to_string(fmt::join(dtypes, ",")), ", ")) {
+    const auto dtype = static_cast<DType>(GetField("dtype").Parse(word));
+    for (Case c : cases) {
+      c.dtype = dtype;
+      for (Case& earlier : c.before) earlier.dtype = dtype;
+      Normalize(c);
+      if (seen.insert(CaseId(c)).second) converted.push_back(std::move(c));
+    }
+  }
+  if (converted.empty()) throw InputError("--dtype names no type; it takes f32, f16 and bf16");
+  return converted;
 }
 
 }  // namespace attnfuzz

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "cli/command.h"
 #include "db/finding.h"
 
 namespace attnfuzz {
@@ -17,10 +18,20 @@ struct NamedCases {
   std::string kernel, settings;
 };
 
-// A line of JSON, a file of cases, a pinned suite, or the id of a finding or a case in the database. Throws InputError.
+// A line of JSON, a file of cases, a pinned suite, a recording or a folder of them, or the id of a finding or a case in
+// the database. The recordings that the cases name are then on the shelf. Throws InputError.
 NamedCases FindCases(const std::string& argument, const std::string& database);
 
 // One of the suites in corpus/.
 std::vector<Case> ReadSuite(const std::string& name);
+std::vector<std::string> Suites();
+
+// The arguments of a command that takes any number of sources.
+struct CaseSources {
+  std::vector<std::string> sources, dtypes;
+
+  void Define(Command& command);
+  std::vector<Case> Resolve(const std::string& database) const;  // Never empty. Throws InputError.
+};
 
 }  // namespace attnfuzz

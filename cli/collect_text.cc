@@ -64,12 +64,34 @@ void PrintTasks(const Array& array, const Collected& collected) {
   }
 }
 
+std::string CountsText(const Collected::KernelTotals& totals) {
+  return fmt::format("{} passed, {} failed, {} undecided, {} refused", Grouped(totals.passed), Grouped(totals.failed),
+                     Grouped(totals.undecided), Grouped(totals.refused));
+}
+
+void AddChecks(const Collected& collected, const Context& context) {
+  Checks& checks = *context.checks;
+  checks.headline =
+      fmt::format("{} from {}", Counted(Sum(collected).cases, "case"), Counted(std::ssize(collected.tasks), "task"));
+  for (int64_t n = 0; n < std::ssize(collected.findings); ++n)
+    checks.items.push_back(FindingCheck(collected.findings[n], context.db, n < collected.failing));
+  const std::span failing(collected.findings.data(), collected.failing);
+  for (const Collected::KernelTotals& totals : collected.kernels) {
+    if (std::ranges::count(failing, totals.kernel, &Finding::kernel) +
+            std::ranges::count(collected.untested, totals.kernel) ==
+        0)
+      checks.items.push_back({totals.kernel, "fuzz", Check::kPassed, CountsText(totals)});
+  }
+  for (const std::string& problem : Problems(collected))
+    checks.items.push_back({"attnfuzz", problem, Check::kError, problem});
+}
+
 void PrintText(const Array& array, const Collected& collected, const Context& context) {
   for (int64_t n = 0; n < std::ssize(collected.findings); ++n)
     fmt::print("{}\n", FindingText(collected.findings[n], context.db, n < collected.failing));
-  for (const auto& [kernel, commit, passed, undecided, refused, failed] : collected.kernels) {
-    fmt::print("{} at {}: {} passed, {} failed, {} undecided, {} refused\n", Paint(Printable(kernel), Colour::kBold),
-               Printable(commit), Grouped(passed), Grouped(failed), Grouped(undecided), Grouped(refused));
+  for (const Collected::KernelTotals& totals : collected.kernels) {
+    fmt::print("{} at {}: {}\n", Paint(Printable(totals.kernel), Colour::kBold), Printable(totals.commit_id),
+               CountsText(totals));
   }
   for (const std::string& id : collected.fixed) fmt::print("finding {} no longer fails\n", id);
   PrintTasks(array, collected);
@@ -114,6 +136,7 @@ json CollectedJson(const Collected& collected) {
 }  // namespace
 
 ExitCode ConcludeArray(const Array& array, const Collected& collected, const Context& context) {
+  if (context.checks != nullptr) AddChecks(collected, context);
   context.json ? PrintJson(CollectedJson(collected)) : PrintText(array, collected, context);
   std::fflush(stdout);
   const std::vector<std::string> problems = Problems(collected);

@@ -9,7 +9,10 @@
 
 #include "cases/errors.h"
 #include "cases/words.h"
+#include "cli/text.h"
 #include "db/finding.h"
+#include "harness/catalog.h"
+#include "harness/interrupt.h"
 #include "harness/provenance.h"
 
 namespace attnfuzz {
@@ -38,6 +41,42 @@ void AddCommonOptions(CLI::App& app, Context& context) {
                                            : "unknown command";
   throw InputError(fmt::format("{} '{}'{}", what, name,
                                suggestion.empty() ? fmt::format("; see `{} --help`", program) : suggestion));
+}
+
+Syntax SyntaxOf(const CLI::App& app) {
+  Syntax syntax{app.get_name()};
+  for (const CLI::Option* option : app.get_options()) {
+    if (option->get_positional() && syntax.positional.empty()) syntax.positional = option->get_name();
+    std::vector<std::string>& names = option->get_expected_min() == 0 ? syntax.switches : syntax.options;
+    for (const std::string& name : option->get_snames()) names.push_back("-" + name);
+    for (const std::string& name : option->get_lnames()) names.push_back("--" + name);
+  }
+  return syntax;
+}
+
+// The files are written however the command ends, so that CI never shows a pass for one that failed.
+ExitCode RunWithChecks(const Action& action, Context context, const std::string& name, const CheckFiles& files) {
+  files.Begin(name, context.db);
+  Checks checks{.command = name};
+  context.checks = &checks;
+  const double start = Now();
+  const auto write = [&](Check::State state, const std::string& problem) {
+    if (state != Check::kPassed && checks.Count(state) == 0) checks.items.push_back({"attnfuzz", name, state, problem});
+    checks.seconds = Now() - start;
+    files.Write(checks);
+  };
+  ExitCode code = kExitClean;
+  try {
+    code = action(context);
+  } catch (const Interrupted&) {
+    write(Check::kError, "interrupted");
+    throw;
+  } catch (const std::exception& error) {
+    write(Check::kError, error.what());
+    throw;
+  }
+  write(code == kExitClean ? Check::kPassed : code == kExitFound ? Check::kFailed : Check::kError, "see its log");
+  return code;
 }
 
 }  // namespace
@@ -83,23 +122,38 @@ void Command::Positionals(const std::string& name, std::vector<std::string>& val
   app_.add_option(name, values, help)->type_name("")->required(need == kRequired);
 }
 
+void Command::ReportsChecks() {
+  Option("--junit", check_files_.junit, "FILE", "Also write the outcome as JUnit XML");
+  Option("--markdown", check_files_.markdown, "FILE", "Also write a summary for a pull request");
+}
+
+std::vector<Syntax> Command::AllSyntax() const {
+  const CLI::App& program = *app_.get_parent();
+  std::vector<Syntax> all = {SyntaxOf(program)};
+  for (const CLI::App* command : program.get_subcommands({})) all.push_back(SyntaxOf(*command));
+  return all;
+}
+
 void Command::Examples(const std::vector<std::string>& lines) {
   app_.footer(fmt::format("Example{}:\n  {}", lines.size() == 1 ? "" : "s", fmt::join(lines, "\n  ")));
 }
 
 ExitCode RunCommandLine(std::span<const CommandInfo> commands, int argc, char** argv) {
   CLI::App app("Fuzzes attention kernels against an exact answer, with a verdict that needs no tolerance.", "attnfuzz");
-  Context context{.db = "attnfuzz.db"};
+  Context context{.db = kDefaultDatabase};
   AddCommonOptions(app, context);
   app.set_version_flag("--version", fmt::format("attnfuzz {}", ProgramVersion()), "Print the version");
+  bool prefix = false;
+  app.add_flag("--prefix", prefix, "Print the folder that holds include/ and the CMake package");
   app.footer("Example:\n  attnfuzz fuzz -k mine.py:attention --time 1m");
   app.allow_extras()->require_subcommand(0, 1);
 
   std::list<Command> defined;
-  std::map<const CLI::App*, Action> actions;
+  std::map<const CLI::App*, std::pair<Action, const Command*>> actions;
   for (const CommandInfo& info : commands) {
     CLI::App& command = *app.add_subcommand(info.name, info.summary);
-    actions[&command] = info.define(defined.emplace_back(command));
+    Command& arguments = defined.emplace_back(command);
+    actions[&command] = {info.define(arguments), &arguments};
     AddCommonOptions(command, context);
   }
   try {
@@ -113,13 +167,20 @@ ExitCode RunCommandLine(std::span<const CommandInfo> commands, int argc, char** 
         fmt::format("{}; see `attnfuzz {}--help`", error.what(), chosen.empty() ? "" : chosen[0]->get_name() + " "));
   }
   if (!app.remaining().empty()) ExplainExtra(app, app.remaining().front());
+  if (prefix) {
+    fmt::print("{}\n", ResourceFolder().parent_path().parent_path().string());
+    return kExitClean;
+  }
   if (app.get_subcommands().empty()) {
     fmt::print(stderr, "{}", app.help());
     return kExitBadInput;
   }
   const CLI::App* chosen = app.get_subcommands().front();
   if (!chosen->remaining().empty()) ExplainExtra(*chosen, chosen->remaining().front());
-  return actions.at(chosen)(context);
+  context.db_is_given = app.count("--db") + chosen->count("--db") > 0;
+  const auto& [action, command] = actions.at(chosen);
+  const CheckFiles& files = command->check_files();
+  return files ? RunWithChecks(action, context, chosen->get_name(), files) : action(context);
 }
 
 void PrintJson(const nlohmann::json& value) { fmt::print("{}\n", DumpJson(value)); }

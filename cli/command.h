@@ -13,6 +13,8 @@
 #include <string>
 #include <vector>
 
+#include "cli/checks.h"
+
 namespace CLI {
 class App;
 }
@@ -25,6 +27,14 @@ enum ExitCode { kExitClean = 0, kExitFound = 1, kExitBadInput = 2, kExitInternal
 struct Context {
   std::string db;
   bool json = false;
+  bool db_is_given = false;
+  Checks* checks = nullptr;  // For the command to fill, if --junit or --markdown is given.
+};
+
+// What a shell needs to complete a command.
+struct Syntax {
+  std::string name, positional;                // The name of its first positional argument, such as "ID|CASE".
+  std::vector<std::string> switches, options;  // With their dashes. An option takes a value.
 };
 
 // Runs the command once its arguments are parsed. It throws InputError or InternalError, which main reports.
@@ -53,11 +63,19 @@ class Command {
   void Positional(const std::string& name, std::string& value, Need need, const std::string& help);
   void Positionals(const std::string& name, std::vector<std::string>& values, Need need, const std::string& help);
 
+  // Adds --junit and --markdown.
+  void ReportsChecks();
+  const CheckFiles& check_files() const { return check_files_; }
+
+  // Of every command of the program, after that of the program itself.
+  std::vector<Syntax> AllSyntax() const;
+
   // Whole command lines, shown at the end of --help.
   void Examples(const std::vector<std::string>& lines);
 
  private:
   CLI::App& app_;
+  CheckFiles check_files_;
   std::vector<std::shared_ptr<void>> kept_;
 };
 

@@ -21,7 +21,7 @@ struct Arguments {
 };
 
 std::string RerunCommand(const Change& change, const Step& step, const Context& context) {
-  const std::string db = context.db == "attnfuzz.db" ? "" : " --db " + ShellQuote(context.db);
+  const std::string db = DatabaseFlag(context.db);
   if (!change.file.empty()) return "attnfuzz judge " + ShellQuote(change.file) + db;
   return fmt::format("attnfuzz {} {} -k {}{}", change.metric == "time" ? "bench" : "repro", IdText(change.case_id),
                      ShellQuote(step.after.info.kernel), db);
@@ -47,7 +47,7 @@ std::vector<int64_t> DropRepeats(std::vector<Step>& steps, double threshold) {
 json EntryJson(const Entry& entry) {
   return {{"kernel", entry.info.kernel},
           {"run", entry.run.empty() ? json() : json(entry.run)},
-          {"commit", entry.info.commit_id}};
+          {"commit_id", entry.info.commit_id}};
 }
 
 json ChangeJson(const Change& change, const Step& step, double threshold, const Context& context) {
@@ -122,6 +122,33 @@ void PrintStep(const Step& step, int64_t repeats, double threshold, const Contex
   if (repeats == 0 && comparison.changes.empty()) fmt::print("  no change\n");
 }
 
+void AddChecks(const Drift& drift, const std::vector<int64_t>& repeats, double threshold, const Context& context) {
+  std::vector<Check>& checks = context.checks->items;
+  context.checks->headline =
+      fmt::format("{} at a threshold of {:g}%", Counted(std::ssize(drift.steps), "comparison"), 100 * threshold);
+  for (const Step& step : drift.steps) {
+    const std::string& kernel = step.after.info.kernel;
+    const std::string span = fmt::format("{} -> {}", EntryText(step.before), EntryText(step.after));
+    for (const Change& change : step.comparison.changes) {
+      const bool alerts = !step.accepted && change.Alerts(threshold);
+      checks.push_back(
+          {kernel,
+           fmt::format("{} since {}{}{}", change.metric, step.since, change.slice.empty() ? "" : ": ", change.slice),
+           alerts         ? Check::kFailed
+           : change.worse ? Check::kWarned
+                          : Check::kPassed,
+           ChangeText(change),
+           fmt::format("{}\n{}\n{}\n", span, ChangeText(change), RerunCommand(change, step, context))});
+    }
+    if (!step.comparison.changes.empty() || repeats[&step - drift.steps.data()] > 0) continue;
+    checks.push_back({kernel, "drift since " + step.since, Check::kPassed,
+                      fmt::format("no change over {}, {}", Counted(step.comparison.paired, "case"), span)});
+  }
+  for (const std::string& note : drift.notes) checks.push_back({"attnfuzz", "note", Check::kWarned, note});
+  for (const Entry& entry : drift.accepted)
+    checks.push_back({entry.info.kernel, "accept", Check::kPassed, EntryText(entry)});
+}
+
 ExitCode RunDrift(const Arguments& arguments, const Context& context) {
   const double threshold = ParseThreshold(arguments.threshold);
   if (arguments.request.old_name.empty() != arguments.request.new_name.empty()) {
@@ -135,6 +162,7 @@ ExitCode RunDrift(const Arguments& arguments, const Context& context) {
     for (const Change& change : step.comparison.changes) alerts += !step.accepted && change.Alerts(threshold) ? 1 : 0;
   }
 
+  if (context.checks != nullptr) AddChecks(drift, repeats, threshold, context);
   if (context.json) {
     PrintJson(DriftJson(drift, threshold, context));
   } else {
@@ -162,6 +190,7 @@ Action DefineDrift(Command& command) {
   command.Repeated("-k,--kernel", request.kernels, "KERNEL", "Only these kernels; globs work");
   command.Flag("--accept", request.accept, "Mark the newer run as good: later runs are also compared with it");
   command.Option("--baseline", request.baseline, "FILE", "Keep that mark in a text file, and not in the database");
+  command.ReportsChecks();
   command.Examples({"attnfuzz drift", "attnfuzz drift v1.2 HEAD --threshold 2%",
                     "attnfuzz drift --accept --baseline attnfuzz.baseline"});
   return [&](const Context& context) { return RunDrift(arguments, context); };

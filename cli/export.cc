@@ -163,7 +163,7 @@ ExitCode Run(const Flags& flags, const Context& context) {
 Action DefineExport(Command& command) {
   auto& flags = command.Make<Flags>();
   command.Positional("ID|CASE|SUITE", flags.source, Command::kRequired,
-                     "A stored id, a case, a file of cases or a suite");
+                     "A stored id, a case, a file of cases, a suite or a recording");
   command.Option("--format", flags.format, "F", "safetensors (the default), npy or cann");
   command.Option("-o,--output", flags.path, "PATH", "The recording to write, or a folder for several");
   flags.oracle.Define(command, {"allow", "only", "oracle"});

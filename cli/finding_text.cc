@@ -4,9 +4,9 @@
 #include <fmt/ranges.h>
 
 #include "cases/case_text.h"
+#include "cases/files/shelf.h"
 #include "cli/text.h"
 #include "fuzz/reading.h"
-#include "harness/process.h"
 
 namespace attnfuzz {
 namespace {
@@ -44,6 +44,7 @@ std::string FindingText(const Finding& finding, const std::string& database, boo
     if (!value.empty()) text += fmt::format("  {:<7} {}\n", name, Printable(value));
   };
   line("case", Describe(finding.c));
+  line("from", ShelvedPath(finding.c.recording));
   line("needs", finding.needs.empty() && finding.minimal ? "nothing special" : finding.needs);
   line(finding.kind >= Verdict::kNonfinite && finding.kind <= Verdict::kNanHidden ? "worst" : "why", finding.detail);
   for (const auto& names : finding.fits) line(&names == finding.fits.data() ? "fits" : "or", FitText(names));
@@ -57,10 +58,22 @@ std::string FindingText(const Finding& finding, const std::string& database, boo
                        : fmt::format("{} and {} pass this case", fmt::join(first, ", "), finding.others.back()));
   }
   line("known", finding.known.value_or(""));
-  const std::string arguments = finding.id + (database == "attnfuzz.db" ? "" : " --db " + ShellQuote(database));
+  const std::string arguments = finding.id + DatabaseFlag(database);
   if (!finding.minimal) line("shrink", "attnfuzz minimize " + arguments);
   line("rerun", "attnfuzz repro " + arguments);
   return text;
+}
+
+Check FindingCheck(const Finding& finding, const std::string& database, bool fails) {
+  const std::string needs = finding.needs.empty() ? "" : "; needs " + finding.needs;
+  return {.group = finding.kernel,
+          .name = "finding " + finding.id,
+          .state = fails ? Check::kFailed : Check::kWarned,
+          .message = (fails           ? ""
+                      : finding.known ? "known: "
+                                      : "in a corner: ") +
+                     KindText(finding) + needs,
+          .text = FindingText(finding, database, fails)};
 }
 
 }  // namespace attnfuzz

@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "cli/checks.h"
 #include "db/finding.h"
 
 namespace attnfuzz {
@@ -11,5 +12,8 @@ std::string KindText(const Finding& finding);
 
 // The lines that explain a finding. `database` is named in the command that reruns it, unless it is the default.
 std::string FindingText(const Finding& finding, const std::string& database, bool strict = false);
+
+// One that does not fail its run is known, or lies in a corner.
+Check FindingCheck(const Finding& finding, const std::string& database, bool fails);
 
 }  // namespace attnfuzz

@@ -7,6 +7,7 @@
 #include "cli/finding_text.h"
 #include "cli/text.h"
 #include "db/lookup.h"
+#include "db/recordings.h"
 
 namespace attnfuzz {
 namespace {
@@ -21,7 +22,9 @@ void Explain(const Database& database, const std::string& id, const Context& con
   if (!finding)
     throw InputError(fmt::format("{} has no finding {}; `attnfuzz findings --all` lists them", context.db, id));
   if (context.json) return PrintJson(FindingJson(*finding));
+  const std::optional<std::string> problem = FetchRecordings(database, finding->c);
   fmt::print("{}  line    {}\n", FindingText(*finding, context.db), Printable(CaseLine(finding->c)));
+  if (problem) fmt::print("  note    {}\n", Printable(*problem));
 }
 
 void List(const Database& database, bool all, const Context& context) {

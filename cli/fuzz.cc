@@ -1,3 +1,4 @@
+#include "cli/progress.h"
 #include "cli/search_flags.h"
 #include "cli/summary.h"
 
@@ -6,6 +7,7 @@ namespace attnfuzz {
 Action DefineFuzz(Command& command) {
   auto& flags = command.Make<SearchFlags>();
   flags.Define(command);
+  command.ReportsChecks();
   command.Examples({"attnfuzz fuzz -k mine.py:attention --time 5m",
                     "attnfuzz fuzz -k torch.flash -k torch.math --only dtype=f16 --time 8h"});
   return [&](const Context& context) {

@@ -94,16 +94,6 @@ Plan CheckRecordings(const Flags& flags, const Settings& settings) {
   return plan;
 }
 
-uint64_t HashOutput(const Attention& attention, const Output& output) {
-  uint64_t hash = 0;
-  for (int64_t b = 0; b < attention.batch(); ++b) {
-    for (const Tensor& tensor : {output.out, output.lse}) {
-      if (tensor) hash = HashElements(tensor.Slice(0, b, 1).Slice(2, 0, attention.QLen(b)), hash);
-    }
-  }
-  return hash;
-}
-
 Result JudgeRecording(const Recording& recording, const Rules& rules, const Settings& settings) {
   const Attention& attention = recording.call.attention;
   const Expected expected = Expect(attention, rules.allow, OracleOptionsOf(settings));
@@ -120,10 +110,12 @@ Result JudgeRecording(const Recording& recording, const Rules& rules, const Sett
           .worst = judgement.worst};
 }
 
-json ResultJson(const Item& item, const std::string& kernel, const Result& result) {
+json ResultJson(const Item& item, const std::string& kernel, const Case& shape, const Result& result) {
   const Figures& figures = result.figures;
   return {{"file", item.file},
           {"kernel", kernel},
+          {"case", CaseJson(shape)},
+          {"description", Describe(shape)},
           {"verdict", Name(result.verdict)},
           {"ratio", figures.ratio},
           {"rms", figures.rms},
@@ -134,20 +126,24 @@ json ResultJson(const Item& item, const std::string& kernel, const Result& resul
           {"detail", result.Detail()}};
 }
 
-void PrintResult(const Item& item, const Case& shape, const Result& result) {
+Check CheckOf(const Item& item, const std::string& kernel, const Case& shape, const Result& result) {
   const Figures& figures = result.figures;
-  const std::string file = Printable(item.file);
+  Check check{kernel, item.file};
+  std::string label = "pass", lines;
   if (IsFailure(result.verdict)) {
-    const std::string factor = result.verdict == Verdict::kOverBudget ? fmt::format(", {:.5g}x", figures.ratio) : "";
-    fmt::print("{} {}  {}{}\n  case    {}\n  worst   {}\n", Paint("FAIL", Colour::kRed), file, Name(result.verdict),
-               factor, Printable(Describe(shape)), result.Detail());
+    check.state = Check::kFailed, label = Paint("FAIL", Colour::kRed);
+    check.message = Name(result.verdict);
+    if (result.verdict == Verdict::kOverBudget) check.message += fmt::format(", {:.5g}x", figures.ratio);
+    lines = fmt::format("  case    {}\n  worst   {}\n", Printable(Describe(shape)), result.Detail());
   } else if (result.verdict == Verdict::kUndecided) {
-    fmt::print("undecided {}  proves nothing: f32 cannot resolve its scores, or zeros would pass\n", file);
+    check.state = Check::kWarned, label = "undecided";
+    check.message = "proves nothing: f32 cannot resolve its scores, or zeros would pass";
   } else {
-    fmt::print("pass {}  {:.3g} of the budget, rms {:.3g}\n", file, figures.ratio, figures.rms);
+    check.message = fmt::format("{:.3g} of the budget, rms {:.3g}", figures.ratio, figures.rms);
   }
-  if (result.sampled)
-    fmt::print("  sampled: the other rows were only checked to be finite; --all-rows judges them all\n");
+  if (result.sampled) lines += "  sampled: the other rows were only checked to be finite; --all-rows judges them all\n";
+  check.text = fmt::format("{} {}  {}\n{}", label, Printable(item.file), check.message, lines);
+  return check;
 }
 
 ExitCode Run(const Flags& flags, const Context& context) {
@@ -171,16 +167,17 @@ ExitCode Run(const Flags& flags, const Context& context) {
     run.FlushIfDue();
     failed += IsFailure(result.verdict);
     undecided += result.verdict == Verdict::kUndecided;
-    results.push_back(ResultJson(item, plan.entries[item.entry].kernel, result));
-    if (!context.json) PrintResult(item, shape, result);
+    const std::string& kernel = plan.entries[item.entry].kernel;
+    results.push_back(ResultJson(item, kernel, shape, result));
+    const Check check = CheckOf(item, kernel, shape, result);
+    if (!context.json) fmt::print("{}", check.text);
+    if (context.checks != nullptr) context.checks->items.push_back(check);
   }
   run.Flush("finished");
-  if (context.json) {
-    PrintJson({{"run", run.id()}, {"results", results}});
-  } else {
-    fmt::print("Run {}: {} passed, {} failed, {} undecided\n", run.id(), std::ssize(results) - failed - undecided,
-               failed, undecided);
-  }
+  const std::string last_line = fmt::format("run {}: {} passed, {} failed, {} undecided", run.id(),
+                                            std::ssize(results) - failed - undecided, failed, undecided);
+  if (context.checks != nullptr) context.checks->headline = last_line;
+  context.json ? PrintJson({{"run", run.id()}, {"results", results}}) : fmt::print("{}\n", last_line);
   return failed > 0 ? kExitFound : kExitClean;
 }
 
@@ -203,6 +200,7 @@ Action DefineJudge(Command& command) {
   command.Option("--cann", flags.read.cann, "ARGS", "The ten arguments of a CANN folder, in place of its args.txt");
   command.Option("--commit", flags.commit, "ID", "The commit to log. Default: the HEAD of --repo, or none");
   flags.oracle.Define(command, {"allow", "empty-rows", "max-rms", "track-only", "oracle", "all-rows", "repo"});
+  command.ReportsChecks();
   command.Examples({"attnfuzz judge call.safetensors --causal top_left", "attnfuzz judge cann-data/ --output out.bin"});
   return [&](const Context& context) { return Run(flags, context); };
 }

@@ -27,13 +27,16 @@ Action DefineReport(Command&);
 Action DefineMerge(Command&);
 Action DefinePrune(Command&);
 Action DefineSlurm(Command&);
+Action DefineCases(Command&);
+Action DefineCompletion(Command&);
 
 constexpr CommandInfo kCommands[] = {
     {"fuzz", "Search for failures, minimize them, and log every case", DefineFuzz},
     {"findings", "List the findings, or explain one", DefineFindings},
     {"repro", "Run one case again, or write a program that does", DefineRepro},
     {"minimize", "Shrink a failing case", DefineMinimize},
-    {"replay", "Run pinned cases as a run", DefineReplay},
+    {"replay", "Run pinned cases or recorded calls as a run", DefineReplay},
+    {"cases", "List the cases of a suite, a file or a folder of recordings", DefineCases},
     {"judge", "Judge outputs that were recorded elsewhere", DefineJudge},
     {"export", "Write the inputs, the answer and the budget of cases to files", DefineExport},
     {"bench", "Time pinned shapes with Google Benchmark, and log every repetition", DefineBench},
@@ -46,6 +49,7 @@ constexpr CommandInfo kCommands[] = {
     {"merge", "Add other databases to this one", DefineMerge},
     {"prune", "Drop old passing fuzz results, and give their space back", DefinePrune},
     {"slurm", "Search on a Slurm cluster, and merge the results", DefineSlurm},
+    {"completion", "Print the script that makes bash, zsh or fish complete attnfuzz's words", DefineCompletion},
 };
 
 }  // namespace attnfuzz

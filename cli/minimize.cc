@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include "cases/case_text.h"
+#include "cli/progress.h"
 #include "cli/rerun.h"
 #include "cli/summary.h"
 

@@ -1,12 +1,11 @@
 #include <fmt/format.h>
 
-#include <cerrno>
-#include <cstring>
-#include <fstream>
 #include <nlohmann/json.hpp>
 
 #include "cases/errors.h"
+#include "cases/files/disk.h"
 #include "cases/words.h"
+#include "cli/progress.h"
 #include "cli/rerun.h"
 #include "cli/sanitize.h"
 #include "cli/summary.h"
@@ -42,13 +41,6 @@ Language ParseLanguage(const std::string& text) {
   throw InputError(fmt::format("--emit takes python or cpp, not '{}'", text));
 }
 
-void WriteProgram(const std::string& path, const std::string& text) {
-  std::ofstream file(path, std::ios::binary);
-  file << text;
-  file.close();
-  if (!file) throw InputError(fmt::format("cannot write {}: {}", path, std::strerror(errno)));
-}
-
 // The keys of a run's report, though none is logged, and what was written.
 nlohmann::json EmittedJson(const Emitted& emitted, const Finding& finding, const std::string& file, double seconds) {
   nlohmann::json report = {{"run", nullptr},
@@ -76,7 +68,7 @@ ExitCode EmitProgram(const Arguments& arguments, const Context& context) {
   const Emitted emitted = Emit(language, kernels.front(), named.cases.front(), stored, arguments.output);
 
   const Result& result = emitted.result;
-  if (!arguments.output.empty()) WriteProgram(arguments.output, emitted.text);
+  if (!arguments.output.empty()) WriteTextFile(arguments.output, emitted.text);
   if (context.json) {
     const bool same = stored && stored->kind == result.verdict;
     Finding finding = same ? *stored : Finding{.kernel = kernel, .kind = result.verdict, .c = named.cases.front()};
@@ -105,6 +97,8 @@ ExitCode Rerun(Plan& plan, const NamedCases& named, const Context& context) {
 ExitCode Repro(const Arguments& arguments, const Context& context) {
   if (!arguments.emit.empty() && !arguments.sanitize.empty())
     throw InputError("--sanitize and --emit do not go together: run the emitted program under compute-sanitizer");
+  if (!arguments.emit.empty() && context.checks != nullptr)
+    throw InputError("--emit writes a program, and has no outcome for --junit or --markdown");
   if (!arguments.emit.empty()) return EmitProgram(arguments, context);
   if (!arguments.output.empty()) throw InputError("-o names the program that --emit writes: add --emit python or cpp");
   const NamedCases named = FindCases(arguments.source, context.db);
@@ -124,6 +118,7 @@ Action DefineRepro(Command& command) {
   command.Option("-o,--output", arguments.output, "FILE", "Where --emit writes. Default: standard output");
   DefineSanitize(command, arguments.sanitize);
   arguments.kernels.Define(command);
+  command.ReportsChecks();
   command.Examples({"attnfuzz repro 3f9a1c", "attnfuzz repro 3f9a1c --emit python -o bug.py",
                     "attnfuzz repro 3f9a1c --sanitize=racecheck",
                     R"(attnfuzz repro '{"dtype":"f16","q_len":8,"kv_len":65,"head_dim":64}' -k cpu.flash)"});

@@ -9,6 +9,7 @@
 
 #include "cases/words.h"
 #include "cli/collect_text.h"
+#include "cli/progress.h"
 #include "cli/search_flags.h"
 #include "cli/summary.h"
 #include "cli/text.h"
@@ -124,6 +125,8 @@ ExitCode Work(const std::string& folder, const Context& context) {
 }
 
 ExitCode Slurm(const Arguments& arguments, const Context& context) {
+  if (arguments.collect.empty() && context.checks != nullptr)
+    throw InputError("--junit and --markdown go with --collect");
   if (arguments.collect.empty() && arguments.task.empty()) return SubmitArray(arguments, context);
   if (arguments.tasks || arguments.dry_run || arguments.search.kernels.HasKernels() ||
       (!arguments.collect.empty() && !arguments.task.empty())) {
@@ -131,7 +134,8 @@ ExitCode Slurm(const Arguments& arguments, const Context& context) {
   }
   if (!arguments.task.empty()) return Work(arguments.task, context);
   const Array array = Array::Read(arguments.collect);
-  const Context into{context.db == "attnfuzz.db" ? array.plan.database : context.db, context.json};
+  Context into = context;
+  if (!context.db_is_given) into.db = array.plan.database;
   return ConcludeArray(array, Collect(array, into.db), into);
 }
 
@@ -153,6 +157,7 @@ Action DefineSlurm(Command& command) {
                  "Merge what an array has saved so far, and sum it up. This is the merge job");
   command.Option("--task", arguments.task, "DIR", "Be task $SLURM_ARRAY_TASK_ID of an array. This is what Slurm runs");
   arguments.search.Define(command);
+  command.ReportsChecks();
   command.Examples({"attnfuzz slurm --tasks 64 --time 8h -k mine.py:attention --device cuda --sbatch=--gres=gpu:1",
                     "attnfuzz slurm --collect attnfuzz.db.slurm/20260101-220000-3f9a"});
   return [&](const Context& context) { return Slurm(arguments, context); };

@@ -5,6 +5,10 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <nlohmann/json.hpp>
+
+#include "db/finding.h"
+#include "harness/process.h"
 
 namespace attnfuzz {
 namespace {
@@ -43,6 +47,18 @@ std::string Paint(std::string_view text, Colour colour) {
   };
   if (isatty(STDOUT_FILENO) == 0 || !setting("NO_COLOR").empty() || setting("TERM") == "dumb") return std::string(text);
   return fmt::format("\033[{}m{}\033[0m", static_cast<int>(colour), text);
+}
+
+std::string Unpainted(std::string text) {
+  for (size_t at = 0; (at = text.find("\033[", at)) != std::string::npos;)
+    text.erase(at, std::min(text.find('m', at), text.size() - 1) - at + 1);
+  return text;
+}
+
+std::string ValidText(std::string_view text) { return nlohmann::json::parse(DumpJson(text)); }
+
+std::string DatabaseFlag(const std::string& database) {
+  return database == kDefaultDatabase ? "" : " --db " + ShellQuote(database);
 }
 
 void PrintTable(const std::vector<std::vector<std::string>>& rows) {

@@ -21,6 +21,17 @@ enum class Colour { kRed = 31, kGreen = 32, kYellow = 33, kBold = 1 };
 // Coloured only if standard output is a terminal and NO_COLOR is not set.
 std::string Paint(std::string_view text, Colour colour);
 
+// Without what Paint added.
+std::string Unpainted(std::string text);
+
+// With U+FFFD for each byte that is no part of valid UTF-8.
+std::string ValidText(std::string_view text);
+
+inline constexpr const char* kDefaultDatabase = "attnfuzz.db";
+
+// " --db FILE" for a command that we suggest, or "" for the default.
+std::string DatabaseFlag(const std::string& database);
+
 // Aligned columns. The first row is the heading.
 void PrintTable(const std::vector<std::vector<std::string>>& rows);
 

@@ -7,7 +7,5 @@ target_link_options(attnfuzz-worker PRIVATE "LINKER:--export-dynamic-symbol=__sa
 set_target_properties(attnfuzz-worker PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${ATTNFUZZ_RESOURCES})
 
 foreach(family cpu zoo ggml cuda)
-  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${family}/CMakeLists.txt)
-    add_subdirectory(${family})
-  endif()
+  add_subdirectory(${family})
 endforeach()

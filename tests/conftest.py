@@ -102,6 +102,13 @@ def cuda(request):
     return Cuda(real=request.param == "gpu")
 
 
+@functools.cache
+def environment_python(name):
+    """The interpreter of one of scripts/environment's environments, which is made on first use."""
+    folder = subprocess.run([ROOT / "scripts/environment", name], stdout=subprocess.PIPE, text=True, check=True).stdout
+    return Path(folder.strip(), "bin", "python")
+
+
 def compile_plugin(source, library, *flags, compiler="cc"):
     command = [compiler, "-shared", "-fPIC", "-O2", f"-I{ROOT}/kernels/include", *flags, source, "-o", library, "-lm"]
     subprocess.run(command, check=True)

@@ -102,15 +102,15 @@ def test_drift_and_bisect_in_thirty_commits(cli, repo):
     assert change["factor"] == pytest.approx(1.03, abs=0.008)
 
     blame = cli.json("bisect", "--drift", "--good", repo.commits[0], "--build", BUILD, "--threshold", "2%")
-    assert blame["commit"] == repo.commits[11]
+    assert blame["commit_id"] == repo.commits[11]
     assert blame["sought"].startswith("rms") and change["slice"] in blame["sought"]
 
     repo.build_at(29)
     finding = cli.json("replay", "-k", "my repo/out/k.so", code=1)["findings"][0]
     assert any(c["metric"] == "verdict" for c in cli.json("drift", code=1)["changes"])
-    assert cli.json("bisect", "--drift", *plugin_flags(repo))["commit"] == repo.commits[22]
+    assert cli.json("bisect", "--drift", *plugin_flags(repo))["commit_id"] == repo.commits[22]
     blame = cli.json("bisect", finding["id"], "--good", repo.commits[0], "--build", BUILD)
-    assert (blame["commit"], blame["subject"]) == (repo.commits[22], SUBJECT)
+    assert (blame["commit_id"], blame["subject"]) == (repo.commits[22], SUBJECT)
 
     skipped = [step for step in blame["steps"] if step["result"] == "skip"]
     assert skipped
@@ -119,7 +119,7 @@ def test_drift_and_bisect_in_thirty_commits(cli, repo):
             assert "typo" in log.read()
     for step in blame["steps"]:
         [row] = cli.sql("SELECT * FROM totals JOIN runs USING (run) WHERE run = ?", step["run"])
-        assert (row["command"], row["kernel"], row["commit_id"]) == ("bisect", "my repo/out/k.so", step["commit"])
+        assert (row["command"], row["kernel"], row["commit_id"]) == ("bisect", "my repo/out/k.so", step["commit_id"])
 
 
 def test_the_checkout_is_untouched_in_the_midst_of_the_users_own_work(cli, repo):
@@ -158,8 +158,8 @@ def test_a_signal_leaves_nothing_behind(cli, repo, sent):
 def test_skips_can_leave_several_candidates(cli, repo):
     repo.history(6, fault=3, broken=(2, 3))
     blame = cli.json("bisect", LONG, *plugin_flags(repo), code=2)
-    assert blame["commit"] is None
-    assert [candidate["commit"] for candidate in blame["candidates"]] == repo.commits[4:1:-1]
+    assert blame["commit_id"] is None
+    assert [candidate["commit_id"] for candidate in blame["candidates"]] == repo.commits[4:1:-1]
 
 
 @pytest.mark.parametrize("flags", [(), ("--incremental",)])
@@ -177,7 +177,7 @@ def test_a_fault_on_a_merged_branch(cli, repo):
     repo.git("checkout", "-q", "main")
     repo.commit({"readme": ""})
     repo.git("merge", "-q", "--no-edit", "side")
-    assert cli.json("bisect", LONG, *plugin_flags(repo))["commit"] == repo.commits[3]
+    assert cli.json("bisect", LONG, *plugin_flags(repo))["commit_id"] == repo.commits[3]
 
 
 @pytest.mark.parametrize("at_hand", [True, False])
@@ -195,7 +195,7 @@ def test_a_fault_that_came_with_a_submodule(cli, repo, at_hand):
         (repo.folder / ".git/modules").rename(cli.folder / "gone")
         cli.env["GIT_ALLOW_PROTOCOL"] = "file"
     before = repo.state()
-    assert cli.json("bisect", LONG, *plugin_flags(repo))["commit"] == repo.commits[2]
+    assert cli.json("bisect", LONG, *plugin_flags(repo))["commit_id"] == repo.commits[2]
     assert repo.state() == before
 
 
@@ -204,7 +204,7 @@ def test_a_python_module_must_come_from_the_tree(cli, repo):
         repo.commit({"src/mine/__init__.py": PYTHON.format(wrong=wrong)})
     command = ("bisect", SMALL, "-k", "mine:attend", "--repo", repo.folder, "--good", repo.commits[0])
     cli.env["PYTHONPATH"] = str(repo.folder / "src")
-    assert cli.json(*command)["commit"] == repo.commits[2]
+    assert cli.json(*command)["commit_id"] == repo.commits[2]
 
     # This is what an editable install does.
     cli.write("site/sitecustomize.py", f"import sys\nsys.path.append({str(repo.folder / 'src')!r})\n")
@@ -218,7 +218,7 @@ def test_a_flaky_finding_is_tried_many_times(cli, repo):
     cases = cli.write("cases.jsonl", f"{SMALL}\n" * 13)
     [finding] = cli.json("replay", cases, "-k", f"{repo.folder}/mine.py:attend", code=1)["findings"]
     blame = cli.json("bisect", finding["id"], "--good", repo.commits[0])
-    assert blame["commit"] == repo.commits[1]
+    assert blame["commit_id"] == repo.commits[1]
     assert blame["steps"][0]["detail"] == "passes 200 of 200 tries"
 
 

@@ -93,7 +93,7 @@ def found(report):
 
 
 def compared(report):
-    return [(step["since"], step["old"]["commit"], step["new"]["commit"]) for step in report["comparisons"]]
+    return [(step["since"], step["old"]["commit_id"], step["new"]["commit_id"]) for step in report["comparisons"]]
 
 
 def test_names_the_slice_of_a_small_loss(history):

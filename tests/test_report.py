@@ -83,7 +83,7 @@ def test_a_small_step_is_marked_on_its_kernel_and_dtype(cli):
     log_a_step(cli)
     page = report(cli)
     flash = page.kernels["cpu.flash"]
-    assert [entry["commit"] for entry in flash["entries"]] == ["1.8", "1.9", "1.10"]
+    assert [entry["commit_id"] for entry in flash["entries"]] == ["1.8", "1.9", "1.10"]
     for dtype, step in (("f16", 1.016), ("f32", 1)):
         values = [point["value"] for point in flash["error"][dtype]]
         assert values == pytest.approx([values[0], values[0], values[0] * step])

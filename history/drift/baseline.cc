@@ -42,7 +42,7 @@ uint64_t ParseId(const std::string& word) {
 
 std::string Section(const Snapshot& snapshot) {
   const Entry& entry = snapshot.entry;
-  const json head = {{"kernel", entry.info.kernel},     {"commit", entry.info.commit_id},
+  const json head = {{"kernel", entry.info.kernel},     {"commit_id", entry.info.commit_id},
                      {"command", entry.command},        {"machine", entry.machine},
                      {"device", entry.info.device},     {"threads", entry.info.threads},
                      {"allow", entry.info.allow},       {"versions", json::parse(entry.info.versions, nullptr, false)},
@@ -67,7 +67,7 @@ Entry ParseHead(const json& head) {
           .status = "finished",
           .machine = head.at("machine"),
           .info = {.kernel = head.at("kernel"),
-                   .commit_id = head.at("commit"),
+                   .commit_id = head.at("commit_id"),
                    .device = head.at("device"),
                    .threads = head.at("threads"),
                    .allow = head.at("allow"),

@@ -36,7 +36,7 @@ json EntryJson(const Database& database, const Entry& entry) {
   return {{"run", entry.run},
           {"command", entry.command},
           {"started", fmt::format("{:%F %R}", fmt::gmtime(static_cast<std::time_t>(entry.started)))},
-          {"commit", entry.info.commit_id},
+          {"commit_id", entry.info.commit_id},
           {"subject", entry.info.subject},
           {"cases", cases},
           {"verdicts", verdicts},

@@ -10,7 +10,7 @@ const command = (text) => html("code", { class: "command" }, text);
 const toned = (tone, text) => html("span", { class: tone }, text);
 const folded = (summary, ...body) => html("details", {}, html("summary", {}, summary), body);
 const terms = (pairs) => html("dl", {}, pairs.map(([name, value]) => [html("dt", {}, name), html("dd", {}, value)]));
-const shortCommit = (entry) => entry.commit.replace(/^([0-9a-f]{7})[0-9a-f]{9,}/, "$1");
+const shortCommit = (entry) => entry.commit_id.replace(/^([0-9a-f]{7})[0-9a-f]{9,}/, "$1");
 const tone = (change) => (change.worse ? "worse" : "better");
 const isOpen = (finding) => finding.status === "open";
 
@@ -89,7 +89,7 @@ function historyCharts(kernel, series, metric, describe, least) {
       const entry = kernel.entries[index];
       const changes = kernel.steps.filter((step) => step.after === index).flatMap((step) => step.changes)
         .filter((change) => belongs(change, dtype));
-      const tip = [`${entry.commit} ${entry.subject}`, `${describe(value)} over ${counted(cases, "case")}`,
+      const tip = [`${entry.commit_id} ${entry.subject}`, `${describe(value)} over ${counted(cases, "case")}`,
         `run ${entry.run}, ${entry.started} UTC`, ...changes.map((change) => change.text)].join("\n");
       const mark = markOf(changes, metric, value / all[Math.max(n - 1, 0)].value);
       return { value, tip, mark, label: clipped(shortCommit(entry), 13) };

@@ -1,0 +1,62 @@
+# Copy to .github/workflows/attnfuzz.yml. The kernels and their settings are in the project's attnfuzz.toml, and the
+# accepted accuracy is in attnfuzz.baseline: see docs/ci.md.
+name: attnfuzz
+
+on:
+  pull_request:
+  schedule:
+    - cron: "17 2 * * *"
+
+permissions:
+  contents: read
+
+jobs:
+  attnfuzz:
+    runs-on: ubuntu-24.04 # For a GPU kernel, a runner of your own.
+    timeout-minutes: 330
+    env:
+      SEARCH_TIME: ${{ github.event_name == 'schedule' && '5h' || '3m' }}
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - name: Install
+        env:
+          ATTNFUZZ_WHEEL: ${{ vars.ATTNFUZZ_WHEEL }} # The path or URL of a wheel from scripts/wheel.
+        run: pip install "$ATTNFUZZ_WHEEL" .
+
+      # The database holds the corpus and the open findings, so each search goes on from the last night's.
+      - uses: actions/cache/restore@v4
+        with:
+          path: attnfuzz.db
+          key: attnfuzz-${{ github.run_id }}
+          restore-keys: attnfuzz-
+
+      - name: Pinned cases
+        run: attnfuzz replay --junit junit/replay.xml --markdown "$GITHUB_STEP_SUMMARY"
+      - name: Drift
+        if: ${{ !cancelled() }}
+        run: attnfuzz drift --baseline attnfuzz.baseline --junit junit/drift.xml --markdown "$GITHUB_STEP_SUMMARY"
+      - name: Search
+        if: ${{ !cancelled() }}
+        run: attnfuzz fuzz --time "$SEARCH_TIME" --junit junit/fuzz.xml --markdown "$GITHUB_STEP_SUMMARY"
+      - name: Report
+        if: ${{ !cancelled() }}
+        run: |
+          attnfuzz report -o report.html
+          attnfuzz prune --older-than 0
+
+      - uses: actions/cache/save@v4
+        if: ${{ !cancelled() && github.event_name == 'schedule' }}
+        with:
+          path: attnfuzz.db
+          key: attnfuzz-${{ github.run_id }}
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: attnfuzz
+          path: |
+            junit/
+            report.html
+            attnfuzz.db
