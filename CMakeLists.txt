@@ -1,4 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
+include(cmake/Compiler.cmake)
 project(attnfuzz VERSION 1.0.0 LANGUAGES C CXX)
 
 option(ATTNFUZZ_TESTS "Build the unit tests and the benchmark programs" ON)
@@ -27,9 +28,7 @@ include(cmake/Targets.cmake)
 include(cmake/Cuda.cmake)
 
 foreach(folder cases oracles kernels harness db fuzz history cluster cli)
-  if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
-    add_subdirectory(${folder})
-  endif()
+  add_subdirectory(${folder})
 endforeach()
 
 if(ATTNFUZZ_TESTS)

@@ -1,6 +1,6 @@
 # `cmake --install build --prefix DIR` gives a tree that can be moved as a whole. Its components:
 #
-#   program    bin/attnfuzz and lib/attnfuzz. The default.
+#   program    bin/attnfuzz, lib/attnfuzz, the header and the CMake package. The default.
 #   libraries  The shared libraries that the other two need, apart from glibc, libstdc++ and libgcc, with their licences.
 #   checks     The CUDA test and benchmark programs, and the emulated driver and modules.
 
@@ -58,7 +58,15 @@ foreach(target ${targets})
   endif()
 endforeach()
 
-install(DIRECTORY python corpus kernels/include DESTINATION ${resources} COMPONENT program PATTERN __pycache__ EXCLUDE)
+install(DIRECTORY python corpus DESTINATION ${resources} COMPONENT program PATTERN __pycache__ EXCLUDE)
+
+# The build folder has the package too, so it serves as a prefix.
+include(CMakePackageConfigHelpers)
+set(package ${PROJECT_BINARY_DIR}/lib/cmake/attnfuzz)
+configure_file(cmake/attnfuzzConfig.cmake ${package}/attnfuzzConfig.cmake COPYONLY)
+write_basic_package_version_file(${package}/attnfuzzConfigVersion.cmake COMPATIBILITY AnyNewerVersion ARCH_INDEPENDENT)
+install(DIRECTORY ${package} DESTINATION lib/cmake COMPONENT program)
+install(FILES kernels/include/attnfuzz_plugin.h DESTINATION include COMPONENT program)
 
 get_property(installed GLOBAL PROPERTY ATTNFUZZ_INSTALLED_FILES)
 install(CODE "

@@ -4,7 +4,7 @@ file(MAKE_DIRECTORY ${ATTNFUZZ_RESOURCES}/kernels)
 foreach(folder python corpus)
   file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${folder} ${ATTNFUZZ_RESOURCES}/${folder} SYMBOLIC)
 endforeach()
-file(CREATE_LINK ${PROJECT_SOURCE_DIR}/kernels/include ${ATTNFUZZ_RESOURCES}/include SYMBOLIC)
+file(CREATE_LINK ${PROJECT_SOURCE_DIR}/kernels/include ${PROJECT_BINARY_DIR}/include SYMBOLIC)
 
 # All that a user needs: the program, its worker and the bundled kernels.
 add_custom_target(program)

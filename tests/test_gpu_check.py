@@ -50,7 +50,7 @@ def test_an_installed_tree_can_be_moved_and_needs_no_library_of_ours(tmp_path):
     libraries = tree / "lib/attnfuzz/libraries"
     for library in libraries.glob("*.so*"):
         assert list((libraries / "licences" / library.name.split(".")[0]).iterdir())
-    assert (tree / "lib/attnfuzz/include/attnfuzz_plugin.h").is_file()
+    assert (tree / "include/attnfuzz_plugin.h").is_file()
     assert [path for path in tree.rglob("*") if path.is_symlink()] == []
     command = [tree / "bin/attnfuzz", "replay", "decode", "-k", "cpu.flash", "-k", "torch.math", "--json"]
     done = subprocess.run([*command, "--python", sys.executable], cwd=tmp_path, capture_output=True, check=True)

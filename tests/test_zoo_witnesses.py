@@ -22,8 +22,8 @@ def test_witness_gets_its_verdict(cli, entry):
 def test_example_plugin_builds_outside_the_tree_and_passes(cli, tmp_path):
     source, build = tmp_path / "plugin", tmp_path / "build"
     shutil.copytree(ROOT / "examples/plugin", source)
-    shutil.copy(ROOT / "kernels/include/attnfuzz_plugin.h", tmp_path)
-    subprocess.run(["cmake", "-S", source, "-B", build, f"-DATTNFUZZ_INCLUDE_DIR={tmp_path}"], check=True)
+    prefix = cli("--prefix").stdout.strip()
+    subprocess.run(["cmake", "-S", source, "-B", build, f"-DCMAKE_PREFIX_PATH={prefix}"], check=True)
     subprocess.run(["cmake", "--build", build], check=True)
     report = cli.fuzz(build / "naive.so", runs=300)
     assert (report["cases"], report["findings"]) == (300, [])
