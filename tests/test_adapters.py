@@ -1,11 +1,9 @@
 """The bundled adapters on their real libraries, each in its own environment."""
 
-import functools
 import re
-import subprocess
 
 import pytest
-from conftest import ROOT
+from conftest import ROOT, environment_python
 
 pytestmark = pytest.mark.slow
 
@@ -32,16 +30,8 @@ SOUND = {
 }
 
 
-@functools.cache
-def python_of(environment):
-    done = subprocess.run(
-        [ROOT / "scripts" / "environment", environment], stdout=subprocess.PIPE, text=True, check=True
-    )
-    return f"{done.stdout.strip()}/bin/python"
-
-
 def flags(kernel, only=""):
-    return ["--python", python_of(ENVIRONMENTS[kernel]), "--threads", 1, *(["--only", only] if only else [])]
+    return ["--python", environment_python(ENVIRONMENTS[kernel]), "--threads", 1, *(["--only", only] if only else [])]
 
 
 def regressions():
@@ -89,7 +79,9 @@ def test_the_smaller_cases_of_its_suite_pass(cli, kernel, suite, only, passes):
 
 def test_two_libraries_share_a_run_each_in_its_own_python(cli):
     kernels = ("torch.flash", "paddle.sdpa")
-    cli.write("attnfuzz.toml", "".join(f'[kernel."{k}"]\npython = "{python_of(ENVIRONMENTS[k])}"\n' for k in kernels))
+    cli.write(
+        "attnfuzz.toml", "".join(f'[kernel."{k}"]\npython = "{environment_python(ENVIRONMENTS[k])}"\n' for k in kernels)
+    )
     del cli.env["ATTNFUZZ_PYTHON"]
     only = "kv_len=512 dtype=f32 causal=none mask=none"
     result = cli.json("replay", "sdpa", "-k", kernels[0], "-k", kernels[1], "--only", only)
@@ -98,7 +90,9 @@ def test_two_libraries_share_a_run_each_in_its_own_python(cli):
 
 @pytest.mark.parametrize(("kernel", "version", "case", "verdict"), list(regressions()))
 def test_a_recorded_fault_is_still_there(cli, kernel, version, case, verdict):
-    python = python_of(f"torch-{version}" if kernel == "torch.flash" and version in OLD_TORCH else ENVIRONMENTS[kernel])
+    python = environment_python(
+        f"torch-{version}" if kernel == "torch.flash" and version in OLD_TORCH else ENVIRONMENTS[kernel]
+    )
     (entry,) = cli.json("repro", case, "-k", kernel, "--python", python, code=None)["kernels"]
     if entry["commit_id"].partition("+")[0] != version:
         pytest.skip(f"recorded on {version}, but {entry['commit_id']} is installed")
@@ -115,4 +109,4 @@ def test_a_recorded_fault_is_still_there(cli, kernel, version, case, verdict):
     ],
 )
 def test_a_missing_library_names_its_package(cli, kernel, package):
-    assert f"pip install {package}" in cli.error("fuzz", "-k", kernel, "--python", python_of("torch"))
+    assert f"pip install {package}" in cli.error("fuzz", "-k", kernel, "--python", environment_python("torch"))

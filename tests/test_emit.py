@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 import pytest
-from conftest import PROGRAM, ROOT
+from conftest import PROGRAM, ROOT, environment_python
 
 ZOO = {entry["name"]: entry for entry in json.loads((ROOT / "kernels/zoo/zoo.json").read_text())}
 CPU_PLUGIN = PROGRAM.parent / "lib/attnfuzz/kernels/cpu.so"
@@ -207,8 +207,7 @@ def test_script_passes_the_very_same_bits(cli, dtype, length):
     ],
 )
 def test_script_shows_a_real_fault_of_pytorch(cli, environment, fields, verdict):
-    prefix = subprocess.run([ROOT / "scripts/environment", environment], check=True, stdout=subprocess.PIPE, text=True)
-    python = f"{prefix.stdout.strip()}/bin/python"
+    python = environment_python(environment)
     assert execute(python, "-I", "-c", "import attnfuzz", folder=cli.folder)[0] != 0
     case = {"q_len": 2, "kv_len": 2, "head_dim": 8, **fields}
     assert emit(cli, case, "torch.flash", "python", "--python", python) == verdict

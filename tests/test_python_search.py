@@ -3,7 +3,7 @@
 import subprocess
 
 import pytest
-from conftest import ROOT, unusual
+from conftest import ROOT, environment_python, unusual
 
 pytest.importorskip("torch", reason="Python kernels need PyTorch")
 
@@ -53,7 +53,7 @@ def test_a_kernel_that_compiles_for_each_shape_still_gets_a_thousand_cases(cli):
     [("torch", "nonfinite", "scale<=0"), ("torch-2.4.1", "empty-row", "mask"), ("torch-2.5.1", "nan-hidden", "nan_q")],
 )
 def test_the_search_finds_a_real_fault_of_pytorch(cli, environment, kind, feature):
-    python = subprocess.check_output([ROOT / "scripts/environment", environment], text=True).strip() + "/bin/python"
+    python = environment_python(environment)
     findings = cli.fuzz("torch.flash", "--python", python, "--strict", runs=3000, code=1)["findings"]
     (finding,) = (finding for finding in findings if finding["kind"] == kind and feature in finding["features"])
     assert len(unusual(finding["case"])) <= 4

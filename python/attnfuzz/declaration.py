@@ -15,6 +15,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 FORMS = ("dense", "padded", "decode", "cache", "packed", "paged", "sparse")
 LAYOUTS = ("BHSD", "BSHD", "BSH")
 ALIGNMENTS = ("none", "top_left", "bottom_right")
+ALLOWANCES = ("prescale", "low-scores", "tf32", "split", "rounded-sum", "low-lse", "low-sums")
 
 _LISTS = {
     "forms": FORMS,
@@ -22,7 +23,7 @@ _LISTS = {
     "dtypes": ("f32", "f16", "bf16"),
     "causal": ALIGNMENTS[1:],
     "masks": ("bool", "additive"),
-    "allow": ("prescale", "low-scores", "tf32", "split", "rounded-sum", "low-lse", "low-sums"),
+    "allow": ALLOWANCES,
     "devices": None,
     "libraries": None,
     "notes": None,

@@ -22,6 +22,8 @@ import types
 stand_in = types.SimpleNamespace(
     kernel=lambda f=None, **_: f or (lambda f: f), timed=contextlib.nullcontext, Refused=RuntimeError
 )
+for unused in ("assert_close", "capture", "fuzz", "reference", "suite"):
+    setattr(stand_in, unused, lambda *_, **__: None)
 sys.modules.setdefault("attnfuzz", stand_in)
 """
 
@@ -92,7 +94,8 @@ def _adapter_code(target: Target) -> str:
 def _uses_attnfuzz() -> bool:
     """Whether some module of the user's holds this package or a part of it."""
     ours = sys.modules["attnfuzz"]
-    parts = {id(ours), *(id(getattr(ours, name)) for name in ours.__all__)}
+    modules = [module for name, module in list(sys.modules.items()) if name.partition(".")[0] == "attnfuzz"]
+    parts = {id(ours), *(id(vars(module)[name]) for module in modules for name in ours.__all__ if name in vars(module))}
     others = (module for name, module in list(sys.modules.items()) if name.partition(".")[0] != "attnfuzz")
     return any(id(value) in parts for module in others for value in list(getattr(module, "__dict__", {}).values()))
 

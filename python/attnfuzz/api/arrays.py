@@ -1,0 +1,85 @@
+"""Arrays of any library and device as NumPy's, and those as a safetensors file."""
+
+from __future__ import annotations
+
+import json
+import struct
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy
+
+Array = Any  # A numpy.ndarray. NumPy has no bf16, so here uint16 stands for it.
+
+_FILE_TYPES = {"float16": "F16", "uint16": "BF16", "float32": "F32", "float64": "F64", "bool": "BOOL", "int64": "I64"}
+
+
+def is_torch(value: object) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def type_name(array: Array) -> str:
+    return _FILE_TYPES[array.dtype.name].lower()
+
+
+def on_host(name: str, value: Any) -> Array:
+    """Keeps the bits of a float array. Raises TypeError for a type that a recording cannot hold."""
+    if is_torch(value):
+        torch = sys.modules["torch"]
+        value = value.detach().cpu()
+        if value.dtype == torch.bfloat16:
+            return value.view(torch.int16).numpy().view(numpy.uint16)
+        if value.is_floating_point() and value.element_size() == 1:
+            raise TypeError(f"{name} is {value.dtype}, but attention is judged in f16, bf16 or f32")
+        value = value.resolve_neg().numpy()
+    elif type(value).__module__.startswith("cupy"):  # It forbids the implicit copy below.
+        value = value.get()
+    array = numpy.asarray(value)
+    if array.dtype.name == "bfloat16":
+        return array.view(numpy.uint16)
+    if array.dtype.kind in "iu":
+        return array.astype(numpy.int64)
+    if array.dtype.name not in _FILE_TYPES:
+        found = type(value).__name__ if array.dtype.kind == "O" else array.dtype.name
+        raise TypeError(f"{name} is {found}, but should be a torch, NumPy or JAX array of f16, bf16 or f32")
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
+def like(array: Array, example: object) -> Any:
+    """An f64 array for the library of `example`. JAX, and most devices but CUDA's, have no f64."""
+    if not is_torch(example):
+        return array
+    tensor, device = sys.modules["torch"].from_numpy(array), example.device  # type: ignore[attr-defined]
+    return tensor.to(device) if device.type == "cuda" else tensor
+
+
+def header_of(tensors: Mapping[str, Array], metadata: Mapping[str, str]) -> bytes:
+    entries: dict[str, object] = {"__metadata__": dict(metadata)}
+    end = 0
+    for name in _in_file_order(tensors):
+        array = tensors[name]
+        offsets = [end, end := end + array.nbytes]
+        entries[name] = {"dtype": _FILE_TYPES[array.dtype.name], "shape": array.shape, "data_offsets": offsets}
+    text = json.dumps(entries).encode()
+    text += b" " * (-len(text) % 8)
+    return struct.pack("<Q", len(text)) + text
+
+
+def _in_file_order(tensors: Mapping[str, Array]) -> list[str]:
+    return sorted(tensors, key=lambda name: -tensors[name].itemsize)  # Which keeps each one aligned.
+
+
+def write_new(path: Path, tensors: Mapping[str, Array], metadata: Mapping[str, str]) -> None:
+    """Raises FileExistsError rather than replace a file, and leaves no part of one behind."""
+    file = path.open("xb")
+    try:
+        with file:
+            file.write(header_of(tensors, metadata))
+            for name in _in_file_order(tensors):
+                array = tensors[name]
+                file.write(numpy.ascontiguousarray(array, array.dtype.newbyteorder("<")).reshape(-1).data)
+    except BaseException:
+        path.unlink()
+        raise

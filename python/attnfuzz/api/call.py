@@ -1,0 +1,172 @@
+"""A call in the words of PyTorch or flash_attn, restated as a recording."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import numpy
+
+from attnfuzz.api.arrays import Array, on_host
+from attnfuzz.declaration import ALIGNMENTS, LAYOUTS, suggestion
+
+_SYNONYMS = {"mask": ("attn_mask", "attn_bias", "mask"), "scale": ("scale", "softmax_scale", "sm_scale")}
+_SYNONYMS["kv_lens"] = ("cache_seqlens", "seqused_k", "kv_lens")
+_OTHERS = ("is_causal", "causal", "window_size", "cu_seqlens_q", "cu_seqlens_k", "block_table", "layout", "num_heads")
+# These do not change the right answer.
+_IDLE = ("enable_gqa", "deterministic", "num_splits", "max_seqlen_q", "max_seqlen_k", "rotary_interleaved")
+_IDLE_RESULTS = ("return_attn_probs", "return_softmax_lse", "return_lse")
+# These do, and the oracle does not have them. Each may be None or 0.
+_UNSUPPORTED = ("dropout_p", "softcap", "alibi_slopes", "rotary_cos", "rotary_sin", "cache_batch_idx", "cache_leftpad")
+_KNOWN = [*(name for names in _SYNONYMS.values() for name in names), *_OTHERS, *_IDLE, *_IDLE_RESULTS, *_UNSUPPORTED]
+
+
+def _given(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that say something, each under one name."""
+    for name, value in keywords.items():
+        if name in ("rtol", "atol"):
+            raise TypeError(f"attnfuzz works out the tolerance of each element itself: leave out {name}")
+        if name not in _KNOWN:
+            raise TypeError(f"unknown keyword '{name}'{suggestion(name, _KNOWN)}")
+        if name in _UNSUPPORTED and value is not None and not (isinstance(value, (int, float)) and value == 0):
+            raise ValueError(f"attnfuzz cannot judge a call with {name}")
+    given = {name: keywords[name] for name in _OTHERS if keywords.get(name) is not None}
+    for meaning, names in _SYNONYMS.items():
+        used = [name for name in names if keywords.get(name) is not None]
+        if len(used) > 1:
+            raise TypeError(f"{used[0]} and {used[1]} mean the same: give one")
+        given.update((meaning, keywords[name]) for name in used)
+    return given
+
+
+def implies_bshd(keywords: Mapping[str, Any]) -> bool:
+    """Whether no layout is given, and the keywords are flash_attn's, whose layout is BSHD."""
+    if keywords.get("layout") is not None or {"is_causal", "attn_mask", "enable_gqa", "sm_scale"} & set(keywords):
+        return False
+    theirs = {"softmax_scale", "window_size", "cache_seqlens", "seqused_k", "block_table"}
+    return bool(theirs & set(keywords)) or not isinstance(keywords.get("causal", ""), str)
+
+
+def _causal(given: dict[str, Any]) -> str:
+    rules = {"top_left"} if given.get("is_causal") else set()
+    causal = given.get("causal", False)
+    if isinstance(causal, str) and causal not in ALIGNMENTS:
+        raise ValueError(f"causal is a bool, top_left or bottom_right, not {causal!r}{suggestion(causal, ALIGNMENTS)}")
+    if causal and causal != "none":
+        rules.add(causal if isinstance(causal, str) else "bottom_right")
+    if type(given.get("mask")).__name__ == "CausalBias":  # PyTorch's stand-in for a mask, whose elements mean nothing.
+        rules.add("bottom_right" if given.pop("mask").variant.name == "LOWER_RIGHT" else "top_left")
+    if len(rules) > 1:
+        raise ValueError("the call is causal both at the top left (as is_causal says) and at the bottom right")
+    return rules.pop() if rules else "none"
+
+
+def _window(size: Any) -> dict[str, str]:
+    if not isinstance(size, (tuple, list)) or len(size) != 2:
+        raise TypeError(f"window_size is (left, right), where -1 leaves a side open, not {size!r}")
+    left, right = (-1 if side is None else max(operator.index(side), -1) for side in size)
+    return {"window_left": str(left), "window_right": str(right)}
+
+
+def _with_rank(array: Array, rank: int) -> Array:
+    return array.reshape((1,) * (rank - array.ndim) + array.shape)
+
+
+class Call:
+    """The tensors and metadata of a recording, and the way between its results' shapes and the caller's."""
+
+    def __init__(self, q: Any, k: Any, v: Any, keywords: Mapping[str, Any]) -> None:
+        given = _given(keywords)
+        self.layout = str(given.get("layout", "BSHD" if implies_bshd(keywords) else "BHSD")).upper()
+        if self.layout not in LAYOUTS:
+            raise ValueError(f"layout is one of {', '.join(LAYOUTS)}, not {given['layout']!r}")
+        self.metadata = {"causal": _causal(given), **_window(given.get("window_size", (-1, -1)))}
+        if "scale" in given:
+            self.metadata["scale"] = repr(float(given["scale"]))
+        arrays = ("mask", "kv_lens", "cu_seqlens_q", "cu_seqlens_k", "block_table")
+        named = {"q": q, "k": k, "v": v, **{name: given[name] for name in arrays if name in given}}
+        self.tensors = {name: on_host(name, value) for name, value in named.items()}
+        for name in "qkv":
+            if self.tensors[name].ndim < 2:
+                raise ValueError(
+                    f"{name} has shape {list(self.tensors[name].shape)}, with no room for tokens and channels"
+                )
+        if "mask" in self.tensors and self.tensors["mask"].ndim == 0:
+            self.tensors["mask"] = self.tensors["mask"].reshape(1)
+        if "kv_lens" in self.tensors and self.tensors["kv_lens"].ndim == 0:
+            self.tensors["kv_lens"] = numpy.full(len(self.tensors["q"]), self.tensors["kv_lens"])
+
+        self.packed = "cu_seqlens_q" in given or "block_table" in given
+        self.out_shape: tuple[int, ...] = (*self.tensors["q"].shape[:-1], self.tensors["v"].shape[-1])
+        self._unpacked: tuple[int, ...] = ()  # [B, S, H] of queries that had a batch axis, and were packed here.
+        if "block_table" in given:
+            self._page()
+        elif not self.packed:
+            self.metadata["layout"] = self.layout
+            if self.layout == "BHSD":
+                self._broadcast()
+            elif self.layout == "BSH":
+                self._split_heads(given.get("num_heads"))
+
+    def _page(self) -> None:
+        tensors = self.tensors
+        tensors["k_cache"], tensors["v_cache"] = tensors.pop("k"), tensors.pop("v")
+        if "cu_seqlens_k" in tensors:
+            tensors.setdefault("kv_lens", numpy.diff(tensors.pop("cu_seqlens_k")))
+        if "kv_lens" not in tensors:
+            raise TypeError("block_table needs cache_seqlens, seqused_k or cu_seqlens_k")
+        if "cu_seqlens_q" not in tensors and tensors["q"].ndim == 4:
+            batch, tokens, heads, width = tensors["q"].shape
+            self._unpacked = (batch, tokens, heads)
+            tensors["q"], tensors["q_lens"] = (
+                tensors["q"].reshape(batch * tokens, heads, width),
+                numpy.full(batch, tokens),
+            )
+
+    def _broadcast(self) -> None:
+        """PyTorch takes any number of batch axes, and broadcasts those and the heads."""
+        tensors = self.tensors
+        rank = max(tensors[name].ndim for name in "qkv")
+        q, k, v = (_with_rank(tensors[name], max(rank, 4)) for name in "qkv")
+        try:
+            batch = numpy.broadcast_shapes(q.shape[:-3], k.shape[:-3], v.shape[:-3])
+            (kv_heads,) = numpy.broadcast_shapes(k.shape[-3:-2], v.shape[-3:-2])
+        except ValueError:
+            shapes = ", ".join(str(list(tensors[name].shape)) for name in "qkv")
+            raise ValueError(f"q, k and v have shapes {shapes}, whose batches or heads differ in layout BHSD") from None
+        q_heads = kv_heads if q.shape[-3] == 1 else q.shape[-3]
+        spread = {"q": (q, q_heads), "k": (k, kv_heads), "v": (v, kv_heads)}
+        if len(batch) > 1 and "mask" in tensors:
+            mask = _with_rank(tensors["mask"], rank)
+            spread["mask"] = (mask, mask.shape[-3])
+        for name, (array, heads) in spread.items():
+            rest = (heads, *array.shape[-2:])
+            tensors[name] = numpy.broadcast_to(array, batch + rest).reshape(math.prod(batch), *rest)
+        self.out_shape = (*batch, q_heads, q.shape[-2], v.shape[-1])[-rank:]
+
+    def _split_heads(self, heads: int | None) -> None:
+        if heads is None:
+            raise TypeError("layout BSH needs num_heads")
+        self.metadata["q_heads"] = str(heads)
+        q, k, v = (self.tensors[name].shape[-1] for name in "qkv")
+        self.out_shape = (*self.out_shape[:-1], q * v // max(k, 1))
+
+    def add_results(self, out: Array, lse: Array | None) -> None:
+        """`out` must have the shape `out_shape`."""
+        rows = self.tensors["q"].shape[:-1]
+        self.tensors["out"] = out.reshape(*rows, out.shape[-1])
+        if lse is None:
+            return
+        if self._unpacked and lse.ndim == 3:
+            lse = lse.swapaxes(0, 1).reshape(lse.shape[1], lse.shape[0] * lse.shape[2])
+        elif self.metadata.get("layout") == "BHSD" and lse.shape == self.out_shape[:-1]:
+            lse = lse.reshape(rows)
+        self.tensors["lse"] = lse
+
+    def restore_lse(self, lse: Array) -> Array:
+        if self._unpacked:
+            batch, tokens, heads = self._unpacked
+            return lse.reshape(heads, batch, tokens).swapaxes(0, 1)
+        return lse.reshape(self.out_shape[:-1]) if self.metadata.get("layout") == "BHSD" else lse

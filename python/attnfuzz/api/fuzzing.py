@@ -1,0 +1,76 @@
+"""A search, from a test or a notebook."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any, Callable, Union
+
+from attnfuzz.api import command
+from attnfuzz.api.naming import name_kernel
+
+Kernel = Union[Callable[..., Any], str, "os.PathLike[str]"]
+
+default_database: str | os.PathLike[str] = "attnfuzz.db"  # pytest's --attnfuzz-db changes it.
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Run:
+    """What a run found. `json` is all that the command's --json gives, and the other members are parts of it."""
+
+    run: str
+    cases: int
+    seconds: float
+    findings: list[dict[str, Any]]
+    json: dict[str, Any]
+
+    @property
+    def failed(self) -> bool:
+        """Corners and known findings do not count."""
+        return any(finding["fails_run"] for finding in self.findings)
+
+    def __repr__(self) -> str:
+        return str(self.json["text"]).rstrip()
+
+
+def run_kernel(verb: str, kernel: Kernel, name: str | None, settings: Mapping[str, Any], *sources: str) -> Run:
+    """`settings` must hold `db`."""
+    if os.environ.get(command.INSIDE):
+        raise RuntimeError("attnfuzz imports this file to run the kernel: move the call into a test, or under __main__")
+    named = name_kernel(kernel, settings["db"], name)
+    flags = command.flags({"kernel": named.kernel, "python": sys.executable, "repo": named.repo, **settings})
+    findings = None
+    try:
+        report = command.run(verb, *flags, *sources)
+        findings = report["findings"]
+    except (ValueError, RuntimeError) as error:
+        findings = None if "\nFAIL " in str(error) else []
+        raise
+    finally:
+        if named.scratch is not None and findings == []:
+            named.scratch.unlink(missing_ok=True)
+    return Run(report["run"], report["cases"], report["seconds"], findings, report)
+
+
+def fuzz(
+    function: Kernel,
+    time: float | str | None = None,
+    *,
+    name: str | None = None,
+    db: str | os.PathLike[str] | None = None,
+    check: bool = True,
+    **settings: Any,
+) -> Run:
+    """Searches for `time` (seconds, or a text such as "5m"), and raises AssertionError with the findings, if any.
+
+    `function` is any callable, or a name as for -k. `settings` are the flags of `attnfuzz fuzz`, such as runs=500,
+    seed=1, only="dtype=f16" or first=True. `name` keeps the findings of a closure together while its code changes.
+    With check=False, the findings are only returned. A kernel on which nothing was judged raises ValueError.
+    """
+    __tracebackhide__ = True
+    run = run_kernel("fuzz", function, name, {"time": time, "db": db or default_database, **settings})
+    if check and run.failed:
+        raise AssertionError(f"attnfuzz found a fault\n{run!r}")
+    return run

@@ -1,0 +1,182 @@
+"""The verdict on one call, and its exact answer."""
+
+from __future__ import annotations
+
+import tempfile
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy
+
+from attnfuzz.api import command
+from attnfuzz.api.arrays import Array, like, on_host, type_name, write_new
+from attnfuzz.api.call import Call, implies_bshd
+from attnfuzz.declaration import ALLOWANCES
+
+
+class UndecidedWarning(UserWarning):
+    """The inputs cannot tell a right kernel from a wrong one."""
+
+
+class _Results(NamedTuple):
+    answer: Any
+    lse: Any
+    budget: Any
+
+
+class Reference(_Results):
+    """The tuple (answer, lse, budget), in f64. An element passes if abs(out - answer) <= budget."""
+
+    lse_budget: Any
+
+
+def _on_recording(name: str, call: Call, folder: Path, settings: Mapping[str, Any]) -> Any:
+    file = folder / "call.safetensors"
+    write_new(file, call.tensors, call.metadata)
+    try:
+        return command.run(name, file, f"--db={folder / 'scratch.db'}", *command.flags(settings))
+    except ValueError as error:
+        raise ValueError(str(error).replace(f"{file}: ", "")) from None
+
+
+def _judge(call: Call, out: Array, lse: Array | None, settings: Mapping[str, Any]) -> dict[str, Any]:
+    call.add_results(out, lse)
+    with tempfile.TemporaryDirectory(prefix="attnfuzz-") as folder:
+        (result,) = _on_recording("judge", call, Path(folder), settings)["results"]
+    return dict(result)
+
+
+def _wrong_form(call: Call, out: Array) -> str | None:
+    q = call.tensors["q"]
+    if out.shape != call.out_shape:
+        return f"out has shape {list(out.shape)}, but should have {list(call.out_shape)}"
+    if type_name(q) in ("f16", "bf16", "f32") and out.dtype != q.dtype and out.itemsize <= q.itemsize:
+        return f"out is {type_name(out)}, but should be {type_name(q)} like q, or wider"
+    return None
+
+
+class _Question:
+    """One output, which can be judged under other keywords and settings than it came with."""
+
+    def __init__(self, inputs: tuple[Any, Any, Any], out: Any, lse: Any, keywords: Mapping[str, Any]) -> None:
+        self.inputs, self.keywords = inputs, keywords
+        self.out, self.lse = on_host("out", out), None if lse is None else on_host("lse", lse)
+
+    def result(self, settings: Mapping[str, Any], **changed: Any) -> dict[str, Any]:
+        __tracebackhide__ = True
+        call = Call(*self.inputs, {**self.keywords, **changed})
+        if problem := _wrong_form(call, self.out):
+            raise AssertionError(f"FAIL {problem}")
+        return _judge(call, self.out, self.lse, settings)
+
+    def passes(self, settings: Mapping[str, Any], **changed: Any) -> bool:
+        try:
+            return bool(self.result(settings, **changed)["verdict"] == "pass")
+        except (AssertionError, ValueError):  # The tensors cannot be read that way.
+            return False
+
+    def fits(self, settings: Mapping[str, Any], call: Call) -> Iterator[str]:
+        """The other keywords under which it passes."""
+        if not call.packed and call.layout != "BSH":
+            other = "BSHD" if call.layout == "BHSD" else "BHSD"
+            if self.passes(settings, layout=other):
+                yield f'layout="{other}"'
+        for rule in ("top_left", "bottom_right") if call.metadata["causal"] != "none" else ():
+            if rule != call.metadata["causal"] and self.passes(
+                settings, is_causal=None, causal=rule, layout=call.layout
+            ):
+                yield f'causal="{rule}"'
+        if self.passes({**settings, "allow": ALLOWANCES}):
+            enough = (name for name in ALLOWANCES if self.passes({**settings, "allow": [*settings["allow"], name]}))
+            yield " or ".join(f'allow="{name}"' for name in enough) or "several allowances together"
+
+
+def _failure_text(result: Mapping[str, Any], fits: Iterable[str], call: Call) -> str:
+    kind = result["verdict"]
+    factor = f", {result['ratio']:,.3g}x" if kind == "over-budget" and result["ratio"] is not None else ""
+    if factor and 100 <= result["ratio"] < 1e9:
+        factor = f", {int(result['ratio']):,}x"
+    order = "" if call.metadata.get("layout") == "BHSD" or kind == "inaccurate" else " (batch, head, query, channel)"
+    lines = [f"FAIL {kind}{factor}", f"  case    {result['description']}"]
+    lines.append(
+        f"  why     rms {result['rms']:.4g}" if kind == "inaccurate" else f"  worst   {result['detail']}{order}"
+    )
+    lines += [f"  fits    passes with {fit}" for fit in fits]
+    if kind == "empty-row":
+        lines.append('  hint    if the kernel is meant to do that, declare it: empty_rows="nan" or "any"')
+    return "\n".join(lines)
+
+
+def assert_close(
+    out: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    attn_mask: Any = None,
+    *,
+    lse: Any = None,
+    allow: str | Iterable[str] = (),
+    empty_rows: str | None = None,
+    max_rms: float | None = None,
+    all_rows: bool = True,
+    msg: str | None = None,
+    **keywords: Any,
+) -> None:
+    """Raises AssertionError unless rounding alone explains how `out` differs from the attention of q, k and v.
+
+    `keywords` are those of the call, as PyTorch or flash_attn names them, and `layout`. `out` may be (out, lse).
+    Warns with UndecidedWarning if the inputs decide nothing.
+    """
+    __tracebackhide__ = True
+    if isinstance(out, tuple):
+        out, lse = out[0], out[1] if lse is None and len(out) > 1 else lse
+    if attn_mask is not None:
+        keywords["attn_mask"] = attn_mask
+    allow = [allow] if isinstance(allow, str) else list(allow)
+    settings = {"allow": allow, "empty_rows": empty_rows, "max_rms": max_rms, "all_rows": all_rows}
+    question, call = _Question((q, k, v), out, lse, keywords), Call(q, k, v, keywords)
+
+    # Many kernels take flash_attn's keywords with PyTorch's layout. A wrong guess of ours is no fault of theirs.
+    def guessed_wrong() -> bool:
+        return implies_bshd(keywords) and not call.packed and question.passes(settings, layout="BHSD")
+
+    try:
+        result = question.result(settings)
+    except (AssertionError, ValueError):
+        if not guessed_wrong():
+            raise
+    else:
+        if result["verdict"] == "undecided":
+            text = "these inputs prove nothing: f32 cannot resolve their scores, or zeros would pass"
+            warnings.warn(f"{text} ({result['description']})", UndecidedWarning, stacklevel=2)
+        if result["verdict"] in ("pass", "undecided"):
+            return
+        if not guessed_wrong():
+            text = _failure_text(
+                result, question.fits(settings, call) if result["verdict"] != "inaccurate" else (), call
+            )
+            raise AssertionError(text if msg is None else f"{msg}\n{text}")
+    text = 'the keywords are flash_attn\'s, but out is right only in layout BHSD; if that is meant, add layout="BHSD"'
+    warnings.warn(text, stacklevel=2)
+
+
+def reference(
+    q: Any, k: Any, v: Any, attn_mask: Any = None, *, allow: str | Iterable[str] = (), **keywords: Any
+) -> Reference:
+    """The exact attention of q, k and v, its log-sum-exp, and how far rounding may move each element of a kernel's.
+
+    `keywords` are as for assert_close. The results are torch tensors if q is one, and otherwise NumPy arrays.
+    """
+    call = Call(q, k, v, keywords if attn_mask is None else {**keywords, "attn_mask": attn_mask})
+    with tempfile.TemporaryDirectory(prefix="attnfuzz-") as name:
+        folder = Path(name, "exported")
+        _on_recording("export", call, Path(name), {"format": "npy", "output": folder, "allow": allow})
+        answer, budget, lse, lse_budget = (
+            numpy.load(folder / f"{part}.npy") for part in ("answer", "budget", "answer_lse", "budget_lse")
+        )
+    shape = call.out_shape
+    result = Reference(like(answer.reshape(shape), q), like(call.restore_lse(lse), q), like(budget.reshape(shape), q))
+    result.lse_budget = like(call.restore_lse(lse_budget), q)
+    return result
