@@ -246,6 +246,9 @@ void FitWork(Case& c, Random& random, double max_work, const int64_t* keep) {
     *size /= 2;
     c.before.clear();
   }
+  // Or a case with a million heads in one group would stay large at every limit, and its kin would crowd out the small.
+  while (c.kv_heads > 0 && c.q_heads >= 2 * c.kv_heads && Work(c) > max_work)
+    c.q_heads = c.q_heads / c.kv_heads / 2 * c.kv_heads;
 }
 
 void DrawFormOptions(Case& c, Random& random) {

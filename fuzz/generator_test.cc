@@ -28,6 +28,19 @@ TEST(Generator, StaysInsideItsDomainAndWritesCasesThatReadBack) {
   }
 }
 
+TEST(Generator, MutatesALargeCaseDownToTheLimitWhicheverSizeIsLarge) {
+  const Generator generator{Domain()};
+  Random random(1);
+  for (const std::string size :
+       {R"("batch")", R"("q_heads")", R"("kv_heads":1,"q_heads")", R"("q_len")", R"("kv_len")"}) {
+    const Case parent = ParseCase("{" + size + ":1000000}");
+    for (int n = 0; n < 50; ++n) {
+      const Case c = generator.Mutate(parent, random, 1e6).value();
+      ASSERT_LE(Work(c), 4e6) << CaseLine(c);
+    }
+  }
+}
+
 TEST(Generator, DrawsNothingFromAnEmptyDomain) {
   Random random(1);
   EXPECT_FALSE(Generator(Domain::Parse("kv_len=1..100 kv_len%128=0")).Draw(random, 1e6));
