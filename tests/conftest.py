@@ -109,8 +109,8 @@ def environment_python(name):
     return Path(folder.strip(), "bin", "python")
 
 
-def compile_plugin(source, library, *flags, compiler="cc"):
-    command = [compiler, "-shared", "-fPIC", "-O2", f"-I{ROOT}/kernels/include", *flags, source, "-o", library, "-lm"]
+def compile_plugin(source, library, *flags, compiler="cc", include=ROOT / "kernels/include"):
+    command = [compiler, "-shared", "-fPIC", "-O2", f"-I{include}", *flags, source, "-o", library, "-lm"]
     subprocess.run(command, check=True)
     return library
 

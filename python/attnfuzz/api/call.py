@@ -20,7 +20,7 @@ _IDLE = ("enable_gqa", "deterministic", "num_splits", "max_seqlen_q", "max_seqle
 _IDLE_RESULTS = ("return_attn_probs", "return_softmax_lse", "return_lse")
 # These do, and the oracle does not have them. Each may be None or 0.
 _UNSUPPORTED = ("dropout_p", "softcap", "alibi_slopes", "rotary_cos", "rotary_sin", "cache_batch_idx", "cache_leftpad")
-_KNOWN = [*(name for names in _SYNONYMS.values() for name in names), *_OTHERS, *_IDLE, *_IDLE_RESULTS, *_UNSUPPORTED]
+KEYWORDS = [*(name for names in _SYNONYMS.values() for name in names), *_OTHERS, *_IDLE, *_IDLE_RESULTS, *_UNSUPPORTED]
 
 
 def _given(keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -28,8 +28,8 @@ def _given(keywords: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in keywords.items():
         if name in ("rtol", "atol"):
             raise TypeError(f"attnfuzz works out the tolerance of each element itself: leave out {name}")
-        if name not in _KNOWN:
-            raise TypeError(f"unknown keyword '{name}'{suggestion(name, _KNOWN)}")
+        if name not in KEYWORDS:
+            raise TypeError(f"unknown keyword '{name}'{suggestion(name, KEYWORDS)}")
         if name in _UNSUPPORTED and value is not None and not (isinstance(value, (int, float)) and value == 0):
             raise ValueError(f"attnfuzz cannot judge a call with {name}")
     given = {name: keywords[name] for name in _OTHERS if keywords.get(name) is not None}
