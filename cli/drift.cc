@@ -27,6 +27,16 @@ std::string RerunCommand(const Change& change, const Step& step, const Context& 
                      ShellQuote(step.after.info.kernel), db);
 }
 
+// Empty unless both runs are of commits in a repository.
+std::string BisectCommand(const Step& step, const Context& context) {
+  const EntryInfo &good = step.before.info, &bad = step.after.info;
+  if (bad.repo.empty() || good.commit_id == bad.commit_id) return "";
+  if (good.commit_id.ends_with("-dirty") || bad.commit_id.ends_with("-dirty")) return "";
+  return fmt::format("attnfuzz bisect --drift -k {} --good {} --bad {}{}", ShellQuote(bad.kernel),
+                     ShellQuote(ShortCommit(good.commit_id)), ShellQuote(ShortCommit(bad.commit_id)),
+                     DatabaseFlag(context.db));
+}
+
 // Takes from each comparison with a mark what the one with the previous run has shown already. Returns how many.
 std::vector<int64_t> DropRepeats(std::vector<Step>& steps, double threshold) {
   std::vector<int64_t> dropped(steps.size());
@@ -118,6 +128,10 @@ void PrintStep(const Step& step, int64_t repeats, double threshold, const Contex
     fmt::print("          {}{}\n", change.metric == "verdict" ? "" : median,
                Printable(RerunCommand(change, step, context)));
   }
+  const auto alerts = [&](const Change& change) { return !step.accepted && change.Alerts(threshold); };
+  if (const std::string bisect = BisectCommand(step, context);
+      !bisect.empty() && std::ranges::any_of(comparison.changes, alerts))
+    fmt::print("  blame   {}\n", Printable(bisect));
   if (repeats > 0) fmt::print("  also    {} as above\n", Counted(repeats, "change"));
   if (repeats == 0 && comparison.changes.empty()) fmt::print("  no change\n");
 }

@@ -11,6 +11,7 @@
 #include "cli/summary.h"
 #include "fuzz/emit.h"
 #include "harness/interrupt.h"
+#include "harness/process.h"
 
 namespace attnfuzz {
 namespace {
@@ -23,6 +24,12 @@ struct Arguments {
 // A stored finding that fails as it did keeps its id and its explanation.
 void Recognize(const Finding& stored, Summary& summary) {
   for (KernelReport& kernel : summary.kernels) {
+    if (kernel.entry.kernel == stored.kernel && !stored.fixed && kernel.findings.empty() &&
+        kernel.totals.Judged() > 0) {
+      kernel.notes.push_back(
+          fmt::format("finding {} passes here; `attnfuzz fuzz -k {}` retries it, and marks it as fixed", stored.id,
+                      ShellQuote(stored.kernel)));
+    }
     for (Finding& finding : kernel.findings) {
       if (finding.kernel != stored.kernel || finding.kind != stored.kind) continue;
       Finding recognized = stored;

@@ -9,14 +9,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from conftest import ROOT, Cli
+from conftest import ROOT, Cli, compile_plugin
 
 CASE = '{"dtype":"f16","q_len":9,"kv_len":65,"head_dim":16}'
 
-# Between them these fill every list of their JSON. Each builds on the database that the earlier ones left.
+# Each builds on the database that the earlier ones left.
 COMMANDS = [
-    ["replay", CASE, "-k", "zoo.lone_key_dropped", "-k", "cpu.flash", "--commit", "1.0"],
-    ["replay", CASE, "-k", "zoo.lone_key_dropped", "--commit", "1.1", "--track-only"],
+    ["replay", CASE, "-k", "zoo.lone_key_dropped", "-k", "cpu.flash"],
     ["drift"],
     ["fuzz", "-k", "cpu.flash", "--runs", 20, "--seed", 1],
     ["repro", CASE, "-k", "zoo.lone_key_dropped"],
@@ -62,6 +61,11 @@ def interface(cli):
     def complete(line):
         return cli("completion", "--line", f"attnfuzz {line}").stdout.split()
 
+    for commit, flags in [("1.0", []), ("1.1", ["-DFAULT"])]:  # So that drift has a change to list.
+        plugin = compile_plugin(ROOT / "tests/kernels/drifting.c", cli.folder / "mine.so", *flags)
+        cli(
+            "replay", '{"kv_len":2049,"head_dim":8,"scores":"needle_last"}', "-k", plugin, "--commit", commit, code=None
+        )
     keys = set()
     for command, *arguments in COMMANDS:
         keys |= key_paths(cli.json(command, *arguments, code=None), command)

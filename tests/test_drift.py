@@ -3,7 +3,6 @@
 import random
 import shutil
 import sqlite3
-import subprocess
 from contextlib import closing
 
 import numpy as np
@@ -15,24 +14,19 @@ LONG_BF16 = "dtype=bf16 kv_len=1025.."
 BUILDS = {"plain": "-DTILE=64", "loss": "-DLOSS", "fault": "-DFAULT", "truncate": "-DTRUNCATE", "tile": "-DTILE=256"}
 
 
-def git(folder, *arguments):
-    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
-    return subprocess.check_output(["git", "-C", folder, *identity, *arguments], text=True).strip()
-
-
 @pytest.fixture(scope="module")
 def recorded(tmp_path_factory):
     """A repository with a tagged commit for each build, and a database in which the first was replayed last."""
     cli = Cli(tmp_path_factory.mktemp("history"))
-    git(cli.folder, "init", "-q")
+    cli.git("init", "-q")
     for name in BUILDS:
-        git(cli.folder, "commit", "-q", "--allow-empty", "-m", name)
-        git(cli.folder, "tag", name)
+        cli.git("commit", "-q", "--allow-empty", "-m", name)
+        cli.git("tag", name)
     for name, flag in reversed(BUILDS.items()):
-        git(cli.folder, "checkout", "-q", name)
+        cli.git("checkout", "-q", name)
         compile_plugin(ROOT / "tests/kernels/drifting.c", cli.folder / KERNEL, flag)
         cli("replay", "-k", KERNEL, code=1 if name == "fault" else 0)
-    git(cli.folder, "checkout", "-q", "tile")
+    cli.git("checkout", "-q", "tile")
     edit(cli, "UPDATE _pinned SET ns = 1000")
     return cli
 
@@ -130,7 +124,7 @@ def test_other_tiles_raise_no_alert_and_within_one_commit_no_change(history):
 
 
 def test_orders_commits_by_ancestry(history, recorded):
-    plain, truncate, tile = git(recorded.folder, "rev-parse", "plain", "truncate", "tile").split()
+    plain, truncate, tile = recorded.git("rev-parse", "plain", "truncate", "tile").split()
     assert compared(history.json("drift")) == [("previous", truncate, tile), ("earliest", plain, tile)]
     add_run(history, truncate + "-dirty")
     assert compared(history.json("drift"))[0] == ("previous", truncate + "-dirty", tile)

@@ -4,7 +4,6 @@ import json
 import shutil
 import signal
 import sqlite3
-import subprocess
 import time
 from contextlib import closing
 
@@ -206,8 +205,7 @@ def test_a_run_whose_supervisor_was_killed_shows_as_interrupted(cli):
 
 def test_the_commit_is_that_of_the_kernels_repository(cli, unruly):
     def git(*arguments):
-        identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-        return subprocess.check_output(["git", "-C", cli.folder / "repo", *identity, *arguments], text=True).strip()
+        return cli.git("-C", "repo", *arguments)
 
     def commit(*flags):
         return cli.json("repro", "{}", "-k", "repo/mine.so:behaves", *flags)["kernels"][0]["commit_id"]

@@ -102,21 +102,17 @@ def template(tmp_path_factory):
     cli = Cli(tmp_path_factory.mktemp("project"))
     folder = cli.folder
 
-    def git(*arguments):
-        identity = ["-c", "user.name=Test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
-        subprocess.run(["git", *identity, *arguments], cwd=folder, check=True, capture_output=True)
-
-    git("init")
+    cli.git("init")
     for name in ("examples", "corpus"):
         shutil.copytree(ROOT / name, folder / name)
     for switch in ("", "-DTRUNCATE"):
         cli.write("mine.py", f"{KERNEL}{bool(switch)}\n")
         cli.write("CMakeLists.txt", CMAKE.format(root=ROOT, switch=switch))
-        git("add", "mine.py", "CMakeLists.txt")
-        git("commit", "-m", "Change the kernel")
+        cli.git("add", "mine.py", "CMakeLists.txt")
+        cli.git("commit", "-m", "Change the kernel")
         cli("replay", '{"dtype":"bf16","q_len":40,"kv_len":40,"head_dim":16}', "-k", "mine.py:attend", code=None)
         if not switch:
-            git("tag", "v1.2")
+            cli.git("tag", "v1.2")
     (finding,) = cli.json("minimize", '{"kv_len":65,"head_dim":8}', "-k", "mine.py:attend", code=1)["findings"]
     compile_plugin(ROOT / "tests/kernels/drifting.c", folder / "libmine.so")
     cli("replay", '{"kv_len":3}', "-k", "torch.math")

@@ -14,7 +14,7 @@ def main() -> int:
         signal.signal(number, signal.SIG_DFL)
     try:
         path = program.find()
-        os.execv(path, [path, *sys.argv[1:]])
+        os.execv(path, [str(path), *sys.argv[1:]])
     except OSError as error:
         print(f"attnfuzz: cannot start: {error}", file=sys.stderr)
         return 3

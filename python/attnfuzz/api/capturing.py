@@ -37,7 +37,7 @@ class _Recorder:
         self.active = True
 
     def _invoke(self, function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        bias = keywords.get("attn_mask", arguments[3] if len(arguments) > 3 else None)
+        bias: Any = keywords.get("attn_mask", arguments[3] if len(arguments) > 3 else None)
         if type(bias).__name__ == "CausalBias":  # It acts only on what the module holds, which is now our wrapper.
             return bias.__torch_function__(
                 self._torch.nn.functional.scaled_dot_product_attention, (), arguments, keywords
@@ -74,7 +74,7 @@ class _Recorder:
         too_large = f"past max_bytes={self._max_bytes}"
         if result.bytes + sum(x.numel() for x in inputs) * out.element_size() > self._max_bytes:
             return too_large  # Before anything is copied from the device.
-        mask = named.get("attn_mask")
+        mask: Any = named.get("attn_mask")
         if type(mask) is torch.Tensor and mask.is_floating_point() and inputs[0].dtype != out.dtype:
             named["attn_mask"] = mask.to(out.dtype)  # As autocast did, and likewise below.
         dropout = named.pop("dropout_p", 0)
