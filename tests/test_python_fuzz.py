@@ -65,6 +65,11 @@ def test_partials_parameters_and_names_of_kernels(cli):
     assert attnfuzz.fuzz("cpu.flash", **QUICK).cases == 60
 
 
+def test_a_function_of_an_extension_is_logged_under_its_version(cli):
+    assert attnfuzz.fuzz(sdpa, check=False, **QUICK).cases == 60
+    assert cli.sql("SELECT DISTINCT commit_id FROM results") == [{"commit_id": torch.__version__}]
+
+
 def test_what_cannot_be_tested_is_an_error():
     lock = threading.Lock()
     with pytest.raises(TypeError, match="cannot send"):

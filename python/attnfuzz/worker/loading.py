@@ -37,7 +37,10 @@ class Target:
 
     @property
     def file(self) -> str:
-        return os.path.abspath(getattr(self.module, "__file__", None) or "")
+        """A module that an extension made has no file, and goes by its package's. One built into Python gives ""."""
+        package = sys.modules.get(self.module.__name__.partition(".")[0])
+        file = getattr(self.module, "__file__", None) or getattr(package, "__file__", None)
+        return os.path.abspath(file) if file else ""
 
 
 def adapters() -> dict[str, dict[str, str]]:
