@@ -6,8 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from conftest import ROOT
-from test_adapters import python_of
+from conftest import ROOT, environment_python
 from test_python_cuda import STAND_INS, need_cuda_build, replay, torch, use_stand_ins
 
 from attnfuzz.adapters import pytorch
@@ -137,7 +136,7 @@ def test_a_reproducer_holds_the_adapter_without_attnfuzz(cli):
 def test_the_triton_example_passes_in_the_interpreter(cli):
     cli.env["TRITON_INTERPRET"] = "1"
     only = "dtype!=bf16 batch<=2 q_heads<=4 q_len<=130 kv_len<=200"
-    result = cli.fuzz(EXAMPLE, "--python", python_of("triton"), "--only", only, runs=80)
+    result = cli.fuzz(EXAMPLE, "--python", environment_python("triton"), "--only", only, runs=80)
     assert result["findings"] == [] and verdicts(result)["pass"] >= 60
 
 
