@@ -8,6 +8,7 @@
 #include <list>
 
 #include "cases/errors.h"
+#include "cases/limits.h"
 #include "cases/words.h"
 #include "cli/text.h"
 #include "db/finding.h"
@@ -181,6 +182,28 @@ ExitCode RunCommandLine(std::span<const CommandInfo> commands, int argc, char** 
   const auto& [action, command] = actions.at(chosen);
   const CheckFiles& files = command->check_files();
   return files ? RunWithChecks(action, context, chosen->get_name(), files) : action(context);
+}
+
+ExitCode ReportingErrors(const std::function<ExitCode()>& work) {
+  // fmt::print would throw if the terminal has gone.
+  const auto complain = [](const std::string& text) {
+    std::fputs(fmt::format("attnfuzz: {}\n", text).c_str(), stderr);
+  };
+  try {
+    return work();
+  } catch (const Interrupted&) {
+    complain("interrupted");
+    return kExitBadInput;
+  } catch (const InputError& error) {
+    complain(Printable(error.what(), true));
+    return kExitBadInput;
+  } catch (const std::bad_alloc&) {
+    complain(OutOfMemoryText());
+    return kExitBadInput;
+  } catch (const std::exception& error) {
+    complain("internal error: " + Printable(error.what(), true));
+    return kExitInternal;
+  }
 }
 
 void PrintJson(const nlohmann::json& value) { fmt::print("{}\n", DumpJson(value)); }

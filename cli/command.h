@@ -88,6 +88,9 @@ struct CommandInfo {
 // Parses the command line and runs the command that it names.
 ExitCode RunCommandLine(std::span<const CommandInfo> commands, int argc, char** argv);
 
+// Turns what `work` throws into a line on standard error and an exit code.
+ExitCode ReportingErrors(const std::function<ExitCode()>& work);
+
 // The one JSON value of --json, on standard output.
 void PrintJson(const nlohmann::json& value);
 

@@ -1,12 +1,6 @@
-#include <fmt/format.h>
-
 #include <csignal>
 
-#include "cases/errors.h"
-#include "cases/limits.h"
 #include "cli/command.h"
-#include "cli/text.h"
-#include "harness/interrupt.h"
 
 namespace attnfuzz {
 
@@ -57,23 +51,5 @@ constexpr CommandInfo kCommands[] = {
 int main(int argc, char** argv) {
   using namespace attnfuzz;
   std::signal(SIGXFSZ, SIG_IGN);  // A file that cannot grow is an error to report, like a full disk.
-  // fmt::print would throw if the terminal has gone.
-  const auto complain = [](const std::string& text) {
-    std::fputs(fmt::format("attnfuzz: {}\n", text).c_str(), stderr);
-  };
-  try {
-    return RunCommandLine(kCommands, argc, argv);
-  } catch (const Interrupted&) {
-    complain("interrupted");
-    return kExitBadInput;
-  } catch (const InputError& error) {
-    complain(Printable(error.what(), true));
-    return kExitBadInput;
-  } catch (const std::bad_alloc&) {
-    complain(OutOfMemoryText());
-    return kExitBadInput;
-  } catch (const std::exception& error) {
-    complain("internal error: " + Printable(error.what(), true));
-    return kExitInternal;
-  }
+  return ReportingErrors([&] { return RunCommandLine(kCommands, argc, argv); });
 }

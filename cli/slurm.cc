@@ -96,21 +96,6 @@ ExitCode SubmitArray(const Arguments& arguments, const Context& context) {
   return kExitClean;
 }
 
-// The search of a task, in a process that has no `main` to report to.
-int Search(const Plan& plan, const Array& array, bool json) {
-  try {
-    return Conclude(plan, RunWithProgress(plan), {array.plan.database, json});
-  } catch (const Interrupted&) {
-    fmt::print(stderr, "attnfuzz: interrupted\n");
-  } catch (const InputError& error) {
-    fmt::print(stderr, "attnfuzz: {}\n", Printable(error.what(), true));
-  } catch (const std::exception& error) {
-    fmt::print(stderr, "attnfuzz: internal error: {}\n", Printable(error.what(), true));
-    return kExitInternal;
-  }
-  return kExitBadInput;
-}
-
 ExitCode Work(const std::string& folder, const Context& context) {
   const Array array = Array::Read(folder);
   const char* text = std::getenv("SLURM_ARRAY_TASK_ID");
@@ -120,7 +105,8 @@ ExitCode Work(const std::string& folder, const Context& context) {
   const std::vector<Case> pinned = index == 0 ? NightlySuite(array.plan) : std::vector<Case>();
   return static_cast<ExitCode>(RunTask(array, static_cast<int64_t>(index), [&](Plan plan) {
     plan.pinned = pinned;
-    return Search(plan, array, context.json);
+    // This process has no `main` to report to.
+    return ReportingErrors([&] { return Conclude(plan, RunWithProgress(plan), {array.plan.database, context.json}); });
   }));
 }
 

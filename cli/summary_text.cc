@@ -10,6 +10,7 @@
 #include "cli/finding_text.h"
 #include "cli/text.h"
 #include "harness/process.h"
+#include "history/drift/ancestry.h"
 
 namespace attnfuzz {
 namespace {
@@ -49,10 +50,7 @@ std::string KernelText(const KernelReport& kernel) {
   const auto line = [&](std::string_view name, const std::string& value) {
     if (!value.empty()) text += fmt::format("  {:<10} {}\n", name, Printable(value));
   };
-  const std::string& commit = kernel.entry.commit_id;
-  const std::string short_commit =
-      commit.size() >= 40 && !kernel.entry.repo.empty() ? commit.substr(0, 10) + commit.substr(40) : commit;
-  text = fmt::format("{} at {}: {}\n", Paint(Printable(kernel.entry.kernel), Colour::kBold), Printable(short_commit),
+  text = fmt::format("{} at {}: {}\n", Paint(Printable(kernel.entry.kernel), Colour::kBold), Printable(ShortCommit(kernel.entry.commit_id)),
                      TotalsText(totals));
 
   line("allows", kernel.entry.allow);

@@ -54,12 +54,4 @@ std::optional<StoredCase> FindCase(const Database& database, const std::string& 
   return found;
 }
 
-std::vector<std::string> LoadCorpus(const Database& database, const std::string& kernel) {
-  std::vector<std::string> lines;
-  for (Statement row = database.Query("SELECT line FROM _corpus WHERE kernel = ? ORDER BY id", kernel); row.Next();) {
-    lines.push_back(row.Text(0));
-  }
-  return lines;
-}
-
 }  // namespace attnfuzz

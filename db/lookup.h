@@ -3,7 +3,6 @@
 
 #include <optional>
 #include <string>
-#include <vector>
 
 #include "db/finding.h"
 
@@ -21,8 +20,5 @@ struct StoredCase {
 
 // Fuzzed cases have no index, so looking for one reads them all.
 std::optional<StoredCase> FindCase(const Database& database, const std::string& prefix);
-
-// The lines of the cases that earlier searches of a kernel kept.
-std::vector<std::string> LoadCorpus(const Database& database, const std::string& kernel);
 
 }  // namespace attnfuzz

@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <vector>
 
+#include "db/corpus.h"
 #include "db/merge_parts.h"
 #include "db/recordings.h"
 #include "db/run_writer.h"
@@ -159,16 +160,7 @@ Merged MergeFile(const Database& target, const std::string& source, const CaseOr
 void FinishMerge(const Database& target) {
   target.Execute("DELETE FROM _finding WHERE NOT EXISTS (SELECT 1 FROM _sighting WHERE finding = id)");
   DropUnusedRecordings(target);
-  std::vector<std::string> kernels;
-  for (Statement row = target.Query("SELECT kernel FROM _corpus GROUP BY 1 HAVING count(*) > ?", kCorpusPerKernel);
-       row.Next();) {
-    kernels.push_back(row.Text(0));
-  }
-  for (const std::string& kernel : kernels) {
-    target.Execute(
-        "DELETE FROM _corpus WHERE id IN (SELECT id FROM _corpus WHERE kernel = ? ORDER BY id DESC LIMIT -1 OFFSET ?)",
-        kernel, kCorpusPerKernel);
-  }
+  TrimCorpus(target);
 }
 
 }  // namespace attnfuzz

@@ -12,6 +12,7 @@
 #include "cases/fields.h"
 #include "cases/files/shelf.h"
 #include "cases/words.h"
+#include "db/corpus.h"
 #include "db/recordings.h"
 
 namespace attnfuzz {
@@ -176,11 +177,7 @@ void RunWriter::WriteTotals() {
 void RunWriter::WriteCorpus(bool trim) {
   Statement learn = database_.Query("REPLACE INTO _corpus (kernel, line) VALUES (?, ?)");
   for (const auto& [entry, line] : corpus_) learn.With(entries_[entry].kernel, line).Run();
-  for (size_t n = 0; trim && n < entries_.size(); ++n) {
-    database_.Execute(
-        "DELETE FROM _corpus WHERE id IN (SELECT id FROM _corpus WHERE kernel = ? ORDER BY id DESC LIMIT -1 OFFSET ?)",
-        entries_[n].kernel, kCorpusPerKernel);
-  }
+  if (trim) TrimCorpus(database_);
 }
 
 void RunWriter::WriteStatus(const std::string& status) {

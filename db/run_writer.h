@@ -17,7 +17,6 @@
 namespace attnfuzz {
 
 constexpr int kSequenceBits = 40;  // Of a key in _fuzzed.
-constexpr int64_t kCorpusPerKernel = 20'000;
 
 struct RunInfo {
   std::string command;  // "fuzz", "replay", "judge", ...

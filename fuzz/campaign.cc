@@ -11,7 +11,7 @@
 #include <nlohmann/json.hpp>
 
 #include "cases/case_text.h"
-#include "db/lookup.h"
+#include "db/corpus.h"
 #include "db/recordings.h"
 #include "fuzz/job.h"
 #include "harness/interrupt.h"
