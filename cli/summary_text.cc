@@ -50,8 +50,8 @@ std::string KernelText(const KernelReport& kernel) {
   const auto line = [&](std::string_view name, const std::string& value) {
     if (!value.empty()) text += fmt::format("  {:<10} {}\n", name, Printable(value));
   };
-  text = fmt::format("{} at {}: {}\n", Paint(Printable(kernel.entry.kernel), Colour::kBold), Printable(ShortCommit(kernel.entry.commit_id)),
-                     TotalsText(totals));
+  text = fmt::format("{} at {}: {}\n", Paint(Printable(kernel.entry.kernel), Colour::kBold),
+                     Printable(ShortCommit(kernel.entry.commit_id)), TotalsText(totals));
 
   line("allows", kernel.entry.allow);
   for (const std::string& note : kernel.notes) line("note", note);

@@ -138,9 +138,7 @@ BatchJob CollectJob(const Array& array, const SbatchOptions& options, const std:
 }
 
 void RequireSbatch() {
-  const char* path = std::getenv("PATH");
-  const auto has_it = [](const std::string& folder) { return access((folder + "/sbatch").c_str(), X_OK) == 0; };
-  if (path != nullptr && std::ranges::any_of(Split(path, ":"), has_it)) return;
+  if (FindProgram("sbatch")) return;
   throw InputError("sbatch is not in PATH; run this on a Slurm login node, or use `attnfuzz fuzz` on one machine");
 }
 

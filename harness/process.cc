@@ -20,6 +20,7 @@
 #include <set>
 
 #include "cases/errors.h"
+#include "cases/words.h"
 #include "harness/interrupt.h"
 
 namespace attnfuzz {
@@ -173,6 +174,16 @@ std::string DescribeExit(int wait_status) {
   if (WIFSIGNALED(wait_status))
     return fmt::format("signal {} ({})", WTERMSIG(wait_status), strsignal(WTERMSIG(wait_status)));
   return fmt::format("exit code {}", WEXITSTATUS(wait_status));
+}
+
+std::optional<std::string> FindProgram(const std::string& name, const std::string& fallback) {
+  const char* given = std::getenv("PATH");
+  const std::string folders = given != nullptr ? given : "/bin:/usr/bin";  // As in execvp.
+  for (const std::string& folder : Split(folders + ":" + fallback, ":")) {
+    const std::filesystem::path path = std::filesystem::absolute(folder) / name;
+    if (access(path.c_str(), X_OK) == 0 && std::filesystem::is_regular_file(path)) return path;
+  }
+  return std::nullopt;
 }
 
 Finished RunProgram(Launch launch) {

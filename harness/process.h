@@ -89,6 +89,9 @@ struct Finished {
   std::string output, errors;
 };
 
+// The absolute path of a program in PATH, or else in the folder `fallback`.
+std::optional<std::string> FindProgram(const std::string& name, const std::string& fallback = "");
+
 // Runs a program to its end. Throws Interrupted, having killed it, on a signal.
 Finished RunProgram(Launch launch);
 

@@ -28,8 +28,10 @@ std::optional<Commit> HeadOf(const std::string& folder, const std::string& file)
 }  // namespace
 
 std::optional<std::string> Git(const std::string& folder, const std::vector<std::string>& arguments) {
-  // Through env, a missing git is a failed command like any other.
-  Launch launch{.arguments = {"env", "GIT_OPTIONAL_LOCKS=0", "git", "-C", folder}};
+  const std::optional<std::string> git = FindProgram("git");
+  if (!git) return std::nullopt;
+  Launch launch{.arguments = {*git, "-C", folder}};
+  launch.environment["GIT_OPTIONAL_LOCKS"] = "0";
   launch.arguments.insert(launch.arguments.end(), arguments.begin(), arguments.end());
   const Finished finished = RunProgram(launch);
   return finished.ok ? std::optional(std::string(Trim(finished.output))) : std::nullopt;
@@ -38,6 +40,7 @@ std::optional<std::string> Git(const std::string& folder, const std::vector<std:
 Commit CommitOf(const Settings& settings, const Descriptor& descriptor) {
   std::optional<Commit> head;
   if (!settings.repo.empty()) {
+    if (!FindProgram("git")) throw InputError("--repo needs git, which is not in PATH");
     head = HeadOf(settings.repo, "");
     if (!head) throw InputError(fmt::format("--repo {} is not a git repository with a commit", settings.repo));
   } else if (descriptor.version.empty() && !descriptor.file.empty()) {

@@ -13,6 +13,7 @@
 
 #include "cases/errors.h"
 #include "cases/words.h"
+#include "harness/process.h"
 
 namespace attnfuzz {
 namespace {
@@ -30,12 +31,9 @@ std::string Variable(const char* name, const char* fallback) {
   return value != nullptr && *value != '\0' ? value : fallback;
 }
 
-std::string FindProgram() {
+std::string FindSanitizer() {
   const std::string toolkit = Variable("CUDA_HOME", "/usr/local/cuda") + "/bin";
-  for (const std::string& folder : Split(Variable("PATH", "") + ":" + toolkit, ":")) {
-    const fs::path path = fs::absolute(fs::path(folder) / "compute-sanitizer");
-    if (access(path.c_str(), X_OK) == 0 && fs::is_regular_file(path)) return path;
-  }
+  if (const auto path = FindProgram("compute-sanitizer", toolkit)) return *path;
   throw InputError(fmt::format(
       "--sanitize needs compute-sanitizer, which is neither in PATH nor in {}; it comes with the CUDA toolkit",
       toolkit));
@@ -58,7 +56,7 @@ SanitizerLogs::SanitizerLogs(const std::string& tool) {
     throw InputError(fmt::format("--sanitize takes memcheck, racecheck, initcheck or synccheck, not '{}'{}", tool,
                                  Suggestion(tool, kTools)));
   }
-  const std::string program = FindProgram();
+  const std::string program = FindSanitizer();
   folder_ = fs::absolute(Variable("TMPDIR", "/tmp")) / "attnfuzz-XXXXXX";
   if (mkdtemp(folder_.data()) == nullptr)
     throw InputError(fmt::format("cannot make the folder {}: {}", folder_, std::strerror(errno)));

@@ -240,3 +240,11 @@ def test_settings_come_from_the_nearest_toml_file(cli, unruly):
     assert cli.sql("SELECT max(kv_len) <= 9 AS within FROM results") == [{"within": 1}]
     cli.write("attnfuzz.toml", '\n[kernel."cpu.flash"]\nalow = "tf32"\n')
     assert "line 3: unknown setting 'alow'; did you mean 'allow'?" in cli.error("fuzz")
+
+
+def test_a_machine_without_git_logs_a_hash_of_the_file(cli):
+    cli.write("mine.py", "from torch.nn.functional import scaled_dot_product_attention as attend\n")
+    cli.env["PATH"] = str(cli.folder)
+    (kernel,) = cli.fuzz("mine.py:attend", "--only", "plain", "--no-corners", runs=5)["kernels"]
+    assert kernel["commit_id"].startswith("file-")
+    assert "needs git" in cli.error("fuzz", "-k", "cpu.flash", "--repo", ".")

@@ -11,6 +11,7 @@ import io
 import os
 import pickle
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -94,8 +95,10 @@ def _pickled(function: object) -> bytes:
 def _repository(function: object) -> str | None:
     file = getattr(sys.modules.get(getattr(function, "__module__", None) or ""), "__file__", None)
     folder = os.path.dirname(os.path.abspath(file)) if file else os.getcwd()
-    asked = subprocess.run(["env", "git", "-C", folder, "rev-parse", "--verify", "HEAD"], capture_output=True)
-    return folder if asked.returncode == 0 and "site-packages" not in folder else None
+    if "site-packages" in folder or not shutil.which("git"):
+        return None
+    asked = subprocess.run(["git", "-C", folder, "rev-parse", "--verify", "HEAD"], capture_output=True)
+    return folder if asked.returncode == 0 else None
 
 
 def name_kernel(function: Any, database: str | os.PathLike[str], name: str | None = None) -> Named:
