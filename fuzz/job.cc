@@ -17,6 +17,7 @@ namespace attnfuzz {
 namespace {
 
 constexpr double kReportSeconds = 1;
+constexpr double kTrimSeconds = 10;
 constexpr double kGraceSeconds = 30;  // Past the deadline, to finish shrinking a failure.
 constexpr size_t kMaxOthers = 8;
 
@@ -107,7 +108,12 @@ void Job::Log(size_t kernel, const Trial& trial, const Result& result, bool pinn
   const CaseRow row = CaseRow::Of(trial.c());
   const ResultHeader header{kernel, drawn_, row.plain, OutcomeOf(result)};
   channel_.Send(pinned ? Message::kPinned : Message::kFuzzed, header, pinned ? CaseLine(trial.c()) : row.members);
-  if (Now() > next_report_) Publish();
+  const double now = Now();
+  if (now > next_report_) Publish();
+  if (now > next_trim_) {
+    malloc_trim(0);  // Or the heap would stay at the size of the largest case so far.
+    next_trim_ = now + kTrimSeconds;
+  }
 }
 
 void Job::KeepInCorpus(size_t kernel, std::string_view line) {

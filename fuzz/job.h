@@ -67,7 +67,7 @@ class Job {
   std::vector<std::unique_ptr<Subject>> subjects_;
   bool loaded_ = false, found_ = false;
   int64_t drawn_ = 0;
-  double start_ = 0, next_report_ = 0;
+  double start_ = 0, next_report_ = 0, next_trim_ = 0;
 };
 
 }  // namespace attnfuzz
