@@ -48,13 +48,19 @@ use_apt_toolchain() {
   TOOLCHAIN=(-DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_EXE_LINKER_FLAGS=-fuse-ld=lld)
 }
 
+# Runs conda, and shows what it said only if it fails. With -q, micromamba would hide its errors too.
+run_conda() {
+  local output
+  output=$("$CONDA" "$@" 2>&1) || fail "$output"$'\n'"$CONDA could not create the environment."
+}
+
 use_conda_toolchain() {
   [ -n "$CONDA" ] || return
   local prefix=$ENVS/toolchain
   if ! cmp -s "$ROOT/environment.yml" "$prefix/environment.yml"; then
     say "Creating the toolchain in $prefix"
     rm -rf "$prefix"
-    "$CONDA" env create -y -q -p "$prefix" -f "$ROOT/environment.yml" >&2 || return
+    run_conda env create -y -p "$prefix" -f "$ROOT/environment.yml"
     cp "$ROOT/environment.yml" "$prefix/"
   fi
   export PATH=$prefix/bin:$PATH PKG_CONFIG_PATH=$prefix/lib/pkgconfig:$prefix/share/pkgconfig
