@@ -7,6 +7,9 @@ dependencies:
   - clangxx=19
   - clang-tools=19
   - compiler-rt=19
+  - llvm-tools=19
+  - binutils
+  - gxx
   - cmake
   - ninja
   - pkg-config
