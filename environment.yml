@@ -12,6 +12,8 @@ dependencies:
   - gxx
   - cmake
   - ninja
+  - make
+  - python=3.12
   - pkg-config
   - git
   - benchmark
