@@ -37,6 +37,11 @@ def parent_of(pid):
         return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
 
 
+def as_a_shell_would():
+    os.setpgrp()
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests themselves may run under nohup.
+
+
 class Night:
     def __init__(self, cli):
         self.cli = cli
@@ -45,14 +50,14 @@ class Night:
         cli.env.update({"UNRULY_LOG": str(self.log), self.mark: "1"})
 
     def start(self, *arguments, wrapper=(), **streams):
-        """Starts a search that would last an hour, in a process group of its own as a shell would."""
+        """Starts a search that would last an hour, in a process group of its own."""
         command = [*wrapper, self.cli.program, "fuzz", "--runs", 10**9, "--time", "1h", "--json", *arguments]
         self.process = subprocess.Popen(
             list(map(str, command)),
             cwd=self.cli.folder,
             env=self.cli.env,
             text=True,
-            preexec_fn=os.setpgrp,
+            preexec_fn=as_a_shell_would,
             **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **streams},
         )
 
