@@ -19,6 +19,7 @@ namespace attnfuzz {
 namespace {
 
 constexpr double kFlushSeconds = 0.5;
+constexpr size_t kMaxCachedTerms = 8192;  // A search keeps drawing new ones, all night.
 
 std::optional<std::string_view> UnlessEmpty(std::string_view text) {
   return text.empty() ? std::nullopt : std::optional(text);
@@ -97,6 +98,7 @@ void RunWriter::MarkFixed(const std::string& finding_id) {
 }
 
 int64_t RunWriter::TermId(std::string_view text) {
+  if (terms_.size() >= kMaxCachedTerms) terms_.clear();
   const auto [term, added] = terms_.try_emplace(std::string(text));
   if (added) {
     database_.Execute("INSERT OR IGNORE INTO _term (text) VALUES (?)", text);
