@@ -115,7 +115,9 @@ std::vector<std::string> Expansion(const std::string& clause) {
   const std::string lower = Lower(clause);
   if (lower == "contiguous") return {"strides=contiguous", "offsets=0", "kv_shared=none|form=paged", "mask_expand=no"};
   if (lower == "no-corners") {
-    return {"scale>0", "large_scores=no", "nan_q=none", "empty=no", "strides!=inner", "offsets=0", "invalid=none"};
+    // The lengths are the longest, so a batch may still hold an empty sequence.
+    return {"scale>0",   "large_scores=no", "nan_q=none", "invalid=none", "batch>0",
+            "q_heads>0", "q_len>0",         "kv_len>0",   "head_dim>0",   "v_dim>0"};
   }
   std::vector<std::string> clauses;
   if (lower == "plain") {

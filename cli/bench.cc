@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <csignal>
 #include <cstring>
 #include <deque>
 #include <filesystem>
@@ -62,8 +63,9 @@ void PrintReport(const BenchReport& report, const std::vector<Kernel*>& kernels)
   }
   for (const Measurement& m : report.measurements) {
     if (m.status != Measurement::kFailed) continue;
-    fmt::print("{} {}  {}\n  case    {}\n  rerun   attnfuzz repro {}\n", Paint("FAIL", Colour::kRed),
+    fmt::print("{} {}  {}\n  case    {}\n  rerun   attnfuzz {} {}\n", Paint("FAIL", Colour::kRed),
                Printable(kernels[m.kernel]->name()), Printable(m.reason), Printable(Describe(m.c)),
+               m.again ? "bench" : "repro",
                Printable(IdText(CaseId(m.c)) + " -k " + ShellQuote(kernels[m.kernel]->name())));
   }
 }
@@ -126,14 +128,18 @@ void CheckOutput(const std::string& path, const std::string& database) {
   if (!existed) std::filesystem::remove(path);
 }
 
-ExitCode ExitCodeOf(const BenchReport& report) {
-  const auto any = [&](Measurement::Status status) {
-    return std::ranges::count(report.measurements, status, &Measurement::status) > 0;
-  };
-  if (any(Measurement::kFailed)) return kExitFound;
-  if (any(Measurement::kTimed)) return kExitClean;
-  if (report.interrupted) throw Interrupted();
-  throw InputError("nothing was timed, since every case was skipped or refused; name a case that the kernel takes");
+ExitCode ExitCodeOf(const BenchReport& report, const std::vector<Kernel*>& kernels) {
+  if (std::ranges::count(report.measurements, Measurement::kFailed, &Measurement::status) > 0) return kExitFound;
+  if (report.interrupted && InterruptingSignal() != SIGINT) throw Interrupted();
+  for (size_t n = 0; n < kernels.size(); ++n) {
+    const auto is_timed = [&](const Measurement& m) { return m.kernel == n && m.status == Measurement::kTimed; };
+    if (std::ranges::any_of(report.measurements, is_timed)) continue;
+    if (report.interrupted) throw Interrupted();
+    throw InputError(
+        fmt::format("nothing was timed on {}, since every case was skipped or refused; name a case that it takes",
+                    kernels[n]->name()));
+  }
+  return kExitClean;
 }
 
 ExitCode RunBench(const Arguments& arguments, const Context& context) {
@@ -175,7 +181,7 @@ ExitCode RunBench(const Arguments& arguments, const Context& context) {
   }
   if (!arguments.output.empty() && !report.benchmark_json.empty())
     Write(arguments.output, report.benchmark_json, std::ios::trunc);
-  return ExitCodeOf(report);
+  return ExitCodeOf(report, kernels);
 }
 
 }  // namespace

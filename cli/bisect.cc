@@ -49,16 +49,21 @@ Settings TheOne(const std::vector<Settings>& kernels) {
 // A kernel that the database tracks in a repository keeps the settings of its last run. If it is the only one, it
 // needs no -k.
 Settings DriftingKernel(const KernelFlags& flags, const std::string& database) {
-  std::map<std::string, std::string> tracked;
+  std::map<std::string, Entry> tracked;
   if (Database::Exists(database)) {
     for (const Entry& entry : LoadEntries(Database(database, Database::kExisting))) {
-      if (IsTracked(entry) && !entry.info.repo.empty()) tracked[entry.info.kernel] = entry.info.settings;
+      if (IsTracked(entry) && !entry.info.repo.empty()) tracked[entry.info.kernel] = entry;
     }
   }
-  const auto found =
-      !flags.HasKernels() && tracked.size() == 1 ? tracked.begin() : tracked.find(TheOne(flags.Resolve({}, 1)).kernel);
-  if (found == tracked.end()) return TheOne(flags.Resolve({}, 1));
-  return TheOne(flags.ResolveStored(found->first, found->second, 1));
+  const auto recalled = [&](const Entry& entry) {
+    return TheOne(flags.ResolveStored(entry.name, entry.info.settings, 1));
+  };
+  if (!flags.HasKernels() && tracked.size() == 1) return recalled(tracked.begin()->second);
+  const Settings named = TheOne(flags.Resolve({}, 1));
+  for (const auto& [kernel, entry] : tracked) {
+    if (IsSameKernel(entry.name, entry.info.settings, named)) return recalled(entry);
+  }
+  return named;
 }
 
 void PlanDrift(const Arguments& arguments, BisectPlan& plan) {

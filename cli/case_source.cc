@@ -12,6 +12,7 @@
 #include "cases/files/reader.h"
 #include "cases/files/shelf.h"
 #include "cases/words.h"
+#include "cli/text.h"
 #include "db/lookup.h"
 #include "db/recordings.h"
 #include "harness/catalog.h"
@@ -38,7 +39,10 @@ NamedCases FromDatabase(const std::string& id, const std::string& path) {
 
 NamedCases FromRecordings(const std::string& path) {
   NamedCases named;
-  for (const fs::path& file : FindRecordings(path)) named.cases.push_back(ShelveFile(file));
+  const FoundRecordings found = FindRecordings(path);
+  for (const fs::path& file : found.recordings) named.cases.push_back(ShelveFile(file));
+  for (const fs::path& file : found.left_out)
+    fmt::print(stderr, "left out {}, which is no recording\n", Printable(file.string()));
   return named;
 }
 

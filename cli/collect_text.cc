@@ -39,7 +39,7 @@ std::string TaskList(const std::vector<int64_t>& numbers) {
 
 std::vector<std::string> Problems(const Collected& collected) {
   std::vector<std::string> problems = collected.unreadable;
-  for (const char* state : {"saved nothing", "failed"}) {
+  for (const char* state : {"saved nothing", "failed", "unfinished"}) {
     if (const auto numbers = TasksThat(collected, state); !numbers.empty())
       problems.push_back(fmt::format("{} {}", TaskList(numbers), state));
   }

@@ -4,8 +4,10 @@
 #include <fmt/ranges.h>
 
 #include <CLI/CLI.hpp>
+#include <cerrno>
 #include <cmath>
 #include <list>
+#include <system_error>
 
 #include "cases/errors.h"
 #include "cases/limits.h"
@@ -69,6 +71,7 @@ ExitCode RunWithChecks(const Action& action, Context context, const std::string&
   ExitCode code = kExitClean;
   try {
     code = action(context);
+    FinishOutput();
   } catch (const Interrupted&) {
     write(Check::kError, "interrupted");
     throw;
@@ -190,7 +193,9 @@ ExitCode ReportingErrors(const std::function<ExitCode()>& work) {
     std::fputs(fmt::format("attnfuzz: {}\n", text).c_str(), stderr);
   };
   try {
-    return work();
+    const ExitCode code = work();
+    FinishOutput();
+    return code;
   } catch (const Interrupted&) {
     complain("interrupted");
     return kExitBadInput;
@@ -201,9 +206,19 @@ ExitCode ReportingErrors(const std::function<ExitCode()>& work) {
     complain(OutOfMemoryText());
     return kExitBadInput;
   } catch (const std::exception& error) {
+    if (const auto* failure = dynamic_cast<const std::system_error*>(&error);
+        failure != nullptr && std::ferror(stdout) != 0) {
+      complain("cannot write to standard output: " + failure->code().message());
+      return kExitBadInput;
+    }
     complain("internal error: " + Printable(error.what(), true));
     return kExitInternal;
   }
+}
+
+void FinishOutput() {
+  if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0)
+    throw std::system_error(errno, std::generic_category(), "cannot write to standard output");
 }
 
 void PrintJson(const nlohmann::json& value) { fmt::print("{}\n", DumpJson(value)); }

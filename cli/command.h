@@ -91,6 +91,9 @@ ExitCode RunCommandLine(std::span<const CommandInfo> commands, int argc, char** 
 // Turns what `work` throws into a line on standard error and an exit code.
 ExitCode ReportingErrors(const std::function<ExitCode()>& work);
 
+// Flushes standard output. Throws std::system_error if any of it could not be written.
+void FinishOutput();
+
 // The one JSON value of --json, on standard output.
 void PrintJson(const nlohmann::json& value);
 

@@ -7,6 +7,7 @@
 #include "cli/command.h"
 #include "cli/text.h"
 #include "harness/process.h"
+#include "harness/provenance.h"
 #include "history/drift/ancestry.h"
 #include "history/drift/track.h"
 
@@ -18,6 +19,7 @@ using nlohmann::json;
 struct Arguments {
   DriftRequest request;
   std::string threshold = "5%";
+  std::vector<std::string> only;
 };
 
 std::string RerunCommand(const Change& change, const Step& step, const Context& context) {
@@ -27,11 +29,12 @@ std::string RerunCommand(const Change& change, const Step& step, const Context& 
                      ShellQuote(step.after.info.kernel), db);
 }
 
-// Empty unless both runs are of commits in a repository.
+// Empty unless both runs are of commits in a repository, and the new one descends from the old.
 std::string BisectCommand(const Step& step, const Context& context) {
   const EntryInfo &good = step.before.info, &bad = step.after.info;
   if (bad.repo.empty() || good.commit_id == bad.commit_id) return "";
   if (good.commit_id.ends_with("-dirty") || bad.commit_id.ends_with("-dirty")) return "";
+  if (!Git(bad.repo, {"merge-base", "--is-ancestor", "--end-of-options", good.commit_id, bad.commit_id})) return "";
   return fmt::format("attnfuzz bisect --drift -k {} --good {} --bad {}{}", ShellQuote(bad.kernel),
                      ShellQuote(ShortCommit(good.commit_id)), ShellQuote(ShortCommit(bad.commit_id)),
                      DatabaseFlag(context.db));
@@ -82,11 +85,8 @@ json ChangeJson(const Change& change, const Step& step, double threshold, const 
 }
 
 json DriftJson(const Drift& drift, double threshold, const Context& context) {
-  json report = {{"threshold", threshold},
-                 {"changes", json::array()},
-                 {"comparisons", json::array()},
-                 {"accepted", json::array()},
-                 {"notes", drift.notes}};
+  json report = {{"threshold", threshold},    {"changes", json::array()}, {"comparisons", json::array()},
+                 {"accepted", json::array()}, {"notes", drift.notes},     {"gaps", drift.gaps}};
   for (const Step& step : drift.steps) {
     const Comparison& comparison = step.comparison;
     report["comparisons"].push_back({{"kernel", step.after.info.kernel},
@@ -158,6 +158,7 @@ void AddChecks(const Drift& drift, const std::vector<int64_t>& repeats, double t
     checks.push_back({kernel, "drift since " + step.since, Check::kPassed,
                       fmt::format("no change over {}, {}", Counted(step.comparison.paired, "case"), span)});
   }
+  for (const std::string& gap : drift.gaps) checks.push_back({"attnfuzz", "not run", Check::kError, gap});
   for (const std::string& note : drift.notes) checks.push_back({"attnfuzz", "note", Check::kWarned, note});
   for (const Entry& entry : drift.accepted)
     checks.push_back({entry.info.kernel, "accept", Check::kPassed, EntryText(entry)});
@@ -168,8 +169,12 @@ ExitCode RunDrift(const Arguments& arguments, const Context& context) {
   if (arguments.request.old_name.empty() != arguments.request.new_name.empty()) {
     throw InputError("drift takes two runs or commits, or none: `attnfuzz drift OLD NEW`; `attnfuzz runs` lists them");
   }
+  DriftRequest request = arguments.request;
+  request.only = Settings::Parse("", {{"only", arguments.only}}).only;
+  if (request.accept && !arguments.only.empty())
+    throw InputError("--accept marks a whole run as good, so it does not go with --only");
   const Database database(context.db, Database::kExisting);
-  Drift drift = TrackDrift(database, arguments.request);
+  Drift drift = TrackDrift(database, request);
   const std::vector<int64_t> repeats = DropRepeats(drift.steps, threshold);
   int64_t alerts = 0;
   for (const Step& step : drift.steps) {
@@ -189,7 +194,9 @@ ExitCode RunDrift(const Arguments& arguments, const Context& context) {
                  Counted(alerts, "alert"), 100 * threshold);
     }
   }
-  return alerts > 0 ? kExitFound : kExitClean;
+  FinishOutput();
+  for (const std::string& gap : drift.gaps) fmt::print(stderr, "attnfuzz: {}\n", Printable(gap));
+  return alerts > 0 ? kExitFound : drift.gaps.empty() ? kExitClean : kExitBadInput;
 }
 
 }  // namespace
@@ -197,11 +204,13 @@ ExitCode RunDrift(const Arguments& arguments, const Context& context) {
 Action DefineDrift(Command& command) {
   auto& arguments = command.Make<Arguments>();
   DriftRequest& request = arguments.request;
-  command.Positional("OLD", request.old_name, Command::kOptional,
-                     "A run or a commit, by any unique prefix or git name. Default: each kernel's last two runs");
+  command.Positional(
+      "OLD", request.old_name, Command::kOptional,
+      "A run or a commit, by any unique prefix or git name. Default: the run before each kernel's latest");
   command.Positional("NEW", request.new_name, Command::kOptional, "The run or commit to compare with it");
   command.Option("--threshold", arguments.threshold, "SHARE", "Exit 1 for what is worse by more. Default: 5%");
   command.Repeated("-k,--kernel", request.kernels, "KERNEL", "Only these kernels; globs work");
+  command.Repeated("--only", arguments.only, "CASES", "Compare only these cases, such as dtype=f16 kv_len<=1024");
   command.Flag("--accept", request.accept, "Mark the newer run as good: later runs are also compared with it");
   command.Option("--baseline", request.baseline, "FILE", "Keep that mark in a text file, and not in the database");
   command.ReportsChecks();

@@ -44,14 +44,19 @@ struct Plan {
 
 struct Answer {
   Output exact, budget;
+  Tensor row_budget;  // Shaped like the LSE.
 };
 
+Tensor Filled(const std::vector<int64_t>& shape, double value) {
+  const Tensor tensor = Tensor::Uninitialized(DType::kF64, shape);
+  std::fill_n(reinterpret_cast<double*>(tensor.data), tensor.Count(), value);
+  return tensor;
+}
+
+Tensor FilledRows(const Attention& a, double value) { return Filled({a.batch(), a.q_heads(), a.q.shape[2]}, value); }
+
 Output Filled(const Attention& a, double value) {
-  const Output output{Tensor::Uninitialized(DType::kF64, {a.batch(), a.q_heads(), a.q.shape[2], a.v_dim()}),
-                      Tensor::Uninitialized(DType::kF64, {a.batch(), a.q_heads(), a.q.shape[2]})};
-  for (const Tensor& tensor : {output.out, output.lse})
-    std::fill_n(reinterpret_cast<double*>(tensor.data), tensor.Count(), value);
-  return output;
+  return {Filled({a.batch(), a.q_heads(), a.q.shape[2], a.v_dim()}, value), FilledRows(a, value)};
 }
 
 // The budget is infinite wherever nothing is asked: in padding, in undecided rows and in the LSE of an empty row.
@@ -59,7 +64,7 @@ Answer AnswerOf(const Attention& attention, const Settings& settings) {
   OracleOptions options = OracleOptionsOf(settings);
   options.all_rows = true;
   const Expected expected = Expect(attention, settings.allow, options);
-  const Answer answer{Filled(attention, 0), Filled(attention, kInfinity)};
+  const Answer answer{Filled(attention, 0), Filled(attention, kInfinity), FilledRows(attention, kInfinity)};
   for (size_t n = 0; n < expected.rows.size(); ++n) {
     const ExpectedRow& row = expected.rows[n];
     const auto at = [&](const Tensor& tensor) {
@@ -71,6 +76,7 @@ Answer AnswerOf(const Attention& attention, const Settings& settings) {
     }
     *at(answer.exact.lse) = row.empty ? -kInfinity : row.nan ? kNan : row.lse;
     *at(answer.budget.lse) = row.decided ? row.lse_budget : kInfinity;
+    *at(answer.row_budget) = row.decided ? row.row_budget : kInfinity;
   }
   return answer;
 }
@@ -88,6 +94,7 @@ void Write(const Case& c, const fs::path& path, const Flags& flags, const Settin
   arrays.tensors["answer_lse"] = AsRecorded(call, answer.exact.lse);
   arrays.tensors["budget"] = AsRecorded(call, answer.budget.out);
   arrays.tensors["budget_lse"] = AsRecorded(call, answer.budget.lse);
+  arrays.tensors["budget_row"] = AsRecorded(call, answer.row_budget);
   if (settings.allow != 0) arrays.metadata["allow"] = fmt::to_string(fmt::join(AllowanceNames(settings.allow), ","));
   (flags.IsFolder() ? WriteNpyFolder : WriteSafetensors)(path, arrays);
 }

@@ -6,10 +6,11 @@
 #include "cases/case_text.h"
 #include "cases/files/shelf.h"
 #include "cli/text.h"
+#include "fuzz/causes.h"
 #include "fuzz/reading.h"
+#include "harness/process.h"
 
 namespace attnfuzz {
-namespace {
 
 std::string FitText(const std::vector<std::string>& names) {
   std::vector<std::string> conventions, allowances;
@@ -22,8 +23,6 @@ std::string FitText(const std::vector<std::string>& names) {
   return fmt::format("{}{}within the budget of {} (--allow {})", text, text.empty() ? "" : ", ",
                      fmt::join(allowances, " and "), fmt::join(allowances, ","));
 }
-
-}  // namespace
 
 std::string KindText(const Finding& finding) {
   if (finding.kind != Verdict::kOverBudget) return std::string(Name(finding.kind));
@@ -46,7 +45,12 @@ std::string FindingText(const Finding& finding, const std::string& database, boo
   line("case", Describe(finding.c));
   line("from", ShelvedPath(finding.c.recording));
   line("needs", finding.needs.empty() && finding.minimal ? "nothing special" : finding.needs);
-  line(finding.kind >= Verdict::kNonfinite && finding.kind <= Verdict::kNanHidden ? "worst" : "why", finding.detail);
+  const size_t place = finding.detail.find(kRaisedAt);
+  line(IsNumeric(finding.kind) && !IsPastMaxRms(finding.kind, finding.detail) ? "worst" : "why",
+       finding.detail.substr(0, place));
+  if (place != std::string::npos) line("raised", finding.detail.substr(place + kRaisedAt.size()));
+  if (finding.kind == Verdict::kError && !finding.leave_out.empty())
+    line("avoid", "--only " + ShellQuote(finding.leave_out));
   for (const auto& names : finding.fits) line(&names == finding.fits.data() ? "fits" : "or", FitText(names));
   if (finding.kind == Verdict::kEmptyRow)
     line("hint", "if the kernel is meant to do that, declare it: --empty-rows nan or any");
@@ -59,7 +63,7 @@ std::string FindingText(const Finding& finding, const std::string& database, boo
   }
   line("known", finding.known.value_or(""));
   const std::string arguments = finding.id + DatabaseFlag(database);
-  if (!finding.minimal) line("shrink", "attnfuzz minimize " + arguments);
+  if (!finding.minimal && !finding.known) line("shrink", "attnfuzz minimize " + arguments);
   line("rerun", "attnfuzz repro " + arguments);
   return text;
 }

@@ -10,6 +10,9 @@ namespace attnfuzz {
 // "over-budget, 214x"
 std::string KindText(const Finding& finding);
 
+// What it means that an output passes under these allowances and conventions.
+std::string FitText(const std::vector<std::string>& names);
+
 // The lines that explain a finding. `database` is named in the command that reruns it, unless it is the default.
 std::string FindingText(const Finding& finding, const std::string& database, bool strict = false);
 

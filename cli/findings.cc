@@ -8,22 +8,37 @@
 #include "cli/text.h"
 #include "db/lookup.h"
 #include "db/recordings.h"
+#include "fuzz/known.h"
 
 namespace attnfuzz {
 namespace {
 
 struct Arguments {
   std::string id;
-  bool all = false;
+  bool all = false, as_known = false;
 };
 
-void Explain(const Database& database, const std::string& id, const Context& context) {
+Finding Named(const Database& database, const std::string& id, const Context& context) {
   const std::optional<Finding> finding = FindFinding(database, id);
   if (!finding)
     throw InputError(fmt::format("{} has no finding {}; `attnfuzz findings --all` lists them", context.db, id));
-  if (context.json) return PrintJson(FindingJson(*finding));
-  const std::optional<std::string> problem = FetchRecordings(database, finding->c);
-  fmt::print("{}  line    {}\n", FindingText(*finding, context.db), Printable(CaseLine(finding->c)));
+  return *finding;
+}
+
+void PrintKnown(const Database& database, const Arguments& arguments, const Context& context) {
+  std::vector<std::string> lines;
+  for (const Finding& finding :
+       arguments.id.empty() ? LoadFindings(database) : std::vector{Named(database, arguments.id, context)}) {
+    if (!finding.fixed || arguments.all || !arguments.id.empty()) lines.push_back(KnownLine(finding));
+  }
+  if (context.json) return PrintJson({{"lines", lines}});
+  for (const std::string& line : lines) fmt::print("{}\n", line);
+}
+
+void Explain(const Database& database, const Finding& finding, const Context& context) {
+  if (context.json) return PrintJson(FindingJson(finding));
+  const std::optional<std::string> problem = FetchRecordings(database, finding.c);
+  fmt::print("{}  line    {}\n", FindingText(finding, context.db), Printable(CaseLine(finding.c)));
   if (problem) fmt::print("  note    {}\n", Printable(*problem));
 }
 
@@ -52,10 +67,16 @@ Action DefineFindings(Command& command) {
   auto& arguments = command.Make<Arguments>();
   command.Positional("ID", arguments.id, Command::kOptional, "The finding to explain; any unique prefix will do");
   command.Flag("--all", arguments.all, "List the fixed ones too");
-  command.Examples({"attnfuzz findings", "attnfuzz findings 3f9a1c"});
+  command.Flag("--as-known", arguments.as_known, "Print them as lines for the file of --known");
+  command.Examples({"attnfuzz findings", "attnfuzz findings 3f9a1c", "attnfuzz findings --as-known > known.txt"});
   return [&](const Context& context) {
     const Database database(context.db, Database::kExisting);
-    arguments.id.empty() ? List(database, arguments.all, context) : Explain(database, arguments.id, context);
+    if (arguments.as_known) {
+      PrintKnown(database, arguments, context);
+    } else {
+      arguments.id.empty() ? List(database, arguments.all, context)
+                           : Explain(database, Named(database, arguments.id, context), context);
+    }
     return kExitClean;
   };
 }

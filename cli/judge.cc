@@ -4,13 +4,16 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "cases/case_text.h"
 #include "cases/files/reader.h"
 #include "cases/words.h"
+#include "cli/finding_text.h"
 #include "cli/oracle_flags.h"
 #include "cli/text.h"
 #include "db/run_writer.h"
+#include "fuzz/fits.h"
 #include "harness/answer.h"
 #include "harness/provenance.h"
 #include "harness/trial.h"
@@ -27,6 +30,7 @@ struct Flags {
   std::string kernel, layout, scale, causal, lse_layout, commit;
   ReadOptions read;
   OracleFlags oracle;
+  bool sample = false;
 };
 
 // A recording that has been read once and found sound. It is read again to be judged, so only one is in memory.
@@ -40,6 +44,7 @@ struct Plan {
   ReadOptions read;
   std::vector<Item> items;
   std::vector<EntryInfo> entries;
+  std::vector<std::string> left_out;
 };
 
 ReadOptions ReadOptionsOf(const Flags& flags) {
@@ -80,7 +85,11 @@ size_t AddToEntry(std::vector<EntryInfo>& entries, const std::string& kernel, Al
 Plan CheckRecordings(const Flags& flags, const Settings& settings) {
   Plan plan{ReadOptionsOf(flags)};
   std::vector<std::filesystem::path> files;
-  for (const std::string& path : flags.paths) std::ranges::copy(FindRecordings(path), std::back_inserter(files));
+  for (const std::string& path : flags.paths) {
+    const FoundRecordings found = FindRecordings(path);
+    files.insert(files.end(), found.recordings.begin(), found.recordings.end());
+    plan.left_out.insert(plan.left_out.end(), found.left_out.begin(), found.left_out.end());
+  }
   plan.read.several = files.size() > 1;
   for (const std::filesystem::path& file : files) {
     const Recording recording = ReadRecording(file, plan.read);
@@ -94,7 +103,13 @@ Plan CheckRecordings(const Flags& flags, const Settings& settings) {
   return plan;
 }
 
-Result JudgeRecording(const Recording& recording, const Rules& rules, const Settings& settings) {
+struct Judged {
+  Result result;
+  std::vector<std::vector<std::string>> fits;  // Each smallest set of further allowances that explains its error.
+  bool zeros_are_right = true;                 // Or else an undecided verdict is one that cannot tell.
+};
+
+Judged JudgeRecording(const Recording& recording, const Rules& rules, const Settings& settings) {
   const Attention& attention = recording.call.attention;
   const Expected expected = Expect(attention, rules.allow, OracleOptionsOf(settings));
   const Judgement judgement = Judge(attention, expected, recording.output, rules.empty_rows);
@@ -102,15 +117,23 @@ Result JudgeRecording(const Recording& recording, const Rules& rules, const Sett
       judgement.worst->row < expected.rows.size()) {
     Audit(attention, expected, judgement.worst->row);
   }
-  return {.verdict = recording.damage ? Verdict::kMemory : UnderSettings(judgement, expected, settings),
-          .figures = judgement.figures,
-          .output_hash = HashOutput(attention, recording.output),
-          .sampled = expected.sampled,
-          .message = recording.damage.value_or(""),
-          .worst = judgement.worst};
+  Judged judged{{.output_hash = HashOutput(attention, recording.output)}};
+  judged.result.Add(0, judgement, expected, settings);
+  if (recording.damage) judged.result.verdict = Verdict::kMemory, judged.result.message = *recording.damage;
+  if (judged.result.IsBeyondBudget()) {
+    for (const Allowances added :
+         FittingAllowances(attention, expected, recording.output, judgement, OracleOptionsOf(settings)))
+      judged.fits.push_back(AllowanceNames(added));
+  }
+  const auto is_judged = [](const ExpectedRow& row) { return row.live || row.empty || row.nan; };
+  judged.zeros_are_right =
+      std::ranges::all_of(expected.rows, is_judged) && std::ranges::all_of(expected.out, std::logical_not());
+  return judged;
 }
 
-json ResultJson(const Item& item, const std::string& kernel, const Case& shape, const Result& result) {
+json ResultJson(const Item& item, const std::string& kernel, const Recording& recording, const Case& shape,
+                const Judged& judged) {
+  const Result& result = judged.result;
   const Figures& figures = result.figures;
   return {{"file", item.file},
           {"kernel", kernel},
@@ -118,15 +141,21 @@ json ResultJson(const Item& item, const std::string& kernel, const Case& shape, 
           {"description", Describe(shape)},
           {"verdict", Name(result.verdict)},
           {"ratio", figures.ratio},
+          {"row_ratio", figures.row_ratio},
           {"rms", figures.rms},
           {"bias", figures.bias},
           {"max_error", figures.max_error},
           {"lse_error", figures.lse_error},
           {"sampled", result.sampled},
-          {"detail", result.Detail()}};
+          {"detail", result.Detail()},
+          {"fit_sets", judged.fits},
+          {"zeros_are_right", judged.zeros_are_right},
+          {"ignored", recording.ignored}};
 }
 
-Check CheckOf(const Item& item, const std::string& kernel, const Case& shape, const Result& result) {
+Check CheckOf(const Item& item, const std::string& kernel, const Recording& recording, const Case& shape,
+              const Judged& judged) {
+  const Result& result = judged.result;
   const Figures& figures = result.figures;
   Check check{kernel, item.file};
   std::string label = "pass", lines;
@@ -135,13 +164,17 @@ Check CheckOf(const Item& item, const std::string& kernel, const Case& shape, co
     check.message = Name(result.verdict);
     if (result.verdict == Verdict::kOverBudget) check.message += fmt::format(", {:.5g}x", figures.ratio);
     lines = fmt::format("  case    {}\n  worst   {}\n", Printable(Describe(shape)), result.Detail());
+    for (const auto& names : judged.fits)
+      lines += fmt::format("  {:<7} {}\n", &names == judged.fits.data() ? "fits" : "or", FitText(names));
   } else if (result.verdict == Verdict::kUndecided) {
     check.state = Check::kWarned, label = "undecided";
     check.message = "proves nothing: f32 cannot resolve its scores, or zeros would pass";
   } else {
     check.message = fmt::format("{:.3g} of the budget, rms {:.3g}", figures.ratio, figures.rms);
   }
-  if (result.sampled) lines += "  sampled: the other rows were only checked to be finite; --all-rows judges them all\n";
+  if (result.sampled) lines += "  sampled: the other rows were only checked to be finite\n";
+  if (!recording.ignored.empty())
+    lines += fmt::format("  ignored {}\n", Printable(fmt::to_string(fmt::join(recording.ignored, ", "))));
   check.text = fmt::format("{} {}  {}\n{}", label, Printable(item.file), check.message, lines);
   return check;
 }
@@ -149,6 +182,7 @@ Check CheckOf(const Item& item, const std::string& kernel, const Case& shape, co
 ExitCode Run(const Flags& flags, const Context& context) {
   Settings settings = flags.oracle.Resolve();
   settings.commit = flags.commit;
+  settings.all_rows |= !flags.sample;  // No other case will show a fault in the rows that a sample misses.
   const Plan plan = CheckRecordings(flags, settings);
   const Database database(context.db, Database::kCreate);
   RunWriter run(database, {.command = "judge", .machine = MachineKind(), .version = std::string(ProgramVersion())},
@@ -157,7 +191,8 @@ ExitCode Run(const Flags& flags, const Context& context) {
   int64_t failed = 0, undecided = 0;
   for (const Item& item : plan.items) {
     const Recording recording = ReadRecording(item.file, plan.read);
-    const Result result = JudgeRecording(recording, item.rules, settings);
+    const Judged judged = JudgeRecording(recording, item.rules, settings);
+    const Result& result = judged.result;
     const Case shape = CaseOf(recording);
     run.AddJudged(item.entry, shape, HashInputs(recording.call.attention), item.file,
                   {.verdict = result.verdict,
@@ -168,17 +203,26 @@ ExitCode Run(const Flags& flags, const Context& context) {
     failed += IsFailure(result.verdict);
     undecided += result.verdict == Verdict::kUndecided;
     const std::string& kernel = plan.entries[item.entry].kernel;
-    results.push_back(ResultJson(item, kernel, shape, result));
-    const Check check = CheckOf(item, kernel, shape, result);
+    results.push_back(ResultJson(item, kernel, recording, shape, judged));
+    const Check check = CheckOf(item, kernel, recording, shape, judged);
     if (!context.json) fmt::print("{}", check.text);
     if (context.checks != nullptr) context.checks->items.push_back(check);
   }
   run.Flush("finished");
-  const std::string last_line = fmt::format("run {}: {} passed, {} failed, {} undecided", run.id(),
-                                            std::ssize(results) - failed - undecided, failed, undecided);
+  const std::string last_line = fmt::format(
+      "run {}: {} passed, {} failed, {} undecided{}", run.id(), std::ssize(results) - failed - undecided, failed,
+      undecided, plan.left_out.empty() ? "" : fmt::format("; {} left out", Counted(std::ssize(plan.left_out), "file")));
   if (context.checks != nullptr) context.checks->headline = last_line;
-  context.json ? PrintJson({{"run", run.id()}, {"results", results}}) : fmt::print("{}\n", last_line);
-  return failed > 0 ? kExitFound : kExitClean;
+  for (const std::string& file : context.json ? std::vector<std::string>() : plan.left_out)
+    fmt::print("left out {}, which is no part of a recording\n", Printable(file));
+  context.json ? PrintJson({{"run", run.id()}, {"results", results}, {"left_out", plan.left_out}})
+               : fmt::print("{}\n", last_line);
+  if (failed > 0) return kExitFound;
+  for (size_t n = 0; n < plan.entries.size(); ++n) {
+    if (run.totals(n).Count(Verdict::kPass) == 0)
+      throw InputError(fmt::format("nothing was decided on {}: every recording is undecided", plan.entries[n].kernel));
+  }
+  return kExitClean;
 }
 
 }  // namespace
@@ -192,6 +236,8 @@ Action DefineJudge(Command& command) {
   command.Option("--scale", flags.scale, "X", "The factor of the scores");
   command.Option("--causal", flags.causal, "RULE", "none, top_left or bottom_right");
   command.Repeated("--set", flags.assignments, "NAME=VALUE", "Any other metadata, such as window_left=63");
+  command.Repeated("--ignore", flags.read.ignored, "NAME", "A tensor or metadata that the kernel never got");
+  command.Flag("--sample", flags.sample, "Judge a sample of a large call's rows, and only that the others are finite");
   command.Option("--output", flags.read.output, "FILE",
                  "The kernel's output: an .npy, or a raw file for a CANN folder");
   command.Option("--lse", flags.read.lse, "FILE", "Its LSE, likewise");

@@ -1,10 +1,12 @@
 #include "cli/kernel_flags.h"
 
+#include <algorithm>
 #include <filesystem>
 
 #include "cases/errors.h"
 #include "cli/config.h"
 #include "harness/catalog.h"
+#include "harness/identity.h"
 
 namespace attnfuzz {
 namespace {
@@ -12,6 +14,7 @@ namespace {
 Settings Parse(const std::string& kernel, const SettingTexts& texts, int threads) {
   Settings settings = Settings::Parse(kernel, texts);
   if (!texts.contains("threads")) settings.threads = threads;
+  settings.texts["project"] = ProjectOf(kernel, settings.folder);
   return settings;
 }
 
@@ -52,8 +55,13 @@ std::vector<Settings> KernelFlags::Resolve(const std::vector<std::string>& fallb
   if (patterns.empty()) throw InputError("name a kernel with -k; `attnfuzz kernels` lists the bundled ones");
   std::vector<Settings> kernels;
   const bool on_gpu = Settings::Parse("", Overlay(config.For(""), Texts())).device.starts_with("cuda");
-  for (const std::string& name : ExpandKernelNames(patterns, on_gpu))
-    kernels.push_back(Parse(name, Overlay(config.For(name), Texts()), threads));
+  for (const std::string& name : ExpandKernelNames(patterns, on_gpu)) {
+    Settings settings = Parse(name, Overlay(config.For(name), Texts()), threads);
+    const auto is_repeat = [&, file = KernelPlace(settings).AbsoluteName()](const Settings& other) {
+      return KernelPlace(other).AbsoluteName() == file;
+    };
+    if (std::ranges::none_of(kernels, is_repeat)) kernels.push_back(std::move(settings));
+  }
   return kernels;
 }
 
@@ -64,13 +72,13 @@ std::vector<Settings> KernelFlags::ResolveStored(const std::string& kernel, cons
   for (const char* name : {"commit", "known", "only", "no-corners"}) remembered.erase(name);
   std::error_code missing;
   if (!std::filesystem::is_directory(remembered["folder"].at(0), missing)) remembered.erase("folder");
-  const auto recalled = [&] { return Parse(kernel, Overlay(remembered, Texts()), threads); };
-  if (!HasKernels()) return {recalled()};
+  const auto recalled = [&](const std::string& name) { return Parse(name, Overlay(remembered, Texts()), threads); };
+  if (!HasKernels()) return {recalled(kernel)};
   std::vector<Settings> kernels = Resolve({}, threads);
   for (Settings& settings : kernels) {
-    if (settings.kernel != kernel) continue;
+    if (!IsSameKernel(kernel, stored, settings)) continue;
     remembered["folder"] = {settings.folder};
-    settings = recalled();
+    settings = recalled(settings.kernel);
   }
   return kernels;
 }

@@ -34,7 +34,9 @@ json Explanation(const Finding& finding, const std::string& database) {
 json Findings(const Database& database, const json& kernels) {
   json findings = json::array();
   std::set<std::string> names;  // As JSON, which is how a finding stores a name that is not valid UTF-8.
-  for (const json& kernel : kernels) names.insert(DumpJson(kernel.at("name")));
+  for (const json& kernel : kernels) {
+    for (const json& entry : kernel.at("entries")) names.insert(DumpJson(entry.at("name")));
+  }
   for (const Finding& finding : LoadFindings(database)) {
     if (!names.contains(DumpJson(finding.kernel))) continue;
     json object = FindingJson(finding);

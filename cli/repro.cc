@@ -10,6 +10,8 @@
 #include "cli/sanitize.h"
 #include "cli/summary.h"
 #include "fuzz/emit.h"
+#include "fuzz/retry.h"
+#include "harness/identity.h"
 #include "harness/interrupt.h"
 #include "harness/process.h"
 
@@ -22,16 +24,20 @@ struct Arguments {
 };
 
 // A stored finding that fails as it did keeps its id and its explanation.
-void Recognize(const Finding& stored, Summary& summary) {
-  for (KernelReport& kernel : summary.kernels) {
-    if (kernel.entry.kernel == stored.kernel && !stored.fixed && kernel.findings.empty() &&
-        kernel.totals.Judged() > 0) {
+void Recognize(const Finding& stored, Plan& plan, Summary& summary) {
+  for (size_t n = 0; n < summary.kernels.size(); ++n) {
+    KernelReport& kernel = summary.kernels[n];
+    if (!IsSameKernel(stored.kernel, stored.settings, plan.kernels[n])) continue;
+    const bool clears = kernel.results.size() == 1 &&
+                        Clears(stored.kind, kernel.results[0].second.verdict, kernel.results[0].second.figures);
+    plan.may_be_undecided = clears && plan.kernels.size() == 1;
+    if (clears && !stored.fixed) {
       kernel.notes.push_back(
-          fmt::format("finding {} passes here; `attnfuzz fuzz -k {}` retries it, and marks it as fixed", stored.id,
-                      ShellQuote(stored.kernel)));
+          fmt::format("finding {} passes here; `attnfuzz fuzz -k {}` marks it as fixed if the code has changed",
+                      stored.id, ShellQuote(kernel.entry.kernel)));
     }
     for (Finding& finding : kernel.findings) {
-      if (finding.kernel != stored.kernel || finding.kind != stored.kind) continue;
+      if (finding.kind != stored.kind) continue;
       Finding recognized = stored;
       recognized.ratio = finding.ratio, recognized.detail = finding.detail, recognized.count = 1,
       recognized.fixed = false;
@@ -71,7 +77,8 @@ ExitCode EmitProgram(const Arguments& arguments, const Context& context) {
   }
   if (kernels.size() != 1) throw InputError("--emit takes one kernel: name it with -k");
   const std::string& kernel = kernels.front().kernel;
-  const std::optional<Finding> stored = named.finding && named.finding->kernel == kernel ? named.finding : std::nullopt;
+  const std::optional<Finding> stored =
+      named.finding && IsSameKernel(named.kernel, named.settings, kernels.front()) ? named.finding : std::nullopt;
   const Emitted emitted = Emit(language, kernels.front(), named.cases.front(), stored, arguments.output);
 
   const Result& result = emitted.result;
@@ -92,12 +99,10 @@ ExitCode EmitProgram(const Arguments& arguments, const Context& context) {
 
 ExitCode Rerun(Plan& plan, const NamedCases& named, const Context& context) {
   Summary summary = RunWithProgress(plan);
-  if (named.finding) Recognize(*named.finding, summary);
+  if (named.finding) Recognize(*named.finding, plan, summary);
   // Whenever its case fails, so does repro.
   for (Settings& settings : plan.kernels) settings.strict = true;
-  for (KernelReport& kernel : summary.kernels) {
-    for (Finding& finding : kernel.findings) finding.known.reset();
-  }
+
   return Conclude(plan, summary, context);
 }
 

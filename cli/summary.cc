@@ -1,8 +1,11 @@
 #include "cli/summary.h"
 
 #include <fmt/format.h>
+#include <poll.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <csignal>
 #include <nlohmann/json.hpp>
 #include <system_error>
 
@@ -26,6 +29,18 @@ json KernelJson(const KernelReport& kernel) {
   }
   for (const Refusal& refusal : kernel.refusals)
     refusals.push_back({{"message", refusal.message}, {"count", refusal.count}, {"case", CaseJson(refusal.example)}});
+  json results = json::array();
+  for (const auto& [id, outcome] : kernel.results) {
+    const Figures& figures = outcome.figures;
+    results.push_back({{"case_id", IdText(id)},
+                       {"verdict", Name(outcome.verdict)},
+                       {"ratio", figures.ratio},
+                       {"row_ratio", figures.row_ratio},
+                       {"rms", figures.rms},
+                       {"bias", figures.bias},
+                       {"max_error", figures.max_error},
+                       {"lse_error", figures.lse_error}});
+  }
   const bool failed = kernel.first_failure_case >= 0;
   return {{"kernel", kernel.entry.kernel},
           {"commit_id", kernel.entry.commit_id},
@@ -36,11 +51,15 @@ json KernelJson(const KernelReport& kernel) {
           {"failed", kernel.totals.Failed()},
           {"verdicts", verdicts},
           {"max_passing_ratio", kernel.totals.max_ratios[0]},
+          {"max_passing_row_ratio", kernel.max_row_ratio},
+          {"results", results},
           {"skipped", kernel.skipped},
           {"sampled", kernel.sampled},
           {"refusals", refusals},
           {"covered", CoveredJson(kernel.covered)},
           {"never_drawn", kernel.never_drawn},
+          {"never_varied", kernel.never_varied},
+          {"untested_backward", kernel.backward.empty() ? json() : json(kernel.backward)},
           {"takes_only", kernel.learned},
           {"passes_only", kernel.passes_only ? json(*kernel.passes_only) : json()},
           {"fixed", kernel.fixed},
@@ -70,6 +89,36 @@ json SummaryJson(const Plan& plan, const Summary& summary, const Context& contex
           {"text", Unpainted(SummaryText(plan, summary, context.db))}};
 }
 
+// Whether standard output is a terminal that has closed.
+bool HasHungUp() {
+  pollfd output = {STDOUT_FILENO};
+  return poll(&output, 1, 0) == 1 && (output.revents & POLLHUP) != 0;
+}
+
+// Why a run with no failing finding still says nothing good of a kernel.
+std::optional<std::string> Doubt(const Plan& plan, const Summary& summary, const KernelReport& kernel) {
+  const Totals& totals = kernel.totals;
+  const std::string& name = kernel.entry.kernel;
+  if (!kernel.Decided() && !plan.may_be_undecided) {
+    if (totals.Count(Verdict::kUndecided) > 0)
+      return fmt::format("nothing was decided on {}: on every case that it took, the verdict is undecided", name);
+    const char* reason = totals.Cases() > totals.Count(Verdict::kRefused) ? "it refused every ordinary case"
+                         : totals.Cases() > 0                             ? "it refused every case"
+                         : totals.skipped > 0                             ? "every case was skipped"
+                                                                          : "no case was run";
+    return fmt::format("nothing was judged on {}: {}", name, reason);
+  }
+  if (totals.Failed() > 0 && kernel.findings.empty())
+    return fmt::format("{} failed a case, but its job ended before it saved the finding", name);
+  // Ctrl-C is how a person ends a search. Nobody chose what another signal leaves untested.
+  if (!summary.interrupted || (plan.search && summary.signal == SIGINT)) return std::nullopt;
+  return summary.signal == SIGINT
+             ? "interrupted"
+             : fmt::format("interrupted by {} before its end", summary.signal == SIGHUP    ? "SIGHUP"
+                                                               : summary.signal == SIGTERM ? "SIGTERM"
+                                                                                           : "a signal");
+}
+
 // A kernel that has a failing finding needs no check of its own.
 void AddChecks(const Plan& plan, const Summary& summary, const Context& context) {
   context.checks->headline = LastLine(plan, summary);
@@ -81,10 +130,9 @@ void AddChecks(const Plan& plan, const Summary& summary, const Context& context)
       fails |= FailsRun(finding, plan.kernels[n]);
     }
     if (fails) continue;
-    const bool tested = kernel.totals.Judged() > 0;
-    context.checks->items.push_back({kernel.entry.kernel, plan.command, tested ? Check::kPassed : Check::kError,
-                                     (tested ? "" : "nothing was judged: ") + TotalsText(kernel.totals),
-                                     KernelText(kernel)});
+    const std::optional<std::string> doubt = Doubt(plan, summary, kernel);
+    context.checks->items.push_back({kernel.entry.kernel, plan.command, doubt ? Check::kError : Check::kPassed,
+                                     (doubt ? *doubt + "; " : "") + TotalsText(kernel.totals), KernelText(kernel)});
   }
 }
 
@@ -95,9 +143,14 @@ ExitCode Conclude(const Plan& plan, const Summary& summary, const Context& conte
   try {
     context.json ? PrintJson(SummaryJson(plan, summary, context))
                  : fmt::print("{}", SummaryText(plan, summary, context.db));
-    if (std::fflush(stdout) != 0) throw std::system_error(errno, std::generic_category());
-  } catch (const std::system_error& error) {  // The exit code still says what was found.
-    Show(fmt::format("attnfuzz: cannot print the summary of run {}: {}\n", summary.run, error.code().message()));
+    FinishOutput();
+  } catch (const std::system_error& error) {
+    const std::string problem =
+        fmt::format("cannot print the summary of run {}: {}", summary.run, error.code().message());
+    // A reader that has left wanted no more, and the exit code still says what was found.
+    if (error.code().value() != EPIPE && !(error.code().value() == EIO && HasHungUp())) throw InputError(problem);
+    Show(fmt::format("attnfuzz: {}\n", problem));
+    std::freopen("/dev/null", "w", stdout);
   }
   if (!summary.error.empty())
     summary.error_is_ours ? throw InternalError(summary.error) : throw InputError(summary.error);
@@ -106,13 +159,8 @@ ExitCode Conclude(const Plan& plan, const Summary& summary, const Context& conte
   }
   // One kernel's passes must not cover for another that was never tested.
   for (const KernelReport& kernel : summary.kernels) {
-    if (kernel.totals.Judged() > 0) continue;
-    const char* reason = kernel.totals.Cases() > 0   ? "it refused every case"
-                         : kernel.totals.skipped > 0 ? "every case was skipped"
-                                                     : "no case was run";
-    throw InputError(fmt::format("nothing was judged on {}: {}", kernel.entry.kernel, reason));
+    if (const auto doubt = Doubt(plan, summary, kernel)) throw InputError(*doubt);
   }
-  if (summary.interrupted && !plan.search) throw Interrupted();  // Some pinned cases never ran.
   return kExitClean;
 }
 

@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "cases/case_text.h"
@@ -16,6 +17,11 @@ namespace attnfuzz {
 namespace {
 
 constexpr size_t kShownRefusals = 5;
+
+std::string FiguresText(const Figures& figures) {
+  return fmt::format("rms {:.4g}, bias {:.4g}, max_error {:.4g}{}", figures.rms, figures.bias, figures.max_error,
+                     std::isnan(figures.lse_error) ? "" : fmt::format(", lse_error {:.4g}", figures.lse_error));
+}
 
 std::string CoveredText(const Covered& covered) {
   std::vector<std::string> parts;
@@ -61,6 +67,14 @@ std::string KernelText(const KernelReport& kernel) {
   const char* label = "never drew";
   for (const auto& [reason, options] : by_reason)
     line(std::exchange(label, ""), fmt::format("{} ({})", fmt::join(options, " "), reason));
+  if (!kernel.never_varied.empty())
+    line("constant",
+         fmt::format("{} (never varied; --param NAME=A,B draws one)", fmt::join(kernel.never_varied, ", ")));
+  if (!kernel.backward.empty()) line("not tested", "the backward pass of " + kernel.backward);
+  for (const auto& [id, outcome] : kernel.results) {
+    if (!std::isnan(outcome.figures.rms))
+      line("figures", (kernel.results.size() > 1 ? IdText(id) + ": " : "") + FiguresText(outcome.figures));
+  }
   for (const auto& [reason, count] : kernel.skipped)
     line("skipped", fmt::format("{}: {}", Counted(count, "case"), reason));
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "cases/errors.h"
 #include "cases/words.h"
 #include "fuzz/minimizer.h"
 

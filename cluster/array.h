@@ -13,6 +13,7 @@
 #include <string>
 #include <vector>
 
+#include "db/sqlite.h"
 #include "fuzz/plan.h"
 
 namespace attnfuzz {

@@ -11,6 +11,7 @@
 #include "cases/words.h"
 #include "db/pacer.h"
 #include "fuzz/campaign.h"
+#include "fuzz/inheritance.h"
 #include "fuzz/known.h"
 #include "harness/process.h"
 
@@ -62,7 +63,7 @@ void SumKernels(const Array& array, const Database& database, const std::string&
     collected.kernels.push_back({row.Text(0), row.Text(1), row.Int(2), row.Int(3), row.Int(4), row.Int(5)});
   for (const Settings& settings : array.plan.kernels) {
     const auto judged = [&](const Collected::KernelTotals& totals) {
-      return totals.kernel == settings.kernel && totals.passed + totals.undecided + totals.failed > 0;
+      return totals.kernel == settings.kernel && totals.passed + totals.failed > 0;
     };
     if (std::ranges::none_of(collected.kernels, judged)) collected.untested.push_back(settings.kernel);
   }
@@ -70,8 +71,8 @@ void SumKernels(const Array& array, const Database& database, const std::string&
 
 void SumFindings(const Array& array, const Database& database, const std::string& runs, Collected& collected) {
   for (const Settings& settings : array.plan.kernels) {
-    const KnownFindings known = settings.known.empty() ? KnownFindings() : KnownFindings::Read(settings.known);
-    for (Finding& finding : LoadFindings(database, settings.kernel)) {
+    const KnownFindings known = KnownFindings::Of(settings);
+    for (Finding& finding : LoadPast(database, settings).findings) {
       Statement row = database.Query(R"(
           WITH ours AS (SELECT value FROM json_each(?2))
           SELECT (SELECT sum(count) FROM _sighting WHERE finding = ?1 AND run IN ours), fixed_in IN ours

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "cluster/array.h"
+#include "db/finding.h"
 #include "db/merge.h"
 
 namespace attnfuzz {

@@ -11,6 +11,7 @@
 #include "cases/files/disk.h"
 #include "cases/words.h"
 #include "cluster/shipper.h"
+#include "fuzz/inheritance.h"
 #include "fuzz/known.h"
 #include "fuzz/subject.h"
 #include "harness/catalog.h"
@@ -68,12 +69,15 @@ void WriteStart(const Array& array) {
   Selection start{.first_sequence = Selection::kNoResults};
   start.runs.emplace(), start.inheritance.emplace();
   for (const Settings& settings : array.plan.kernels) {
-    start.inheritance->insert(settings.kernel);
-    Statement row = database.Query(R"(
-        SELECT run, max(updated) FROM _finding f JOIN _sighting ON finding = f.id JOIN _run ON number = run
-        WHERE fixed_in IS NULL AND kernel = ? GROUP BY f.id)",
-                                   settings.kernel);
-    while (row.Next()) start.runs->insert(row.Int(0));
+    const KernelPast past = LoadPast(database, settings);
+    for (const std::string& name : past.names) {
+      start.inheritance->insert(name);
+      Statement row = database.Query(R"(
+          SELECT run, max(updated) FROM _finding f JOIN _sighting ON finding = f.id JOIN _run ON number = run
+          WHERE fixed_in IS NULL AND kernel = ? GROUP BY f.id)",
+                                     name);
+      while (row.Next()) start.runs->insert(row.Int(0));
+    }
   }
   WriteExtract(array.StartFile(), database, start);
   fs::permissions(array.StartFile(), fs::perms::owner_write | fs::perms::group_write | fs::perms::others_write,
@@ -145,11 +149,15 @@ void RequireSbatch() {
 std::vector<std::string> CheckKernels(const Array& array, const SbatchOptions& options) {
   std::vector<std::string> warnings;
   for (const Settings& settings : array.plan.kernels) {
-    if (!settings.known.empty()) KnownFindings::Read(settings.known);
+    if (!KnownFindings::Of(settings).OnBareIds({}).text.empty())
+      throw InputError(
+          fmt::format("{} has an id alone on a line; `attnfuzz fuzz` with that file gives the line that replaces it",
+                      settings.known));
     const Target target = FindTarget(settings);
+    std::atomic<int64_t> stalls = 0;
     std::optional<Subject> subject;
     try {
-      subject.emplace(settings, TriageOptions{.out_of_time = [] { return false; }});
+      subject.emplace(settings, TriageOptions{.out_of_time = [] { return false; }}, stalls);
     } catch (const InputError& error) {
       const bool lacks_gpu = NeedsGpu(settings, target, error.what()) && access("/dev/nvidiactl", F_OK) != 0;
       if (!lacks_gpu && options.setup.empty())

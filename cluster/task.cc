@@ -10,6 +10,7 @@
 
 #include "cases/words.h"
 #include "cluster/shipper.h"
+#include "fuzz/inheritance.h"
 #include "harness/interrupt.h"
 #include "harness/process.h"
 
@@ -63,7 +64,10 @@ TaskProgress Inherit(const Array& array, int64_t task, const std::string& path) 
   Transaction transaction(local);
   Selection no_results{.first_sequence = Selection::kNoResults};
   no_results.inheritance.emplace();
-  for (const Settings& settings : array.plan.kernels) no_results.inheritance->insert(settings.kernel);
+  {
+    const Database start(array.StartFile(), Database::kExisting);
+    for (const Settings& settings : array.plan.kernels) no_results.inheritance->merge(LoadPast(start, settings).names);
+  }
   MergeFile(local, array.StartFile(), IsSimplerCase, no_results);
   const int64_t inherited = local.QueryInt("SELECT max(number) FROM _run").value_or(0);
   for (const std::string& part : array.Parts(task)) {

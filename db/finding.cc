@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdio>
 #include <limits>
 #include <nlohmann/json.hpp>
 
@@ -12,6 +13,16 @@ namespace attnfuzz {
 using nlohmann::json;
 
 namespace {
+
+// Release 1.0 kept no relative error, but its worst element gives one.
+double ErrorInDetail(const std::string& detail) {
+  double got = 0, want = 0;
+  if (std::sscanf(detail.c_str(), "rms %lf", &got) == 1) return got;
+  const bool read = std::sscanf(detail.c_str(), "%*s = %lf, exact %lf", &got, &want) == 2;
+  const double gap = std::fabs(got - want);
+  const double error = detail.starts_with("lse") ? -std::expm1(-gap) : gap / std::max(std::fabs(got), std::fabs(want));
+  return read && std::isfinite(error) ? error : RelativeError::kWhole;
+}
 
 json StoredJson(const Finding& finding) {
   std::vector<std::string> names;
@@ -31,6 +42,7 @@ json StoredJson(const Finding& finding) {
           {"features", finding.features},
           {"needs", finding.needs},
           {"region", finding.region},
+          {"leave_out", finding.leave_out},
           {"fits", names},
           {"fit_sets", finding.fits},
           {"others", finding.others},
@@ -45,6 +57,12 @@ std::string DumpJson(const json& value, int indent) {
   return value.dump(indent, ' ', false, json::error_handler_t::replace);
 }
 
+int64_t TriesFor(const Finding& finding) {
+  constexpr int64_t kSteadyTries = 3;
+  if (finding.reruns == 0) return kSteadyTries;
+  return std::max(kFlakyTries, 10 * finding.reruns / std::max<int64_t>(finding.recurred, 1));
+}
+
 json FindingJson(const Finding& finding) {
   json object = StoredJson(finding);
   object["count"] = finding.count;
@@ -57,6 +75,7 @@ std::string FindingBody(const Finding& finding) {
   json body = StoredJson(finding);
   body["error_map"] = finding.error_map;
   body["settings"] = finding.settings;
+  body["code"] = finding.code, body["reach"] = finding.reach, body["error"] = finding.error;
   return DumpJson(body);
 }
 
@@ -79,19 +98,24 @@ Finding ParseFindingBody(const std::string& body) {
           .recurred = object.at("recurred"),
           .minimal = object.at("minimal"),
           .error_map = object.at("error_map"),
-          .settings = object.at("settings")};
+          .settings = object.at("settings"),
+          .code = object.value("code", ""),
+          .reach = object.value("reach", object.at("region").get<std::string>()),
+          .error = object.contains("error") ? object["error"].get<double>() : ErrorInDetail(object.at("detail")),
+          .leave_out = object.value("leave_out", "")};
 }
 
-std::vector<Finding> LoadFindings(const Database& database, const std::string& kernel) {
+std::vector<Finding> LoadFindings(const Database& database) {
   std::vector<Finding> findings;
   Statement row = database.Query(R"(
-      SELECT body, fixed_in IS NOT NULL AS fixed, (SELECT sum(count) FROM _sighting WHERE finding = id) FROM _finding
-      WHERE ?1 IN ('', kernel) ORDER BY fixed, json_extract(body, '$.corner'), kernel, rowid)",
-                                 kernel);
+      SELECT body, fixed_in IS NOT NULL AS fixed, (SELECT sum(count) FROM _sighting WHERE finding = f.id),
+             (SELECT commit_id FROM _sighting s JOIN _run r ON r.number = s.run JOIN _entry e ON e.run = s.run
+              WHERE finding = f.id AND e.kernel = f.kernel ORDER BY started DESC LIMIT 1)
+      FROM _finding f ORDER BY fixed, json_extract(body, '$.corner'), kernel, rowid)");
   while (row.Next()) {
     Finding& finding = findings.emplace_back(ParseFindingBody(row.Text(0)));
     finding.fixed = row.Int(1) != 0;
-    finding.count = row.Int(2);
+    finding.count = row.Int(2), finding.last_commit = row.Text(3);
   }
   return findings;
 }

@@ -12,7 +12,7 @@
 
 namespace attnfuzz {
 
-// How often the case of a flaky finding must pass before it counts as passing.
+// How often a case is run to see whether it is flaky.
 inline constexpr int64_t kFlakyTries = 200;
 
 struct Finding {
@@ -35,12 +35,23 @@ struct Finding {
   // Where the errors lie: the worst ratio in each cell of a grid over the output's rows (down) and channels (across).
   std::vector<std::vector<float>> error_map;
   std::string settings;  // Settings::Stored.
+  std::string code;      // EntryInfo::code, of the code that failed. Empty in a finding of release 1.0.
+
+  // What an entry of --known takes from it.
+  std::string reach;      // `region`, widened to hold every failure that was counted as this finding.
+  double error = 0;       // The largest RelativeError::total among those.
+  std::string leave_out;  // A clause of --only that holds outside `reach`, if there is one.
 
   // These depend on who asks, and are not stored with the rest.
   int64_t count = 0;  // Failures seen, in a run or in all.
   bool fixed = false;
+  std::string last_commit;           // Of the latest run that saw it.
   std::optional<std::string> known;  // The reason given in --known.
 };
+
+// How often its case must pass before it counts as passing. At the rate seen, that many tries all miss a flaky failure
+// with a chance of e^-10.
+int64_t TriesFor(const Finding& finding);
 
 // The public form, as --json prints it.
 nlohmann::json FindingJson(const Finding& finding);
@@ -49,8 +60,8 @@ nlohmann::json FindingJson(const Finding& finding);
 std::string FindingBody(const Finding& finding);
 Finding ParseFindingBody(const std::string& body);
 
-// Open ones first, corners last. An empty `kernel` means all.
-std::vector<Finding> LoadFindings(const Database& database, const std::string& kernel = "");
+// Open ones first, corners last.
+std::vector<Finding> LoadFindings(const Database& database);
 
 // JSON text that is valid whatever bytes a kernel's messages held.
 std::string DumpJson(const nlohmann::json& value, int indent = -1);

@@ -91,6 +91,14 @@ void RunWriter::AddJudged(size_t entry, const Case& shape, uint64_t content, con
   Add(std::move(row));
 }
 
+void RunWriter::SetSuite(const std::vector<Case>& cases) {
+  std::set<uint64_t> ids;
+  for (const Case& c : cases) ids.insert(CaseId(c));
+  uint64_t hash = 0;
+  for (const uint64_t id : ids) hash = HashBytes(&id, sizeof id, hash);
+  suite_ = cases, suite_id_ = IdText(hash);
+}
+
 void RunWriter::SetFindings(std::vector<Finding> findings) { findings_ = std::move(findings); }
 
 void RunWriter::MarkFixed(const std::string& finding_id) {
@@ -112,6 +120,13 @@ void RunWriter::WriteRows() {
   Statement known = database_.Query("INSERT OR IGNORE INTO _case VALUES (?,?, ?,?,?,?,?,?,?,?,?,?)");
   Statement pinned = database_.Query("INSERT INTO _pinned VALUES (?,?,?,?, ?,?,?,?,?,?,?,?,?)");
   for (const uint64_t hash : recordings_) NoteRecording(database_, hash);
+  const auto add_case = [&](const CaseRow::Plain& c, const std::string& line) {
+    known
+        .With(c.id, line, c.dtype, c.batch, c.q_heads, c.kv_heads, c.q_len, c.kv_len, c.head_dim, c.causal, c.scale,
+              c.seed)
+        .Run();
+  };
+  for (const Case& c : suite_) add_case(CaseRow::Of(c).plain, CaseLine(c));
   std::string terms, lists;
   int64_t next = sequence_;
   for (const Row& row : rows_) {
@@ -125,10 +140,7 @@ void RunWriter::WriteRows() {
           .Run();
     };
     if (!row.line.empty()) {
-      known
-          .With(c.id, row.line, c.dtype, c.batch, c.q_heads, c.kv_heads, c.q_len, c.kv_len, c.head_dim, c.causal,
-                c.scale, c.seed)
-          .Run();
+      add_case(c, row.line);
       insert(pinned, entry, sequence, c.id, row.file);
       continue;
     }
@@ -155,7 +167,9 @@ void RunWriter::WriteFindings() {
     database_.Execute(R"(INSERT INTO _finding VALUES (?, ?, ?, ?, NULL)
                          ON CONFLICT (id) DO UPDATE SET case_id = excluded.case_id, body = excluded.body, fixed_in = NULL)",
                       finding.id, finding.kernel, CaseId(finding.c), FindingBody(finding));
-    database_.Execute("INSERT INTO _sighting VALUES (?, ?, ?)", finding.id, number_, finding.count);
+    database_.Execute(
+        "INSERT INTO _sighting VALUES (?, ?, ?) ON CONFLICT (finding, run) DO UPDATE SET count = count + ?3",
+        finding.id, number_, finding.count);
     KeepRecordings(database_, finding.c);
   }
   for (const std::string& id : earlier)
@@ -166,8 +180,8 @@ void RunWriter::WriteFindings() {
 
 void RunWriter::WriteTotals() {
   for (const Entry& entry : entries_) {
-    database_.Execute("UPDATE _entry SET covered = ?, skipped = ? WHERE id = ?", entry.covered, entry.totals.skipped,
-                      entry.id);
+    database_.Execute("UPDATE _entry SET covered = json_patch(?, json_object('suite', ?)), skipped = ? WHERE id = ?",
+                      entry.covered, suite_id_, entry.totals.skipped, entry.id);
     for (int verdict = 0; verdict < kVerdictCount; ++verdict) {
       if (entry.totals.counts[verdict] == 0) continue;
       database_.Execute("REPLACE INTO _total VALUES (?, ?, ?, ?)", entry.id, verdict, entry.totals.counts[verdict],
@@ -202,7 +216,7 @@ void RunWriter::Flush(const std::string& status) {
   }
   last_flush_ = start;
   sequence_ += std::ssize(rows_);
-  rows_.clear(), recordings_.clear(), corpus_.clear(), fixed_.clear(), findings_.reset();
+  rows_.clear(), suite_.clear(), recordings_.clear(), corpus_.clear(), fixed_.clear(), findings_.reset();
 }
 
 void RunWriter::Abandon() {

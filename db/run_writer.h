@@ -63,6 +63,10 @@ class RunWriter {
   // `shape` has the recording's plain fields and options, and `content` is a hash of its inputs.
   void AddJudged(size_t entry, const Case& shape, uint64_t content, const std::string& file, const Outcome& outcome);
   void AddSkipped(size_t entry, int64_t count = 1) { entries_[entry].totals.skipped += count; }
+  // The cases that the run was asked for, whichever of them it gets to. `drift` compares runs of one suite, and needs
+  // the cases that were skipped too.
+  void SetSuite(const std::vector<Case>& cases);
+
   void SetCovered(size_t entry, std::string json) { entries_[entry].covered = std::move(json); }
   void AddToCorpus(size_t entry, std::string line) { corpus_.emplace_back(entry, std::move(line)); }
 
@@ -98,6 +102,7 @@ class RunWriter {
 
   void Add(Row row);
   void WriteRows();
+
   void WriteFindings();
   void WriteTotals();
   void WriteCorpus(bool trim);
@@ -110,6 +115,8 @@ class RunWriter {
   double last_flush_ = 0;
   std::vector<Entry> entries_;
   std::vector<Row> rows_;
+  std::vector<Case> suite_;  // Until they are written.
+  std::optional<std::string> suite_id_;
   std::set<uint64_t> recordings_;  // Those that the rows name.
   std::vector<std::pair<size_t, std::string>> corpus_;
   std::optional<std::vector<Finding>> findings_;

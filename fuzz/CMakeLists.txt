@@ -1,7 +1,7 @@
 attnfuzz_library(fuzz
   SOURCES campaign.cc causes.cc channel.cc draws.cc emit.cc emit_cpp.cc emit_python.cc emit_text.cc error_map.cc
-          feedback.cc fits.cc generator.cc job.cc known.cc minimizer.cc needs.cc reading.cc refusals.cc report.cc
-          reproducer.cc search.cc subject.cc triage.cc
+          feedback.cc fits.cc generator.cc inheritance.cc job.cc known.cc minimizer.cc needs.cc reading.cc refusals.cc
+          regions.cc report.cc reproducer.cc retry.cc search.cc subject.cc triage.cc
   USES harness db ${LIBFUZZER_ARCHIVE} Threads::Threads)
 target_link_libraries(fuzz PRIVATE ZLIB::ZLIB)
 attnfuzz_embed(fuzz emit_python.in emit_python.inc)

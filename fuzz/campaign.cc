@@ -43,25 +43,30 @@ struct RunningJob {
   std::vector<KernelReport> reports;
 };
 
+// What the supervisor counts of a kernel's pinned cases, so that a job's death loses none of it.
+struct Tally {
+  std::map<std::string, int64_t> skipped;
+  std::vector<std::string> deferred;  // Ids.
+  std::vector<std::pair<uint64_t, Outcome>> results;
+};
+
 class Campaign {
  public:
-  explicit Campaign(const Plan& plan) : plan_(plan), inherited_(plan.kernels.size()) {
+  explicit Campaign(const Plan& plan) : plan_(plan), stalls_(plan.kernels.size()), tallies_(plan.kernels.size()) {
     for (const Settings& settings : plan.kernels) {
-      known_.push_back(settings.known.empty() ? KnownFindings() : KnownFindings::Read(settings.known));
+      known_.push_back(KnownFindings::Of(settings));
+      if (!plan.shrink) known_.back() = {};  // A rerun fails whenever its case does.
+      inherited_.push_back({settings.kernel});
     }
-    if (!Database::Exists(plan.database) || !plan.search) return;
+    if (!plan.shrink || !Database::Exists(plan.database)) return;
     const Database database(plan.database, Database::kExisting, [this](double waited) { return WaitsForLock(waited); });
-    for (size_t n = 0; n < plan.kernels.size(); ++n) {
-      inherited_[n].open = LoadFindings(database, plan.kernels[n].kernel);
-      std::erase_if(inherited_[n].open, [&](const Finding& finding) {
-        const auto problem = finding.fixed ? std::nullopt : FetchRecordings(database, finding.c);
-        if (problem) inherited_[n].notes.push_back(fmt::format("finding {} was not retried: {}", finding.id, *problem));
-        return finding.fixed || problem;
-      });
-      // Those that fit a reading come first, since the others were found under it.
-      std::ranges::partition(inherited_[n].open, [](const Finding& finding) { return !finding.fits.empty(); });
-      if (plan.feedback.Any()) inherited_[n].corpus = LoadCorpus(database, plan.kernels[n].kernel);
-    }
+    for (size_t n = 0; n < plan.kernels.size(); ++n)
+      inherited_[n] = Inherit(database, plan.kernels[n], plan.search, plan.feedback.Any());
+
+    // Unless the database has their new lines, the run must find them first.
+    stored_ = LoadFindings(database);
+    std::erase_if(stored_, [](const Finding& finding) { return finding.code.empty(); });
+    if (const auto advice = OnBareIds(); advice.complete && !advice.text.empty()) throw InputError(advice.text);
   }
 
   ~Campaign() {
@@ -74,7 +79,7 @@ class Campaign {
   Summary Run(const std::function<void(const Summary&)>& progress) {
     OwnDescendants();
     for (int index = 0; index < plan_.jobs; ++index) {
-      JobShare share{index, SubKey(plan_.seed, index)};
+      JobShare share{.index = index, .seed = SubKey(plan_.seed, index), .stalls = stalls_.counters()};
       if (plan_.runs) share.runs = (*plan_.runs + plan_.jobs - 1 - index) / plan_.jobs;
       Start(share);
     }
@@ -89,10 +94,22 @@ class Campaign {
     if (!writer_) summary_.error_is_ours ? throw InternalError(summary_.error) : throw InputError(summary_.error);
     Summarize();
     SaveLast();
+    if (summary_.error.empty()) summary_.error = OnBareIds().text;
     return summary_;
   }
 
  private:
+  KnownFindings::Advice OnBareIds() const {
+    std::vector<Finding> findings;
+    for (const KernelReport& kernel : summary_.kernels)
+      std::ranges::copy(kernel.findings, std::back_inserter(findings));
+    std::ranges::copy(stored_, std::back_inserter(findings));
+    for (const KnownFindings& known : known_) {
+      if (KnownFindings::Advice advice = known.OnBareIds(findings); !advice.text.empty()) return advice;
+    }
+    return {};
+  }
+
   void Start(const JobShare& share) {
     RunningJob& job = jobs_.emplace_back(RunningJob{share});
     if ((job.pid = ForkBoundChild()) == 0) {
@@ -118,7 +135,7 @@ class Campaign {
   void NoticeSignal() {
     if (!WasInterrupted() || signal_time_) return;
     signal_time_ = Now();
-    summary_.interrupted = true;
+    summary_.interrupted = true, summary_.signal = InterruptingSignal();
     Stop();
   }
 
@@ -220,13 +237,13 @@ class Campaign {
       return Stop();
     }
     const bool killed = WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL;
-    if (!killed || !plan_.search || std::ssize(jobs_) >= plan_.jobs + kMaxReplacements) {
+    if (!killed || std::ssize(jobs_) >= plan_.jobs + kMaxReplacements) {
       return Fail(fmt::format("a job ended with {}{}", DescribeExit(status), killed ? "; memory may have run out" : ""),
                   true);
     }
     JobShare share = job.share;
     share.seed = SubKey(plan_.seed, std::ssize(jobs_));
-    share.only_searches |= job.has_logged;
+    share.retried |= job.has_logged;
     if (share.runs) *share.runs -= job.drawn;
     if (plan_.seconds && writer_) share.deadline = start_ + *plan_.seconds;
     for (KernelReport& report : job.reports) report.notes.emplace_back("a job was killed, and another took its place");
@@ -246,6 +263,12 @@ class Campaign {
     ResultHeader header{};
     if (!TakeBytes(text, header) || !writer_) return;
     job.drawn = header.drawn, job.has_logged = true;
+    job.share.replayed = std::max(job.share.replayed, header.replayed);
+    Tally& tally = tallies_[header.kernel];
+    if (type == Message::kSkipped || type == Message::kDeferred)
+      ++tally.skipped[std::string(text)], writer_->AddSkipped(header.kernel);
+    if (type == Message::kDeferred) tally.deferred.push_back(IdText(header.plain.id)), stale_ = true;
+    if (type == Message::kPinned && !plan_.shrink) tally.results.emplace_back(header.plain.id, header.outcome);
     if (type == Message::kFuzzed) writer_->AddFuzzed(header.kernel, {header.plain, std::string(text)}, header.outcome);
     if (type == Message::kPinned) writer_->AddPinned(header.kernel, ParseCase(text), header.outcome);
     if (type == Message::kCorpus) writer_->AddToCorpus(header.kernel, std::string(text));
@@ -258,6 +281,7 @@ class Campaign {
                        MachineKind(), std::string(ProgramVersion())};
     database_.emplace(plan_.database, Database::kCreate, [this](double waited) { return WaitsForLock(waited); });
     writer_.emplace(*database_, info, entries);
+    if (!plan_.pinned.empty()) writer_->SetSuite(plan_.pinned);
     waits_briefly_ = true;
     summary_.run = writer_->id();
     start_ = Now();
@@ -278,15 +302,15 @@ class Campaign {
     for (size_t n = 0; n < summary_.kernels.size(); ++n) {
       KernelReport& report = summary_.kernels[n];
       report.notes.insert(report.notes.end(), inherited_[n].notes.begin(), inherited_[n].notes.end());
-      for (Finding& finding : report.findings) {
-        finding.known = known_[n].Reason(finding.id);
+      for (const Finding& finding : report.findings) {
         std::erase(report.fixed, finding.id);
         findings.push_back(finding);
       }
-      int64_t skipped = 0;
-      for (const auto& [reason, count] : report.skipped) skipped += count;
-      writer_->AddSkipped(n, skipped - writer_->totals(n).skipped);
-      writer_->SetCovered(n, DumpJson(CoveredJson(report.covered)));
+      nlohmann::json covered = CoveredJson(report.covered);
+      for (const Refusal& refusal : report.refusals)
+        covered["refusals"].push_back({{"message", refusal.message}, {"count", refusal.count}});
+      if (!tallies_[n].deferred.empty()) covered["deferred"] = tallies_[n].deferred;
+      writer_->SetCovered(n, DumpJson(covered));
       for (const std::string& id : report.fixed) writer_->MarkFixed(id);
     }
     if (plan_.shrink) writer_->SetFindings(std::move(findings));
@@ -294,13 +318,19 @@ class Campaign {
 
   void Summarize() {
     if (std::exchange(stale_, false)) AddUpReports();
-    for (size_t n = 0; n < summary_.kernels.size(); ++n) summary_.kernels[n].totals = writer_->totals(n);
+    for (size_t n = 0; n < summary_.kernels.size(); ++n) {
+      KernelReport& report = summary_.kernels[n];
+      report.totals = writer_->totals(n), report.skipped = tallies_[n].skipped, report.results = tallies_[n].results;
+    }
     summary_.seconds = Now() - start_;
   }
 
   const Plan& plan_;
   std::vector<KnownFindings> known_;
   std::vector<Inheritance> inherited_;
+  std::vector<Finding> stored_;
+  SharedCounters stalls_;
+  std::vector<Tally> tallies_;
   std::list<RunningJob> jobs_;
   std::optional<Database> database_;
   std::optional<RunWriter> writer_;  // From when the first job has loaded the kernels.

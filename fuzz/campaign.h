@@ -15,6 +15,7 @@ struct Summary {
   std::string run;
   double seconds = 0;
   bool interrupted = false;
+  int signal = 0;                     // That interrupted it, unless it came to a job alone.
   std::vector<KernelReport> kernels;  // In the plan's order.
 
   // What stopped the run early, once it had begun.

@@ -9,13 +9,10 @@
 #include <set>
 
 #include "fuzz/needs.h"
+#include "fuzz/regions.h"
 
 namespace attnfuzz {
 namespace {
-
-bool IsLowerBound(const Term& term) {
-  return term.other == nullptr && term.modulus == 0 && !term.negated && std::isinf(term.ranges[0].high);
-}
 
 // Which form a failure needs is left to its region, which may hold several.
 std::set<std::string> Stems(const auto& features) {
@@ -41,43 +38,35 @@ std::set<std::string> Essence(const Finding& finding) {
   return essence;
 }
 
-bool IsNumeric(Verdict kind) { return kind >= Verdict::kNonfinite && kind <= Verdict::kNanHidden; }
-
 }  // namespace
-
-std::string Outside(const Domain& region) {
-  std::vector<std::string> terms;
-  for (const Clause& clause : region.clauses()) {
-    const Term& term = clause.terms[0];
-    const bool counts = term.field->name == "batch" || term.field->name == "q_heads";
-    const bool is_size = term.field->Is(Field::kPlain) || term.field->applies != nullptr;
-    if (IsLowerBound(term) && is_size && !counts && term.ranges[0].low <= kSmallLength) continue;
-    // A term about a field that a case does not use holds, and so would its opposite.
-    if (term.field->applies != nullptr && region.clauses().size() > 1 && term.field->name != "mask") continue;
-    std::string text = clause.text;
-    const size_t at = text.find_first_of("=!<>"), length = text.find_first_not_of("=!<>", at) - at;
-    static const std::map<std::string, std::string> kOpposites = {{"=", "!="}, {"!=", "="}, {">=", "<"},
-                                                                  {"<=", ">"}, {">", "<="}, {"<", ">="}};
-    terms.push_back(text.replace(at, length, kOpposites.at(text.substr(at, length))));
-  }
-  return fmt::to_string(fmt::join(terms, "|"));
-}
 
 bool KindExplains(Verdict found, Verdict seen) {
   return found == seen || ((found == Verdict::kNonfinite || found == Verdict::kOverBudget) && IsNumeric(seen));
 }
 
+bool GoesByMessage(Verdict kind, std::string_view detail) {
+  return kind == Verdict::kError || kind == Verdict::kRefused || IsPastMaxRms(kind, detail);
+}
+
+bool IsAlike(Verdict kind, std::string_view detail, const Result& result) {
+  if (!KindExplains(kind, result.verdict) || IsPastMaxRms(kind, detail) != IsPastMaxRms(result.verdict, result.message))
+    return false;
+  return (kind != Verdict::kError && kind != Verdict::kRefused) || Signature(detail) == Signature(result.message);
+}
+
 std::string Signature(std::string_view message) {
   std::string signature;
-  for (const char letter : message) {
+  for (const char letter : message.substr(0, message.find(kRaisedAt))) {
     if (std::isalpha(static_cast<unsigned char>(letter)) != 0) signature += letter;
   }
   return signature;
 }
 
 bool Subsumes(const Finding& general, const Finding& special) {
-  if (general.kernel != special.kernel) return false;
   if (general.id == special.id) return true;
+  if (general.known || special.known) return false;
+  if (IsPastMaxRms(general.kind, general.detail) != IsPastMaxRms(special.kind, special.detail)) return false;
+  if (general.kind == Verdict::kError) return false;  // Its id stands for its message.
   if (!general.fits.empty() || !special.fits.empty())
     return !general.fits.empty() && !special.fits.empty() && general.fits[0] == special.fits[0];
   if (!KindExplains(general.kind, special.kind) || (general.corner && !special.corner)) return false;
@@ -100,11 +89,17 @@ bool Subsumes(const Finding& general, const Finding& special) {
          (!general.features.empty() || region.Contains(special.c));
 }
 
-void NameFinding(Finding& finding) {
+std::string FindingId(const Finding& finding, const std::string& kernel) {
   // What a fitting failure needs is an accident of where the search met it.
   const std::set<std::string> names = finding.fits.empty() ? Essence(finding) : Stems(finding.fits.front());
-  const std::string name = fmt::format("{}\n{}\n{}", finding.kernel, Name(finding.kind), fmt::join(names, "\n"));
-  finding.id = fmt::format("{:08x}", HashBytes(name.data(), name.size()) >> 32);
+  return ShortId(fmt::format("{}\n{}\n{}", kernel, Name(finding.kind), fmt::join(names, "\n")));
+}
+
+std::string ShortId(std::string_view text) { return fmt::format("{:08x}", HashBytes(text.data(), text.size()) >> 32); }
+
+void SetReach(Finding& finding, std::string reach) {
+  finding.reach = std::move(reach);
+  finding.leave_out = LeavingOut(Domain::Parse(finding.reach));
 }
 
 void JoinFinding(std::vector<Finding>& findings, Finding finding) {
@@ -116,9 +111,9 @@ void JoinFinding(std::vector<Finding>& findings, Finding finding) {
     }
     const auto rank = [](const Finding& f) { return std::tuple(f.corner, !f.minimal, f.kind != Verdict::kOverBudget); };
     const bool better = rank(finding) != rank(*other) ? rank(finding) < rank(*other) : Simpler(finding.c, other->c);
-    const int64_t count = finding.count + other->count;
-    if (!ours || (theirs && !better)) finding = *other;
-    finding.count = count;
+    if (!ours || (theirs && !better)) std::swap(finding, *other);
+    finding.count += other->count, finding.error = std::max(finding.error, other->error);
+    SetReach(finding, Widened(Domain::Parse(finding.reach), Domain::Parse(other->reach)));
     other = findings.erase(other);
   }
   findings.push_back(std::move(finding));

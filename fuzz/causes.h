@@ -6,23 +6,36 @@
 
 #include "cases/domain.h"
 #include "db/finding.h"
+#include "harness/trial.h"
 
 namespace attnfuzz {
 
-// A clause that holds outside a region, leaving out sizes that nearly every case has. Empty if nothing is left.
-std::string Outside(const Domain& region);
-
-// Whether `special` is taken to be `general`'s fault again, with more needs.
+// Whether `special` is taken to be `general`'s fault again, with more needs. Both are of one kernel.
 bool Subsumes(const Finding& general, const Finding& special);
 
 // Whether a failure of kind `seen` can come from the fault behind a finding of kind `found`.
 bool KindExplains(Verdict found, Verdict seen);
 
-// A message without its numbers, to group those that differ only in them.
+// Whether failures of this kind are told apart by their messages.
+bool GoesByMessage(Verdict kind, std::string_view detail);
+
+// Whether `result` may be the failure of that kind and detail again, wherever it shows.
+bool IsAlike(Verdict kind, std::string_view detail, const Result& result);
+
+// The message of an exception may end with this, and then with the line that raised it.
+inline constexpr std::string_view kRaisedAt = "; raised at ";
+
+// A message without its numbers and its place, to group those that differ only in them.
 std::string Signature(std::string_view message);
 
-// Sets `id`, which survives a new seed or a smaller case.
-void NameFinding(Finding& finding);
+// An id that survives a new seed or a smaller case. `kernel` is the name that the kernel's ids come from.
+std::string FindingId(const Finding& finding, const std::string& kernel);
+
+// Eight digits of a hash.
+std::string ShortId(std::string_view text);
+
+// Sets `reach`, and `leave_out` with it.
+void SetReach(Finding& finding, std::string reach);
 
 // Adds a finding to a list, joining it with any of the same cause.
 void JoinFinding(std::vector<Finding>& findings, Finding finding);

@@ -15,6 +15,8 @@ enum class Message : char {
   kFuzzed,      // A ResultHeader, and CaseRow::members.
   kPinned,      // A ResultHeader, and the case's line.
   kCorpus,      // A ResultHeader, and the case's line.
+  kSkipped,     // A ResultHeader, and why a pinned case is not for the kernel.
+  kDeferred,    // Likewise, for one that a search had no time for.
   kInputError,  // The job's last words.
   kInternalError,
 };
@@ -24,6 +26,7 @@ struct ResultHeader {
   int64_t drawn;  // By this job so far.
   CaseRow::Plain plain;
   Outcome outcome;
+  size_t replayed = 0;  // See JobShare.
 };
 
 class Channel {

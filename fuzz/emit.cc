@@ -145,6 +145,10 @@ void AddRow(ScriptCall& call, const Expected& expected, size_t index, const RowN
   }
   if (!row.live) return;
   call.out.rows.push_back(numbers.Out(row));
+  if (row.decided && row.row_budget < kInfinity && !kernel.settings().track_only) {
+    call.out.row_budget.resize(call.out.rows.size(), kInfinity);
+    call.out.row_budget.back() = row.row_budget;
+  }
   for (size_t at = index * expected.v_dim; at < (index + 1) * expected.v_dim; ++at) {
     call.out.exact.push_back(expected.out[at]);
     call.out.budget.push_back(allowed(expected.budget[at]));
@@ -171,7 +175,7 @@ void AddAnswer(ScriptCall& call, Trial& trial, size_t step, const Kernel& kernel
   if (step < result.outputs.size()) {
     judgement = Judge(trial.calls()[step].attention, expected, result.outputs[step], kernel.rules().empty_rows);
   }
-  if (result.verdict == Verdict::kInaccurate && step == result.step) {
+  if (IsPastMaxRms(result.verdict, result.message) && step == result.step) {
     call.rms_limit = RmsLimit(expected, result.outputs[step], *kernel.settings().max_rms, judgement.figures.rms);
   }
   const RowNumbers numbers(call.call);
@@ -182,6 +186,7 @@ void AddAnswer(ScriptCall& call, Trial& trial, size_t step, const Kernel& kernel
     const auto [b, h, i, d] = judgement.worst->index;
     AddUniformRow(call.out, numbers.Out({b, h, i}), expected.v_dim, 0, kInfinity);
   }
+  if (!call.out.row_budget.empty()) call.out.row_budget.resize(call.out.rows.size(), kInfinity);
 }
 
 void AddCalls(Script& script, Trial& trial, const Case& lowered, const Kernel& kernel, const Result& result) {
@@ -221,6 +226,7 @@ void ChooseFeatures(Script& script, Verdict kind, std::string_view detail) {
   for (const ScriptCall& call : script.calls) {
     need("nan-rows", !call.nan_rows.empty());
     need("rms", call.rms_limit.has_value());
+    need("row-budget", !call.out.row_budget.empty());
   }
 }
 

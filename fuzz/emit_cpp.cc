@@ -129,8 +129,10 @@ class Writer {
   std::string Compare(const char* name, const ScriptAnswer& answer) {
     features_.insert("compare");
     const int64_t width = std::ssize(answer.exact) / std::ssize(answer.rows);
-    const std::string rows =
-        CountsFromZero(answer.rows) ? "" : fmt::format(", /*rows=*/{}, {}", lists_.List(answer.rows, 4), width);
+    std::string rows = CountsFromZero(answer.rows) && answer.row_budget.empty()
+                           ? ""
+                           : fmt::format(", /*rows=*/{}, {}", lists_.List(answer.rows, 4), width);
+    if (!answer.row_budget.empty()) rows += fmt::format(", /*row_budget=*/{}", lists_.List(answer.row_budget, 1, 4));
     return fmt::format(R"(Compare("{}", /*exact=*/{}, /*budget=*/{}{}))", name, lists_.List(answer.exact, width, 4),
                        lists_.List(answer.budget, width, 4), rows);
   }

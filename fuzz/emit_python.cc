@@ -116,10 +116,11 @@ class Writer {
   std::string Compare(const char* name, const ScriptAnswer& answer, size_t indent) {
     features_.insert("compare");
     const int64_t width = std::ssize(answer.exact) / std::ssize(answer.rows);
-    const std::string rows =
-        CountsFromZero(answer.rows) ? "" : fmt::format(", rows={}, width={}", lists_.List(answer.rows, indent), width);
+    std::string more = CountsFromZero(answer.rows) ? "" : fmt::format(", rows={}", lists_.List(answer.rows, indent));
+    if (!answer.row_budget.empty()) more += fmt::format(", row_budget={}", lists_.List(answer.row_budget, 1, indent));
+    if (!more.empty()) more += fmt::format(", width={}", width);
     return fmt::format(R"(compare("{0}", {0}, exact={1}, budget={2}{3}))", name,
-                       lists_.List(answer.exact, width, indent), lists_.List(answer.budget, width, indent), rows);
+                       lists_.List(answer.exact, width, indent), lists_.List(answer.budget, width, indent), more);
   }
 
   std::string Judged(const ScriptCall& call, const std::string& run, bool with_lse) {

@@ -24,6 +24,7 @@ struct ScriptTensor {
 struct ScriptAnswer {
   std::vector<int64_t> rows;
   std::vector<double> exact, budget;
+  std::vector<double> row_budget;  // For the length of each row's error. Empty where no row has one.
 };
 
 struct ScriptCall {
@@ -46,7 +47,7 @@ struct Script {
   int64_t repeats = 1, seconds = 0;
 
   // The optional parts that the templates test for: "memory", "unwritten", "append", "hang", "crash", "exit", "flaky",
-  // "refused", "far", "invalid", "nan-rows" and "rms".
+  // "refused", "far", "invalid", "nan-rows", "row-budget" and "rms".
   std::set<std::string> features;
 };
 

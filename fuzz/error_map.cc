@@ -19,10 +19,15 @@ std::vector<std::vector<float>> ErrorMap(Trial& trial, const Kernel& kernel, con
     const double lse = row.decided && output.lse
                            ? std::abs(output.lse.Get(row.batch, row.head, row.query) - row.lse) / row.lse_budget
                            : 0;
+    double squares = 0;
+    for (int64_t d = 0; row.decided && result.verdict == Verdict::kInaccurate && d < width; ++d)
+      squares += std::pow(output.out.Get(row.batch, row.head, row.query, d) - expected.out[r * width + d], 2);
+    const double length = std::sqrt(squares) / row.row_budget;
     for (int64_t d = 0; d < width; ++d) {
       const double got = output.out.Get(row.batch, row.head, row.query, d);
       double ratio = row.decided ? std::abs(got - expected.out[r * width + d]) / expected.budget[r * width + d] : 0;
       if (!(lse <= 1)) ratio = std::isnan(lse) ? kBroken : std::max(ratio, lse);  // A wrong LSE marks its whole row.
+      if (length > 1) ratio = std::max(ratio, length);                            // So does too long an error.
       const bool stray = row.empty && got != 0 && result.verdict == Verdict::kEmptyRow;
       if ((row.live && !std::isfinite(got)) || stray || (row.nan && result.verdict == Verdict::kNanHidden))
         ratio = kBroken;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <functional>
 
 #include "cases/case_text.h"
 #include "fuzz/needs.h"
@@ -9,30 +10,65 @@
 namespace attnfuzz {
 namespace {
 
-constexpr int kMaxNames = 3, kNeighbours = 160, kCompiledShapes = 4;
+constexpr int kMaxNames = 3, kNeighbours = 160, kCompiledShapes = 4, kSizedNeighbours = 24;
 constexpr double kSearchWork = 4e9;
 
 // The other rules are about other rows, and have findings of their own.
-bool HasWrongValues(Verdict verdict) { return verdict == Verdict::kOverBudget || verdict == Verdict::kNonfinite; }
+bool HasWrongValues(const Result& result) { return result.IsBeyondBudget() || result.verdict == Verdict::kNonfinite; }
+
+// The sets of so many allowances that have none of `declared`.
+std::vector<Allowances> SetsBeside(Allowances declared, int count) {
+  std::vector<Allowances> sets;
+  for (Allowances allow = 0; allow <= kEveryAllowance; ++allow) {
+    if ((allow & declared) == 0 && std::popcount(allow) == count) sets.push_back(allow);
+  }
+  return sets;
+}
+
+// The allowances that would change no budget of this output.
+Allowances Idle(const Attention& attention, const Output& output) {
+  return (attention.dtype() == DType::kF32 ? 0 : kTf32) | (output.lse ? 0 : kRoundedSum | kLowLse);
+}
+
+// A reading, and how it has fared on the failing neighbours.
+struct Candidate {
+  // One error may be of another size by chance, and one that needs next to no rounding is smaller.
+  bool IsRefuted() const { return over_budget || larger > kSizedNeighbours / 8 || 2 * smaller > sized; }
+
+  Reading reading;
+  double ratios = 0;  // Their sum: a tighter budget gives a higher one.
+  bool over_budget = false;
+  int sized = 0, larger = 0, smaller = 0;
+};
+
+void Try(Candidate& candidate, Trial& trial, const Kernel& kernel, const Result& seen, const Reading& base) {
+  const Reading& reading = candidate.reading;
+  const Result again = Rejudge(trial, kernel, seen, base | reading).result;
+  candidate.over_budget |= again.IsBeyondBudget();
+  candidate.ratios += std::min(again.figures.ratio, 1.0);
+  if (reading.allow == 0 || candidate.over_budget || candidate.sized == kSizedNeighbours) return;
+  const ErrorSize size = SizeAgainst(trial, kernel, seen, base | Reading{0, reading.conventions}, reading.allow);
+  ++candidate.sized, candidate.larger += size == ErrorSize::kLarger, candidate.smaller += size == ErrorSize::kSmaller;
+}
 
 std::vector<Reading> Candidates(Trial& trial, const Kernel& kernel, const Result& result, const Reading& base,
                                 int names) {
   std::vector<Reading> candidates, conventions = ConventionsFor(trial.c(), result);
   conventions.emplace_back();
-  const Allowances unused = kEveryAllowance & ~(kernel.rules().allow | base.allow);
+  const Allowances declared = kernel.rules().allow | base.allow;
   for (const Reading& convention : conventions) {
     if ((convention.conventions & base.conventions) != 0) continue;
-    if (HasWrongValues(Rejudge(trial, kernel, result, base | convention | Reading{unused}).result.verdict)) continue;
-    for (Allowances allow = 0; allow <= unused; ++allow) {
-      if ((allow & ~unused) != 0 || std::popcount(allow) + std::popcount(convention.conventions) != names) continue;
+    // No allowance excuses overflow, or a value in a row that sees nothing.
+    if (!convention && !result.IsBeyondBudget()) continue;
+    if (HasWrongValues(Rejudge(trial, kernel, result, base | convention | Reading{kEveryAllowance}).result)) continue;
+    for (const Allowances allow : SetsBeside(declared, names - std::popcount(convention.conventions))) {
       const Rejudged again = Rejudge(trial, kernel, result, base | convention | Reading{allow});
-      // No allowance excuses overflow, or a value in a row that sees nothing.
-      const bool excusable = result.verdict == Verdict::kOverBudget || convention;
-      const bool decided = again.result.verdict != Verdict::kUndecided || convention;
-      if (excusable && decided && again.keeps_rows && again.result.verdict != result.verdict &&
-          !HasWrongValues(again.result.verdict)) {
+      if (HasWrongValues(again.result) || (!result.IsBeyondBudget() && again.result.verdict == result.verdict))
+        continue;
+      // An allowance may leave the rows undecided, and then the size of their error is the evidence.
+      if (convention && !again.keeps_rows) continue;
+      if (allow == 0 || SizeAgainst(trial, kernel, result, base | convention, allow) != ErrorSize::kLarger)
         candidates.push_back(convention | Reading{allow});
-      }
     }
   }
   return candidates;
@@ -72,8 +108,7 @@ void DropContradicted(std::vector<Reading>& candidates, Kernel& kernel, const Ca
     if (seen && (seen->verdict == Verdict::kCrash || seen->verdict == Verdict::kHang)) return;
     if (!seen || Rejudge(trial, kernel, *seen, base).result.verdict != Verdict::kPass) continue;
     std::erase_if(candidates, [&](const Reading& reading) {
-      return has_convention(reading) &&
-             Rejudge(trial, kernel, *seen, base | reading).result.verdict == Verdict::kOverBudget;
+      return has_convention(reading) && Rejudge(trial, kernel, *seen, base | reading).result.IsBeyondBudget();
     });
   }
 }
@@ -87,31 +122,50 @@ Fits FindFits(Kernel& kernel, const Case& c, const Result& result, const Reading
   for (int names = 1; names <= kMaxNames; ++names) {
     std::vector<Reading> candidates = Candidates(trial, kernel, result, base, names);
     DropContradicted(candidates, kernel, c, base, generator);
-    std::vector<std::pair<double, Reading>> alive;  // With the sum of its ratios: a tighter budget gives a higher one.
-    for (const Reading& reading : candidates) alive.emplace_back(0, reading);
+    std::vector<Candidate> alive;
+    for (const Reading& reading : candidates) alive.push_back({reading});
     Fits fits;
     for (const Case& neighbour : alive.empty() ? std::vector<Case>() : Neighbours(c, generator, kernel.compiles())) {
       if (alive.empty() || !generator.domain().Contains(neighbour) || known(neighbour)) continue;
       Trial next(neighbour);
       const std::optional<Result> seen = next.Run(kernel);
       if (seen && (seen->verdict == Verdict::kCrash || seen->verdict == Verdict::kHang)) break;
-      if (!seen || !HasWrongValues(seen->verdict)) continue;
-      for (auto& [sum, reading] : alive) {
-        const Result again = Rejudge(next, kernel, *seen, base | reading).result;
-        sum = again.verdict == Verdict::kOverBudget ? -1 : sum + std::min(again.figures.ratio, 1.0);
-      }
-      std::erase_if(alive, [](const auto& entry) { return entry.first < 0; });
+      if (!seen || !HasWrongValues(*seen)) continue;
+      for (Candidate& candidate : alive) Try(candidate, next, kernel, *seen, base);
+      std::erase_if(alive, std::mem_fn(&Candidate::over_budget));
       if (!fits.over_budget && Rejudge(next, kernel, *seen, base).result.verdict == Verdict::kOverBudget)
         fits.over_budget = neighbour;
     }
+    std::erase_if(alive, std::mem_fn(&Candidate::IsRefuted));
     if (alive.empty()) continue;
-    std::ranges::sort(alive, {}, [](const auto& entry) {
-      return std::tuple(-entry.first, entry.second.conventions, entry.second.allow);
+    std::ranges::sort(alive, {}, [](const Candidate& candidate) {
+      return std::tuple(-candidate.ratios, candidate.reading.conventions, candidate.reading.allow);
     });
-    for (const auto& [sum, reading] : alive) fits.readings.push_back(reading);
+    for (const Candidate& candidate : alive) fits.readings.push_back(candidate.reading);
     return fits;
   }
   return {};
+}
+
+std::vector<Allowances> FittingAllowances(const Attention& attention, const Expected& expected, const Output& output,
+                                          const Judgement& judgement, const OracleOptions& options) {
+  const auto size = [&](Allowances added) {
+    return CompareWithRounding(attention, expected, output, judgement, expected.allow | added);
+  };
+  if (!IsBeyondBudget(judgement.verdict) || size(kEveryAllowance) == ErrorSize::kLarger) return {};
+  std::vector<std::pair<double, Allowances>> fitting;  // The tightest budget gives the highest ratio.
+  for (int names = 1; names <= kMaxNames && fitting.empty(); ++names) {
+    for (const Allowances added : SetsBeside(expected.allow | Idle(attention, output), names)) {
+      if (size(added) != ErrorSize::kAlike) continue;
+      const Judgement again =
+          Judge(attention, Expect(attention, expected.allow | added, options), output, EmptyRows::kAny);
+      if (!IsBeyondBudget(again.verdict)) fitting.emplace_back(-again.figures.ratio, added);
+    }
+  }
+  std::ranges::sort(fitting);
+  std::vector<Allowances> sets;
+  for (const auto& [ratio, added] : fitting) sets.push_back(added);
+  return sets;
 }
 
 }  // namespace attnfuzz

@@ -8,6 +8,7 @@
 
 #include "cases/case_text.h"
 #include "cases/limits.h"
+#include "fuzz/retry.h"
 #include "fuzz/search.h"
 #include "harness/answer.h"
 #include "harness/entry.h"
@@ -48,8 +49,7 @@ void Job::Run(const Plan& plan, const std::vector<Inheritance>& inherited, const
     for (size_t kernel = 0; kernel < inherited.size(); ++kernel) {
       for (const Finding& finding : inherited[kernel].open) job.Retry(kernel, finding);
     }
-    for (size_t n = share.index; !share.only_searches && n < plan.pinned.size(); n += plan.jobs)
-      job.Replay(plan.pinned[n]);
+    for (size_t n = share.index; n < plan.pinned.size(); n += plan.jobs) job.Replay(n);
     if (plan.search) Search(job);
   });
   job.Finish();
@@ -61,8 +61,9 @@ void Job::Load() {
                         .ask_others = [this](Finding& finding) { AskOthers(finding); }};
   options.max_effort *= plan_.effort;
   if (plan_.seconds && !plan_.runs) options.max_seconds = plan_.effort * std::max(kGraceSeconds, *plan_.seconds / 6);
-  for (const Settings& settings : plan_.kernels) {
-    subjects_.push_back(std::make_unique<Subject>(settings, options));
+  for (size_t kernel = 0; kernel < plan_.kernels.size(); ++kernel) {
+    options.id_name = inherited_[kernel].id_name, options.known = known_[kernel];
+    subjects_.push_back(std::make_unique<Subject>(plan_.kernels[kernel], options, share_.stalls[kernel]));
     if (plan_.search) subjects_.back()->CheckSearchable(random_);
   }
   loaded_ = true;
@@ -76,10 +77,8 @@ void Job::Publish() {
   std::vector<KernelReport> reports;
   found_ = false;
   for (size_t kernel = 0; kernel < subjects_.size(); ++kernel) {
-    for (Finding& finding : reports.emplace_back(subjects_[kernel]->Report(plan_.search)).findings) {
-      finding.known = known_[kernel].Reason(finding.id);
+    for (const Finding& finding : reports.emplace_back(subjects_[kernel]->Report(plan_.search)).findings)
       found_ |= FailsRun(finding, plan_.kernels[kernel]);
-    }
   }
   channel_.Send(Message::kReports, EncodeReports(reports));
   next_report_ = Now() + kReportSeconds;
@@ -106,7 +105,7 @@ void Job::AskOthers(Finding& finding) {
 
 void Job::Log(size_t kernel, const Trial& trial, const Result& result, bool pinned) {
   const CaseRow row = CaseRow::Of(trial.c());
-  const ResultHeader header{kernel, drawn_, row.plain, OutcomeOf(result)};
+  const ResultHeader header{kernel, drawn_, row.plain, OutcomeOf(result), share_.replayed};
   channel_.Send(pinned ? Message::kPinned : Message::kFuzzed, header, pinned ? CaseLine(trial.c()) : row.members);
   const double now = Now();
   if (now > next_report_) Publish();
@@ -122,14 +121,15 @@ void Job::KeepInCorpus(size_t kernel, std::string_view line) {
 
 void Job::Retry(size_t kernel, const Finding& finding) {
   Subject& subject = *subjects_[kernel];
-  if (Objection(subject.kernel(), finding.c) || !IsRunnable(finding.c)) return;
-  // Under these settings it would pass without having been fixed.
-  const Settings& settings = subject.kernel().settings();
-  if (finding.kind == Verdict::kOverBudget ? settings.track_only
-                                           : finding.kind == Verdict::kInaccurate && !settings.max_rms)
-    return;
+  const auto stays_open = [&](std::string_view why) {
+    subject.Note(fmt::format("finding {} stays open: {}", finding.id, why));
+  };
+  if (!subject.kernel().settings().only.Contains(finding.c) || !IsRunnable(finding.c)) return;
+  if (const auto objection = Objection(subject.kernel(), finding.c))
+    return stays_open("the kernel no longer takes its case, as " + *objection);
+
   // Only the first job logs it, but each must know it. It counts as a drawn case, so that --runs stays exact.
-  const bool logs = share_.index == 0 && !share_.only_searches && plan_.search && !IsDone();
+  const bool logs = share_.index == 0 && !share_.retried && plan_.search && !IsDone();
   if (!finding.c.before.empty()) subject.kernel().Restart();
   Trial trial(finding.c);
   Result result = subject.Run(trial, random_, false);
@@ -137,26 +137,33 @@ void Job::Retry(size_t kernel, const Finding& finding) {
     result = trial.Run(subject.kernel()).value();
   drawn_ += logs;
   if (logs) Log(kernel, trial, result, false);
-  if (!subject.Fails(result)) {
-    if (result.verdict != Verdict::kRefused || finding.kind != Verdict::kRefused) subject.MarkFixed(finding.id);
-    return;
+
+  if (subject.Fails(result)) {
+    subject.MarkFailure(Now() - start_, drawn_);
+    if (!subject.triage().Adopt(finding, trial, result, logs ? 1 : 0)) subject.triage().Report(trial, result, false);
+  } else if (result.verdict == Verdict::kRefused) {
+    stays_open("its case is refused: " + result.message);
+  } else if (share_.index == 0) {
+    const std::optional<std::string> why = WhyStillOpen(finding, subject.kernel(), subject.entry());
+    why ? stays_open(*why) : subject.MarkFixed(finding.id);
   }
-  subject.MarkFailure(Now() - start_, drawn_);
-  if (subject.triage().Adopt(finding, trial, result, logs ? 1 : 0)) return;
-  subject.MarkFixed(finding.id);  // What fails now is something else.
-  subject.triage().Report(trial, result, false);
 }
 
-void Job::Replay(const Case& c) {
+void Job::Replay(size_t index) {
+  const Case& c = plan_.pinned[index];
   Trial trial(c);
   for (size_t kernel = 0; kernel < subjects_.size(); ++kernel) {
+    const size_t pair = index * subjects_.size() + kernel;
+    if (pair < share_.replayed) continue;
+    share_.replayed = pair + 1;
     Subject& subject = *subjects_[kernel];
+    const ResultHeader header{.kernel = kernel, .drawn = drawn_, .plain = {CaseId(c)}, .replayed = share_.replayed};
     if (const auto objection = Objection(subject.kernel(), c)) {
-      subject.Skip(*objection);
+      channel_.Send(Message::kSkipped, header, *objection);
       continue;
     }
-    if (deadline_ && Now() > (start_ + *deadline_) / 2) {
-      subject.Skip("the second half of the time is for the search");
+    if (deadline_ && Now() > *deadline_ - *plan_.seconds / 2) {
+      channel_.Send(Message::kDeferred, header, "the second half of the time is for the search");
       continue;
     }
     if (!c.before.empty() || !plan_.shrink) subject.kernel().Restart();  // As when a finding was confirmed.

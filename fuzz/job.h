@@ -1,10 +1,13 @@
 // One process of a run: it loads the kernels, replays its share of the pinned cases, and searches.
 #pragma once
 
+#include <atomic>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "fuzz/channel.h"
+#include "fuzz/inheritance.h"
 #include "fuzz/known.h"
 #include "fuzz/plan.h"
 #include "fuzz/subject.h"
@@ -16,7 +19,10 @@ struct JobShare {
   uint64_t seed = 0;
   std::optional<int64_t> runs;
   std::optional<double> deadline;  // Set for a job that replaces a killed one.
-  bool only_searches = false;      // The job that it replaces had begun to log.
+  bool retried = false;            // The job that it replaces had begun to log, and so to retry the open findings.
+  // How far its pinned cases are done: past so many pairs of a case and a kernel, counting those of all the jobs.
+  size_t replayed = 0;
+  std::span<std::atomic<int64_t>> stalls;  // For each kernel, in memory that all the jobs share. See Subject.
 };
 
 // How a job ends, besides 0 for work done and the codes of its errors.
@@ -50,7 +56,7 @@ class Job {
 
   void Load();
   void Retry(size_t kernel, const Finding& finding);
-  void Replay(const Case& c);
+  void Replay(size_t index);
   void Log(size_t kernel, const Trial& trial, const Result& result, bool pinned);
   void Publish();
   void PublishFindings();

@@ -6,6 +6,7 @@
 
 #include "cases/case.h"
 #include "fuzz/generator.h"
+#include "oracles/verdict.h"
 
 namespace attnfuzz {
 
@@ -18,6 +19,8 @@ struct ShrinkProblem {
   std::function<bool()> exhausted;
   ParamChoices params;
   bool costly_shapes = false;  // Each new shape takes seconds, so only a few sizes are tried.
+  // The verdict on a candidate that `fails` has denied: it may have failed in another way, or been refused.
+  std::function<Verdict(const Case&)> verdict = [](const Case&) { return Verdict::kPass; };
 };
 
 struct Shrunk {

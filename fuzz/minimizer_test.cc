@@ -5,6 +5,7 @@
 #include "cases/case_text.h"
 #include "fuzz/causes.h"
 #include "fuzz/needs.h"
+#include "fuzz/regions.h"
 
 namespace attnfuzz {
 namespace {
@@ -70,7 +71,7 @@ TEST(Simpler, IsAStrictTotalOrder) {
 Finding Explained(const char* trigger, const char* line) {
   Finding finding{.kernel = "k", .c = ParseCase(line)};
   FindNeeds(finding, 1, FailingOn(trigger));
-  NameFinding(finding);
+  finding.id = FindingId(finding, finding.kernel);
   return finding;
 }
 

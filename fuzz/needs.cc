@@ -48,7 +48,8 @@ std::string Phrase(const Field& field, const std::vector<std::string>& values) {
 
 class Analysis {
  public:
-  Analysis(const Case& c, const ShrinkProblem& problem) : case_(c), problem_(problem) {}
+  Analysis(const Case& c, bool minimal, const ShrinkProblem& problem)
+      : case_(c), minimal_(minimal), problem_(problem) {}
 
   void Options() {
     for (const Field& field : Fields()) {
@@ -59,42 +60,56 @@ class Analysis {
       field.set(without, field.Default(without));
       Normalize(without);
       if (field.name == "grouped") without = case_, without.kv_heads = without.q_heads;
-      if (problem_.allowed(without) || HasAlternative(field)) Word(field);
+      if (field.name == "window" && problem_.allowed(without)) {
+        Window(without);
+      } else if (problem_.allowed(without) || HasAlternative(field)) {
+        Word(field, without);
+      }
     }
     for (const auto& [name, choices] : problem_.params) {
       const auto value = case_.params.find(name);
       if (value == case_.params.end() || value->second == choices.front()) continue;
-      Add("param " + name, fmt::format("{}={}", name, value->second), "");
+      Case without = case_;
+      without.params[name] = choices.front();
+      Need(without, "param " + name, fmt::format("{}={}", name, value->second), "");
     }
   }
 
   void Values(double max_score) {
+    const auto reset = [&](const char* name) {
+      Case without = case_;
+      GetField(name).set(without, GetField(name).Default(without));
+      return without;
+    };
     if (case_.scale && *case_.scale <= 0) {
-      Case other = case_;
-      other.scale = *case_.scale == 0 ? -1 : 0;
+      Case other = case_, positive = case_;
+      other.scale = *case_.scale == 0 ? -1 : 0, positive.scale = 1;
       const char* phrase = Fails(other, true) == true ? "a scale of zero or less"
                            : *case_.scale == 0        ? "a scale of zero"
                                                       : "a negative scale";
-      Add("scale<=0", phrase, "scale<=0");
-    } else if (Case usual = case_; case_.scale && (usual.scale.reset(), problem_.allowed(usual))) {
-      Add("scale", "a scale of its own", "scale!=default");
+      Need(problem_.allowed(positive) ? positive : reset("scale"), "scale<=0", phrase, "scale<=0");
+    } else if (case_.scale && problem_.allowed(reset("scale"))) {
+      Need(reset("scale"), "scale", "a scale of its own", "scale!=default");
     }
     if (max_score > kLoudScore) {
       const auto bound = static_cast<int64_t>(std::min(
           max_score > kCornerScore ? std::max(kCornerScore, max_score / 4) : std::max(kLoudScore, max_score / 4),
           1e15));
-      Add("large scores", fmt::format("scores as large as {:.3g}", max_score), fmt::format("score_bound>={}", bound));
+      Add("large scores", minimal_ ? fmt::format("scores as large as {:.3g}", max_score) : "",
+          fmt::format("score_bound>={}", bound));
     }
-    if (case_.value_gain > 0) Add("large values", fmt::format("V times 2^{}", case_.value_gain), "value_gain>0");
-    if (case_.value_gain < 0) Add("tiny values", fmt::format("V times 2^{}", case_.value_gain), "value_gain<0");
+    const std::string gain = fmt::format("V times 2^{}", case_.value_gain);
+    if (case_.value_gain > 0) Need(reset("value_gain"), "large values", gain, "value_gain>0");
+    if (case_.value_gain < 0) Need(reset("value_gain"), "tiny values", gain, "value_gain<0");
+
     static const std::map<Scores, const char*> kPhrases = {{Scores::kNeedleFirst, "a dominant first key"},
                                                            {Scores::kNeedleLast, "a dominant last key"},
                                                            {Scores::kNeedleAt, "a dominant key"}};
-    if (kPhrases.contains(case_.scores)) phrases.emplace_back(kPhrases.at(case_.scores));
     for (const char* name : {"scores", "values", "mask_pattern"}) {
       const Field& field = GetField(name);
-      if (field.IsDefault(case_) || (field.name == "scores" && kPhrases.contains(case_.scores))) continue;
-      phrases.push_back(Phrase(field, {field.Text(field.get(case_))}));
+      if (field.IsDefault(case_)) continue;
+      const bool has_phrase = field.name == "scores" && kPhrases.contains(case_.scores);
+      Need(reset(name), "", has_phrase ? kPhrases.at(case_.scores) : Phrase(field, {field.Text(field.get(case_))}), "");
     }
   }
 
@@ -127,6 +142,37 @@ class Analysis {
     if (!clause.empty()) clauses.push_back(std::move(clause));
   }
 
+  // Adds what the case has and `without` lacks, unless that fails all the same. If it cannot be tried, the finding is
+  // still told from others by it, but nothing is claimed.
+  void Need(Case without, const std::string& feature, const std::string& phrase, std::string clause) {
+    Normalize(without);
+    const std::optional<bool> fails = Fails(without, false);
+    if (fails == true && without != case_) return;
+    const bool passes = fails == false && problem_.verdict(without) == Verdict::kPass;
+    const std::string claim = passes           ? phrase
+                              : fails == false ? fmt::format("{} (otherwise it {})", phrase, Outcome(without))
+                                               : "";
+    Add(feature, claim, std::move(clause));
+  }
+
+  // What became of a neighbour that did not fail as the case does.
+  std::string Outcome(const Case& c) const {
+    const Verdict verdict = problem_.verdict(c);
+    if (verdict == Verdict::kPass) return "passes";
+    return IsFailure(verdict) ? fmt::format("fails in another way, as {}", Name(verdict))
+                              : fmt::format("is {}", Name(verdict));
+  }
+
+  // " (64 and 66 pass)", for sizes that did not fail as the case does.
+  std::string Outcomes(const Field& field, const std::vector<int64_t>& sizes) const {
+    std::vector<std::string> outcomes;
+    for (const int64_t size : sizes) outcomes.push_back(Outcome(With(field, static_cast<double>(size)).value()));
+    if (sizes.size() > 1 && std::ranges::count(outcomes, "passes") == std::ssize(sizes))
+      return fmt::format(" ({} pass)", fmt::join(sizes, " and "));
+    for (size_t n = 0; n < sizes.size(); ++n) outcomes[n] = fmt::format("{} {}", sizes[n], outcomes[n]);
+    return sizes.empty() ? "" : fmt::format(" ({})", fmt::join(outcomes, "; "));
+  }
+
   // Empty if it cannot be tried.
   std::optional<bool> Fails(Case c, bool reveal) const {
     Normalize(c);
@@ -148,8 +194,10 @@ class Analysis {
     field.name == "q_heads" ? field.set(c, value) : Steer(c, field, value);
     Normalize(c);
     // Where the lengths must be equal, they move together.
-    if (field.name.ends_with("_len") && case_.q_len == case_.kv_len && !problem_.allowed(c))
+    if (field.name.ends_with("_len") && case_.q_len == case_.kv_len && !problem_.allowed(c)) {
       c.q_len = c.kv_len = static_cast<int64_t>(value);
+      Normalize(c);
+    }
     return field.get(c) == value && problem_.allowed(c) ? std::optional(c) : std::nullopt;
   }
 
@@ -175,21 +223,52 @@ class Analysis {
     return false;
   }
 
-  void Word(const Field& field) {
+  void Word(const Field& field, const Case& without) {
     std::vector<std::string> values;
-    bool some_pass = field.words.size() <= 2;
-    for (int64_t value = 0; value <= static_cast<int64_t>(field.max); ++value) {
+    std::optional<Case> contrast;  // Another value, under which it does not fail so.
+    if (problem_.allowed(without)) contrast = without;
+    for (int64_t value = 1; value <= static_cast<int64_t>(field.max); ++value) {
       const bool own = static_cast<double>(value) == field.get(case_);
-      // The minimizer has tried the default already.
-      const auto fails = own          ? true
-                         : value == 0 ? (With(field, 0) ? std::optional(false) : std::nullopt)
-                                      : FailsAt(field, value, false);
+      const auto fails = own ? true : FailsAt(field, value, false);
       if (fails == true) values.push_back(field.Text(static_cast<double>(value)));
-      some_pass |= fails == false;
+      if (fails == false && !contrast) contrast = With(field, static_cast<double>(value));
     }
-    if (!some_pass && field.name != "invalid" && field.name != "form") return;
-    Add(FeatureOf(field, case_), field.words.empty() ? field.name + " above 0" : Phrase(field, values),
-        fmt::format("{}={}", field.name, fmt::join(values, ",")));
+    const std::string clause = fmt::format("{}={}", field.name, fmt::join(values, ","));
+    const bool every_offset = field.words.empty() && std::ssize(values) == static_cast<int64_t>(field.max);
+    const std::string phrase = every_offset ? field.name + " above 0" : Phrase(field, values);
+    if (!contrast) {
+      if (field.name == "invalid" || field.name == "form") Add(FeatureOf(field, case_), phrase, clause);
+      return;
+    }
+    // An earlier call matters only if the case is sound without it.
+    if (field.name == "earlier_calls" && Fails(*contrast, false) == false && IsFailure(problem_.verdict(*contrast)))
+      return;
+    Need(*contrast, FeatureOf(field, case_), phrase, clause);
+  }
+
+  // The smallest window that fails may be the only one. Each wider one gets longer sequences, so that it hides as much.
+  void Window(const Case& without) {
+    constexpr int64_t kSteps[] = {1, 2, 3, 16};
+    for (const auto side : {&Case::window_left, &Case::window_right}) {
+      if (case_.*side < 0) continue;
+      std::vector<Case> others;
+      for (const int64_t step : kSteps) {
+        Case wider = case_;
+        wider.*side += step, wider.q_len += step, wider.kv_len += step;
+        Normalize(wider);
+        Case longer = wider;  // Or it may be the lengths that matter.
+        longer.*side = case_.*side;
+        if (Fails(wider, true) != false || Fails(longer, true) != true) break;
+        others.push_back(wider);
+      }
+      if (others.size() < std::size(kSteps)) continue;
+      const char* name = side == &Case::window_left ? "window_left" : "window_right";
+      features.insert("window");
+      return Add(fmt::format("{} exact", name),
+                 fmt::format("{} {} ({} {})", name, case_.*side, case_.*side + 1, Outcome(others[0])),
+                 fmt::format("{}={}", name, case_.*side));
+    }
+    Word(GetField("window"), without);
   }
 
   // Whether the next few sizes pass, and not merely because they upset the distance between the lengths.
@@ -233,21 +312,26 @@ class Analysis {
     const bool large = can_shrink && size > (counts ? 1 : kSmallLength);
     if (can_shrink) clauses.push_back(fmt::format("{}>={}", name, size));
 
-    const bool below_passes = size > 1 && FailsAt(field, size - 1, false) == false;
+    const std::optional<bool> fails_below = size > 1 ? FailsAt(field, size - 1, false) : std::nullopt;
+    std::vector<int64_t> others = fails_below == false ? std::vector{size - 1} : std::vector<int64_t>();
     if (try_neighbours && IsNarrow(field, size)) {
-      const std::string passing =
-          below_passes ? fmt::format("{} and {} pass", size - 1, size + 1) : fmt::format("{} passes", size + 1);
+      others.push_back(size + 1);
+      const std::string outcomes = Outcomes(field, others);
       for (int64_t period = 4; period <= 1024; period *= 2) {
         if (FailsAt(field, size + period) != true || FailsAt(field, size + 2 * period) != true) continue;
-        return Add(name + " remainder", fmt::format("{} {}, or {} more ({})", name, size, period, passing),
+        return Add(name + " remainder", fmt::format("{} {}, or {} more{}", name, size, period, outcomes),
                    fmt::format("{}%{}={}", name, period, size % period));
       }
       if (can_shrink) clauses.pop_back();
-      return Add(name + " exact", fmt::format("{} {} ({})", name, size, passing), fmt::format("{}={}", name, size));
+      return Add(name + " exact", fmt::format("{} {}{}", name, size, outcomes), fmt::format("{}={}", name, size));
     }
-    if (large)
-      Add(name, fmt::format("{} {} or more{}", name, size, below_passes ? fmt::format(" ({} passes)", size - 1) : ""),
+    if (large) {
+      // The minimizer has tried the smaller sizes, if it came to its end.
+      const bool bounded = fails_below == false || (minimal_ && !fails_below);
+      const bool more = bounded && (FailsAt(field, size + 1) == true || FailsAt(field, 2 * size) == true);
+      Add(name, bounded ? fmt::format("{} {}{}{}", name, size, more ? " or more" : "", Outcomes(field, others)) : "",
           "");
+    }
     const auto next_multiple = [&](int64_t tile) { return (size / tile + 1) * tile; };
     if (!try_neighbours || FailsAt(field, next_multiple(128)) != false ||
         FailsAt(field, next_multiple(128) + 1) != true)
@@ -262,13 +346,14 @@ class Analysis {
   }
 
   const Case& case_;
+  const bool minimal_;
   const ShrinkProblem& problem_;
 };
 
 }  // namespace
 
 void FindNeeds(Finding& finding, double max_score, const ShrinkProblem& problem) {
-  Analysis analysis(finding.c, problem);
+  Analysis analysis(finding.c, finding.minimal, problem);
   analysis.Options();
   analysis.Sizes();
   analysis.Values(max_score);

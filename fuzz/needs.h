@@ -12,6 +12,7 @@ namespace attnfuzz {
 inline constexpr int64_t kSmallLength = 4;
 
 // Sets a finding's `features`, `needs`, `region` and `corner` from its case. `max_score` is the case's largest score.
+// `needs` says only what the neighbours showed.
 void FindNeeds(Finding& finding, double max_score, const ShrinkProblem& problem);
 
 // Whether the case has something that models rarely do.

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "db/finding.h"
+#include "cases/case.h"
 #include "fuzz/feedback.h"
 #include "harness/settings.h"
 
@@ -17,10 +17,11 @@ struct Plan {
   std::vector<Settings> kernels;
   int jobs = 1;
 
-  std::vector<Case> pinned;  // Run first, each once.
-  bool shrink = true;        // Whether their failures are minimized and kept as findings, or only explained.
-  double effort = 1;         // Multiplies the minimizer's limit.
-  int tries = 1;             // Runs of each, until one fails.
+  std::vector<Case> pinned;       // Run first, each once.
+  bool shrink = true;             // Whether their failures are minimized and kept as findings, or only explained.
+  double effort = 1;              // Multiplies the minimizer's limit.
+  int tries = 1;                  // Runs of each, until one fails.
+  bool may_be_undecided = false;  // That verdict answers what the run asks.
 
   bool search = false;
   std::optional<double> seconds;  // From when the kernels have loaded.
@@ -28,13 +29,6 @@ struct Plan {
   int64_t seed = 0;
   Feedback feedback;
   bool first = false;  // Stop at the first finding that fails the run.
-};
-
-// What earlier runs left for one kernel.
-struct Inheritance {
-  std::vector<Finding> open;
-  std::vector<std::string> corpus;
-  std::vector<std::string> notes;  // On what had to be left out.
 };
 
 }  // namespace attnfuzz

@@ -89,6 +89,23 @@ constexpr size_t kConventionCount = std::size(kConventions);
 
 bool Has(const Reading& reading, size_t convention) { return ((reading.conventions >> convention) & 1) != 0; }
 
+// One call of a result, as a reading has it.
+struct Reread {
+  Reread(Trial& trial, const Kernel& kernel, const Result& result, const Reading& reading, size_t step)
+      : attention(trial.calls()[step].attention), output(result.outputs[step]) {
+    for (size_t n = 0; n < kConventionCount; ++n) {
+      if (Has(reading, n)) kConventions[n].apply(attention, output);
+    }
+    expected = ExpectFor(kernel, attention, kernel.rules().allow | reading.allow);
+    judgement = Judge(attention, expected, output, kernel.rules().empty_rows);
+  }
+
+  Attention attention;
+  Output output;
+  Expected expected;
+  Judgement judgement;
+};
+
 }  // namespace
 
 std::vector<std::string> Reading::Names() const {
@@ -127,23 +144,14 @@ Rejudged Rejudge(Trial& trial, const Kernel& kernel, const Result& result, const
   Rejudged rejudged{result};
   if (!reading || !result.message.empty() || result.outputs.empty()) return rejudged;
   const Rules& rules = kernel.rules();
-  const Settings& settings = kernel.settings();
   Result& again = rejudged.result;
   again.verdict = Verdict::kUndecided;
   again.figures = {};
   for (size_t step = 0; step < result.outputs.size() && !IsFailure(again.verdict); ++step) {
-    Attention attention = trial.calls()[step].attention;
-    Output output = result.outputs[step];
-    for (size_t n = 0; n < kConventionCount; ++n) {
-      if (Has(reading, n)) kConventions[n].apply(attention, output);
-    }
-    const Expected expected = ExpectFor(kernel, attention, rules.allow | reading.allow);
-    const Judgement judgement = Judge(attention, expected, output, rules.empty_rows);
-    const Verdict verdict = UnderSettings(judgement, expected, settings);
-    if (verdict != Verdict::kUndecided) again.verdict = verdict;
-    if (IsFailure(verdict) || judgement.figures.ratio >= again.figures.ratio) {
-      again.figures = judgement.figures, again.worst = judgement.worst, again.step = step;
-    }
+    const Reread reread(trial, kernel, result, reading, step);
+    const Expected& expected = reread.expected;
+    again.Add(step, reread.judgement, expected, kernel.settings());
+    again.error = result.error;
 
     const Expected& own = trial.Answer(step, rules.allow, kernel);
     if (own.rows.size() != expected.rows.size()) continue;
@@ -154,6 +162,16 @@ Rejudged Rejudge(Trial& trial, const Kernel& kernel, const Result& result, const
     }
   }
   return rejudged;
+}
+
+ErrorSize SizeAgainst(Trial& trial, const Kernel& kernel, const Result& result, const Reading& reading,
+                      Allowances added) {
+  for (size_t step = 0; step < result.outputs.size(); ++step) {
+    const Reread r(trial, kernel, result, reading, step);
+    if (IsBeyondBudget(r.judgement.verdict))
+      return CompareWithRounding(r.attention, r.expected, r.output, r.judgement, r.expected.allow | added);
+  }
+  return ErrorSize::kAlike;
 }
 
 }  // namespace attnfuzz

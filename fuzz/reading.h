@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "harness/trial.h"
+#include "oracles/rounding.h"
 
 namespace attnfuzz {
 
@@ -34,5 +35,9 @@ struct Rejudged {
 
 // A result judged again under a reading, on top of the kernel's own rules. One with no output to judge is unchanged.
 Rejudged Rejudge(Trial& trial, const Kernel& kernel, const Result& result, const Reading& reading);
+
+// How what is left of a result's error under `reading` compares with the roundings of `added`.
+ErrorSize SizeAgainst(Trial& trial, const Kernel& kernel, const Result& result, const Reading& reading,
+                      Allowances added);
 
 }  // namespace attnfuzz

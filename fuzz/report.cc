@@ -18,11 +18,15 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(EntryInfo, kernel, commit_id, repo, subject, 
                                    settings)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Covered, counts, largest)
 
-void to_json(json& object, const Finding& finding) { object = {FindingBody(finding), finding.count}; }
+void to_json(json& object, const Finding& finding) {
+  object = {FindingBody(finding), finding.count};
+  if (finding.known) object.push_back(*finding.known);
+}
 
 void from_json(const json& object, Finding& finding) {
   finding = ParseFindingBody(object.at(0));
   finding.count = object.at(1);
+  if (object.size() > 2) finding.known = object[2].get<std::string>();
 }
 
 void to_json(json& object, const Refusal& refusal) {
@@ -33,8 +37,9 @@ void from_json(const json& object, Refusal& refusal) {
   refusal = {object.at(0), object.at(1), ParseCase(object.at(2).get<std::string>())};
 }
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(KernelReport, entry, notes, never_drawn, covered, findings, fixed, refusals, learned,
-                                   skipped, sampled, repeats, unrepeatable, first_failure_seconds, first_failure_case)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(KernelReport, entry, notes, never_drawn, never_varied, backward, covered, findings,
+                                   fixed, refusals, learned, rejected, max_row_ratio, sampled, repeats, unrepeatable,
+                                   first_failure_seconds, first_failure_case)
 
 void KernelReport::Add(const KernelReport& other) {
   const auto add_new = [](std::vector<std::string>& ours, const std::vector<std::string>& theirs) {
@@ -62,12 +67,22 @@ void KernelReport::Add(const KernelReport& other) {
   };
   learned = both(learned, other.learned);
   passes_only = passes_only && other.passes_only ? std::optional(both(*passes_only, *other.passes_only)) : std::nullopt;
-  for (const auto& [reason, count] : other.skipped) skipped[reason] += count;
+  std::erase_if(never_varied, [&](const std::string& param) {
+    return !other.covered.counts.empty() && std::ranges::count(other.never_varied, param) == 0;
+  });
+  rejected += other.rejected, max_row_ratio = std::max(max_row_ratio, other.max_row_ratio);
   sampled += other.sampled, repeats += other.repeats, unrepeatable += other.unrepeatable;
   if (other.first_failure_case >= 0 &&
       (first_failure_case < 0 || other.first_failure_seconds < first_failure_seconds)) {
     first_failure_seconds = other.first_failure_seconds, first_failure_case = other.first_failure_case;
   }
+}
+
+// Beside refusals and undecided cases, it takes more than rejecting invalid calls or failing in a corner.
+bool KernelReport::Decided() const {
+  const int64_t passed = totals.Count(Verdict::kPass), decided = passed + totals.Failed();
+  return passed > rejected || !std::ranges::all_of(findings, &Finding::corner) ||
+         (decided > 0 && decided == totals.Cases());
 }
 
 std::string EncodeReports(const std::vector<KernelReport>& reports) {

@@ -21,18 +21,28 @@ struct KernelReport {
   EntryInfo entry;
   std::vector<std::string> notes;
   std::map<std::string, std::string> never_drawn;  // An option, and why.
+  std::vector<std::string> never_varied;           // Parameters of the kernel, each as "name=value".
+  std::string backward;                            // What has a backward pass, which is not tested.
   Covered covered;
   std::vector<Finding> findings;
   std::vector<std::string> fixed;  // Ids.
   std::vector<Refusal> refusals;
   std::string learned;                     // What it takes, as its refusals showed.
   std::optional<std::string> passes_only;  // The --only under which nothing failed or was refused.
-  std::map<std::string, int64_t> skipped;  // By reason.
+
   int64_t sampled = 0, repeats = 0, unrepeatable = 0;
+  int64_t rejected = 0;               // Invalid calls, which pass without an output.
+  double max_row_ratio = 0;           // Among the passes.
   double first_failure_seconds = -1;  // From the start of the search.
   int64_t first_failure_case = -1;
 
-  Totals totals;  // The supervisor's own count.
+  // The supervisor's own counts.
+  Totals totals;
+  std::map<std::string, int64_t> skipped;             // By reason.
+  std::vector<std::pair<uint64_t, Outcome>> results;  // By the case's id, in a run that shrinks nothing.
+
+  // Whether any case showed the kernel to be right or wrong.
+  bool Decided() const;
 
   void Add(const KernelReport& other);
 };

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "cases/case_text.h"
 #include "fuzz/causes.h"
 
 namespace attnfuzz {
@@ -17,9 +18,10 @@ bool IsDoubtful(const Result& result) {
   return result.verdict == Verdict::kHang || result.message.starts_with("died of signal 9 ");
 }
 
-Reproducer::Reproducer(Kernel& kernel, Reading reading, const Result& failure, double max_effort,
-                       std::function<bool()> out_of_time)
+Reproducer::Reproducer(Kernel& kernel, const KnownFindings& known, Reading reading, const Result& failure,
+                       double max_effort, std::function<bool()> out_of_time)
     : kernel_(kernel),
+      known_(known),
       reading_(reading),
       failure_(failure),
       max_effort_(max_effort),
@@ -30,9 +32,12 @@ std::optional<Result> Reproducer::RunOnce(const Case& c, Patience patience) {
   Trial trial(c);
   work_ += trial.work();
   const std::optional<Result> own = trial.Run(kernel_, {.patience = patience});
-  if (!own || own->verdict < Verdict::kRefused) return std::nullopt;
+  verdicts_[CaseId(c)] = own ? own->verdict : Verdict::kRefused;
+  if (!own || own->verdict < Verdict::kRefused || known_.Covering(trial, kernel_, *own) != nullptr) return std::nullopt;
   Result result = Rejudge(trial, kernel_, *own, reading_).result;
-  if (result.verdict != failure_.verdict) return std::nullopt;
+  // Only long rows of noise have a budget of their own, so a smaller case shows such a fault in an element.
+  const bool sharper = failure_.IsBeyondBudget() && result.verdict == Verdict::kOverBudget;
+  if (result.verdict != failure_.verdict && !sharper) return std::nullopt;
   // The text of a hang holds only its time, and that of a crash may hold anything after the signal.
   const auto cause = [](const Result& r) {
     return Signature(r.verdict == Verdict::kCrash ? r.message.substr(0, r.message.find(" after")) : r.message);
@@ -99,8 +104,12 @@ ShrinkProblem Reproducer::Problem(std::function<bool(const Case&)> allowed, doub
     if (restart_) kernel_.Restart();
     return Run(c, failure_.verdict == Verdict::kHang ? Patience::kShort : Patience::kUsual).has_value();
   };
-  return {std::move(allowed), fails, [this, limit] { return effort() > limit || out_of_time_(); },
-          kernel_.settings().params, kernel_.compiles()};
+  return {std::move(allowed),
+          fails,
+          [this, limit] { return effort() > limit || out_of_time_(); },
+          kernel_.settings().params,
+          kernel_.compiles(),
+          [this](const Case& c) { return verdicts_.at(CaseId(c)); }};
 }
 
 bool Reproducer::Recurs(const Case& c) {

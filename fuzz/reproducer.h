@@ -3,8 +3,10 @@
 
 #include <functional>
 #include <optional>
+#include <unordered_map>
 #include <vector>
 
+#include "fuzz/known.h"
 #include "fuzz/minimizer.h"
 #include "fuzz/reading.h"
 
@@ -16,8 +18,9 @@ bool IsDoubtful(const Result& result);
 
 class Reproducer {
  public:
-  // `failure` is how the case failed under `reading`. `out_of_time` may end the work before the effort is spent.
-  Reproducer(Kernel& kernel, Reading reading, const Result& failure, double max_effort,
+  // `failure` is how the case failed under `reading`. `out_of_time` may end the work before the effort is spent. A
+  // failure that `known` covers is another one.
+  Reproducer(Kernel& kernel, const KnownFindings& known, Reading reading, const Result& failure, double max_effort,
              std::function<bool()> out_of_time);
 
   // The case that fails so in a fresh worker: `c` itself, or `c` after some of the calls in `history`, the latest last.
@@ -53,14 +56,16 @@ class Reproducer {
   bool FailsFresh(const Case& c);
 
   Kernel& kernel_;
+  const KnownFindings& known_;
   Reading reading_;
   Result failure_;
   std::optional<Case> confirmed_;  // The case of `failure_`, once a fresh worker has shown it.
   double max_effort_, first_overhead_, work_ = 0;
   std::function<bool()> out_of_time_;
   int64_t reruns_ = 0;
-  int64_t tries_ = 1;     // Of each candidate, where the failure does not always recur.
-  bool restart_ = false;  // Before each candidate, where the kernel keeps state.
+  std::unordered_map<uint64_t, Verdict> verdicts_;  // The latest on each candidate, by its id.
+  int64_t tries_ = 1;                               // Of each candidate, where the failure does not always recur.
+  bool restart_ = false;                            // Before each candidate, where the kernel keeps state.
 };
 
 }  // namespace attnfuzz

@@ -9,12 +9,15 @@
 #include "fuzz/reproducer.h"
 #include "harness/answer.h"
 #include "harness/entry.h"
+#include "harness/interrupt.h"
 
 namespace attnfuzz {
 namespace {
 
 constexpr double kAuditShare = 0.02, kRepeatChance = 1.0 / 64, kRetryRefusedChance = 0.02, kRefusalEffort = 2e10;
 constexpr size_t kKeptPassed = 64, kKeptNotPassed = 2048, kMaxGenerators = 256;
+constexpr double kSlowShare = 0.25;  // A call that returns after this share of a hang's time is only slow.
+constexpr double kHuntSeconds = 5;   // For a second hang, on the case of the first.
 
 void Keep(std::deque<Case>& cases, const Case& c, size_t limit) {
   cases.push_back(c);
@@ -23,18 +26,20 @@ void Keep(std::deque<Case>& cases, const Case& c, size_t limit) {
 
 }  // namespace
 
-Subject::Subject(const Settings& settings, TriageOptions options)
+Subject::Subject(const Settings& settings, TriageOptions options, std::atomic<int64_t>& stalls)
     : kernel_(settings),
+      stalls_(stalls),
+      report_{
+          .entry = EntryOf(kernel_), .notes = kernel_.descriptor().notes, .backward = kernel_.descriptor().backward},
       out_of_time_(options.out_of_time),
-      triage_(kernel_, std::move(options)),
+      triage_(kernel_, report_.entry.code, std::move(options)),
       refusals_(
           [this](const Case& c) -> std::optional<bool> {
             if (!kernel_.descriptor().domain.Contains(c) || out_of_time_()) return std::nullopt;
             return Trial(c).Run(kernel_).value().verdict == Verdict::kRefused;
           },
           kernel_.descriptor().example),
-      searchable_(kernel_.descriptor().domain & settings.only),
-      report_{.entry = EntryOf(kernel_), .notes = kernel_.descriptor().notes} {
+      searchable_(kernel_.descriptor().domain & settings.only) {
   for (const Field& field : Fields()) counts_.emplace_back(std::max<size_t>(field.words.size(), 1));
 }
 
@@ -96,6 +101,8 @@ bool Subject::Fails(const Result& result) const {
 }
 
 void Subject::CountCovered(const Case& c) {
+  for (const auto& [name, values] : kernel_.settings().params)
+    param_values_[name].insert(c.params.contains(name) ? c.params.at(name) : values.front());
   const auto fields = Fields();
   for (size_t n = 0; n < fields.size(); ++n) {
     if (!fields[n].Is(Field::kOptIn) && !fields[n].Is(Field::kPlain)) continue;
@@ -109,31 +116,48 @@ void Subject::CountCovered(const Case& c) {
 }
 
 void Subject::ShrinkRefusal(Refusal& refusal, const Result& result) {
-  Reproducer reproducer(kernel_, {}, result, kRefusalEffort, out_of_time_);
+  const KnownFindings none;
+  Reproducer reproducer(kernel_, none, {}, result, kRefusalEffort, out_of_time_);
   const auto allowed = [&](const Case& c) { return !Objection(kernel_, c); };
   refusal.example = Minimize(refusal.example, reproducer.Problem(allowed, 1)).c;
+}
+
+// A doubtful failure stands if a fresh worker repeats it. One hang that does not may be the machine's stall, but the
+// second of a run is the kernel's.
+Result Subject::Settle(Trial& trial, Result first) {
+  if (!IsDoubtful(first) || triage_.Knows(trial, first)) return first;
+  Result again = trial.Run(kernel_, {.patience = Patience::kLong}).value();
+  if (again.verdict == first.verdict) return again;
+  if (first.verdict == Verdict::kHang && again.waited < kSlowShare * first.waited) {
+    const bool is_second = stalls_++ > 0;
+    first.reruns = 1;
+    for (const double end = Now() + kHuntSeconds;
+         !is_second && first.recurred == 0 && first.reruns < kFlakyTries && Now() < end; ++first.reruns)
+      first.recurred += trial.Run(kernel_).value().verdict == Verdict::kHang;
+    if (is_second || first.recurred > 0) return first;
+  }
+  Note(fmt::format("a {} did not recur in a fresh worker, and by itself is no finding", Name(first.verdict)));
+  return again;
 }
 
 Result Subject::Run(Trial& trial, Random& random, bool searching) {
   const double overhead = kernel_.overhead();
   const bool compiled = kernel_.compiles();
-  Result result = trial.Run(kernel_).value();
-  if (IsDoubtful(result) && !triage_.Knows(trial.c(), result)) {
-    const Verdict first = result.verdict;
-    result = trial.Run(kernel_, {.patience = Patience::kLong}).value();
-    if (result.verdict != first)
-      Note(fmt::format("a {} did not recur in a fresh worker, so it is no finding", Name(first)));
-  }
+  Result result = Settle(trial, trial.Run(kernel_).value());
   if (searching && result.verdict == Verdict::kPass && result.message.empty() && random.Chance(kRepeatChance)) {
-    Result again = trial.Run(kernel_).value();
+    Result again = Settle(trial, trial.Run(kernel_).value());
     ++report_.repeats;
     report_.unrepeatable += again.verdict == Verdict::kPass && again.output_hash != result.output_hash;
-    if (IsFailure(again.verdict) && !IsDoubtful(again)) result = std::move(again);
+    if (IsFailure(again.verdict)) result = std::move(again);
   }
   const double effort = trial.work() + kernel_.overhead() - overhead;
   effort_ += effort;
   triage_.Remember(trial.c(), effort);
   report_.sampled += result.sampled;
+  if (result.verdict == Verdict::kPass) {
+    report_.rejected += result.outputs.empty();
+    report_.max_row_ratio = std::max(report_.max_row_ratio, result.figures.row_ratio);
+  }
   if (kernel_.compiles() && !compiled) Note("it compiles for each new shape, so shapes are reused");
 
   if (result.verdict == Verdict::kRefused) {
@@ -204,9 +228,18 @@ std::map<std::string, std::string> Subject::NeverDrawn() const {
   return reasons;
 }
 
+std::vector<std::string> Subject::NeverVaried() const {
+  std::vector<std::string> params = kernel_.descriptor().unvaried;
+  for (const auto& [name, values] : param_values_) {
+    if (values.size() == 1) params.push_back(fmt::format("{}={}", name, *values.begin()));
+  }
+  return params;
+}
+
 KernelReport Subject::Report(bool searching) const {
   KernelReport report = report_;
   report.findings = triage_.Findings();
+  report.never_varied = NeverVaried();
   report.refusals = refusals_.Groups();
   report.learned = refusals_.learned().Text();
   if (const std::string failure = CudaOracleFailure(kernel_); !failure.empty())

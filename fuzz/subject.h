@@ -1,10 +1,12 @@
 // One kernel in one job, with all that the job has learned of it.
 #pragma once
 
+#include <atomic>
 #include <deque>
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 
 #include "fuzz/report.h"
@@ -14,11 +16,12 @@ namespace attnfuzz {
 
 class Subject {
  public:
-  // Throws InputError if the kernel cannot be loaded.
-  Subject(const Settings& settings, TriageOptions options);
+  // `stalls` counts its hangs that did not recur, in all the jobs. Throws InputError if the kernel cannot be loaded.
+  Subject(const Settings& settings, TriageOptions options, std::atomic<int64_t>& stalls);
 
   Kernel& kernel() { return kernel_; }
   Triage& triage() { return triage_; }
+  const EntryInfo& entry() const { return report_.entry; }
 
   // Spent on the cases that it was given.
   double effort() const { return effort_; }
@@ -39,7 +42,6 @@ class Subject {
   // Whether the verdict is one for triage.
   bool Fails(const Result& result) const;
 
-  void Skip(const std::string& reason) { ++report_.skipped[reason]; }
   void Note(const std::string& note);
   void MarkFixed(const std::string& id) { report_.fixed.push_back(id); }
   void MarkFailure(double seconds, int64_t drawn);
@@ -48,19 +50,23 @@ class Subject {
 
  private:
   void CountCovered(const Case& c);
+  Result Settle(Trial& trial, Result first);
+  std::vector<std::string> NeverVaried() const;
   void ShrinkRefusal(Refusal& refusal, const Result& result);
   std::optional<std::string> PassesOnly() const;
   std::map<std::string, std::string> NeverDrawn() const;
 
   Kernel kernel_;
+  std::atomic<int64_t>& stalls_;
+  KernelReport report_;
   std::function<bool()> out_of_time_;
   Triage triage_;
   Refusals refusals_;
   Domain searchable_;
-  std::map<std::string, Generator> generators_;  // By the clauses that they add to `searchable_`.
-  KernelReport report_;
-  std::vector<std::vector<int64_t>> counts_;  // For each field: by word, or the largest size.
-  std::deque<Case> passed_, not_passed_;      // The latest of each.
+  std::map<std::string, Generator> generators_;                // By the clauses that they add to `searchable_`.
+  std::map<std::string, std::set<std::string>> param_values_;  // Those that it was given.
+  std::vector<std::vector<int64_t>> counts_;                   // For each field: by word, or the largest size.
+  std::deque<Case> passed_, not_passed_;                       // The latest of each.
   double effort_ = 0, audit_credit_ = 0;
 };
 

@@ -8,9 +8,11 @@
 
 #include "cases/case_text.h"
 #include "cases/lower.h"
+#include "cases/patterns.h"
 #include "fuzz/causes.h"
 #include "fuzz/error_map.h"
 #include "fuzz/needs.h"
+#include "fuzz/regions.h"
 #include "harness/entry.h"
 #include "harness/interrupt.h"
 
@@ -23,38 +25,23 @@ constexpr double kFailureShare = 0.05;  // Of all effort, for the failures of on
 constexpr double kWasteShare = 0.3;     // Likewise for shrinking failures that turn out to be known.
 
 // One rule broken, or one message, is one cause wherever it shows.
-bool HasNoRegion(Verdict kind) {
-  return kind == Verdict::kEmptyRow || kind == Verdict::kNanHidden || kind == Verdict::kError ||
-         kind == Verdict::kRefused || kind == Verdict::kInaccurate;
+bool HasNoRegion(const Finding& finding) {
+  return finding.kind == Verdict::kEmptyRow || finding.kind == Verdict::kNanHidden ||
+         GoesByMessage(finding.kind, finding.detail);
 }
 
-bool SameMessage(const Finding& finding, const Result& result) {
-  return (finding.kind != Verdict::kError && finding.kind != Verdict::kRefused) ||
-         Signature(finding.detail) == Signature(result.message);
+// A call that did not return has no scores to go by.
+bool IsCornerFailure(const Case& c, const Result& failure) {
+  return IsCorner(c, failure.outputs.empty() ? ScoreBound(c) : failure.max_score);
 }
+
+bool HasFits(const Finding& finding) { return !finding.fits.empty() && !finding.known; }
 
 bool IsNoNews(const Finding& failure, const Finding& listed) {
-  return listed.kind == failure.kind && (failure.corner || !listed.corner);
+  return listed.kind == failure.kind && !listed.known && (failure.corner || !listed.corner);
 }
 
 bool IsUnconfirmed(const Finding& finding) { return finding.reruns > 0 && finding.recurred == 0; }
-
-// The ways in which a region may hold a case: as drawn, as the kernel got it, or by one of its sequences or steps.
-std::vector<Case> Views(const Case& c, const Domain& native) {
-  constexpr int64_t kMaxSequences = 8;
-  std::vector<Case> views = {c};
-  if (!native.Contains(c)) views.push_back(Lower(c, native).value_or(c));
-  for (int64_t b = 0; (!c.q_lens.empty() || !c.kv_lens.empty()) && b < std::min(c.batch, kMaxSequences); ++b) {
-    Case& sequence = views.emplace_back(c);
-    if (!c.q_lens.empty()) sequence.q_len = c.q_lens[b];
-    if (!c.kv_lens.empty()) sequence.kv_len = c.kv_lens[b];
-  }
-  for (Case step = c; !step.steps.empty(); views.push_back(step)) {
-    step.kv_len -= std::exchange(step.q_len, step.steps.back());
-    step.steps.pop_back();
-  }
-  return views;
-}
 
 double MaxScore(const Case& c, const Kernel& kernel) {
   if (c.storage.invalid != Invalid::kNone) return 0;
@@ -64,9 +51,10 @@ double MaxScore(const Case& c, const Kernel& kernel) {
 
 }  // namespace
 
-Triage::Triage(Kernel& kernel, TriageOptions options)
+Triage::Triage(Kernel& kernel, std::string code, TriageOptions options)
     : kernel_(kernel),
       options_(std::move(options)),
+      code_(std::move(code)),
       generator_(kernel.descriptor().domain & kernel.settings().only, kernel.settings().params) {}
 
 std::vector<Finding> Triage::Findings() const {
@@ -90,37 +78,96 @@ Triage::Cause* Triage::Explaining(const Case& c, const Result& result) {
   for (const bool same_kind : {true, false}) {
     for (Cause& cause : causes_) {
       const Finding& finding = cause.finding;
-      const bool explains = same_kind ? finding.kind == result.verdict : KindExplains(finding.kind, result.verdict);
-      if (!explains || !finding.fits.empty() || IsUnconfirmed(finding) || !SameMessage(finding, result)) continue;
-      if (finding.corner && result.message.empty() && !IsCorner(c, result.max_score)) continue;
-      if (HasNoRegion(finding.kind) && (!finding.corner || IsCorner(c, result.max_score))) return &cause;
-      const auto contains = [&](const Domain& region) {
-        return std::ranges::any_of(views, [&](const Case& view) { return region.Contains(view); });
-      };
-      if (std::ranges::any_of(cause.regions, contains)) return &cause;
+      if ((same_kind && finding.kind != result.verdict) || !IsAlike(finding.kind, finding.detail, result)) continue;
+      if (!finding.fits.empty() || finding.known || IsUnconfirmed(finding)) continue;
+      if (finding.corner && !IsCornerFailure(c, result)) continue;
+      const auto contains = [&](const Domain& region) { return HoldsAny(region, views); };
+      if (HasNoRegion(finding) || std::ranges::any_of(cause.regions, contains)) return &cause;
     }
   }
   return nullptr;
 }
 
+bool Triage::Knows(Trial& trial, const Result& result) {
+  return options_.known.Covering(trial, kernel_, result) != nullptr || Explaining(trial.c(), result) != nullptr;
+}
+
+// What an entry of --known does not cover must not go by its id.
+void Triage::SetId(Finding& finding) const {
+  finding.id = FindingId(finding, options_.id_name);
+  while (options_.known.Lists(finding.id)) finding.id = ShortId(finding.id);
+}
+
+void Triage::Extend(Cause& cause, const Case& c, const Result& result) const {
+  Finding& finding = cause.finding;
+  finding.error = std::max(finding.error, result.error.total);
+  if (cause.reach.Contains(c) || HoldsAny(cause.reach, Views(c, kernel_.descriptor().domain))) return;
+  SetReach(finding, Widened(cause.reach, c));
+  cause.reach = Domain::Parse(finding.reach);
+}
+
+void Triage::Count(Cause& cause, const Trial& trial, const Result& result, bool pinned) {
+  ++cause.finding.count;
+  cause.finding.corner &= !pinned;
+  if (!cause.finding.known) Extend(cause, trial.c(), result);
+  const bool restarts = result.verdict == Verdict::kCrash || result.verdict == Verdict::kHang;
+  cause.effort +=
+      trial.work() + (restarts ? kernel_.RestartOverhead(result.verdict == Verdict::kHang) : kernel_.CallOverhead());
+}
+
+// The entry has explained these failures already, so the simplest one stands for them unshrunk.
+void Triage::CountKnown(const KnownEntry& entry, const Trial& trial, const Result& result, bool pinned) {
+  const auto cause = std::ranges::find(causes_, entry.id, [](const Cause& other) { return other.finding.id; });
+  if (cause != causes_.end()) {
+    Count(*cause, trial, result, pinned);
+    if (cause->finding.minimal || Work(trial.c()) > Work(cause->finding.c) / 2) return;
+  }
+  Finding finding = Unshrunk(trial.c(), result, pinned);
+  finding.id = entry.id, finding.known = entry.reason, finding.error = entry.error;
+  if (!entry.fits.empty()) finding.fits = {entry.fits};
+  SetReach(finding, finding.region = entry.region.Text());
+  if (cause == causes_.end()) return void(Add(std::move(finding)));
+  finding.count = cause->finding.count;
+  cause->finding = std::move(finding);
+}
+
+// A failure that passes under the present reading counts under the first fitting finding that covers it alone.
+void Triage::CountFitting(Trial& trial, const Result& own, bool pinned) {
+  const auto has_fits = [](const Cause& cause) { return HasFits(cause.finding); };
+  const auto fitting = [&](const Cause& cause) {
+    return has_fits(cause) &&
+           !IsFailure(Rejudge(trial, kernel_, own, Reading::FromNames(cause.finding.fits.front())).result.verdict);
+  };
+  auto cause = std::ranges::count_if(causes_, has_fits) > 1 ? std::ranges::find_if(causes_, fitting) : causes_.end();
+  if (cause == causes_.end()) cause = std::ranges::find_if(causes_, has_fits);
+  if (!cause->finding.corner || IsCornerFailure(trial.c(), own)) return Count(*cause, trial, own, pinned);
+  // It was first met in a corner, but needs none.
+  const int64_t count = cause->finding.count;
+  causes_.erase(cause);
+  UpdateReading();
+  Report(trial, own, pinned);
+  if (!causes_.empty()) causes_.back().finding.count += count;
+}
+
 void Triage::UpdateReading() {
   reading_ = {};
   for (const Cause& cause : causes_) {
-    if (!cause.finding.fits.empty()) reading_ = reading_ | Reading::FromNames(cause.finding.fits.front());
+    if (HasFits(cause.finding)) reading_ = reading_ | Reading::FromNames(cause.finding.fits.front());
   }
 }
 
 // A failure that the present reading does not cover may still tell two tied readings apart.
 bool Triage::SwitchReading(Trial& trial, const Result& result) {
   for (Cause& cause : causes_) {
+    if (cause.finding.known || cause.finding.corner) continue;
     auto remaining = cause.finding.fits;
     std::erase_if(remaining, [&](const auto& names) {
       return IsFailure(Rejudge(trial, kernel_, result, Reading::FromNames(names)).result.verdict);
     });
     if (remaining.empty()) continue;
     cause.finding.fits = remaining;
-    ++cause.finding.count;
-    NameFinding(cause.finding);
+    Count(cause, trial, result, false);
+    SetId(cause.finding);
     UpdateReading();
     options_.changed();
     return true;
@@ -129,39 +176,27 @@ bool Triage::SwitchReading(Trial& trial, const Result& result) {
 }
 
 void Triage::Report(Trial& trial, const Result& own, bool pinned) {
+  if (const KnownEntry* entry = options_.known.Covering(trial, kernel_, own))
+    return CountKnown(*entry, trial, own, pinned);
+  if (own.reruns > 0) {  // It does not depend on its case, so there is nothing to shrink.
+    pending_ = Unshrunk(trial.c(), own, true);
+    pending_->recurred = own.recurred;
+    SetReach(*pending_, "");
+    return KeepUnexplained({"flaky"}, own.reruns);
+  }
   const Result result = Rejudge(trial, kernel_, own, reading_).result;
-  if (result.verdict < Verdict::kRefused) {
-    // It counts under the first fitting finding that covers it alone.
-    const auto fitting = [&](const Cause& cause) {
-      return !cause.finding.fits.empty() &&
-             !IsFailure(Rejudge(trial, kernel_, own, Reading::FromNames(cause.finding.fits.front())).result.verdict);
-    };
-    const auto has_fits = [](const Cause& cause) { return !cause.finding.fits.empty(); };
-    auto cause = std::ranges::count_if(causes_, has_fits) > 1 ? std::ranges::find_if(causes_, fitting) : causes_.end();
-    if (cause == causes_.end()) cause = std::ranges::find_if(causes_, has_fits);
-    ++cause->finding.count;
-    cause->finding.corner &= !pinned;
-    return;
-  }
-  if (Cause* cause = Explaining(trial.c(), result)) {
-    ++cause->finding.count;
-    cause->finding.corner &= !pinned;
-    const bool restarts = result.verdict == Verdict::kCrash || result.verdict == Verdict::kHang;
-    cause->effort +=
-        trial.work() + (restarts ? kernel_.RestartOverhead(result.verdict == Verdict::kHang) : kernel_.CallOverhead());
-    return;
-  }
-  if (result.verdict == Verdict::kOverBudget && SwitchReading(trial, own)) return;
+  if (result.verdict < Verdict::kRefused) return CountFitting(trial, own, pinned);
+  if (Cause* cause = Explaining(trial.c(), result)) return Count(*cause, trial, result, pinned);
+  if (result.IsBeyondBudget() && SwitchReading(trial, own)) return;
   trial.Confirm(kernel_, own);
   if (wasted_ <= kWasteShare * effort_) {
     return Investigate(trial.c(), result, pinned, {history_.begin(), history_.end() - !history_.empty()});
   }
   // A finding that was cut short has no reliable region. Until there is effort to spare, its kind stands for one.
   for (Cause& cause : causes_) {
-    Finding& finding = cause.finding;
-    if (finding.minimal || finding.corner || finding.kind != result.verdict) continue;
-    ++finding.count;
-    return;
+    const Finding& finding = cause.finding;
+    if (!finding.minimal && !finding.corner && !finding.known && finding.kind == result.verdict)
+      return Count(cause, trial, result, pinned);
   }
   Postpone(trial.c(), result, pinned);
 }
@@ -185,7 +220,12 @@ void Triage::Finish() {
     waiting_.pop_back();
     wasted_ = 0;
     Trial trial(failure.c);
-    if (const auto result = trial.Run(kernel_); result && IsFailure(result->verdict)) Report(trial, *result, pinned);
+    if (const auto result = trial.Run(kernel_); result && IsFailure(result->verdict)) {
+      Report(trial, *result, pinned);
+    } else if (std::ranges::none_of(Findings(), std::bind_front(IsNoNews, std::cref(failure)))) {
+      pending_ = failure;
+      KeepUnexplained({"flaky"}, 1);
+    }
   }
 }
 
@@ -198,12 +238,14 @@ Finding Triage::Describe(const Case& c, const Result& failure) const {
           .c = c,
           .detail = failure.Detail() + under,
           .settings = kernel_.settings().Stored(),
+          .code = code_,
+          .error = failure.error.total,
           .count = 1};
 }
 
 void Triage::AddFits(Finding& finding, const std::function<bool(const Case&)>& known,
                      std::optional<Case>* over_budget) {
-  if (finding.kind < Verdict::kNonfinite || finding.kind > Verdict::kNanHidden) return;
+  if (!IsNumeric(finding.kind)) return;
   Trial trial(finding.c);
   std::optional<Result> result = trial.Run(kernel_);
   if (!result || !IsFailure(result->verdict)) return;
@@ -216,8 +258,9 @@ void Triage::AddFits(Finding& finding, const std::function<bool(const Case&)>& k
 Finding Triage::Unshrunk(const Case& c, const Result& failure, bool pinned) const {
   Finding finding = Describe(c, failure);
   finding.minimal = false;
-  finding.corner = !pinned && IsCorner(c, failure.max_score);
-  finding.id = IdText(CaseId(c)).substr(0, 8);
+  finding.corner = !pinned && IsCornerFailure(c, failure);
+  finding.id = ShortId(options_.id_name + "\n" + CaseLine(c));
+  SetReach(finding, RegionAround(c));
   return finding;
 }
 
@@ -229,7 +272,7 @@ void Triage::Announce(const Case& c, const Result& failure, bool pinned) {
 void Triage::KeepUnexplained(std::vector<std::string> features, int64_t reruns) {
   Finding finding = *std::exchange(pending_, std::nullopt);
   finding.features = std::move(features), finding.reruns = reruns;
-  NameFinding(finding);
+  SetId(finding);
   Add(std::move(finding));
 }
 
@@ -244,9 +287,13 @@ Triage::Allowed Triage::Candidates(const Case& first) const {
 
 void Triage::Investigate(Case c, const Result& failure, bool pinned, const std::vector<Case>& history) {
   const auto out_of_time = [this, end = Now() + options_.max_seconds] { return options_.out_of_time() || Now() > end; };
-  Reproducer reproducer(kernel_, reading_, failure, options_.max_effort, out_of_time);
+  Reproducer reproducer(kernel_, options_.known, reading_, failure, options_.max_effort, out_of_time);
   const Allowed valid = Candidates(c), known = [&](const Case& other) { return Explaining(other, failure) != nullptr; };
-  const Allowed allowed = [&](const Case& other) { return valid(other) && !known(other); };
+  // A failure outside the corners must not shrink into one, where it would be a mere warning.
+  bool ordinary = !IsCornerFailure(c, failure);
+  const Allowed allowed = [&](const Case& other) {
+    return valid(other) && !(ordinary && IsCorner(other, 0)) && !known(other);
+  };
   Announce(c, failure, pinned);
 
   std::optional<Shrunk> shrunk;
@@ -258,6 +305,7 @@ void Triage::Investigate(Case c, const Result& failure, bool pinned, const std::
       return KeepUnexplained({"flaky"}, reproducer.reruns());
     }
     Announce(c = *confirmed, failure, pinned);
+    ordinary = !IsCornerFailure(c, failure);  // It may have gained earlier calls.
     if (options_.max_effort == 0)
       return KeepUnexplained({}, 0);  // With nothing to tell causes apart by, each kind is one.
     shrunk = reproducer.Shrink(c, allowed);
@@ -266,12 +314,14 @@ void Triage::Investigate(Case c, const Result& failure, bool pinned, const std::
   // If the first case lacks what the small one needs, shrinking has slid to another fault. Then go back for this one,
   // and list it first.
   for (int round = 1;; ++round) {
-    const bool has_region = Explain(reproducer, c, *shrunk, valid, pinned);
+    const bool has_region = Explain(reproducer, c, *shrunk, valid, pinned || ordinary);
     if (round > 1 && causes_.size() >= static_cast<size_t>(round))
       std::rotate(causes_.end() - round, causes_.end() - 1, causes_.end());
     if (!has_region || round == kMaxRounds || known(c) || out_of_time()) break;
     shrunk = reproducer.Shrink(c, allowed);
   }
+  Cause* cause = Explaining(c, failure);
+  Extend(cause != nullptr ? *cause : causes_.back(), c, failure);
   effort_ += reproducer.effort();
 }
 
@@ -282,7 +332,13 @@ bool Triage::Explain(Reproducer& reproducer, const Case& first, const Shrunk& sh
   finding.reruns = reruns, finding.recurred = std::max<int64_t>(recurred, reruns > 0), finding.minimal = shrunk.minimal;
   FindNeeds(finding, MaxScore(shrunk.c, kernel_), reproducer.Problem(valid, 0.5));
   finding.corner &= !pinned;
-
+  SetReach(finding, finding.region);
+  // The smallest case has bland values, which make the least of a fault.
+  for (const Case& louder : IsNumeric(finding.kind) ? Revealers(shrunk.c) : std::vector<Case>()) {
+    const std::optional<Result> result = valid(louder) ? Trial(louder).Run(kernel_) : std::nullopt;
+    if (result && IsAlike(finding.kind, finding.detail, *result))
+      finding.error = std::max(finding.error, result->error.total);
+  }
   std::optional<Case> plainer;
   AddFits(finding, [&](const Case& other) { return Explaining(other, reproducer.failure()) != nullptr; }, &plainer);
   if (!finding.fits.empty() && finding.kind != Verdict::kOverBudget && plainer) {
@@ -295,11 +351,11 @@ bool Triage::Explain(Reproducer& reproducer, const Case& first, const Shrunk& sh
     const std::string signature = Signature(finding.detail);
     finding.features = {"message " + IdText(HashBytes(signature.data(), signature.size()))};
   }
-  NameFinding(finding);
+  SetId(finding);
   options_.ask_others(finding);
   if (Trial trial(first); reproducer.failure().message.empty())
     finding.error_map = ErrorMap(trial, kernel_, trial.Run(kernel_).value());
-  const bool has_region = finding.fits.empty() && !HasNoRegion(finding.kind) && shrunk.minimal;
+  const bool has_region = finding.fits.empty() && !HasNoRegion(finding) && shrunk.minimal;
   pending_.reset();
   const bool is_new = Add(std::move(finding));
   if (!is_new || !shrunk.minimal) wasted_ += reproducer.effort();
@@ -326,6 +382,7 @@ bool Triage::Add(Finding finding) {
     other = causes_.erase(other);
   }
   cause.regions.resize(std::min(cause.regions.size(), kMaxRegions));
+  cause.reach = Domain::Parse(cause.finding.reach);
   if (cause.finding.fits.empty()) cause.outside = Outside(Domain::Parse(cause.finding.region));
   causes_.push_back(std::move(cause));
   UpdateReading();
@@ -345,15 +402,26 @@ void Triage::ReportUnshrunk(Trial& trial, const Result& result) {
 }
 
 bool Triage::Adopt(Finding finding, Trial& trial, const Result& own, int64_t count) {
-  const Result result = finding.fits.empty() ? Rejudge(trial, kernel_, own, reading_).result : own;
-  if (!KindExplains(finding.kind, result.verdict) || !SameMessage(finding, result)) return false;
+  const KnownEntry* entry = options_.known.Covering(trial, kernel_, own);
+  if (entry != nullptr ? entry->id != finding.id : options_.known.Lists(finding.id)) return false;
+  const Result result = finding.fits.empty() && entry == nullptr ? Rejudge(trial, kernel_, own, reading_).result : own;
+  if (!IsAlike(finding.kind, finding.detail, result)) return false;
   if (!finding.fits.empty()) {
-    const Reading reading = reading_ | Reading::FromNames(finding.fits.front());
-    if (Rejudge(trial, kernel_, own, reading).result.verdict == Verdict::kOverBudget) return false;
+    const Reading reading = Reading::FromNames(finding.fits.front());
+    if (Rejudge(trial, kernel_, own, reading_ | reading).result.IsBeyondBudget()) return false;
+    const Reading rest = reading_ | Reading{0, reading.conventions};
+    if (reading.allow != 0 && SizeAgainst(trial, kernel_, own, rest, reading.allow) == ErrorSize::kLarger) return false;
   }
   trial.Confirm(kernel_, own);
-  finding.ratio = OutcomeOf(result).figures.ratio, finding.detail = result.Detail(),
-  finding.settings = kernel_.settings().Stored();
+  if (entry != nullptr) {
+    finding.known = entry->reason, finding.error = entry->error;
+    SetReach(finding, entry->region.Text());
+  } else {  // What was seen of other code says nothing of this.
+    finding.error = std::max(finding.code == code_ ? finding.error : 0, own.error.total);
+    SetReach(finding, finding.code == code_ ? finding.reach : finding.region);
+  }
+  finding.ratio = OutcomeOf(result).figures.ratio, finding.detail = result.Detail();
+  finding.kernel = kernel_.name(), finding.settings = kernel_.settings().Stored(), finding.code = code_;
   finding.count = count, finding.fixed = false;
   finding.corner = IsCorner(finding.c, MaxScore(finding.c, kernel_));  // A replay may have stored it as none.
   Add(std::move(finding));

@@ -8,6 +8,7 @@
 
 #include "db/finding.h"
 #include "fuzz/fits.h"
+#include "fuzz/known.h"
 #include "fuzz/reproducer.h"
 
 namespace attnfuzz {
@@ -18,11 +19,14 @@ struct TriageOptions {
   std::function<bool()> out_of_time;         // Ends shrinking early.
   std::function<void()> changed;             // Findings were added or replaced.
   std::function<void(Finding&)> ask_others;  // Fills in Finding::others.
+  std::string id_name;                       // See Inheritance::id_name.
+  KnownFindings known;
 };
 
 class Triage {
  public:
-  Triage(Kernel& kernel, TriageOptions options);
+  // `code` is the kernel's EntryInfo::code.
+  Triage(Kernel& kernel, std::string code, TriageOptions options);
 
   // So that an interrupted run still reports them, the failure being worked on is among them, unshrunk, and so is one
   // that waits its turn if nothing of its kind is.
@@ -41,7 +45,7 @@ class Triage {
   // Takes over a finding of an earlier run whose case has just failed again. False if it failed in another way.
   bool Adopt(Finding finding, Trial& trial, const Result& result, int64_t count);
 
-  bool Knows(const Case& c, const Result& result) { return Explaining(c, result) != nullptr; }
+  bool Knows(Trial& trial, const Result& result);
 
   // Works through the failures that had to wait.
   void Finish();
@@ -59,6 +63,7 @@ class Triage {
   struct Cause {
     Finding finding;
     std::vector<Domain> regions;  // Its own, and those of the findings that it absorbed.
+    Domain reach;
     std::string outside;
     double effort = 0;  // Spent on its failures.
     bool avoided = false;
@@ -66,6 +71,11 @@ class Triage {
 
   Cause* Explaining(const Case& c, const Result& result);
   bool SwitchReading(Trial& trial, const Result& result);
+  void Count(Cause& cause, const Trial& trial, const Result& result, bool pinned);
+  void Extend(Cause& cause, const Case& c, const Result& result) const;
+  void CountKnown(const KnownEntry& entry, const Trial& trial, const Result& result, bool pinned);
+  void CountFitting(Trial& trial, const Result& own, bool pinned);
+  void SetId(Finding& finding) const;
   void Investigate(Case c, const Result& failure, bool pinned, const std::vector<Case>& history);
   void Postpone(const Case& c, const Result& failure, bool pinned);
   Finding Unshrunk(const Case& c, const Result& failure, bool pinned) const;
@@ -82,6 +92,7 @@ class Triage {
 
   Kernel& kernel_;
   TriageOptions options_;
+  std::string code_;
   Generator generator_;  // Over all that the kernel and the settings allow.
   std::vector<Cause> causes_;
   std::optional<Finding> pending_;

@@ -20,7 +20,8 @@ EntryInfo EntryOf(const Kernel& kernel) {
           .threads = kernel.settings().threads,
           .allow = fmt::to_string(fmt::join(AllowanceNames(kernel.rules().allow), ",")),
           .versions = nlohmann::json(kernel.descriptor().versions).dump(),
-          .settings = kernel.settings().Stored()};
+          .settings = kernel.settings().Stored(),
+          .code = commit.code};
 }
 
 Outcome OutcomeOf(const Result& result) {

@@ -14,7 +14,7 @@ void AskToSuspend(int /*signal*/) { asked_to_suspend = 1; }
 
 void CatchInterrupts() {
   struct sigaction action = {};
-  action.sa_handler = [](int) { interrupted = 1; };
+  action.sa_handler = [](int signal) { interrupted = interrupted != 0 ? interrupted : signal; };
   action.sa_flags = SA_RESTART;
   for (const int signal : {SIGINT, SIGTERM, SIGHUP}) {
     struct sigaction before = {};
@@ -24,6 +24,8 @@ void CatchInterrupts() {
 }
 
 bool WasInterrupted() { return interrupted != 0; }
+
+int InterruptingSignal() { return interrupted; }
 
 SuspendRelay::SuspendRelay() : before_(std::signal(SIGTSTP, AskToSuspend)) {}
 SuspendRelay::~SuspendRelay() { std::signal(SIGTSTP, before_); }

@@ -12,6 +12,7 @@ struct Interrupted {};
 
 void CatchInterrupts();
 bool WasInterrupted();
+int InterruptingSignal();  // The first that came, or 0.
 
 // While one exists, Ctrl-Z waits for SuspendIfAsked, so that it can reach children outside our process group.
 class SuspendRelay {

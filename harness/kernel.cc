@@ -60,6 +60,7 @@ Descriptor ParseDescriptor(const json& hello) {
   };
   read("device", descriptor.device), read("file", descriptor.file), read("version", descriptor.version);
   read("versions", descriptor.versions), read("unused", descriptor.unused), read("notes", descriptor.notes);
+  read("sources", descriptor.sources), read("unvaried", descriptor.unvaried), read("backward", descriptor.backward);
   for (const json& name : hello.value("allow", json::array()))
     descriptor.rules.allow |= ParseAllowances(name.get<std::string>());
   if (const json example = hello.value("example", json()); !example.is_null()) {
@@ -205,13 +206,14 @@ Response Kernel::Exchange(Frame& frame, const std::string& request, double limit
     const bool hung = !received.message && !received.wait_status;
     Response response{hung ? Response::kHang : Response::kCrash,
                       received.message ? "broke its worker" : worker_->Failure(received)};
-    response.ns = static_cast<int64_t>(received.seconds * 1e9);
+    response.ns = static_cast<int64_t>(received.seconds * 1e9), response.waited = received.seconds;
     overhead_ += hung ? kHangEffort : 0;
     worker_.reset();
     return response;
   }
 
-  Response response{.ns = reply.ns, .coverage = std::vector<uint32_t>(reply.coverage_count)};
+  Response response{
+      .ns = reply.ns, .waited = received.seconds, .coverage = std::vector<uint32_t>(reply.coverage_count)};
   for (uint32_t& hit : response.coverage) TakeBytes(rest, hit);
   if (reply.mishap != protocol::Mishap::kNone) {
     worker_.reset();
@@ -269,7 +271,7 @@ Response Kernel::Invoke(const Call& call, double work, const CallOptions& option
       (compiles() || calls_ == 1 || seconds > 0.02 + 2e-9 * work)) {
     slowest_first_seconds_ = std::max(slowest_first_seconds_, seconds);
     Response again = Exchange(frame, request, TimeLimit(work, true, options.patience));
-    if (again.kind == Response::kCrash || again.kind == Response::kHang) return again;
+    if (again.kind != Response::kReturned && again.kind != Response::kRefused) return again;
     if (again.kind == Response::kReturned) response.ns = again.ns;
     if (seconds > 0.2 && seconds > 5e-9 * static_cast<double>(again.ns)) ++slow_first_calls_;
   } else if (new_shape && slow_first_calls_ > 0 && !compiles()) {

@@ -20,10 +20,11 @@ struct Descriptor {
   Domain domain;
   Rules rules;
   bool lse = false, compiles = false;
-  std::string device, file, version;
+  std::string device, file, version, sources;
   std::map<std::string, std::string> versions, unused;
   std::optional<Case> example;
-  std::vector<std::string> notes;
+  std::vector<std::string> notes, unvaried;
+  std::string backward;
 };
 
 // What came of one call, before any judging.
@@ -34,6 +35,7 @@ struct Response {
   Output output;
   std::optional<std::string> damage;  // See Frame::Damage.
   int64_t ns = 0;
+  double waited = 0;               // Seconds until the worker answered, any compilation included.
   std::vector<uint32_t> coverage;  // See kernels/coverage.h.
 };
 

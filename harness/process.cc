@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 #include <poll.h>
 #include <sched.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
@@ -59,6 +60,15 @@ std::set<pid_t>& Accounted() {
 FileDescriptor::~FileDescriptor() {
   if (fd_ >= 0) close(fd_);
 }
+
+SharedCounters::SharedCounters(size_t count) {
+  void* memory =
+      mmap(nullptr, count * sizeof(std::atomic<int64_t>), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  if (memory == MAP_FAILED) throw std::bad_alloc();
+  counters_ = {static_cast<std::atomic<int64_t>*>(memory), count};
+}
+
+SharedCounters::~SharedCounters() { munmap(counters_.data(), counters_.size_bytes()); }
 
 std::pair<FileDescriptor, FileDescriptor> SocketPair() {
   int ends[2];

@@ -3,8 +3,11 @@
 
 #include <sys/types.h>
 
+#include <atomic>
+#include <cstdint>
 #include <map>
 #include <optional>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -25,6 +28,19 @@ class FileDescriptor {
 
  private:
   int fd_;
+};
+
+// Counters that start at 0, and that forked children share.
+class SharedCounters {
+ public:
+  explicit SharedCounters(size_t count);
+  SharedCounters(const SharedCounters&) = delete;
+  ~SharedCounters();
+
+  std::span<std::atomic<int64_t>> counters() const { return counters_; }
+
+ private:
+  std::span<std::atomic<int64_t>> counters_;
 };
 
 // The two ends of a stream socket.

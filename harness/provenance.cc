@@ -46,13 +46,21 @@ Commit CommitOf(const Settings& settings, const Descriptor& descriptor) {
   } else if (descriptor.version.empty() && !descriptor.file.empty()) {
     head = HeadOf(std::filesystem::path(descriptor.file).parent_path(), descriptor.file);
   }
-  if (!settings.commit.empty()) return {settings.commit, head ? head->repo : ""};
-  if (head) return *head;
-  if (!descriptor.version.empty()) return {descriptor.version};
-  if (descriptor.file.starts_with(ResourceFolder().string())) return {std::string(ProgramVersion())};
   std::ifstream file(descriptor.file, std::ios::binary);
   const std::string bytes(std::istreambuf_iterator<char>(file), {});
-  return {fmt::format("file-{:012x}", HashBytes(bytes.data(), bytes.size()) >> 16)};
+  const uint64_t file_hash = HashBytes(bytes.data(), bytes.size());
+
+  Commit commit{fmt::format("file-{:012x}", file_hash >> 16)};
+  if (descriptor.file.starts_with(ResourceFolder().string())) commit.id = ProgramVersion();
+  if (!descriptor.version.empty()) commit.id = descriptor.version;
+  if (head) commit = *head;
+  if (!settings.commit.empty()) commit = {settings.commit, commit.repo};
+
+  std::string code = descriptor.sources + descriptor.version + (head ? head->id : "");
+  if (head && head->id.ends_with("-dirty")) code += Git(head->repo, {"diff-index", "--patch", "HEAD"}).value_or("");
+  for (const auto& [library, version] : descriptor.versions) code += library + version;
+  commit.code = fmt::format("{:016x}", HashBytes(code.data(), code.size(), file_hash));
+  return commit;
 }
 
 std::string MachineKind() {

@@ -13,6 +13,8 @@ struct Commit {
   std::string id;    // A git hash, with "-dirty" after it if so; a package's version; or a hash of the kernel's file.
   std::string repo;  // The top folder, if git gave the id.
   std::string subject;  // Likewise.
+  // A hash that changes with the kernel's code or libraries, committed or not, and whatever --commit says.
+  std::string code;
 };
 
 // Throws InputError if --repo is no repository.

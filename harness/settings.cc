@@ -80,7 +80,7 @@ std::span<const SettingInfo> SettingInfos() {
       {"strict", kSwitch, "", "Fail on corners and refusals too"},
       {"max-rms", kValue, "X", "Also fail where the RMS error is over X times that of correct rounding"},
       {"track-only", kSwitch, "", "Log the figures, but fail on no finite error"},
-      {"known", kPath, "FILE", "Findings that do not fail the run: one id and a reason a line"},
+      {"known", kPath, "FILE", "Findings that do not fail the run, as `attnfuzz findings --as-known` prints them"},
       {"oracle", kValue, "O", "fast (f64, audited) or exact (multiprecision throughout)"},
       {"all-rows", kSwitch, "", "Judge every row of a large case, not a sample"},
       {"timeout", kValue, "T", "When a small call counts as hung. Default: 2s, or 5s in Python"},

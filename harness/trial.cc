@@ -16,6 +16,11 @@ namespace {
 // Among fewer elements, chance decides the RMS error.
 constexpr int64_t kMinRmsElements = 256;
 
+bool ExceedsMaxRms(const Judgement& judgement, const Expected& expected, const Settings& settings) {
+  return settings.max_rms && judgement.figures.rms > *settings.max_rms &&
+         std::ranges::count(expected.rows, true, &ExpectedRow::decided) * expected.v_dim >= kMinRmsElements;
+}
+
 Verdict VerdictOf(Response::Kind kind) {
   switch (kind) {
     case Response::kRefused: return Verdict::kRefused;
@@ -25,7 +30,8 @@ Verdict VerdictOf(Response::Kind kind) {
   }
 }
 
-// The verdict on a call that has no output to judge, or whose output does not matter.
+}  // namespace
+
 std::optional<std::pair<Verdict, std::string>> Conduct(const Response& response, bool invalid) {
   const bool returned = response.kind == Response::kReturned;
   const bool declined = response.kind == Response::kRefused || (invalid && response.kind == Response::kError);
@@ -35,8 +41,6 @@ std::optional<std::pair<Verdict, std::string>> Conduct(const Response& response,
   if (declined) return std::pair(invalid ? Verdict::kPass : Verdict::kRefused, response.message);
   return std::nullopt;
 }
-
-}  // namespace
 
 uint64_t HashOutput(const Attention& attention, const Output& output, uint64_t hash) {
   for (const Tensor& tensor : {output.out, output.lse}) {
@@ -53,6 +57,10 @@ uint64_t HashOutput(const Attention& attention, const Output& output, uint64_t h
 std::string Result::Detail() const {
   if (!message.empty() || !worst) return message;
   const auto& [b, h, i, d] = worst->index;
+  if (worst->whole_row) {
+    return fmt::format("out[{},{},{},:] is off by {:.3g}, exact length {:.3g}, row budget {:.2g}", b, h, i, worst->got,
+                       worst->want, worst->budget);
+  }
   const std::string element =
       worst->in_lse ? fmt::format("lse[{},{},{}]", b, h, i) : fmt::format("out[{},{},{},{}]", b, h, i, d);
   if (verdict == Verdict::kEmptyRow) return fmt::format("{} = {:.4g} in a row that sees no key", element, worst->got);
@@ -76,12 +84,28 @@ std::optional<std::string> Objection(const Kernel& kernel, const Case& c) {
   return "it needs " + (rigid.Contains(c) ? native : rigid).Broken(c)->text;
 }
 
-Verdict UnderSettings(const Judgement& judgement, const Expected& expected, const Settings& settings) {
-  const Verdict verdict =
-      settings.track_only && judgement.verdict == Verdict::kOverBudget ? Verdict::kPass : judgement.verdict;
-  if (verdict != Verdict::kPass || !settings.max_rms || !(judgement.figures.rms > *settings.max_rms)) return verdict;
-  const int64_t elements = std::ranges::count(expected.rows, true, &ExpectedRow::decided) * expected.v_dim;
-  return elements >= kMinRmsElements ? Verdict::kInaccurate : verdict;
+bool IsPastMaxRms(Verdict verdict, std::string_view detail) {
+  return verdict == Verdict::kInaccurate && detail.starts_with("rms ");
+}
+
+void Result::Add(size_t call, const Judgement& judgement, const Expected& expected, const Settings& settings) {
+  const bool tracked = settings.track_only && attnfuzz::IsBeyondBudget(judgement.verdict);
+  const Verdict judged = tracked ? Verdict::kPass : judgement.verdict;
+  sampled |= expected.sampled;
+  max_score = std::max(max_score, expected.max_score);
+  if (!tracked) error.Raise(judgement.error);
+  if (IsFailure(verdict)) return;
+
+  const bool past_rms = judged == Verdict::kPass && ExceedsMaxRms(judgement, expected, settings);
+  const double row_ratio = std::max(figures.row_ratio, judgement.figures.row_ratio);
+  if (call == 0 || IsFailure(judged) || past_rms || judgement.figures.ratio > figures.ratio) {
+    figures = judgement.figures, worst = judgement.worst, step = call;
+  }
+  figures.row_ratio = row_ratio;
+  if (judged != Verdict::kUndecided) verdict = judged;
+  if (!past_rms) return;
+  verdict = Verdict::kInaccurate, error = {figures.rms, figures.rms};
+  message = fmt::format("rms {:.4g}, over --max-rms {}", figures.rms, *settings.max_rms);
 }
 
 Case WithParams(Case c, const Settings& settings) {
@@ -110,21 +134,9 @@ const Expected& Trial::Answer(size_t step, Allowances allow, const Kernel& kerne
 void Trial::JudgeStep(const Kernel& kernel, size_t step, Response& response, Result& result) {
   const Attention& attention = calls()[step].attention;
   const Expected& expected = Answer(step, kernel.rules().allow, kernel);
-  const Judgement judgement = Judge(attention, expected, response.output, kernel.rules().empty_rows);
-  const Verdict verdict = UnderSettings(judgement, expected, kernel.settings());
+  result.Add(step, Judge(attention, expected, response.output, kernel.rules().empty_rows), expected, kernel.settings());
   result.output_hash = HashOutput(attention, response.output, result.output_hash);
   result.outputs.push_back(std::move(response.output));
-  result.sampled |= expected.sampled;
-  result.max_score = std::max(result.max_score, expected.max_score);
-
-  // A sequence of calls is reported by its first failure, or else by its highest ratio.
-  if (IsFailure(result.verdict)) return;
-  if (step == 0 || IsFailure(verdict) || judgement.figures.ratio > result.figures.ratio) {
-    result.figures = judgement.figures, result.worst = judgement.worst, result.step = step;
-  }
-  if (verdict != Verdict::kUndecided) result.verdict = verdict;
-  if (verdict == Verdict::kInaccurate)
-    result.message = fmt::format("rms {:.4g}, over --max-rms {}", result.figures.rms, *kernel.settings().max_rms);
 }
 
 std::optional<Result> Trial::Run(Kernel& kernel, const CallOptions& options) {
@@ -144,12 +156,15 @@ std::optional<Result> Trial::Run(Kernel& kernel, const CallOptions& options) {
     for (const Call& call : ExpandSteps(case_.before[n])) {
       const Response response = invoke(call, case_.before[n], lowered->before[n]);
       if (response.kind != Response::kCrash && response.kind != Response::kHang) continue;
-      return Result{.verdict = VerdictOf(response.kind), .ns = response.ns, .message = response.message};
+      return Result{.verdict = VerdictOf(response.kind),
+                    .ns = response.ns,
+                    .message = response.message,
+                    .waited = response.waited};
     }
   }
   for (size_t step = 0; step < calls().size(); ++step) {
     Response response = invoke(calls()[step], case_, *lowered);
-    result.ns += response.ns;
+    result.ns += response.ns, result.waited = std::max(result.waited, response.waited);
     result.coverage = std::move(response.coverage);
     if (auto conduct = Conduct(response, case_.storage.invalid != Invalid::kNone)) {
       if (!IsFailure(result.verdict))

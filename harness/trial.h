@@ -25,6 +25,16 @@ struct Result {
   size_t step = 0;              // The call that either is about.
   std::vector<Output> outputs;  // Of each call that returned.
   std::vector<uint32_t> coverage;
+  RelativeError error;  // The largest of any call, under the kernel's own rules. Past --max-rms, it is the `rms`.
+  double waited = 0;    // The longest wait for a call.
+  int64_t reruns = 0, recurred = 0;  // Of a hang that comes and goes.
+
+  // Whether it is about finite values that lie beyond an element's budget or a row's.
+  bool IsBeyondBudget() const { return attnfuzz::IsBeyondBudget(verdict) && message.empty(); }
+
+  // Takes in the judgement of one call, under --track-only and --max-rms. A sequence of calls is reported by its first
+  // failure, or else by its highest ratio.
+  void Add(size_t call, const Judgement& judgement, const Expected& expected, const Settings& settings);
 
   // One line: the message, or "out[0,0,0,3] = 0.1104, exact 0.8721, budget 0.0036".
   std::string Detail() const;
@@ -68,11 +78,14 @@ class Trial {
 // Why a case is not for this kernel, by its domain or by --only. Empty if it is.
 std::optional<std::string> Objection(const Kernel& kernel, const Case& c);
 
+// The verdict on a call that has no output to judge, or whose output does not matter, with its message.
+std::optional<std::pair<Verdict, std::string>> Conduct(const Response& response, bool invalid);
+
 // Continues a hash with the bits of an output. Rows past a sequence's length may hold anything, so they are left out.
 uint64_t HashOutput(const Attention& attention, const Output& output, uint64_t hash = 0);
 
-// The verdict under --track-only and --max-rms.
-Verdict UnderSettings(const Judgement& judgement, const Expected& expected, const Settings& settings);
+// Whether a failure with this Result::Detail is past --max-rms, and not past a row's budget.
+bool IsPastMaxRms(Verdict verdict, std::string_view detail);
 
 // The case with the first value of each --param that it lacks.
 Case WithParams(Case c, const Settings& settings);

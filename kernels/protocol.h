@@ -26,6 +26,9 @@
 //   example    Optional: a case line that the kernel accepted
 //   notes      [lines for the user: what the probe found]
 //   unused     {option: why the kernel never gets it}, such as {"mask": "no parameter named attn_mask"}
+//   unvaried   Python: ["name=value" for each parameter that is the same in every call]
+//   backward   Python: what has a backward pass of its own, if anything does
+//   sources    Python: a hash of the modules that it has loaded, apart from installed ones
 //   reading    Python: what the probe found, for the worker's own use when it comes back inside `known`
 // Ahead of the hello, a Python worker sends {"probing": its best descriptor so far} before each call of its probe. If
 // it then dies or stalls, the harness restarts it with that descriptor as `known`, so that the fault becomes a finding.

@@ -1,6 +1,6 @@
 attnfuzz_library(oracles
-  SOURCES block.cc block_keys.cc block_order.cc compare.cc cuda/oracle.cc exact.cc oracle.cc rows.cc rules.cc sample.cc
-          verdict.cc
+  SOURCES block.cc block_keys.cc block_order.cc compare.cc cuda/oracle.cc exact.cc noise.cc oracle.cc rounding.cc
+          rows.cc rules.cc sample.cc verdict.cc
   USES cases PkgConfig::hwy Threads::Threads ${CMAKE_DL_LIBS})
 target_include_directories(oracles SYSTEM PRIVATE ${BOOST_INCLUDE_DIR})
 target_compile_options(oracles PRIVATE -fno-math-errno -fno-trapping-math)

@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "oracles/block_memory.h"
+#include "oracles/compare.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "oracles/block.cc"
@@ -45,7 +46,7 @@ template <typename T>
 class BlockOracle {
  public:
   BlockOracle(const Attention& attention, const Arithmetic& arithmetic, const Block& block, int64_t width,
-              Expected& expected)
+              bool row_budgets, Expected& expected)
       : attention_(attention),
         c_(arithmetic),
         block_(block),
@@ -53,7 +54,7 @@ class BlockOracle {
         width_(width),
         span_(std::max(width, kLanes)),
         memory_(ThreadBlockMemory()),
-        products_(attention, block, width, memory_),
+        products_(attention, block, width, row_budgets, memory_),
         tile_(memory_.tile.Take<double>(kChunkKeys * width)),
         error_tile_(memory_.error_tile.Take<T>(kChunkKeys * width)),
         scale_(attention.Scale()),
@@ -372,12 +373,16 @@ class BlockOracle {
       Classify(facts_[r], row);
       if (!row.live) continue;
       row.lse = max_[r] + log_sum_[r];
-      const RowBudget budget(c_, {keys_[r], max_[r], row.lse, shift_[r], unrounded_[r], moved_[r]});
+      const RowBudget budget(c_, {keys_[r], max_[r], row.lse, shift_[r], unrounded_[r], moved_[r], products_.Walk(r)});
       row.decided = budget.decided();
       row.lse_budget = budget.Lse();
       const size_t at = block_.rows[r] * expected_.v_dim;
       const double left_out = keys_[r] * kNegligibleError * c_.limit;
       products_.WriteRow(r, budget, left_out, expected_.out.data() + at, expected_.budget.data() + at);
+      if (products_.walks()) {
+        row.row_budget =
+            budget.Length(LengthOf(expected_.out.data() + at, expected_.v_dim), static_cast<double>(expected_.v_dim));
+      }
       max_score = std::max(max_score, max_dot_[r]);
     }
     return max_score;
@@ -406,15 +411,15 @@ class BlockOracle {
 
 }  // namespace
 
-double ExpectBlockImpl(const Attention& attention, const Arithmetic& arithmetic, const Block& block,
+double ExpectBlockImpl(const Attention& attention, const Arithmetic& arithmetic, const Block& block, bool row_budgets,
                        Expected& expected) {
   constexpr int64_t kLongestF32Dot = 1024;  // Its slack is 2^-14.
   const auto width = static_cast<int64_t>(std::bit_ceil(static_cast<unsigned>(block.count)));
   if (width >= kLanesOf<float> && attention.head_dim() <= kLongestF32Dot) {
-    if (const auto max_score = BlockOracle<float>(attention, arithmetic, block, width, expected).Run())
+    if (const auto max_score = BlockOracle<float>(attention, arithmetic, block, width, row_budgets, expected).Run())
       return *max_score;
   }
-  return *BlockOracle<double>(attention, arithmetic, block, width, expected).Run();
+  return *BlockOracle<double>(attention, arithmetic, block, width, row_budgets, expected).Run();
 }
 
 }  // namespace attnfuzz::HWY_NAMESPACE
@@ -425,9 +430,9 @@ namespace attnfuzz {
 
 HWY_EXPORT(ExpectBlockImpl);
 
-double ExpectBlock(const Attention& attention, const Arithmetic& arithmetic, const Block& block, bool tame_head,
+double ExpectBlock(const Attention& attention, const Arithmetic& arithmetic, const Block& block, HeadFacts head,
                    Expected& expected) {
-  if (tame_head) return HWY_DYNAMIC_DISPATCH(ExpectBlockImpl)(attention, arithmetic, block, expected);
+  if (head.tame) return HWY_DYNAMIC_DISPATCH(ExpectBlockImpl)(attention, arithmetic, block, head.row_budgets, expected);
   for (int r = 0; r < block.count; ++r) InspectRow(attention, false, expected.rows[block.rows[r]]);
   return 0;
 }

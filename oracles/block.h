@@ -6,6 +6,7 @@
 
 #include "oracles/budget.h"
 #include "oracles/oracle.h"
+#include "oracles/rows.h"
 
 namespace attnfuzz {
 
@@ -19,7 +20,7 @@ struct Block {
 
 // Fills in the block's part of `expected`, and returns the largest |q.k x scale| of a visible key of its live rows.
 // Keeps every score of the block, for the keys that any of its rows may see, in memory that the thread reuses.
-double ExpectBlock(const Attention& attention, const Arithmetic& arithmetic, const Block& block, bool tame_head,
+double ExpectBlock(const Attention& attention, const Arithmetic& arithmetic, const Block& block, HeadFacts head,
                    Expected& expected);
 
 // Frees that memory, if a long row has made it large.

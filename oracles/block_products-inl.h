@@ -28,11 +28,12 @@ class BlockProducts {
  public:
   static constexpr bool kRounded = std::is_same_v<T, float>;
 
-  BlockProducts(const Attention& attention, const Block& block, int64_t width, BlockMemory& memory)
+  BlockProducts(const Attention& attention, const Block& block, int64_t width, bool walks, BlockMemory& memory)
       : attention_(attention),
         block_(block),
         width_(width),
         narrow_(width < kLanes),
+        walks_(walks),
         head_dim_(attention.head_dim()),
         v_dim_(attention.v_dim()),
         k_pitch_(Pitch(head_dim_)),
@@ -92,6 +93,7 @@ class BlockProducts {
     for (int64_t key = chunk.begin; key < chunk.end; key += step) {
       const int64_t keys = std::min(step, chunk.end - key), at = (key - chunk.begin) * width_;
       Widen(attention_.v, block_.batch, block_.kv_head, {key, key + keys}, rows_, rows_abs_);
+      if (walks_) AddWalks(errors + at, keys);
       if (!narrow_) {
         const auto [first, second] = Shares(ahead, key - chunk.begin, keys);
         Multiply<true>(rows_abs_, v_pitch_, Unpacked(errors + at), v_dim_, keys, width_, SpreadInT(), first);
@@ -114,6 +116,13 @@ class BlockProducts {
       }
       std::fill_n(partial_spread_, width_ * v_pitch_, 0);
     }
+  }
+
+  bool walks() const { return walks_; }
+
+  // RowSums::walk, if `walks`.
+  double Walk(int64_t row) const {
+    return kRounded ? walk_[row] * ((1 + 0x1p-22) / (kF32ErrorScale * kF32ErrorScale)) : walk_[row];
   }
 
   // `lost` is added to every spread.
@@ -170,6 +179,34 @@ class BlockProducts {
     }
   }
 
+  // For the keys whose V has just been widened.
+  void AddWalks(const T* errors, int64_t keys) {
+    constexpr double kLeastError = 0x1p-300;  // Its square times V's stays normal.
+    double squares[kChunkKeys];
+    for (int64_t key = 0; key < keys; ++key) {
+      Vector sum = hn::Zero(Doubles());
+      for (int64_t d = 0; d < v_dim_; d += kLanes) {
+        const Vector value = LoadDoubles(rows_ + key * v_pitch_ + d);
+        sum = hn::MulAdd(value, value, sum);
+      }
+      squares[key] = SumOf(sum);
+    }
+    for (int64_t row = 0; narrow_ && row < width_; ++row) {
+      for (int64_t key = 0; key < keys; ++key) {
+        const double error = std::max<double>(errors[key * width_ + row], kLeastError);
+        walk_[row] += error * error * squares[key];
+      }
+    }
+    for (int64_t row = 0; !narrow_ && row < width_; row += kLanes) {
+      Vector walk = LoadDoubles(walk_ + row);
+      for (int64_t key = 0; key < keys; ++key) {
+        const Vector error = hn::Max(LoadDoubles(errors + key * width_ + row), hn::Set(Doubles(), kLeastError));
+        walk = hn::MulAdd(error * error, hn::Set(Doubles(), squares[key]), walk);
+      }
+      StoreDoubles(walk, walk_ + row);
+    }
+  }
+
   void SumKeys(int64_t keys, double* key_sums) const {
     for (int64_t key = 0; key < keys; ++key) {
       Vector sum = hn::Zero(Doubles());
@@ -181,7 +218,7 @@ class BlockProducts {
   const Attention& attention_;
   const Block& block_;
   const int64_t width_;
-  const bool narrow_;
+  const bool narrow_, walks_;
   const int64_t head_dim_, v_dim_, k_pitch_, v_pitch_;
   // Q, the output and the spread are [row][channel] in a narrow block. In a wide one they are [channel][row], and Q is
   // packed panel by panel.
@@ -193,6 +230,7 @@ class BlockProducts {
   double* const spread_;
   T* const partial_spread_;
   int partial_chunks_ = 0;
+  double walk_[kBlockRows] = {};
 };
 
 }  // namespace attnfuzz::HWY_NAMESPACE

@@ -6,6 +6,7 @@
 //   2. KeyBudget::High, Unrounded and WeightError for each key, summed over the row into a RowSums.
 //   3. Under `low-sums`, KeyBudget::SumError is added to each weight's error, but not to RowSums.
 //   4. RowBudget, given the weights' errors times |V|.
+//   5. Where V is noise, RowBudget::Length, for the row as a whole.
 //
 // Vector code must be compiled for its own instruction set. So a SIMD target includes this header a second time, with
 // ATTNFUZZ_BUDGET_TARGET naming a namespace for its copy of KeyBudget. Everyone else uses ScalarKeyBudget.
@@ -29,6 +30,7 @@ namespace attnfuzz {
 inline constexpr double kUlp32 = 0x1p-23;       // A whole ulp, because tensor cores truncate.
 inline constexpr double kUndecidedAbove = 0.2;  // Weights that may move by more than this leave no meaningful answer.
 inline constexpr double kLargestExponent = 100;
+inline constexpr double kWalkDeviations = 6;
 
 struct Precision {
   double unit;   // The relative error of one rounding.
@@ -68,6 +70,7 @@ struct RowSums {
   double max = 0, lse = 0;
   double shift = 0;                 // The dominant key's score error, or 0.
   double unrounded = 0, moved = 0;  // The sums of Unrounded and of WeightError.
+  double walk = 0;                  // The sum of WeightError squared times the squared length of the key's V.
 };
 
 // The budgets of a row that sees a key.
@@ -78,6 +81,7 @@ class RowBudget {
         unit_(c.unit),
         moved_(decided_ ? row.moved : kUndecidedAbove),
         growth_(1 / (1 - moved_)),
+        walk_(row.walk),
         floor_(c.out_tiny + row.keys * (0x1p-125 + (c.Has(kLowSums) ? 2 * c.tiny : 0))) {
     const double sum_moved = c.Has(kRoundedSum) ? moved_ : fmin(row.unrounded, kUndecidedAbove);
     lse_ = row.shift - log(1 - sum_moved) + 4 * kUlp32 * (fabs(row.max) + fabs(row.lse));
@@ -93,9 +97,16 @@ class RowBudget {
     return inner + unit_ * (fabs(out) + inner) + floor_;
   }
 
+  // For the length of the row's error, where the signs of V are fair coins: the weights' errors then add like a random
+  // walk. `length` is the answer's.
+  ATTNFUZZ_ANYWHERE double Length(double length, double channels) const {
+    const double inner = (sqrt(walk_) * (1 + kWalkDeviations / sqrt(channels)) + moved_ * length) * growth_;
+    return inner + unit_ * (length + inner) + floor_ * sqrt(channels);
+  }
+
  private:
   bool decided_;
-  double unit_, moved_, growth_, floor_, lse_ = 0;
+  double unit_, moved_, growth_, walk_, floor_, lse_ = 0;
 };
 
 // What KeyBudget needs of a number type besides +, - and *.

@@ -55,6 +55,18 @@ bool AllFiniteImpl(const double* values, int64_t count) {
   return finite == count;
 }
 
+double LengthOfImpl(const double* values, int64_t count) {
+  const hn::ScalableTag<double> d;
+  const auto lanes = static_cast<int64_t>(hn::Lanes(d));
+  auto squares = hn::Zero(d);
+  int64_t i = 0;
+  for (; i + lanes <= count; i += lanes)
+    squares = hn::MulAdd(hn::LoadU(d, values + i), hn::LoadU(d, values + i), squares);
+  double sum = hn::GetLane(hn::SumOfLanes(d, squares));
+  for (; i < count; ++i) sum += values[i] * values[i];
+  return std::sqrt(sum);
+}
+
 void CompareRowImpl(const double* got, const double* want, const double* budget, int64_t count,
                     const Precision& precision, RowErrors& errors) {
   const hn::ScalableTag<double> d;
@@ -71,9 +83,12 @@ HWY_AFTER_NAMESPACE();
 namespace attnfuzz {
 
 HWY_EXPORT(AllFiniteImpl);
+HWY_EXPORT(LengthOfImpl);
 HWY_EXPORT(CompareRowImpl);
 
 bool AllFinite(const double* values, int64_t count) { return HWY_DYNAMIC_DISPATCH(AllFiniteImpl)(values, count); }
+
+double LengthOf(const double* values, int64_t count) { return HWY_DYNAMIC_DISPATCH(LengthOfImpl)(values, count); }
 
 RowErrors CompareRow(const double* got, const double* want, const double* budget, int64_t count,
                      const Precision& precision) {

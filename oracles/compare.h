@@ -18,6 +18,9 @@ struct RowErrors {
 
 bool AllFinite(const double* values, int64_t count);
 
+// The Euclidean one.
+double LengthOf(const double* values, int64_t count);
+
 // `got` must be finite.
 RowErrors CompareRow(const double* got, const double* want, const double* budget, int64_t count,
                      const Precision& precision);

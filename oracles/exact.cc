@@ -6,6 +6,7 @@
 #include <cmath>
 #include <vector>
 
+#include "oracles/compare.h"
 #include "oracles/rows.h"
 
 namespace attnfuzz {
@@ -93,9 +94,9 @@ std::vector<double> WeightErrors(const Arithmetic& c, const std::vector<Key>& ke
 
 }  // namespace
 
-double ExactRow(const Attention& attention, const Arithmetic& arithmetic, bool tame_head, ExpectedRow& row, double* out,
+double ExactRow(const Attention& attention, const Arithmetic& arithmetic, HeadFacts head, ExpectedRow& row, double* out,
                 double* budget) {
-  const std::vector<VisibleKey> visible = InspectRow(attention, tame_head, row);
+  const std::vector<VisibleKey> visible = InspectRow(attention, head.tame, row);
   if (!row.live) return 0;
   std::vector<Key> keys = Score(attention, row, visible);
   const Key& top =
@@ -104,10 +105,6 @@ double ExactRow(const Attention& attention, const Arithmetic& arithmetic, bool t
 
   RowSums sums{.keys = static_cast<double>(keys.size()), .max = static_cast<double>(top.score), .lse = row.lse};
   const std::vector<double> errors = WeightErrors(arithmetic, keys, top, sums);
-  const RowBudget row_budget(arithmetic, sums);
-  row.decided = row_budget.decided();
-  row.lse_budget = row_budget.Lse();
-
   const int64_t kv_head = attention.KvHead(row.head);
   std::vector<Exact> answer(attention.v_dim());
   std::vector<double> spread(attention.v_dim());
@@ -118,12 +115,19 @@ double ExactRow(const Attention& attention, const Arithmetic& arithmetic, bool t
       const double v = attention.v.Get(row.batch, kv_head, keys[j].index, d);
       if (v != 0 && !keys[j].weight.is_zero()) answer[d] += keys[j].weight * v;
       spread[d] += errors[j] * std::fabs(v);
+      sums.walk += (errors[j] * v) * (errors[j] * v);
     }
   }
+
+  const RowBudget row_budget(arithmetic, sums);
+  row.decided = row_budget.decided();
+  row.lse_budget = row_budget.Lse();
   for (int64_t d = 0; d < attention.v_dim(); ++d) {
     out[d] = static_cast<double>(answer[d]);
     budget[d] = row_budget.Out(out[d], spread[d]);
   }
+  if (head.row_budgets)
+    row.row_budget = row_budget.Length(LengthOf(out, attention.v_dim()), static_cast<double>(attention.v_dim()));
   return max_score;
 }
 

@@ -3,12 +3,13 @@
 
 #include "oracles/budget.h"
 #include "oracles/oracle.h"
+#include "oracles/rows.h"
 
 namespace attnfuzz {
 
 // Fills in `row`, which comes with its coordinates. If it is live, also writes v_dim elements each to `out` and
 // `budget`. Returns the largest |q.k x scale| of its visible keys.
-double ExactRow(const Attention& attention, const Arithmetic& arithmetic, bool tame_head, ExpectedRow& row, double* out,
+double ExactRow(const Attention& attention, const Arithmetic& arithmetic, HeadFacts head, ExpectedRow& row, double* out,
                 double* budget);
 
 }  // namespace attnfuzz

@@ -11,6 +11,7 @@
 #include "cases/errors.h"
 #include "oracles/block_order.h"
 #include "oracles/exact.h"
+#include "oracles/noise.h"
 #include "oracles/rows.h"
 #include "oracles/sample.h"
 
@@ -45,13 +46,13 @@ class Worker {
     if (block.batch != batch_ || block.kv_head != kv_head_) {
       batch_ = block.batch, kv_head_ = block.kv_head;
       if (!options_.exact && block.count < kFewRows) return ComputeThenInspectHead(block);
-      tame_head_ = IsTameHead(attention_, batch_, kv_head_);
+      head_ = InspectHead(attention_, batch_, kv_head_, expected_.allow);
     }
-    if (!options_.exact) return Note(ExpectBlock(attention_, arithmetic_, block, tame_head_, expected_));
+    if (!options_.exact) return Note(ExpectBlock(attention_, arithmetic_, block, head_, expected_));
     for (int r = 0; r < block.count; ++r) {
       options_.poll();
       const size_t row = block.rows[r], at = row * expected_.v_dim;
-      Note(ExactRow(attention_, arithmetic_, tame_head_, expected_.rows[row], expected_.out.data() + at,
+      Note(ExactRow(attention_, arithmetic_, head_, expected_.rows[row], expected_.out.data() + at,
                     expected_.budget.data() + at));
     }
   }
@@ -62,9 +63,12 @@ class Worker {
   // With few rows, reading K and V from memory is most of the work. The products hide that wait and a scan does not,
   // so the scan comes second and finds them in the cache. Heads are seldom wild.
   void ComputeThenInspectHead(const Block& block) {
-    const double score = ExpectBlock(attention_, arithmetic_, block, true, expected_);
-    tame_head_ = IsTameHead(attention_, batch_, kv_head_);
-    if (tame_head_) return Note(score);
+    const HeadFacts hoped{.tame = true, .row_budgets = MayHaveRowBudgets(attention_, batch_, expected_.allow)};
+    const double score = ExpectBlock(attention_, arithmetic_, block, hoped, expected_);
+    head_ = InspectHead(attention_, batch_, kv_head_, expected_.allow);
+    for (int r = 0; r < block.count && !head_.row_budgets; ++r)
+      expected_.rows[block.rows[r]].row_budget = std::numeric_limits<double>::infinity();
+    if (head_.tame) return Note(score);
     for (int r = 0; r < block.count; ++r) {
       ExpectedRow& row = expected_.rows[block.rows[r]];
       row = {.batch = row.batch, .head = row.head, .query = row.query};
@@ -72,7 +76,7 @@ class Worker {
         std::fill_n(values->data() + block.rows[r] * expected_.v_dim, expected_.v_dim, 0);
       }
     }
-    ExpectBlock(attention_, arithmetic_, block, false, expected_);
+    ExpectBlock(attention_, arithmetic_, block, head_, expected_);
   }
 
   void Note(double score) { max_score_ = std::max(max_score_, score); }
@@ -82,7 +86,7 @@ class Worker {
   const OracleOptions& options_;
   Expected& expected_;
   int64_t batch_ = -1, kv_head_ = -1;
-  bool tame_head_ = false;
+  HeadFacts head_;
   double max_score_ = 0;
 };
 
@@ -132,7 +136,8 @@ void Audit(const Attention& attention, const Expected& expected, size_t row) {
   ExpectedRow exact{.batch = fast.batch, .head = fast.head, .query = fast.query};
   std::vector<double> out(expected.v_dim), budget(expected.v_dim);
   ExactRow(attention, Arithmetic(attention.dtype(), attention.head_dim(), attention.Scale(), expected.allow),
-           IsTameHead(attention, fast.batch, attention.KvHead(fast.head)), exact, out.data(), budget.data());
+           InspectHead(attention, fast.batch, attention.KvHead(fast.head), expected.allow), exact, out.data(),
+           budget.data());
 
   const auto disagreement = [&](const std::string& what) {
     return InternalError(fmt::format("the f64 and multiprecision oracles disagree at batch {}, head {}, query {}: {}",
@@ -144,6 +149,9 @@ void Audit(const Attention& attention, const Expected& expected, size_t row) {
   if (!fast.decided) return;
   if (!(std::fabs(fast.lse - exact.lse) <= kAuditShare * fast.lse_budget)) {
     throw disagreement(fmt::format("the LSE is {} or {}, with a budget of {}", fast.lse, exact.lse, fast.lse_budget));
+  }
+  if (!(fast.row_budget >= (1 - kAuditShare) * exact.row_budget)) {
+    throw disagreement(fmt::format("the row's budget is {} or {}", fast.row_budget, exact.row_budget));
   }
   for (int64_t d = 0; d < expected.v_dim; ++d) {
     const size_t at = row * expected.v_dim + d;

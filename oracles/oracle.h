@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <vector>
 
 #include "cases/attention.h"
@@ -16,6 +17,8 @@ struct ExpectedRow {
   bool empty = false;    // Sees no key.
   bool nan = false;      // Sees a key with a NaN in its query: must show a NaN.
   double lse = 0, lse_budget = 0;
+  // For the length of the error over all channels. Infinite unless the row is live and its head has row budgets.
+  double row_budget = std::numeric_limits<double>::infinity();
 };
 
 struct Expected {

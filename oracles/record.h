@@ -15,6 +15,7 @@ struct EntryInfo {
   int threads = 1;
   std::string allow;                             // Names, separated by commas.
   std::string versions = "{}", settings = "{}";  // JSON.
+  std::string code;                              // See Commit::code. Only findings store it.
 };
 
 // What is logged of one case on one kernel.

@@ -8,6 +8,7 @@
 
 #include "cases/errors.h"
 #include "oracles/budget.h"
+#include "oracles/noise.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "oracles/rows.cc"
@@ -98,6 +99,11 @@ bool IsTameHead(const Attention& attention, int64_t batch, int64_t kv_head) {
   const auto is_tame = HWY_DYNAMIC_DISPATCH(IsTameImpl);
   const int64_t keys = attention.KvLen(batch);
   return is_tame(attention.k, batch, kv_head, keys) && is_tame(attention.v, batch, kv_head, keys);
+}
+
+HeadFacts InspectHead(const Attention& attention, int64_t batch, int64_t kv_head, Allowances allow) {
+  const bool tame = IsTameHead(attention, batch, kv_head);
+  return {tame, tame && HasRowBudgets(attention, batch, kv_head, allow)};
 }
 
 void AppendKeyRanges(const Attention& attention, const ExpectedRow& row, std::vector<KeyRange>& ranges) {

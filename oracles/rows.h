@@ -15,6 +15,13 @@ void AppendKeyRanges(const Attention& attention, const ExpectedRow& row, std::ve
 // Whether a key head's K and V, within the sequence's length, are small enough that no correct kernel overflows.
 bool IsTameHead(const Attention& attention, int64_t batch, int64_t kv_head);
 
+struct HeadFacts {
+  bool tame = false;
+  bool row_budgets = false;
+};
+
+HeadFacts InspectHead(const Attention& attention, int64_t batch, int64_t kv_head, Allowances allow);
+
 struct RowFacts {
   bool sees_key = false;
   bool tame = true;  // The query, the head and the bias. NaN is not tame, nor is a bias of +infinity.

@@ -33,6 +33,7 @@ inline std::string Difference(const Expected& fast, const Expected& exact) {
     if (differs(x.lse, x.lse_budget, y.lse, y.lse_budget)) {
       return describe(r, "LSE", x.lse, x.lse_budget, y.lse, y.lse_budget);
     }
+    if (differs(0, x.row_budget, 0, y.row_budget)) return describe(r, "length", 0, x.row_budget, 0, y.row_budget);
     for (size_t i = r * exact.v_dim; i < (r + 1) * exact.v_dim; ++i) {
       if (differs(fast.out[i], fast.budget[i], exact.out[i], exact.budget[i])) {
         return describe(r, "output", fast.out[i], fast.budget[i], exact.out[i], exact.budget[i]);

@@ -23,6 +23,8 @@ constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 // it, so the floor acts only where the answers happen to be nearly representable.
 constexpr double kLeastRounding = 0.25;
 
+constexpr RelativeError kWhollyWrong = {RelativeError::kWhole, RelativeError::kWhole};
+
 class Referee {
  public:
   Referee(const Attention& attention, const Expected& expected, const Output& output, EmptyRows empty_rows)
@@ -36,11 +38,11 @@ class Referee {
   void JudgeRow(size_t index) {
     const ExpectedRow& row = expected_.rows[index];
     Read(row);
-    bool fine = true;
-    if (row.live) fine = CheckFinite(index, row) && (!row.decided || CheckBudget(index));
-    if (row.empty) fine = CheckEmpty(index);
-    if (row.nan) fine = CheckNan(index);
-    if (!fine) judgement_.failed_rows.push_back(index);
+    if (row.live && CheckFinite(index, row)) {
+      if (row.decided && !CheckBudget(index)) Fail(index, ErrorOf(index));
+    } else if (row.live || (row.empty && !CheckEmpty(index)) || (row.nan && !CheckNan(index))) {
+      Fail(index, kWhollyWrong);
+    }
   }
 
   // Stops at the first row that fails, since classing a row costs as much as reading all its keys' biases.
@@ -73,14 +75,40 @@ class Referee {
       judgement_.worst = worst;
       return std::move(judgement_);
     };
+    if (nonfinite_) judgement_.error = kWhollyWrong;
     if (nonfinite_) return conclude(Verdict::kNonfinite, nonfinite_);
     if (total_.ratio > 1) return conclude(Verdict::kOverBudget, HighestRatio());
     if (empty_row_) return conclude(Verdict::kEmptyRow, empty_row_);
     if (nan_hidden_) return conclude(Verdict::kNanHidden, nan_hidden_);
+    if (inaccurate_) return conclude(Verdict::kInaccurate, inaccurate_);
     return conclude(total_.sharp ? Verdict::kPass : Verdict::kUndecided, HighestRatio());
   }
 
  private:
+  void Fail(size_t index, const RelativeError& error) {
+    judgement_.failed_rows.push_back(index);
+    judgement_.error.Raise(error);
+  }
+
+  // Of the row last read. An error of the LSE counts as the relative error of the sum that it stands for.
+  RelativeError ErrorOf(size_t index) const {
+    const ExpectedRow& row = expected_.rows[index];
+    const size_t at = index * expected_.v_dim;
+    double squares = 0, excess_squares = 0;
+    for (int64_t d = 0; d < expected_.v_dim; ++d) {
+      const double error = std::fabs(got_[d] - expected_.out[at + d]);
+      squares += error * error;
+      excess_squares += std::pow(std::max(error - expected_.budget[at + d], 0.0), 2);
+    }
+    const double excess = std::max(std::sqrt(excess_squares), std::sqrt(squares) - row.row_budget);
+    const double length =
+        std::max(LengthOf(expected_.out.data() + at, expected_.v_dim), LengthOf(got_.data(), expected_.v_dim));
+    RelativeError error = excess > 0 ? RelativeError{std::sqrt(squares) / length, excess / length} : RelativeError{};
+    const double lse_error = output_.lse ? std::fabs(Lse(index).got - row.lse) : 0;
+    if (lse_error > row.lse_budget) error.Raise({-std::expm1(-lse_error), -std::expm1(row.lse_budget - lse_error)});
+    return error;
+  }
+
   void Read(const ExpectedRow& row) {
     if (got_.empty()) return;
     const Tensor& out = output_.out;
@@ -128,7 +156,20 @@ class Referee {
     total_.sharp |= errors.sharp;
     if (!got_.empty()) NoteRatio(errors.ratio, index, false);
     const bool lse_fine = !output_.lse || CheckLse(index);
-    return errors.ratio <= 1 && lse_fine;
+    return CheckLength(index, std::sqrt(errors.squares)) && errors.ratio <= 1 && lse_fine;
+  }
+
+  bool CheckLength(size_t index, double error) {
+    const ExpectedRow& row = expected_.rows[index];
+    if (row.row_budget == kInfinity) return true;
+    const double length = LengthOf(expected_.out.data() + index * expected_.v_dim, expected_.v_dim);
+    const double ratio = error / row.row_budget;
+    total_.sharp |= length > row.row_budget;
+    if (ratio > std::max(judgement_.figures.row_ratio, 1.0)) {
+      inaccurate_ = {index, false, {row.batch, row.head, row.query, 0}, error, length, row.row_budget, true};
+    }
+    judgement_.figures.row_ratio = std::max(judgement_.figures.row_ratio, ratio);
+    return ratio <= 1;
   }
 
   bool CheckLse(size_t index) {
@@ -211,6 +252,7 @@ class Referee {
   std::optional<size_t> highest_row_;
   bool highest_in_lse_ = false;
   std::optional<Worst> nonfinite_, empty_row_, nan_hidden_;  // The first of each.
+  std::optional<Worst> inaccurate_;                          // The worst.
 };
 
 void CheckShape(const Tensor& tensor, const Attention& a, int64_t channels) {

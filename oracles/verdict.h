@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <limits>
@@ -25,11 +26,21 @@ enum class Verdict : int32_t {
   kCrash,
   kHang,
   kError,
-  kInaccurate,  // Within budget, but past --max-rms.
+  kInaccurate,  // Each element is within its budget, but a row is not, or the whole is past --max-rms.
 };
 inline constexpr int kVerdictCount = 13;
 
 constexpr bool IsFailure(Verdict verdict) { return verdict > Verdict::kRefused; }
+// Whether the verdict comes from the numbers in the output, and not from how the call went.
+constexpr bool IsNumeric(Verdict verdict) {
+  return (verdict >= Verdict::kNonfinite && verdict <= Verdict::kNanHidden) || verdict == Verdict::kInaccurate;
+}
+
+// Whether those numbers are finite, and too far from the answer.
+constexpr bool IsBeyondBudget(Verdict verdict) {
+  return verdict == Verdict::kOverBudget || verdict == Verdict::kInaccurate;
+}
+
 std::string_view Name(Verdict verdict);  // "pass", "over-budget", "accepted-invalid", ...
 std::optional<Verdict> ParseVerdict(std::string_view name);
 
@@ -38,6 +49,7 @@ struct Figures {
   static constexpr double kAbsent = std::numeric_limits<double>::quiet_NaN();
   double ratio = 0;  // The worst error as a share of its budget. Infinite for Verdict::kNonfinite.
   double rms = kAbsent, bias = kAbsent, max_error = kAbsent, lse_error = kAbsent;
+  double row_ratio = 0;  // The longest error of a row as a share of that row's budget.
 };
 
 // The element that decided a failure, or else the one with the highest ratio.
@@ -46,13 +58,28 @@ struct Worst {
   bool in_lse = false;
   std::array<int64_t, 4> index{};  // Batch, head, query, channel.
   double got = 0, want = 0, budget = 0;
+  bool whole_row = false;  // Then `got` is the length of the row's error, and `want` that of its answer.
+};
+
+// How wrong the worst of the failed rows is: the length of its error, over that of the answer or of the output if that
+// is longer.
+struct RelativeError {
+  static constexpr double kWhole = 2;  // The most that finite values reach. A row that breaks another rule has it too.
+
+  double total = 0;
+  double excess = 0;  // Counts only what lies beyond the budgets.
+
+  void Raise(const RelativeError& other) {
+    total = std::max(total, other.total), excess = std::max(excess, other.excess);
+  }
 };
 
 struct Judgement {
-  Verdict verdict = Verdict::kUndecided;  // From kPass to kNanHidden, and never kRefused.
+  Verdict verdict = Verdict::kUndecided;  // kPass, kUndecided or a numeric one.
   Figures figures;
   std::optional<Worst> worst;
   std::vector<size_t> failed_rows;  // In Expected::rows: each row that breaks any rule.
+  RelativeError error;
 };
 
 // Where `expected` is sampled, every other row that sees a key and has tame inputs must still be finite.

@@ -61,6 +61,11 @@ class Cli:
         identity = ["-c", "user.name=Test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
         return subprocess.check_output(["git", *identity, *arguments], cwd=self.folder, text=True).strip()
 
+    def list_as_known(self, reason="reported", *arguments):
+        """Writes the open findings to known.txt."""
+        lines = self("findings", "--as-known", *arguments).stdout.splitlines()
+        return self.write("known.txt", "".join(f"{line} {reason}\n" for line in lines))
+
     def write(self, name, text):
         path = self.folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -123,6 +128,28 @@ def compile_plugin(source, library, *flags, compiler="cc", include=ROOT / "kerne
 def unruly(tmp_path_factory):
     """The plugin of tests/kernels/unruly.c."""
     return compile_plugin(ROOT / "tests/kernels/unruly.c", tmp_path_factory.mktemp("plugin") / "unruly.so")
+
+
+def numpy_kernel(before="pass", after="pass", parameters="", declared=""):
+    """The source of `attend`, which starts quickly and is right but for a line before its work and a line after."""
+    return f"""
+import os, random, time
+import numpy as np
+import attnfuzz
+
+calls = []
+
+@attnfuzz.kernel(arrays="numpy", layout="BHSD", dtypes="f32,f16", grouped=False, lse=False, {declared})
+def attend(q, k, v, {parameters}):
+    calls.append(k.shape)
+    keys, bias = k.shape[2], 0
+    {before}
+    scores = q.astype("f8") @ k.astype("f8").swapaxes(2, 3) / q.shape[3] ** 0.5 + bias
+    weights = np.exp(scores - scores.max(3, keepdims=True))
+    out = weights / weights.sum(3, keepdims=True) @ v.astype("f8")
+    {after}
+    return out.astype(q.dtype)
+"""
 
 
 def unusual(case):

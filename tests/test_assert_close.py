@@ -153,11 +153,15 @@ def test_a_failure_says_what_would_pass():
     attnfuzz.assert_close(rounded, q, k, v, allow="low-scores")
 
 
-def test_a_layout_that_was_only_guessed_is_no_failure():
-    for shapes in (SHAPES, [(2, 4, 9, 16)] * 3):
+def test_an_output_that_is_right_only_in_another_layout_fails():
+    for shapes in (SHAPES, [(2, 4, 9, 16)] * 3, [(2, 4, 4, 16)] * 3):
         q, k, v = tensors(*shapes)
-        with pytest.warns(UserWarning, match='add layout="BHSD"'):
+        with pytest.raises(AssertionError, match='passes with layout="BHSD"'):
             attnfuzz.assert_close(sdpa(q, k, v), q, k, v, causal=False)
+        with pytest.raises(AssertionError, match="out is right in layout BSHD, but q, k and v are BHSD"):
+            attnfuzz.assert_close(sdpa(q, k, v).transpose(1, 2), q, k, v)
+        with pytest.raises(AssertionError, match='passes with layout="BSHD"'):
+            attnfuzz.assert_close(*(x.transpose(1, 2) for x in (sdpa(q, k, v), q, k, v)))
     with pytest.raises(AssertionError):
         attnfuzz.assert_close(sdpa(q, k, v), q, k, v, causal=False, layout="BSHD")
 

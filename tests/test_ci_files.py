@@ -31,7 +31,7 @@ def test_a_finding_fails_its_kernel_alone_until_it_is_known(cli):
     assert outcomes(cli) == [("cpu.flash", "pass"), ("zoo.lone_key_dropped", "failure")]
     assert markdown(cli).startswith("### attnfuzz replay: 1 failure\n")
     assert f"rerun   attnfuzz repro {finding['id']}" in markdown(cli)
-    cli(*command, "--known", cli.write("known.txt", finding["id"] + " reported"))
+    cli(*command, "--known", cli.list_as_known())
     assert [outcome for _, outcome in outcomes(cli)] == ["pass", "skipped", "pass"]
     assert markdown(cli).startswith("### attnfuzz replay: passed\n")
 

@@ -123,26 +123,30 @@ def test_other_tiles_raise_no_alert_and_within_one_commit_no_change(history):
     assert found(report) == [] and "other bits" in report["comparisons"][0]["notes"][0]
 
 
-def test_orders_commits_by_ancestry(history, recorded):
-    plain, truncate, tile = recorded.git("rev-parse", "plain", "truncate", "tile").split()
-    assert compared(history.json("drift")) == [("previous", truncate, tile), ("earliest", plain, tile)]
+def test_the_latest_run_is_the_new_one_and_the_earliest_goes_by_ancestry(history, recorded):
+    plain, loss, truncate = recorded.git("rev-parse", "plain", "loss", "truncate").split()
+    assert compared(history.json("drift")) == [("previous", loss, plain)]
     add_run(history, truncate + "-dirty")
-    assert compared(history.json("drift"))[0] == ("previous", truncate + "-dirty", tile)
-    assert compared(history.json("drift", plain[:12], truncate[:12], code=1)) == [("given", plain, truncate)]
+    add_run(history, truncate)
+    assert compared(history.json("drift")) == [
+        ("previous", truncate + "-dirty", truncate),
+        ("earliest", plain, truncate),
+    ]
+    assert compared(history.json("drift", plain[:12], loss[:12])) == [("given", plain, loss)]
 
 
-def test_orders_packages_by_version(single):
-    for version in ("1.10.0+cpu", "1.10.0rc1", "1.9.1"):
+def test_the_earliest_package_goes_by_version(single):
+    edit(single, "UPDATE _entry SET commit_id = '1.10.0+cpu'")
+    for version in ("1.9.1", "1.10.0rc1", "1.9.2"):
         add_run(single, version)
-    assert compared(single.json("drift"))[0] == ("previous", "1.10.0rc1", "1.10.0+cpu")
+    assert compared(single.json("drift")) == [("previous", "1.10.0rc1", "1.9.2"), ("earliest", "1.9.1", "1.9.2")]
 
 
 def test_side_runs_displace_nothing(single):
     add_run(single, "1.1", rms="rms * 1.1")
     add_run(single, "1.2", command="repro", where="sequence = 0")
     add_run(single, "1.3", command="bisect")
-    add_run(single, "1.4", status="interrupted")
-    add_run(single, "1.5", command="fuzz", where="0")
+    edit(single, "UPDATE _entry SET covered = '{}' WHERE id = ?", add_run(single, "1.5", command="fuzz", where="0"))
     add_bench(single, "1.6")
     add_bench(single, "1.7")
     assert compared(single.json("drift", code=1)) == [("previous", "1.0", "1.1"), ("previous", "1.6", "1.7")]

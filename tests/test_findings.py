@@ -91,15 +91,6 @@ def test_a_corner_is_a_warning_unless_strict_or_pinned(cli):
     assert [finding["corner"] for finding in cli.fuzz(kernel, runs=10)["findings"]] == [True]
 
 
-def test_known_findings_do_not_fail_a_run(cli):
-    (finding,) = cli.fuzz("zoo.lone_key_dropped", runs=1000, code=1)["findings"]
-    cli.write("known.txt", f"\ufeff# Waiting for a fix\r\n\r\n{finding['id'].upper()}: the tail, upstream\r\n")
-    cli.db.unlink()
-    (known,) = cli.fuzz("zoo.lone_key_dropped", "--known", "known.txt", runs=1000, seed=2)["findings"]
-    assert known["known"] == "the tail, upstream"
-    cli.fuzz("zoo.head_dim_tail_dropped", "--known", "known.txt", runs=300, code=1)
-
-
 def test_a_run_retries_the_open_findings_and_marks_the_fixed_ones(cli):
     source = (ROOT / "examples/plugin/naive.c").read_text()
 

@@ -72,8 +72,8 @@ def test_an_unruly_kernel_harms_no_verdict(cli, unruly, name):
 
 
 def test_first_goes_on_past_a_known_finding(cli):
-    (finding,) = cli.fuzz("zoo.lone_key_dropped", "--first", code=1)["findings"]
-    cli.write("known.txt", f"{finding['id']} seen before")
+    cli.fuzz("zoo.lone_key_dropped", "--first", code=1)
+    cli.list_as_known("seen before")
     for jobs in (1, 2):
         run = cli.json(
             "fuzz",

@@ -196,9 +196,8 @@ def test_each_known_fault_takes_its_own_finding_and_no_lookalike():
     ],
 )
 def test_real_findings_of_like_faults_are_recognized(cli, kernel, text):
-    findings = cli.fuzz(f"zoo.{kernel}", "--only", "dtype=f16 form=dense mask!=none", "--empty-rows", "any", code=None)[
-        "findings"
-    ]
+    flags = ["--only", "dtype=f16 form=dense mask!=none", "--empty-rows", "any"]
+    findings = cli.fuzz(f"zoo.{kernel}", *flags, runs=8000, code=None)["findings"]
     found, _ = faults.sort_findings([{**one, "kernel": "torch.cudnn"} for one in findings])
     assert text in [fault.text for fault, matches in found.items() if matches]
 

@@ -122,9 +122,11 @@ def test_flags_override_metadata(judge, tmp_path):
     assert judge(hidden, "--empty-rows", "any")[0]["verdict"] == "pass"
 
 
-def test_an_undecided_recording_is_a_warning(cli, tmp_path):
+def test_an_undecided_recording_is_a_warning_only_beside_a_decided_one(cli, tmp_path):
     np.savez(tmp_path / "a.npz", **{name: dense()[name] for name in ["q", "k", "v", "out"]}, scale=1e9)
-    assert "undecided" in cli("judge", "a.npz").stdout
+    assert "nothing was decided" in cli.error("judge", "a.npz")
+    np.savez(tmp_path / "b.npz", **dense())
+    assert "undecided" in cli("judge", "a.npz", "b.npz").stdout
 
 
 @pytest.mark.parametrize(
@@ -167,3 +169,43 @@ def test_damaged_and_missing_files(cli, tmp_path):
         error = cli.error("judge", name)
         assert name in error
         assert message in error
+
+
+@pytest.mark.parametrize(
+    ("name", "changing", "neutral"),
+    [
+        ("softcap", 30.0, 0.0),
+        ("attn_logit_softcapping", 50, "None"),
+        ("sinks", np.zeros(2), np.full(2, -np.inf)),
+        ("dropout_p", 0.1, 0.0),
+        ("key_padding_mask", np.zeros((2, 7), bool), "none"),
+        ("k_descale", np.array([[1.0], [0.5]]), np.ones((2, 1))),
+        ("alibi_slopes", np.array([0.5, 0.25]), np.zeros(2)),
+    ],
+)
+def test_an_option_that_cannot_be_modelled_is_refused_unless_it_is_off(cli, judge, name, changing, neutral):
+    np.savez(cli.folder / "on.npz", **dense(), **{name: changing})
+    assert f"'{name}' stands for" in cli.error("judge", "on.npz") and not cli.db.exists()
+    assert judge("on.npz", "--ignore", name)[0]["ignored"] == [name]
+    np.savez(cli.folder / "off.npz", **dense(), **{name: neutral})
+    assert judge("off.npz")[0]["ignored"] == [name]
+
+
+def test_what_is_not_read_is_named(cli):
+    save_folder(cli.folder / "calls", {})
+    np.savez(cli.folder / "calls/a.npz", **dense(), dq=np.zeros(3), layer=4)
+    save_folder(cli.folder / "calls/b", dense())
+    for name in ("c.pt", "b/d.npz"):
+        cli.write(f"calls/{name}", "")
+    assert cli.json("judge", "calls")["left_out"] == ["calls/b/d.npz", "calls/c.pt"]
+    text = cli("judge", "calls").stdout
+    assert "  ignored layer, dq\n" in text and "left out calls/c.pt" in text
+
+
+def test_every_row_of_a_large_call_is_judged(cli, judge):
+    q, kv = np.zeros((1, 1, 8192, 1), np.float16), np.ones((1, 1, 16384, 1), np.float16)
+    out = np.ones_like(q)
+    out[0, 0, 3::1000] = 2
+    np.savez(cli.folder / "large.npz", q=q, k=kv, v=kv, out=out)
+    assert not judge("large.npz", code=1)[0]["sampled"]
+    assert judge("large.npz", "--sample", code=None)[0]["sampled"]

@@ -105,7 +105,7 @@ def test_equal_findings_are_joined_and_the_smaller_case_wins(cli):
 def test_the_latest_evidence_says_whether_a_finding_is_fixed(cli):
     seen = search(cli, "seen.db", FAULTY, code=1)
     fixed = shutil.copy(seen, cli.folder / "fixed.db")
-    search(cli, "fixed.db", runs=1)
+    search(cli, "fixed.db", runs=10)
     edit(fixed, "UPDATE _finding SET fixed_in = 2")
     again = search(cli, "again.db", FAULTY, code=1)
     orders = [(seen, fixed), (fixed, seen), (seen, fixed, again), (again, fixed, seen), (fixed, again, fixed)]

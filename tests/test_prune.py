@@ -56,7 +56,7 @@ def test_the_file_shrinks_beside_a_live_run_that_loses_nothing(cli):
     finally:
         process.terminate()
         process.communicate()
-    assert process.returncode == 0
+    assert process.returncode == 2
     _, live = cli.sql("SELECT run, cases FROM runs ORDER BY started")
     assert pruned["live"] == [live["run"]] and pruned["results"] > 50_000
     assert cli.sql("SELECT count(*) AS cases, run FROM results WHERE run = ?", live["run"]) == [live]

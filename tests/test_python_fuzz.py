@@ -150,7 +150,7 @@ def test_only_selected_cases_run_and_known_findings_are_expected(cli, run_suite)
     assert run_suite(20, "-k", "1x1x4x9", "--attnfuzz-db", "log.db", code=0)[1] == ["passed"]
     assert cli.json("query", "SELECT kv_len FROM results", "--db", "log.db") == [{"kv_len": 9}]
     run_suite(20, code=1)
-    cli.write("known.txt", cli.sql("SELECT id FROM findings")[0]["id"] + " on the list")
+    cli.list_as_known()
     outcomes = run_suite(20, settings="known='known.txt', only='dtype=f32'", code=0)[1]
     assert outcomes == ["pytest.xfail", "passed", "passed"]
 

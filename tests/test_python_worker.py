@@ -12,7 +12,7 @@ import pytest
 
 import attnfuzz
 from attnfuzz.worker import StartError, protocol
-from attnfuzz.worker.failures import one_line, reply_for
+from attnfuzz.worker.failures import one_line
 from attnfuzz.worker.kernel import Kernel, Settings
 from attnfuzz.worker.loading import adapters, load
 from attnfuzz.worker.trials import Trial
@@ -181,10 +181,10 @@ def test_function_apply_gets_a_scale_and_a_shape_that_it_takes():
 def test_a_known_descriptor_replaces_the_probe():
     guesses = []
     first = start("styles.py:tokens_first", guesses.append).descriptor()
-    assert len(guesses) == 4 and all(guess.keys() == first.keys() for guess in guesses)
+    assert len(guesses) == 5 and all(guess.keys() == first.keys() for guess in guesses)
     known = json.loads(json.dumps(first))
     assert start("styles.py:tokens_first", guesses.append, known=known).descriptor() == first
-    assert len(guesses) == 4
+    assert len(guesses) == 5
 
 
 def test_params_are_passed_as_given():
@@ -212,7 +212,12 @@ def test_an_unwritten_row_holds_the_poison(head_dim, dtype):
         ("faulty.py:widens", 4, protocol.ERROR, "out has type torch.float64, but the call needs torch.float32"),
         ("declared.py:breaks_its_promise", 4, protocol.OK, ""),
         ("declared.py:breaks_its_promise", 6, protocol.REFUSED, "no six channels"),
-        ("declared.py:breaks_its_promise", 8, protocol.ERROR, "IndexError: eight channels"),
+        (
+            "declared.py:breaks_its_promise",
+            8,
+            protocol.ERROR,
+            'IndexError: eight channels; raised at declared.py:20: raise IndexError("eight channels")',
+        ),
     ],
 )
 def test_status_of_a_call(name, head_dim, status, message):
@@ -224,19 +229,7 @@ def test_an_exception_on_an_invalid_call_is_a_refusal_even_in_a_declared_domain(
     assert Staged(PLAIN._replace(q_heads=3)).run(start("torch.math")).status == protocol.REFUSED
 
 
-@pytest.mark.parametrize(
-    ("error", "promised", "status", "restart"),
-    [
-        (ValueError("head_dim is too large"), False, protocol.REFUSED, False),
-        (ValueError("head_dim is too large"), True, protocol.ERROR, False),
-        (RuntimeError("CUDA out of memory. Tried to allocate 2 GiB"), True, protocol.REFUSED, False),
-        (RuntimeError("CUDA error: an illegal memory access was encountered"), False, protocol.ERROR, True),
-        (RuntimeError("x INTERNAL ASSERT FAILED at Attention.cpp:1"), False, protocol.ERROR, False),
-    ],
-)
-def test_meaning_of_an_exception(error, promised, status, restart):
-    reply = reply_for(error, promised)
-    assert (reply.status, reply.needs_restart) == (status, restart)
+def test_a_message_is_one_line():
     assert one_line(RuntimeError("first\nsecond")) == "RuntimeError: first"
 
 

@@ -10,6 +10,7 @@ from html.parser import HTMLParser
 from statistics import geometric_mean
 
 import pytest
+from conftest import numpy_kernel
 
 MARKUP = '</script><!--<script><img src=x onerror="document.title=1">&amp;'
 SUITE = [
@@ -222,3 +223,28 @@ def test_the_page_in_a_browser(cli):
         for name, value in found.items()
         if name != "nonce"
     )
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("chromium"), reason="no chromium in PATH: installing it takes apt and root")
+def test_the_page_shows_the_messages_of_refusals(cli):
+    log_refusals(cli)
+    page = render(cli)
+    assert all("AssertionError: one tile" in page.text[section] for section in ("overview", "coverage"))
+
+
+def log_refusals(cli):
+    """Long cases fail at the second commit, and are refused at the third."""
+    cli.write("suite.jsonl", "\n".join(map(json.dumps, SUITE)))
+    for commit, line in enumerate(["pass", "v = v * (1.5 if keys > 64 else 1)", "assert keys <= 64, 'one tile'"]):
+        cli.write("mine.py", numpy_kernel(line))
+        cli("replay", "suite.jsonl", "-k", "mine.py:attend", "--commit", commit, code=int(commit == 1))
+
+
+def test_the_line_comes_back_with_the_bits_and_refusals_have_their_messages(cli):
+    log_refusals(cli)
+    (kernel,) = report(cli).kernels.values()
+    first, second, third = (point["value"] for point in kernel["error"]["f16"])
+    assert second > 3 * first and third == pytest.approx(first)
+    assert kernel["entries"][-1]["refusals"] == [{"message": "AssertionError: one tile", "count": 16}]
+    assert "refused with: AssertionError: one tile" in kernel["steps"][-1]["notes"]

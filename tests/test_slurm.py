@@ -106,7 +106,7 @@ def test_tasks_search_apart_and_the_merge_job_sums_them_up(cli, array):
 
 def test_a_task_starts_from_the_corpus_and_the_open_findings(cli, array):
     found = cli.fuzz(FAULTY, *SMALL[:2], runs=300, code=1)["findings"]
-    known = cli.write("known.txt", "".join(f"{finding['id']} on purpose\n" for finding in found))
+    known = cli.list_as_known()
     array.submit(*SMALL, "--runs", len(found), "--known", known, kernel=FAULTY)
     corpus = "SELECT kernel, line FROM _corpus ORDER BY id"
     assert rows(array.folder / "start.db", corpus) == rows(cli.db, corpus) != []
@@ -127,7 +127,7 @@ def test_a_task_reports_a_fix(cli, array):
 
 def test_a_stopped_task_keeps_what_it_saved_and_goes_on_for_the_time_left(cli, array):
     array.submit(*SMALL, "--time", "5m", "--save-every", "200ms", tasks=2)
-    for attempt, (number, code) in enumerate([(signal.SIGKILL, -signal.SIGKILL), (signal.SIGTERM, 0)]):
+    for attempt, (number, code) in enumerate([(signal.SIGKILL, -signal.SIGKILL), (signal.SIGTERM, 2)]):
         process = array.start_task(1)
         wait_for(lambda name=f"{attempt:04}": len(array.parts(1, name)) >= 8)
         process.send_signal(number)
@@ -158,8 +158,8 @@ def test_only_the_first_task_replays_the_drift_suite(cli, array):
         process = array.start_task(task)
         wait_for(lambda task=task: array.parts(task))
         process.terminate()
-        finish(process)
-    array.collect()
+        finish(process, 2)
+    assert "tasks 0-1 unfinished" in array.collect(code=2)["problems"]
     replayed = "SELECT DISTINCT r.seed FROM results JOIN runs r USING (run) WHERE source = 'replayed'"
     assert rows(cli.db, replayed) == [(100,)]
 

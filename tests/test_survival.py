@@ -10,7 +10,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
-from conftest import ROOT, compile_plugin, unusual
+from conftest import ROOT, compile_plugin, numpy_kernel, unusual
 from night import SMALL, UNLIKE_PROBES, Night, parent_of, unruly_kernel, wait_for
 
 LANGUAGES = ["native", "python"]
@@ -121,7 +121,7 @@ def test_a_signal_while_loading_changes_nothing(cli, night, sent):
 def test_a_signal_ends_a_hang(night, unruly, sent):
     night.start("-k", "cpu.flash", "-k", f"{unruly}:hangs", *SMALL, "--seed", 1, "--jobs", 1, "--timeout", "1h")
     night.wait_for(lambda: any(call.shape[1] > 40 for call in night.calls()))
-    run = night.stop(0, sent)
+    run = night.stop(0 if sent == signal.SIGINT else 2, sent)
     assert (run["interrupted"], run["findings"]) == (True, [])
     assert night.check_database("interrupted") == run["cases"] > 0
 
@@ -144,7 +144,7 @@ def test_sigterm_from_a_scheduler_is_an_interruption_and_no_finding(night, unrul
     for pid in sorted(night.processes()) if whom == "all" else victims(night, "job")[:1]:
         with suppress(ProcessLookupError):
             os.kill(pid, signal.SIGTERM)
-    run = night.finish(0)
+    run = night.finish(2)
     assert (run["interrupted"], run["findings"]) == (True, [])
 
 
@@ -169,7 +169,7 @@ def test_a_run_that_loses_its_output_loses_nothing_else(night, unruly, stream):
     os.close(ours)
     before = night.saved()
     night.wait_for(lambda: night.saved() > before)
-    night.stop(0, signal.SIGHUP)
+    night.stop()
     night.check_database("interrupted")
     assert night.unsaved_shapes() <= {night.calls()[-1].shape}
 
@@ -179,7 +179,7 @@ def test_the_children_that_a_shell_leaves_to_it_are_not_its_to_kill(cli, night):
     night.start("-k", "cpu.math", wrapper=wrapper)
     night.wait_for(night.saved)
     night.process.terminate()
-    night.finish(0)
+    night.finish(2)
     assert '"interrupted":true' in (cli.folder / "summary.json").read_text()
 
 
@@ -227,3 +227,23 @@ def test_far_strides_leave_no_page_tables_behind(night, kernel):
     night.stop()
     kilobytes = [int(status.partition("VmPTE:")[2].split()[0]) for status in statuses]
     assert len(kilobytes) >= 3 and max(kilobytes) < 4000
+
+
+@pytest.mark.parametrize("sent", [signal.SIGTERM, signal.SIGHUP])
+def test_a_search_that_a_signal_cut_short_is_not_green(cli, night, sent):
+    night.start("-k", "cpu.flash", *SMALL, "--junit", "junit.xml")
+    night.wait_for(night.saved)
+    night.stop(2, sent)
+    assert f"interrupted by {sent.name}" in night.errors
+    assert f'<error message="interrupted by {sent.name}' in (cli.folder / "junit.xml").read_text()
+
+
+def test_another_job_runs_the_pinned_cases_of_one_that_was_killed(cli):
+    kill = "if k.shape[2] == 37 and not os.path.exists('killed'): open('killed', 'w'); os.kill(os.getppid(), 9)"
+    cli.write("mine.py", numpy_kernel(kill))
+    cli.write("cases.jsonl", "\n".join(f'{{"kv_len":{keys},"head_dim":5}}' for keys in range(30, 45)))
+    kernels = cli.json("replay", "cases.jsonl", "-k", "cpu.math", "-k", "mine.py:attend", "--only", "kv_len!=31")[
+        "kernels"
+    ]
+    assert [(kernel["passed"], sum(kernel["skipped"].values())) for kernel in kernels] == [(14, 1)] * 2
+    assert "a job was killed, and another took its place" in kernels[0]["notes"]

@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "cases/words.h"
 
@@ -39,8 +40,10 @@ const std::vector<KnownName>& KnownNames() {
       {"dtype", false},
       {"scale", false, {"sm_scale", "softmax_scale", "scaling", "scale_value"}},
       {"causal", false, {"is_causal"}},
-      {"window_left", false, {"window", "window_size", "sliding_window"}},
-      {"window_right", false},
+      {"window_left",
+       false,
+       {"window", "window_size", "sliding_window", "window_size_left", "local_window_size", "pre_tokens"}},
+      {"window_right", false, {"window_size_right", "next_tokens"}},
       {"window_align", false},
       {"block_q", false},
       {"block_k", false},
@@ -77,6 +80,54 @@ void CheckSpelling(const Arrays& arrays, const std::string& name, bool is_tensor
   }
 }
 
+// An option of real kernels that changes the answer, and that the oracle does not have.
+struct Unmodelled {
+  const char* what;
+  std::vector<std::string_view> endings;  // Of its names, each a whole word or more.
+  double neutral = std::nan("");          // The value that switches it off, if one does.
+};
+
+const Unmodelled* UnmodelledOption(const std::string& name) {
+  static const std::vector<Unmodelled> kOptions = {
+      {"soft-capping", {"softcap", "soft_cap", "softcapping", "logit_cap", "logits_cap", "softcap_val"}, 0},
+      {"attention sinks", {"sink", "sinks", "sink_logits", "s_aux", "softmax_offset"}, -HUGE_VAL},
+      {"dropout", {"dropout", "dropout_p", "dropout_rate", "dropout_prob", "dropout_probability"}, 0},
+      {"dropout", {"keep_prob"}, 1},
+      {"ALiBi", {"alibi", "slopes", "alibi_slope"}, 0},
+      {"a bias besides `mask`", {"bias", "pse", "pse_shift"}, 0},
+      {"a mask besides `mask`", {"mask", "segment_ids", "topk_indices"}},
+      {"a scale of quantized values",
+       {"descale", "descale_q", "descale_k", "descale_v", "q_scale", "k_scale", "v_scale", "kv_scale", "o_scale",
+        "out_scale", "output_scale", "query_scale", "key_scale", "value_scale", "q_scales", "k_scales", "v_scales",
+        "dequant_scale", "antiquant_scale"},
+       1},
+      {"a zero point of quantized values", {"zero_point", "antiquant_offset"}, 0},
+      {"rotary embeddings", {"rotary_cos", "rotary_sin", "cos_cache", "sin_cache"}},
+      {"a second part of Q and K", {"qv", "q_pe", "k_pe", "q_rope", "k_rope"}},
+      {"attention in chunks", {"attention_chunk", "attention_chunk_size"}, 0},
+      {"left padding", {"cache_leftpad", "leftpad_k"}, 0},
+      {"an index into the caches", {"cache_batch_idx", "kv_batch_idx"}},
+  };
+  const auto ends_so = [&](std::string_view ending) {
+    return name == ending || name.ends_with(fmt::format("_{}", ending));
+  };
+  const auto found = std::ranges::find_if(
+      kOptions, [&](const Unmodelled& option) { return std::ranges::any_of(option.endings, ends_so); });
+  return Find(name) != nullptr || found == kOptions.end() ? nullptr : &*found;
+}
+
+[[noreturn]] void Refuse(const std::string& name, const Unmodelled& option) {
+  throw InputError(
+      fmt::format("'{0}' stands for {1}, which changes the answer and cannot be judged; if the kernel never got it, "
+                  "pass --ignore {0}",
+                  name, option.what));
+}
+
+// What `export` writes beside the inputs.
+bool IsExported(const std::string& name) {
+  return name == "answer" || name == "answer_lse" || name == "budget" || name == "budget_lse" || name == "budget_row";
+}
+
 void Override(Arrays& arrays, const std::string& name, const std::string& text) {
   if (const KnownName* known = Find(name); known == nullptr || known->is_tensor) {
     std::vector<std::string> settings;
@@ -92,15 +143,35 @@ void Override(Arrays& arrays, const std::string& name, const std::string& text) 
 
 }  // namespace
 
-Arrays KnownArrays(Arrays arrays, const Metadata& overrides) {
+void RefuseUnmodelled(const Arrays& arrays) {
+  for (const auto& [name, text] : arrays.metadata) {
+    const std::string word = Lower(Trim(text));
+    const Unmodelled* option = UnmodelledOption(name);
+    const bool is_off = word.empty() || word == "none" || word == "null" || word == "false" || word == "no";
+    if (option != nullptr && !is_off && ParseNumber(word) != option->neutral) Refuse(name, *option);
+  }
+  for (const auto& [name, tensor] : arrays.tensors) {
+    const Unmodelled* option = UnmodelledOption(name);
+    for (int64_t n = 0; option != nullptr && n < tensor.Count(); ++n) {
+      if (Load(tensor.dtype, tensor.data + n * SizeOf(tensor.dtype)) != option->neutral) Refuse(name, *option);
+    }
+  }
+  for (const auto& [name, reason] : arrays.unreadable) {
+    if (const Unmodelled* option = UnmodelledOption(name)) Refuse(name, *option);
+  }
+}
+
+Arrays KnownArrays(Arrays arrays, const Metadata& overrides, std::vector<std::string>& ignored) {
   for (const auto& [name, text] : overrides) Override(arrays, PlainName(name), text);
   for (const auto& [name, reason] : arrays.unreadable) {
     if (Find(name) != nullptr || name == "metadata") throw InputError(fmt::format("'{}' {}", name, reason));
+    ignored.push_back(name);
   }
   Arrays kept;
   for (const auto& [name, text] : arrays.metadata) {
     if (const KnownName* known = Find(name); known == nullptr) {
       CheckSpelling(arrays, name, false);
+      ignored.push_back(name);
     } else if (!known->is_tensor) {
       kept.AddText(name, std::string(Trim(text)));
     } else if (!arrays.tensors.contains(name) && Lower(text) != "none") {
@@ -110,6 +181,7 @@ Arrays KnownArrays(Arrays arrays, const Metadata& overrides) {
   for (const auto& [name, tensor] : arrays.tensors) {
     if (const KnownName* known = Find(name); known == nullptr) {
       CheckSpelling(arrays, name, true);
+      if (!IsExported(name)) ignored.push_back(name);
     } else if (known->is_tensor) {
       kept.tensors[name] = tensor;
     } else if (tensor.Count() == 1) {

@@ -37,16 +37,21 @@ bool IsNpyFolder(const std::vector<fs::path>& entries) {
          (std::ranges::any_of(entries, IsNumpyMember) && std::ranges::none_of(entries, is_other));
 }
 
-void Collect(const fs::path& folder, std::vector<fs::path>& visited, std::vector<fs::path>& found) {
+void Collect(const fs::path& folder, std::vector<fs::path>& visited, FoundRecordings& found) {
   const std::vector<fs::path> entries = ListFolder(folder);
-  if (IsCannFolder(folder) || IsNpyFolder(entries)) return found.push_back(folder);
+  if (const bool cann = IsCannFolder(folder); cann || IsNpyFolder(entries)) {
+    std::ranges::copy_if(entries, std::back_inserter(found.left_out), [&](const fs::path& entry) {
+      return cann ? Extension(entry) != ".bin" && entry.filename() != "args.txt" : !IsNumpyMember(entry);
+    });
+    return found.recordings.push_back(folder);
+  }
   if (std::ranges::count(visited, fs::canonical(folder)) > 0) return;  // A link has led back.
   visited.push_back(fs::canonical(folder));
   for (const fs::path& entry : entries) {
     if (IsFolder(entry)) {
       Collect(entry, visited, found);
-    } else if (IsRecordingFile(entry)) {
-      found.push_back(entry);
+    } else {
+      (IsRecordingFile(entry) ? found.recordings : found.left_out).push_back(entry);
     }
   }
 }
@@ -91,11 +96,12 @@ void AddResult(const fs::path& recording, const std::string& name, const ReadOpt
 
 bool IsRecordingFile(const fs::path& path) { return Extension(path) == ".safetensors" || Extension(path) == ".npz"; }
 
-std::vector<fs::path> FindRecordings(const fs::path& path) {
-  if (!IsFolder(path)) return {path};
-  std::vector<fs::path> visited, found;
+FoundRecordings FindRecordings(const fs::path& path) {
+  if (!IsFolder(path)) return {{path}};
+  std::vector<fs::path> visited;
+  FoundRecordings found;
   Collect(path, visited, found);
-  if (found.empty()) {
+  if (found.recordings.empty()) {
     throw InputError(fmt::format("{} holds no recording: no .safetensors, .npz, q.npy or q.bin", path.string()));
   }
   return found;
@@ -107,7 +113,16 @@ Recording ReadRecording(const fs::path& path, const ReadOptions& options) {
                                      : ReadArchive(path);
   AddResult(path, "out", options, arrays);
   AddResult(path, "lse", options, arrays);
-  return Within(path.string(), [&] { return ToRecording(std::move(arrays), options.overrides, options.parts); });
+  std::vector<std::string> dropped;
+  for (const std::string& given : options.ignored) {
+    const std::string name = PlainName(given);
+    if (arrays.tensors.erase(name) + arrays.metadata.erase(name) + arrays.unreadable.erase(name) > 0)
+      dropped.push_back(name);
+  }
+  Recording recording =
+      Within(path.string(), [&] { return ToRecording(std::move(arrays), options.overrides, options.parts); });
+  recording.ignored.insert(recording.ignored.end(), dropped.begin(), dropped.end());
+  return recording;
 }
 
 }  // namespace attnfuzz

@@ -12,6 +12,7 @@ namespace attnfuzz {
 
 struct ReadOptions {
   Metadata overrides;
+  std::vector<std::string> ignored;  // Names to read as if they were absent.
   Parts parts = Parts::kAll;
   // Files that hold `out` and `lse`: .npy, or raw for a CANN folder. A relative name is tried in the recording's own
   // folder first, then in the working folder.
@@ -24,8 +25,13 @@ struct ReadOptions {
 // Whether the name is that of a file that holds a whole recording.
 bool IsRecordingFile(const std::filesystem::path& path);
 
-// `path` itself if it is a recording, or else the recordings below that folder, in order. Never empty.
-std::vector<std::filesystem::path> FindRecordings(const std::filesystem::path& path);
+struct FoundRecordings {
+  std::vector<std::filesystem::path> recordings;  // In order. Never empty.
+  std::vector<std::filesystem::path> left_out;    // The files that are no part of any.
+};
+
+// `path` itself if it is a recording, or else the recordings below that folder.
+FoundRecordings FindRecordings(const std::filesystem::path& path);
 
 Recording ReadRecording(const std::filesystem::path& path, const ReadOptions& options = {});
 

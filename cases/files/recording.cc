@@ -149,12 +149,16 @@ void CheckInputType(const std::string& name, const Tensor& tensor, const Tensor&
 }
 
 Recording ToRecording(Arrays arrays, const Metadata& overrides, Parts parts) {
-  arrays = KnownArrays(std::move(arrays), overrides);
+  std::vector<std::string> ignored;
+  Arrays known = KnownArrays(arrays, overrides, ignored);
+  if (parts == Parts::kAll) RefuseUnmodelled(arrays);
+  arrays = std::move(known);
   if (parts == Parts::kInputs) arrays.tensors.erase("out"), arrays.tensors.erase("lse");
   Contents contents(std::move(arrays));
   Recording recording{.kernel = contents.Text("kernel").value_or(""),
                       .allow = contents.Text("allow").value_or(""),
-                      .empty_rows = contents.Text("empty_rows").value_or("")};
+                      .empty_rows = contents.Text("empty_rows").value_or(""),
+                      .ignored = ignored};
   Attention& a = recording.call.attention;
   Storage& storage = recording.call.storage;
   storage.layout = static_cast<Layout>(contents.Setting("layout").value_or(0));

@@ -15,11 +15,13 @@ struct Recording {
   std::string kernel, allow, empty_rows;  // As the metadata gives them, or empty.
   std::optional<std::string> damage;      // What is wrong with the caches that were recorded after the call.
   std::optional<Case> exported_from;      // If its inputs are still that case's.
+  std::vector<std::string> ignored;       // The names of the tensors and metadata that were not read.
 };
 
 enum class Parts { kAll, kInputs /* The output is neither needed nor read. */ };
 
-// Gives arrays their meaning. `overrides` replaces metadata. Throws InputError unless every size and index fits.
+// Gives arrays their meaning. `overrides` replaces metadata. Throws InputError unless every size and index fits, or
+// if the output comes from an option that cannot be judged.
 Recording ToRecording(Arrays arrays, const Metadata& overrides = {}, Parts parts = Parts::kAll);
 
 // A hash of all that decides the right answer. Padding, strides and the form do not count.

@@ -59,6 +59,9 @@ class Fuzzer {
   ~Fuzzer() {
     fmt::print(stderr, "attnfuzz: {}: {} passed, {} undecided, {} refused, {} skipped\n", kernel_.name(),
                Count(Verdict::kPass), Count(Verdict::kUndecided), Count(Verdict::kRefused), skipped_);
+    if (Count(Verdict::kPass) > 0 || Count(Verdict::kUndecided) + Count(Verdict::kRefused) + skipped_ == 0) return;
+    fmt::print(stderr, "attnfuzz: nothing was decided\n");
+    std::_Exit(2);
   }
 
   int Test(const uint8_t* data, size_t size) {

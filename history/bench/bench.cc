@@ -3,12 +3,15 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <deque>
 #include <set>
 
 #include "cases/case_text.h"
+#include "cases/expand.h"
 #include "cases/lower.h"
+#include "harness/answer.h"
 #include "harness/entry.h"
 #include "harness/interrupt.h"
 #include "history/bench/calibration.h"
@@ -34,22 +37,30 @@ std::optional<std::string> ObjectionToTiming(const Kernel& kernel, const Case& c
   return c.storage.invalid != Invalid::kNone ? "the call is invalid" : Objection(kernel, c);
 }
 
+Tensor Negated(const Tensor& tensor) {
+  const Tensor negated = tensor.As(tensor.dtype);
+  const int64_t size = SizeOf(tensor.dtype);
+  for (int64_t n = 1; n <= negated.Count(); ++n) negated.data[n * size - 1] ^= std::byte{0x80};
+  return negated;
+}
+
 // Takes one kernel and one case from the check to the last repetition.
 class Timer {
  public:
-  Timer(Kernel& kernel, size_t entry, const Case& c) : kernel_(kernel), measurement_{.kernel = entry, .c = c} {}
+  Timer(Kernel& kernel, size_t entry, const Case& c, RunWriter& run)
+      : kernel_(kernel), run_(run), measurement_{.kernel = entry, .c = c} {}
 
   Measurement& measurement() { return measurement_; }
   bool live() const { return measurement_.status == Measurement::kTimed; }
 
   // Judges the output, and keeps the call if it is right.
-  void Check(Trial& trial, RunWriter& run) {
+  void Check(Trial& trial) {
     if (const auto objection = ObjectionToTiming(kernel_, trial.c())) {
-      run.AddSkipped(measurement_.kernel);
+      run_.AddSkipped(measurement_.kernel);
       return Stop(Measurement::kSkipped, *objection);
     }
     const Result result = trial.Run(kernel_).value();
-    run.AddPinned(measurement_.kernel, trial.c(), OutcomeOf(result));
+    run_.AddPinned(measurement_.kernel, trial.c(), OutcomeOf(result));
     if (IsFailure(result.verdict)) {
       trial.Confirm(kernel_, result);
       return Stop(Measurement::kFailed, fmt::format("{}: {}", Name(result.verdict), result.Detail()));
@@ -60,12 +71,9 @@ class Timer {
     }
     if (result.verdict != Verdict::kPass) return Stop(Measurement::kSkipped, "the verdict is undecided");
 
-    call_ = trial.calls().back();
-    measurement_.cost = CostOf(call_.attention);
-    if (const Case lowered = Lower(trial.c(), kernel_.descriptor().domain).value(); lowered != trial.c())
-      call_ = LowerCall(call_, trial.c(), lowered);
-    call_.params = WithParams(trial.c(), kernel_.settings()).params;
+    measurement_.cost = CostOf(trial.calls().back().attention);
     work_ = trial.work();
+    Use(trial.calls().back(), trial.Answer(trial.calls().size() - 1, kernel_.rules().allow, kernel_));
   }
 
   // Runs until the kernel has settled, and sizes the repetitions by the fastest time seen. Returns their number.
@@ -86,6 +94,7 @@ class Timer {
 
   std::optional<TimedRepetition> Repeat() {
     if (!live()) return std::nullopt;
+    if (const size_t done = measurement_.repetitions.size(); done == 0 || std::has_single_bit(done)) Refresh();
     const double before = TimeCalibrationLoad();
     const std::optional<double> ns = TimeCall();
     if (!ns) return std::nullopt;
@@ -99,18 +108,62 @@ class Timer {
     measurement_.repetitions.clear();
   }
 
+  void Use(const Call& call, Expected expected) {
+    const Case& c = measurement_.c;
+    attention_ = call.attention, expected_ = std::move(expected), right_hash_.reset();
+    const Case lowered = Lower(c, kernel_.descriptor().domain).value();
+    call_ = lowered == c ? call : LowerCall(call, c, lowered);
+    call_.params = WithParams(c, kernel_.settings()).params;
+  }
+
+  // Other values under the same mask, so that an output kept from an earlier call is wrong and the work is the same.
+  // Some values do not depend on the seed, so V also changes its sign each time.
+  void Refresh() {
+    Case c = measurement_.c;
+    c.seed = (c.seed + ++refreshes_) % (int64_t{1} << 53);
+    Call call = Expand(c);
+    Attention& a = call.attention;
+    a.mask = attention_.mask, a.blocks = attention_.blocks;
+    if (refreshes_ % 2 == 1) a.v = Negated(a.v);
+    Use(call, ExpectFor(kernel_, a, kernel_.rules().allow));
+  }
+
+  // Judges the last output of a repetition, unless it has the bits of one that passed.
+  bool IsRight(const Output& output) {
+    Result result{.output_hash = HashOutput(attention_, output), .ns = -1};
+    if (result.output_hash == right_hash_) return true;
+    result.Add(0, Judge(attention_, expected_, output, kernel_.rules().empty_rows), expected_, kernel_.settings());
+    if (!IsFailure(result.verdict)) return right_hash_ = result.output_hash, true;
+    if (result.worst && result.worst->row < expected_.rows.size()) Audit(attention_, expected_, result.worst->row);
+    Fail(result, fmt::format("{}: {}", Name(result.verdict), result.Detail()));
+    return false;
+  }
+
+  void Fail(const Result& result, const std::string& why) {
+    run_.AddPinned(measurement_.kernel, measurement_.c, OutcomeOf(result));
+    Stop(Measurement::kFailed, fmt::format("when called again{}: {}", refreshes_ > 0 ? " with other values" : "", why));
+    measurement_.again = true;
+  }
+
   // The nanoseconds of one call among measurement_.calls.
   std::optional<double> TimeCall() {
     const Response response = kernel_.Invoke(call_, work_, {Patience::kLong, measurement_.calls});
-    if (response.kind == Response::kReturned && !response.damage)
-      return static_cast<double>(response.ns) / measurement_.calls;
-    Stop(Measurement::kFailed, "when called again: " + response.damage.value_or(response.message));
-    return std::nullopt;
+    if (const auto conduct = Conduct(response, false)) {
+      Fail({.verdict = conduct->first, .ns = -1}, conduct->second);
+      return std::nullopt;
+    }
+    return IsRight(response.output) ? std::optional(static_cast<double>(response.ns) / measurement_.calls)
+                                    : std::nullopt;
   }
 
   Kernel& kernel_;
+  RunWriter& run_;
   Measurement measurement_;
-  Call call_;
+  Call call_;  // As the kernel gets it.
+  Attention attention_;
+  Expected expected_;
+  std::optional<uint64_t> right_hash_;
+  int64_t refreshes_ = 0;
   double work_ = 0;
 };
 
@@ -121,7 +174,7 @@ void CheckAll(const std::vector<Kernel*>& kernels, const std::vector<Case>& case
     if (!seen.insert(CaseId(c)).second) continue;
     Trial trial(c);
     for (size_t n = 0; n < kernels.size(); ++n) {
-      timers.emplace_back(*kernels[n], n, c).Check(trial, run);
+      timers.emplace_back(*kernels[n], n, c, run).Check(trial);
       run.FlushIfDue();
     }
   }
@@ -177,6 +230,7 @@ BenchReport Bench(const std::vector<Kernel*>& kernels, const std::vector<Case>& 
                   const Database& database, RunWriter& run) {
   BenchReport report;
   std::deque<Timer> timers;
+  run.SetSuite(cases);
   try {
     CheckAll(kernels, cases, run, timers);
     report.benchmark_json = TimeAll(kernels, timers, options, run);

@@ -34,6 +34,7 @@ struct Measurement {
   Case c;
   Status status = kTimed;
   std::string reason;  // Why it was not timed.
+  bool again = false;  // It passed once, and failed only in the calls for timing.
 
   Cost cost;
   int32_t calls = 0;  // In a repetition.

@@ -8,17 +8,12 @@
 namespace attnfuzz {
 namespace {
 
-constexpr int64_t kSteadyTries = 3, kTriesPerWorker = 20;
+constexpr int64_t kTriesPerWorker = 20;
 
-// A commit that is called good in error sends the search the wrong way. At the rate seen, these tries all miss the
-// failure with a chance of e^-10.
-int64_t TriesFor(const std::optional<Finding>& finding) {
-  if (!finding || finding->reruns == 0) return kSteadyTries;
-  return std::max(kFlakyTries, 10 * finding->reruns / std::max<int64_t>(finding->recurred, 1));
+// One fault may give any kind of wrong number.
+Verdict FamilyOf(Verdict verdict) {
+  return verdict == Verdict::kNonfinite || IsBeyondBudget(verdict) ? Verdict::kOverBudget : verdict;
 }
-
-// One fault may give either kind of wrong number.
-Verdict FamilyOf(Verdict verdict) { return verdict == Verdict::kNonfinite ? Verdict::kOverBudget : verdict; }
 
 class CaseFails : public Criterion {
  public:
@@ -67,7 +62,7 @@ class CaseFails : public Criterion {
 
 std::unique_ptr<Criterion> FindingCriterion(Case c, const std::optional<Finding>& finding,
                                             std::optional<int64_t> tries) {
-  return std::make_unique<CaseFails>(std::move(c), tries.value_or(TriesFor(finding)));
+  return std::make_unique<CaseFails>(std::move(c), tries.value_or(TriesFor(finding.value_or(Finding()))));
 }
 
 }  // namespace attnfuzz

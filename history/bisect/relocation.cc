@@ -7,20 +7,13 @@
 
 #include "cases/errors.h"
 #include "cases/words.h"
+#include "harness/identity.h"
 #include "history/bisect/checkout.h"
 
 namespace attnfuzz {
 namespace {
 
 namespace fs = std::filesystem;
-
-// The file in a kernel's name, which need not exist before a build. Empty for a module or a bundled kernel.
-std::string FileOf(const std::string& kernel) {
-  const std::string file = kernel.ends_with(".so") ? kernel : kernel.substr(0, kernel.rfind(':'));
-  const bool is_path = file.ends_with(".so") || file.ends_with(".py") || file.find(".so.") != std::string::npos ||
-                       file.find('/') != std::string::npos;
-  return is_path ? file : "";
-}
 
 void RefuseBundled(const std::string& kernel) {
   if (!FileOf(kernel).empty() || kernel.find(':') != std::string::npos) return;

@@ -120,9 +120,13 @@ std::string ShortCommit(const std::string& commit_id) {
   return hash.size() >= 40 && IsHash(hash) ? hash.substr(0, 10) + commit_id.substr(hash.size()) : commit_id;
 }
 
-bool IsTracked(const Entry& entry) {
+bool IsSuiteRun(const Entry& entry) {
   const bool aside = entry.command == "repro" || entry.command == "minimize" || entry.command == "bisect";
-  return !aside && entry.status == "finished" && (entry.has_pinned || entry.has_timings);
+  return !aside && (entry.command != "fuzz" || entry.has_pinned || !entry.suite.empty());
+}
+
+bool IsTracked(const Entry& entry) {
+  return IsSuiteRun(entry) && entry.status == "finished" && (entry.has_pinned || entry.has_timings);
 }
 
 }  // namespace attnfuzz

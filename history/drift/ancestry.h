@@ -31,8 +31,10 @@ std::string CleanCommit(const std::string& commit_id);
 // A git hash cut to ten digits. Any other id stays whole.
 std::string ShortCommit(const std::string& commit_id);
 
-// Whether the entry belongs in its kernel's history: it has pinned results or timings, its run came to its end, and
-// it is no step of `repro`, `minimize` or `bisect`.
+// Whether the entry is a run of a suite, however far it came, and no step of `repro`, `minimize` or `bisect`.
+bool IsSuiteRun(const Entry& entry);
+
+// Whether it also came to its end, and has pinned results or timings.
 bool IsTracked(const Entry& entry);
 
 }  // namespace attnfuzz

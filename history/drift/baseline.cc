@@ -42,10 +42,14 @@ uint64_t ParseId(const std::string& word) {
 
 std::string Section(const Snapshot& snapshot) {
   const Entry& entry = snapshot.entry;
-  const json head = {{"kernel", entry.info.kernel},     {"commit_id", entry.info.commit_id},
-                     {"command", entry.command},        {"machine", entry.machine},
-                     {"device", entry.info.device},     {"threads", entry.info.threads},
-                     {"allow", entry.info.allow},       {"versions", json::parse(entry.info.versions, nullptr, false)},
+  const json head = {{"kernel", entry.name},
+                     {"commit_id", entry.info.commit_id},
+                     {"command", entry.command},
+                     {"machine", entry.machine},
+                     {"device", entry.info.device},
+                     {"threads", entry.info.threads},
+                     {"allow", entry.info.allow},
+                     {"versions", json::parse(entry.info.versions, nullptr, false)},
                      {"cases", snapshot.samples.size()}};
   std::string text = "\n" + head.dump(-1, ' ', false, json::error_handler_t::replace) + "\n";
   for (const auto& [id, sample] : snapshot.samples) {
@@ -71,7 +75,8 @@ Entry ParseHead(const json& head) {
                    .device = head.at("device"),
                    .threads = head.at("threads"),
                    .allow = head.at("allow"),
-                   .versions = head.at("versions").dump()}};
+                   .versions = head.at("versions").dump()},
+          .name = head.at("kernel")};
 }
 
 void ParseRow(const std::vector<std::string>& words, Snapshot& snapshot) {
@@ -153,7 +158,8 @@ std::vector<Snapshot> ReadBaseline(const std::string& path) {
 void WriteBaseline(const std::string& path, std::vector<Snapshot> snapshots) {
   std::ranges::sort(snapshots, {}, [](const Snapshot& snapshot) {
     const Entry& e = snapshot.entry;
-    return std::tie(e.info.kernel, e.has_timings, e.info.device, e.machine, e.info.threads);
+    const uint64_t first_case = snapshot.samples.empty() ? 0 : snapshot.samples.begin()->first;
+    return std::tuple(e.name, e.has_timings, e.info.device, e.machine, e.info.threads, first_case);
   });
   const std::string draft = fmt::format("{}.{}.tmp", path, getpid());
   std::ofstream file(draft, std::ios::binary);

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
+#include <nlohmann/json.hpp>
 
 #include "cases/case_text.h"
 #include "history/drift/ancestry.h"
@@ -220,7 +221,8 @@ class Comparer {
       change.after += pairs_[i].after->outcome->verdict == Verdict::kPass ? 0 : 1;
     }
     change.factor = change.low = change.high = (1 + change.after) / (1 + change.before);
-    change.worse = Severity(to) >= Severity(from);
+    // A failure that gives way to a verdict which proves nothing is no gain.
+    change.worse = Severity(to) >= Severity(from) || (IsFailure(from) && to != Verdict::kPass);
     change.from = Name(from), change.to = Name(to), change.moved = moved.Count();
   }
 
@@ -268,7 +270,10 @@ class Comparer {
 }  // namespace
 
 bool Change::Alerts(double threshold) const {
-  if (metric == "verdict") return IsFailure(ParseVerdict(to).value_or(Verdict::kPass));
+  if (metric == "verdict") {
+    const Verdict old = ParseVerdict(from).value(), now = ParseVerdict(to).value();
+    return IsFailure(now) || (now == Verdict::kRefused && !IsFailure(old));
+  }
   return worse && factor > 1 + threshold;
 }
 
@@ -298,6 +303,10 @@ Comparison Compare(const Snapshot& before, const Snapshot& after, Metrics metric
           "one commit gave other bits on another start, so changes of error below 2.5% (f32: 50%) count as noise");
     }
     comparer.Verdicts();
+    if (std::ranges::count(comparer.changes(), Name(Verdict::kRefused), &Change::to) > 0) {
+      for (const auto& refusal : nlohmann::json::parse(after.entry.covered).value("refusals", nlohmann::json::array()))
+        comparison.notes.push_back("refused with: " + refusal.at("message").get<std::string>());
+    }
     for (const auto& metric : {std::pair("rms", &ReadRms), {"bias", &ReadBias}, {"lse_error", &ReadLse}}) {
       comparer.Figure(metric.first, [&](const Pair& pair) { return ReadError(pair, metric.second, unsteady); }, {});
     }

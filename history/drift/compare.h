@@ -25,7 +25,8 @@ struct Change {
   uint64_t case_id = 0;          // A case that shows the change.
   std::string case_line, file;   // That case, and its recording if it was judged.
 
-  // Whether it should fail a build: a new failing verdict, or a figure worse by more than `threshold` (0.05 is 5%).
+  // Whether it should fail a build: a new failing verdict, a new refusal of a case that did not fail, or a
+  // figure worse by more than `threshold` (0.05 is 5%).
   bool Alerts(double threshold) const;
 };
 

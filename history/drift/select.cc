@@ -87,11 +87,19 @@ Entries OfKernels(const Entries& entries, const std::vector<std::string>& patter
   std::set<std::string> known, chosen;
   for (const Entry& entry : entries) known.insert(entry.info.kernel);
   for (const std::string& pattern : patterns) {
-    bool found = false;
-    for (const std::string& kernel : known) {
-      if (kernel == pattern || fnmatch(pattern.c_str(), kernel.c_str(), 0) == 0) chosen.insert(kernel), found = true;
-    }
-    if (found) continue;
+    // As -k would take it here. Only if that is no kernel of these does it go by the names alone.
+    const Settings here = Settings::Parse(pattern, {});
+    const auto is_here = [&](const Entry& entry) { return IsSameKernel(entry.name, entry.info.settings, here); };
+    const auto is_named = [&](const Entry& entry) {
+      const auto fits = [&](const std::string& name) {
+        return name == pattern || fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
+      };
+      return fits(entry.name) || fits(entry.info.kernel);
+    };
+    Entries found = Where(entries, is_here);
+    if (found.empty()) found = Where(entries, is_named);
+    for (const Entry& entry : found) chosen.insert(entry.info.kernel);
+    if (!found.empty()) continue;
     throw InputError(
         fmt::format("no run has the kernel '{}'; `attnfuzz runs` lists them, and `attnfuzz replay -k {}` makes one{}",
                     pattern, pattern, Suggestion(pattern, std::vector(known.begin(), known.end()))));

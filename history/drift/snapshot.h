@@ -37,9 +37,10 @@ class SnapshotReader {
 
   Snapshot Read(const Entry& entry);
 
- private:
-  std::shared_ptr<const Case> CaseOf(uint64_t id);
+  // Null if no run in the database was asked for it.
+  std::shared_ptr<const Case> FindCase(uint64_t id);
 
+ private:
   const Database& database_;
   std::unordered_map<uint64_t, std::shared_ptr<const Case>> cases_;
 };

@@ -12,6 +12,7 @@
 #include "history/drift/ancestry.h"
 #include "history/drift/baseline.h"
 #include "history/drift/select.h"
+#include "history/drift/suites.h"
 
 namespace attnfuzz {
 namespace {
@@ -20,8 +21,6 @@ using Entries = std::vector<Entry>;
 
 // Each kernel has two histories with a mark each, so that neither hides the other: its `bench` runs, and the rest.
 using SeriesKey = std::pair<std::string, bool>;
-
-bool IsBench(const Entry& entry) { return entry.has_timings || entry.command == "bench"; }
 
 SeriesKey KeyOf(const Entry& entry) { return {entry.info.kernel, IsBench(entry)}; }
 
@@ -36,20 +35,27 @@ std::string CommandFor(const Entry& entry) {
   return fmt::format("attnfuzz {} -k {}", IsBench(entry) ? "bench" : "replay", entry.info.kernel);
 }
 
-// How many of a series' latest runs may be passed over for want of a partner.
-constexpr int kMostPassedOver = 8;
+Entries Reversed(Entries entries) {
+  std::ranges::reverse(entries);
+  return entries;
+}
+
+// The previous run should have nearly all the cases, and the earliest half of them, since suites grow.
+constexpr double kNearlyAll = 0.9, kHalf = 0.5;
+constexpr int64_t kOneMissingIn = 10;
 
 class Tracker {
  public:
   Tracker(const Database& database, const DriftRequest& request)
-      : database_(database), request_(request), reader_(database), all_(LoadEntries(database)) {
+      : database_(database), request_(request), reader_(database), suites_(database), all_(LoadEntries(database)) {
     Entries chosen = OfKernels(all_, request.kernels);
-    std::erase_if(chosen, [](const Entry& entry) { return !IsTracked(entry); });
+    std::erase_if(chosen, [](const Entry& entry) { return !IsSuiteRun(entry); });
     series_ = BySeries(chosen);
     if (request.baseline.empty()) return;
     std::error_code error;
     if (std::filesystem::exists(request.baseline, error)) {
       baseline_ = ReadBaseline(request.baseline);
+      for (Snapshot& mark : baseline_) NameKernel(mark.entry);
     } else if (!request.accept) {
       throw InputError(
           fmt::format("there is no baseline {0}; `attnfuzz drift --accept --baseline {0}` makes it", request.baseline));
@@ -61,46 +67,41 @@ class Tracker {
     if (request_.accept && !newest_.empty()) {
       Accept();
     } else if (drift_.steps.empty()) {
+      drift_.notes.insert(drift_.notes.begin(), drift_.gaps.begin(), drift_.gaps.end());
       if (drift_.notes.empty())
-        drift_.notes.emplace_back("no finished run has pinned cases; run `attnfuzz replay -k KERNEL`");
+        drift_.notes.emplace_back("no run has pinned cases to compare; run `attnfuzz replay -k KERNEL`");
       throw InputError(fmt::format("nothing to compare: {}", fmt::join(drift_.notes, "\n")));
     }
     return std::move(drift_);
   }
 
  private:
+  // Gives a mark of the baseline the name that its kernel has in the database.
+  void NameKernel(Entry& mark) const {
+    const std::string folder = std::filesystem::absolute(request_.baseline).parent_path();
+    const auto same = std::find_if(all_.rbegin(), all_.rend(),
+                                   [&](const Entry& entry) { return entry.Place().HasName(mark.name, folder); });
+    if (same != all_.rend()) mark.info.kernel = same->info.kernel;
+  }
+
+  // A baseline has only the ids of its cases. One that the database cannot describe stays in.
+  Snapshot Narrowed(Snapshot snapshot) {
+    std::erase_if(snapshot.samples, [&](const auto& item) {
+      const auto c = request_.only.clauses().empty() ? nullptr : reader_.FindCase(item.first);
+      return c && !request_.only.Contains(*c);
+    });
+    return snapshot;
+  }
+
   const Snapshot& Read(const Entry& entry) {
     const auto known = snapshots_.find(entry.id);
-    return known != snapshots_.end() ? known->second : snapshots_.emplace(entry.id, reader_.Read(entry)).first->second;
+    return known != snapshots_.end() ? known->second
+                                     : snapshots_.emplace(entry.id, Narrowed(reader_.Read(entry))).first->second;
   }
 
-  // The share of the cases of `entry` that `other` has too.
-  double Shared(const Entry& entry, const Entry& other) {
-    const auto& samples = Read(entry).samples;
-    std::set<uint64_t> shared;
-    Statement row = database_.Query(
-        "SELECT case_id FROM _pinned WHERE entry = ?1 UNION ALL SELECT case_id FROM _timing WHERE entry = ?1",
-        other.id);
-    while (row.Next()) {
-      if (samples.contains(row.Int(0))) shared.insert(row.Int(0));
-    }
-    return static_cast<double>(shared.size()) / static_cast<double>(std::max<size_t>(samples.size(), 1));
-  }
-
-  // The first candidate that is like `entry` and has most of its cases, or else the nearest to that.
-  template <typename Range>
-  const Entry* Partner(const Entry& entry, Range&& candidates) {
-    const Entry* best = nullptr;
-    int best_fit = 0;
-    for (const Entry& other : candidates) {
-      const bool alike = IsBench(entry) ? TimesCompare(entry, other) : entry.info.device == other.info.device;
-      if (other.id == entry.id || (!alike && best_fit >= 2)) continue;
-      const double shared = Shared(entry, other);
-      const int fit = shared == 0 ? 0 : 1 + (alike ? 2 : 0) + (shared >= 0.5 ? 1 : 0);
-      if (fit > best_fit) best = &other, best_fit = fit;
-      if (best_fit == 4) break;
-    }
-    return best;
+  Entries OfSuite(Entries runs, const Entry& entry) {
+    std::erase_if(runs, [&](const Entry& run) { return !suites_.AreSame(run, entry); });
+    return runs;
   }
 
   // Whether the last two runs of one commit gave different bits.
@@ -122,75 +123,97 @@ class Tracker {
     return false;
   }
 
-  // False if they have no case in common.
-  bool AddStep(const std::string& since, const Snapshot& before, const Entry& after, bool accepted = false) {
+  // Compares what they share, and notes a gap if `after` lacks much of `before`.
+  void AddStep(const std::string& since, const Snapshot& before, const Entry& after, bool accepted = false) {
+    const int64_t missing = CountNotRun(before, Read(after)), cases = std::ssize(before.samples);
+    if (!accepted && kOneMissingIn * missing > cases) {
+      const bool finished = after.status == "finished";
+      drift_.gaps.push_back(
+          fmt::format("{}: run {}{} did not run {} of the {} cases of {}; run `{}`{}", after.info.kernel, after.run,
+                      finished ? "" : fmt::format(" ({})", after.status), missing, cases,
+                      before.entry.run.empty() ? request_.baseline : "run " + before.entry.run, CommandFor(after),
+                      finished ? " on them, or narrow the comparison with --only" : " to its end"));
+    }
     Comparison comparison = Compare(before, Read(after), {.unsteady = IsUnsteady(after)});
-    if (comparison.paired == 0) return false;
-    drift_.steps.push_back({since, before.entry, after, accepted, std::move(comparison)});
-    return true;
+    if (comparison.paired > 0) drift_.steps.push_back({since, before.entry, after, accepted, std::move(comparison)});
   }
 
   void CompareLatest() {
     const Ancestry ancestry(OfKernels(all_, request_.kernels));
-    for (auto& [key, series] : series_) {
-      series = ancestry.Order(std::move(series));
-      CompareSeries(series);
-    }
+    for (const auto& [key, series] : series_) CompareSeries(series, ancestry);
     for (const Snapshot& mark : baseline_) {
       if (!request_.kernels.empty() || series_.contains(KeyOf(mark.entry))) continue;
-      drift_.notes.push_back(fmt::format("{} is in the baseline but was not run; run `{}`", mark.entry.info.kernel,
-                                         CommandFor(mark.entry)));
+      // Times may be from another machine, and not meant for this one.
+      (IsBench(mark.entry) ? drift_.notes : drift_.gaps)
+          .push_back(fmt::format("{} is in the baseline but was not run; run `{}`, or name the kernels with -k",
+                                 mark.entry.info.kernel, CommandFor(mark.entry)));
     }
   }
 
-  void CompareSeries(const Entries& series) {
-    // A stray run of other cases must not end the comparison of the usual ones.
-    auto newest = series.rbegin();
-    const Entry* previous = nullptr;
-    for (auto run = newest; run != series.rend() && run - series.rbegin() <= kMostPassedOver && !previous; ++run) {
-      previous = Partner(*run, std::ranges::subrange(run + 1, series.rend()));
-      if (previous != nullptr) newest = run;
+  // `series` is in the order in which it was run.
+  void CompareSeries(const Entries& series, const Ancestry& ancestry) {
+    const Entries current = suites_.Current(series);
+    const size_t steps = drift_.steps.size(), gaps = drift_.gaps.size();
+    const auto has_news = [&] { return drift_.steps.size() > steps || drift_.gaps.size() > gaps; };
+    const Entry& latest = current.front();
+    for (const Entry& run : current) {
+      const Entries earlier(series.begin(), std::ranges::find(series, run.id, &Entry::id));
+      CompareRun(run, OfSuite(earlier, run), ancestry);
     }
-    if (newest != series.rbegin()) {
-      drift_.notes.push_back(fmt::format("{}: run {} has no case in common with an earlier one; run `{}`",
-                                         newest->info.kernel, series.back().run, CommandFor(*newest)));
-    }
-    newest_.push_back(*newest);
+    newest_.insert(newest_.end(), current.begin(), current.end());
+    if (!request_.baseline.empty()) return CompareBaseline(current);
+    if (request_.accept) return;
 
-    const size_t steps = drift_.steps.size();
-    const Entry* mark = request_.baseline.empty() ? Mark(*newest) : nullptr;
-    const bool accepted = mark != nullptr ? mark->id == newest->id : IsBaseline(*newest);
-    if (previous != nullptr) AddStep("previous", Read(*previous), *newest, accepted);
-    if (!request_.baseline.empty()) {
-      CompareBaseline(*newest);
-    } else if (!accepted) {
-      const Entry* origin =
-          mark != nullptr ? mark : Partner(*newest, std::ranges::subrange(series.begin(), newest.base()));
-      if (origin != nullptr && (previous == nullptr || origin->id != previous->id)) {
-        AddStep(mark != nullptr ? "accepted" : "earliest", Read(*origin), *newest);
-      }
-    }
-    if (drift_.steps.size() > steps || request_.accept || !request_.baseline.empty()) return;
-    drift_.notes.push_back(fmt::format("{} {}; run `{}` again, such as after the next commit", newest->info.kernel,
-                                       series.size() == 1 ? "has a single run" : "has runs with no case in common",
-                                       CommandFor(*newest)));
+    // The latest run is the first of its suite. That must not hide that the usual one has not run on this code.
+    if (!has_news()) CompareRun(latest, Entries(series.begin(), series.end() - 1), ancestry);
+    const auto usual = std::find_if(series.rbegin(), series.rend(), [&](const Entry& run) {
+      return std::ranges::count(current, run.id, &Entry::id) == 0;
+    });
+    if (!has_news() && usual != series.rend()) AddStep("previous", Read(*usual), latest);
+
+    const auto is_new = [&](const Step& step) { return step.after.id == latest.id; };
+    if (drift_.gaps.size() > gaps || std::ranges::any_of(drift_.steps, is_new)) return;
+    const std::string problem =
+        series.size() == 1 ? "has a single run" : fmt::format("has no earlier run of the cases of run {}", latest.run);
+    (latest.status == "finished" ? drift_.notes : drift_.gaps)
+        .push_back(fmt::format("{} {}; run `{}` again, such as after the next commit", latest.info.kernel, problem,
+                               CommandFor(latest)));
   }
 
-  // The last accepted entry that `entry` can be compared with.
-  const Entry* Mark(const Entry& entry) {
-    Statement row = database_.Query("SELECT entry FROM _accepted WHERE kernel = ? ORDER BY time DESC, entry DESC",
-                                    entry.info.kernel);
-    while (row.Next()) {
+  // With the run before it, and with the mark or else the oldest code.
+  void CompareRun(const Entry& run, const Entries& earlier, const Ancestry& ancestry) {
+    const Entry* mark = request_.baseline.empty() ? Mark(run, earlier) : nullptr;
+    const bool accepted = mark != nullptr ? mark->id == run.id : IsBaseline(run);
+    const Entries by_time = Reversed(earlier), by_code = ancestry.Order(earlier);
+    const Entry* previous = suites_.Partner(run, by_time, kNearlyAll);
+    if (previous == nullptr && suites_.Ids(run).empty() && !by_time.empty()) previous = &by_time.front();
+    if (previous != nullptr) AddStep("previous", Read(*previous), run, accepted);
+    if (!request_.baseline.empty() || accepted) return;
+    const Entry* origin = mark != nullptr ? mark : suites_.Partner(run, by_code, kHalf);
+    if (origin != nullptr && (previous == nullptr || origin->id != previous->id))
+      AddStep(mark != nullptr ? "accepted" : "earliest", Read(*origin), run);
+  }
+
+  // The accepted entries that accepting `entry` would replace, the latest first.
+  std::vector<const Entry*> Marks(const Entry& entry) {
+    std::vector<const Entry*> marks;
+    for (Statement row = database_.Query("SELECT entry FROM _accepted ORDER BY time DESC, entry DESC"); row.Next();) {
       const auto mark = std::ranges::find(all_, row.Int(0), &Entry::id);
-      if (mark != all_.end() && Replaces(entry, *mark) && Shared(entry, *mark) > 0) return &*mark;
+      if (mark != all_.end() && Replaces(entry, *mark) && suites_.Shared(entry, *mark) > 0) marks.push_back(&*mark);
+    }
+    return marks;
+  }
+
+  const Entry* Mark(const Entry& entry, const Entries& earlier) {
+    for (const Entry* mark : Marks(entry)) {
+      if (suites_.AreSame(entry, *mark) || std::ranges::count(earlier, mark->id, &Entry::id) > 0) return mark;
     }
     return nullptr;
   }
 
   // Times have a mark for each kind of machine, and errors for each device.
   static bool Replaces(const Entry& entry, const Entry& mark) {
-    return KeyOf(entry) == KeyOf(mark) &&
-           (IsBench(entry) ? TimesCompare(entry, mark) : entry.info.device == mark.info.device);
+    return KeyOf(entry) == KeyOf(mark) && AreAlike(entry, mark);
   }
 
   bool IsBaseline(const Entry& entry) const {
@@ -198,59 +221,97 @@ class Tracker {
         baseline_, [&](const Snapshot& mark) { return Replaces(entry, mark.entry) && SameCode(entry, mark.entry); });
   }
 
-  void CompareBaseline(const Entry& entry) {
-    const auto mark = std::ranges::max_element(baseline_, {}, [&](const Snapshot& snapshot) {
-      return std::pair(KeyOf(snapshot.entry) == KeyOf(entry), Replaces(entry, snapshot.entry));
-    });
-    const bool listed = mark != baseline_.end() && KeyOf(mark->entry) == KeyOf(entry);
-    if ((listed && AddStep("baseline", *mark, entry)) || request_.accept) return;
+  // Each mark of the kernel goes with the run that has the most of its cases. `runs` are of one series.
+  void CompareBaseline(const Entries& runs) {
+    const auto is_alike = [&](const Snapshot& mark) {
+      return std::ranges::any_of(runs, [&](const Entry& run) { return Replaces(run, mark.entry); });
+    };
+    const bool any_alike = std::ranges::any_of(baseline_, is_alike);
+    bool listed = false;
+    for (const Snapshot& mark : baseline_) {
+      if (KeyOf(mark.entry) != KeyOf(runs.front()) || (any_alike ? !is_alike(mark) : listed)) continue;
+      listed = true;
+      const auto fit = [&](const Entry& run) {
+        return std::pair(Replaces(run, mark.entry), std::ranges::count_if(suites_.Ids(run), [&](uint64_t id) {
+                           return mark.samples.contains(id);
+                         }));
+      };
+      AddStep("baseline", Narrowed(mark), std::ranges::max(runs, {}, fit));
+    }
+    if (listed || request_.accept) return;
     drift_.notes.push_back(
         fmt::format("{} has no case in common with run {} of {}; `attnfuzz drift --accept --baseline {}` adds it",
-                    request_.baseline, entry.run, entry.info.kernel, request_.baseline));
+                    request_.baseline, runs.front().run, runs.front().info.kernel, request_.baseline));
   }
 
   void CompareGiven() {
     const Entries entries = OfKernels(all_, request_.kernels);
     const auto olds = BySeries(Named(entries, request_.old_name)), news = BySeries(Named(entries, request_.new_name));
+    // Two lone kernels are compared whatever their names, as two builds of a plugin would be.
+    const bool lone = olds.size() == 1 && news.size() == 1;
     for (const auto& [key, runs] : news) {
-      // Two lone kernels are compared whatever their names, as two builds of a plugin would be.
-      const auto old = olds.size() == 1 && news.size() == 1 ? olds.begin() : olds.find(key);
-      const Entry& after = runs.back();
-      const Entry* before = old == olds.end() ? nullptr : Partner(after, old->second | std::views::reverse);
-      if (before != nullptr) {
-        AddStep("given", Read(*before), after);
-        if (!request_.baseline.empty()) CompareBaseline(after);
-        newest_.push_back(after);
-      } else {
-        const bool single = old != olds.end() && old->second.size() == 1 && old->second[0].id == after.id;
-        drift_.notes.push_back(fmt::format("{} and {} {} for {}; run `{}` on both", request_.old_name,
-                                           request_.new_name, single ? "name a single run" : "have no case in common",
-                                           key.first, CommandFor(after)));
-      }
+      const auto old = lone ? olds.begin() : olds.find(key);
+      CompareGiven(old == olds.end() ? Entries() : Reversed(old->second), suites_.Current(runs));
+    }
+    for (const auto& [key, runs] : olds) {
+      if (lone || news.contains(key) || IsBench(runs.back())) continue;
+      drift_.gaps.push_back(
+          fmt::format("{} has a run of {}, but {} has none; run `{}` there, or name the kernels with -k",
+                      request_.old_name, key.first, request_.new_name, CommandFor(runs.back())));
     }
   }
 
+  // Both are of one series, the latest first.
+  void CompareGiven(const Entries& olds, const Entries& news) {
+    Entries compared;
+    const auto compare = [&](const Entry& run, const Entries& candidates) {
+      const Entry* before = suites_.Partner(run, candidates, kNearlyAll);
+      if (before != nullptr) AddStep("given", Read(*before), run), compared.push_back(run);
+    };
+    for (const Entry& run : news) compare(run, OfSuite(olds, run));
+    const Entry& latest = news.front();
+    if (compared.empty()) compare(latest, olds);
+    if (!compared.empty()) {
+      if (!request_.baseline.empty()) CompareBaseline(compared);
+      return void(newest_.insert(newest_.end(), compared.begin(), compared.end()));
+    }
+    const bool single = olds.size() == 1 && olds[0].id == latest.id;
+    (single || olds.empty() ? drift_.notes : drift_.gaps)
+        .push_back(fmt::format("{} and {} {} for {}; run `{}` on both", request_.old_name, request_.new_name,
+                               single ? "name a single run" : "have no case in common", latest.info.kernel,
+                               CommandFor(latest)));
+  }
+
   void Accept() {
+    const auto is_cut_short = [](const Entry& entry) { return entry.status != "finished"; };
+    if (const auto cut = std::ranges::find_if(newest_, is_cut_short); cut != newest_.end()) {
+      throw InputError(fmt::format("run {} of {} is {}, so it cannot be the mark; run `{}` to its end", cut->run,
+                                   cut->info.kernel, cut->status, CommandFor(*cut)));
+    }
+    std::erase_if(newest_, [](const Entry& entry) { return !IsTracked(entry); });
+    if (newest_.empty()) throw InputError("nothing to accept: the latest runs skipped every case");
     for (Step& step : drift_.steps) step.accepted = true;
     drift_.accepted = newest_;
+    drift_.gaps.clear();
     if (!request_.baseline.empty()) {
-      for (const Entry& entry : newest_) {
+      for (const Entry& entry : newest_)
         std::erase_if(baseline_, [&](const Snapshot& mark) { return Replaces(entry, mark.entry); });
-        baseline_.push_back(Read(entry));
-      }
+      for (const Entry& entry : newest_) baseline_.emplace_back(Read(entry)).entry.name = entry.Place().PortableName();
       return WriteBaseline(request_.baseline, baseline_);
     }
     Transaction transaction(database_);
     for (const Entry& entry : newest_) {
-      while (const Entry* mark = Mark(entry)) database_.Execute("DELETE FROM _accepted WHERE entry = ?", mark->id);
-      database_.Execute("INSERT OR IGNORE INTO _accepted (kernel, entry) VALUES (?, ?)", entry.info.kernel, entry.id);
+      for (const Entry* mark : Marks(entry)) database_.Execute("DELETE FROM _accepted WHERE entry = ?", mark->id);
     }
+    for (const Entry& entry : newest_)
+      database_.Execute("INSERT OR IGNORE INTO _accepted (kernel, entry) VALUES (?, ?)", entry.name, entry.id);
     transaction.Commit();
   }
 
   const Database& database_;
   const DriftRequest& request_;
   SnapshotReader reader_;
+  SuiteIndex suites_;
   Entries all_, newest_;
   std::map<SeriesKey, Entries> series_;
   std::map<int64_t, Snapshot> snapshots_;

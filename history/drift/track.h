@@ -4,15 +4,17 @@
 #include <string>
 #include <vector>
 
+#include "cases/domain.h"
 #include "history/drift/compare.h"
 
 namespace attnfuzz {
 
 struct DriftRequest {
-  std::string old_name, new_name;    // Runs or commits. Both empty: each kernel's last two runs.
+  std::string old_name, new_name;    // Runs or commits. Both empty: each kernel's latest run, and the one before it.
   std::vector<std::string> kernels;  // Names or globs. Empty: all.
   std::string baseline;              // A file that holds the mark in place of the database.
   bool accept = false;
+  Domain only;  // The cases to compare.
 };
 
 struct Step {
@@ -27,6 +29,8 @@ struct Drift {
   std::vector<Step> steps;
   std::vector<Entry> accepted;     // By this request.
   std::vector<std::string> notes;  // What could not be compared, and what to run.
+  std::vector<std::string>
+      gaps;  // Likewise, where so much of a reference was not run that the lack of an alert proves nothing.
 };
 
 // Throws InputError if there is nothing to compare, or with `accept`, nothing to accept.

@@ -34,7 +34,9 @@ json EntryJson(const Database& database, const Entry& entry) {
       database.Query("SELECT name, count FROM _total JOIN _verdict v ON v.id = verdict WHERE entry = ?", entry.id);
   while (row.Next()) verdicts[row.Text(0)] = row.Int(1), cases += row.Int(1);
   return {{"run", entry.run},
+          {"name", entry.name},
           {"command", entry.command},
+          {"refusals", json::parse(entry.covered).value("refusals", json::array())},
           {"started", fmt::format("{:%F %R}", fmt::gmtime(static_cast<std::time_t>(entry.started)))},
           {"commit_id", entry.info.commit_id},
           {"subject", entry.info.subject},
@@ -44,15 +46,14 @@ json EntryJson(const Database& database, const Entry& entry) {
 }
 
 // Of the latest search, or else of the largest run.
-json CoveredJson(const Database& database, const std::vector<Entry>& entries, const json& listed) {
+json CoveredJson(const std::vector<Entry>& entries, const json& listed) {
   const auto weight = [&](size_t n) {
     const int64_t cases = listed[n].at("cases");
     return entries[n].command == "fuzz" && cases > 0 ? std::numeric_limits<int64_t>::max() : cases;
   };
   size_t best = 0;
   for (size_t n = 1; n < entries.size(); ++n) best = weight(n) >= weight(best) ? n : best;
-  Statement row = database.Query("SELECT covered FROM _entry WHERE id = ?", entries[best].id);
-  json covered = row.Next() ? json::parse(row.Text(0)) : json::object();
+  json covered = json::parse(entries[best].covered);
   covered["entry"] = best;
   return covered;
 }
@@ -80,7 +81,7 @@ json ReportData(const Database& database, const std::vector<std::string>& patter
     latest.push_back(ReadLatest(database, entries));
     json kernel = TimelineJson(reader, entries);
     kernel["name"] = name;
-    kernel["covered"] = CoveredJson(database, entries, listed);
+    kernel["covered"] = CoveredJson(entries, listed);
     kernel["lengths"] = LengthsJson(latest.back());
     kernel["entries"] = std::move(listed);
     kernels.push_back(std::move(kernel));

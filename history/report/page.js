@@ -173,10 +173,21 @@ function coverageDetails({ name, covered: { counts = {}, largest = {} } }) {
   ]));
 }
 
+// Those of the run in the table, and of the last run if that is another.
+const refusalRows = (kernel) => [...new Set([kernel.entries[kernel.covered.entry], kernel.entries.at(-1)])]
+  .flatMap((entry) => entry.refusals.map(({ message, count }) =>
+    [kernel.name, `${entry.command} at ${shortCommit(entry)}`, grouped(count), message]));
+
+function refusals() {
+  const rows = report.kernels.flatMap(refusalRows);
+  return rows.length > 0 && longTable(["Kernel", "Run", "#Refused", "With the message"], rows);
+}
+
 const coverage = () => [
   note("Each kernel's latest search, or else its largest replay. Undecided, refused and skipped cases prove nothing."),
   table(["Kernel", "Run", "#Passed", "#Undecided", "#Refused", "#Failed", "#Skipped", ""],
     report.kernels.map(coverageRow)),
+  refusals(),
   report.kernels.map(coverageDetails),
 ];
 

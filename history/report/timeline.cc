@@ -35,8 +35,9 @@ double BenchedNs(const Sample& sample) {
   return repetitions.empty() ? 0 : repetitions[repetitions.size() / 2].ns;
 }
 
-// Each run is paired case by case with the fullest one, so that a suite that grows does not move the line. Runs that
-// have less than a quarter of its cases are of another suite, and are left out.
+// Each case is paired with its own first value, so that equal outputs give equal points, whichever cases come and go
+// between them. A case that joins later starts on the line. Runs that have less than a quarter of the cases of the
+// fullest one are of another suite, and are left out.
 json Series(const std::vector<const Tracked*>& runs, Measure measure, DType dtype) {
   std::vector<std::map<uint64_t, double>> values(runs.size());
   size_t fullest = 0;
@@ -49,15 +50,20 @@ json Series(const std::vector<const Tracked*>& runs, Measure measure, DType dtyp
   }
   json points = json::array();
   if (runs.empty() || values[fullest].empty()) return points;
-  GeometricMean level;
-  for (const auto& [id, value] : values[fullest]) level.Add(value);
+  std::map<uint64_t, double> firsts;  // Each over the line's value at the time.
+
   for (size_t n = 0; n < runs.size(); ++n) {
-    GeometricMean ratio;
+    const auto shared =
+        std::ranges::count_if(values[n], [&](const auto& item) { return values[fullest].contains(item.first); });
+    if (4 * shared < std::ssize(values[fullest])) continue;
+    GeometricMean paired, all;
     for (const auto& [id, value] : values[n]) {
-      if (const auto same = values[fullest].find(id); same != values[fullest].end()) ratio.Add(value / same->second);
+      all.Add(value);
+      if (const auto first = firsts.find(id); first != firsts.end()) paired.Add(value / first->second);
     }
-    if (4 * ratio.count() < level.count()) continue;
-    points.push_back({{"entry", runs[n]->index}, {"value", level.value() * ratio.value()}, {"cases", ratio.count()}});
+    const double line = paired.count() > 0 ? paired.value() : all.value();
+    for (const auto& [id, value] : values[n]) firsts.emplace(id, value / line);
+    points.push_back({{"entry", runs[n]->index}, {"value", line}, {"cases", all.count()}});
   }
   return points;
 }

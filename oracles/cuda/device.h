@@ -29,7 +29,7 @@ struct Problem {
   double scale;
   int64_t rows, head_dim, v_dim;
   int64_t batch, kv_heads, kv_len;
-  int64_t k_strides[3], v_stride, mask_stride;
+  int64_t k_strides[3], v_strides[3], mask_stride;
   int64_t block_k, list_size, list_stride;
 };
 
@@ -49,7 +49,7 @@ struct Block {
   int64_t k_at, v_at;
   int64_t first_key;  // Of its key head, among the keys of all heads.
   int64_t scores_at;  // [rows][chunks][kKeys]
-  bool tame_head;
+  bool tame_head, row_budgets;
 };
 
 struct Chunk {
@@ -73,7 +73,7 @@ struct Slab {
 
 struct RowResult {
   bool sees_key, tame, nan_query, decided;
-  double lse, lse_budget, max_dot;  // Set in a live row only.
+  double lse, lse_budget, max_dot, row_budget;  // Set in a live row only.
 };
 
 // Every method throws std::runtime_error with CUDA's reason when it fails.

@@ -90,9 +90,9 @@ class CudaOracle final : public Oracle {
     call.results = results_.Take<RowResult>(call.rows);
     call.out = out_.Take<double>(call.rows * call.v_dim);
     call.budget = budget_.Take<double>(call.rows * call.v_dim);
-    if (!call.arithmetic.Has(kPrescale)) return;
     const int64_t keys = call.batch * call.kv_heads * call.kv_len;
-    call.key_sums = key_sums_.Take<double>(keys);
+    call.key_sums = call.arithmetic.Has(kPrescale) ? key_sums_.Take<double>(keys) : nullptr;
+    call.value_squares = value_squares_.Take<double>(keys);
     Launch(SumKeys, (keys + kThreads - 1) / kThreads);
   }
 
@@ -118,8 +118,8 @@ class CudaOracle final : public Oracle {
     results_.Download(rows, call.rows);
     out_.Download(out, call.rows * call.v_dim);
     budget_.Download(budget, call.rows * call.v_dim);
-    for (Buffer* buffer :
-         {&q_, &k_, &v_, &mask_, &lists_, &key_sums_, &scores_, &partials_, &results_, &out_, &budget_})
+    for (Buffer* buffer : {&q_, &k_, &v_, &mask_, &lists_, &key_sums_, &value_squares_, &scores_, &partials_, &results_,
+                           &out_, &budget_})
       buffer->Trim();
   }
 
@@ -134,7 +134,7 @@ class CudaOracle final : public Oracle {
 
   const int ordinal_;
   std::optional<View> call_;
-  Buffer q_, k_, v_, mask_, lists_, key_sums_, results_, out_, budget_;
+  Buffer q_, k_, v_, mask_, lists_, key_sums_, value_squares_, results_, out_, budget_;
   Buffer rows_, blocks_, chunks_, stretches_, scores_, partials_, sums_;
 };
 

@@ -38,7 +38,7 @@ device::Problem Describe(const Attention& a, const Expected& expected) {
           .kv_heads = a.kv_heads(),
           .kv_len = a.k.shape[2],
           .k_strides = {a.k.strides[0], a.k.strides[1], a.k.strides[2]},
-          .v_stride = a.v.strides[2],
+          .v_strides = {a.v.strides[0], a.v.strides[1], a.v.strides[2]},
           .mask_stride = a.mask ? a.MaskRow(0, 0, 0).strides[0] : 0,
           .block_k = a.block_k,
           .list_size = a.blocks.shape[3],
@@ -53,7 +53,7 @@ class SlabSender {
 
   void Add(const Block& block) {
     const int64_t head = block.batch * a_.kv_heads() + block.kv_head;
-    if (head != head_) head_ = head, tame_head_ = IsTameHead(a_, block.batch, block.kv_head);
+    if (head != head_) head_ = head, facts_ = InspectHead(a_, block.batch, block.kv_head, expected_.allow);
     keys_.Plan(a_, block, expected_);
     const int64_t chunks = std::ssize(keys_.chunks()), first_chunk = std::ssize(slab_.chunks);
     const auto index = static_cast<int32_t>(slab_.blocks.size());
@@ -67,7 +67,8 @@ class SlabSender {
                             .v_at = Place(a_.v, a_.v.At(block.batch, block.kv_head)),
                             .first_key = head * a_.k.shape[2],
                             .scores_at = slab_.scores,
-                            .tame_head = tame_head_});
+                            .tame_head = facts_.tame,
+                            .row_budgets = facts_.row_budgets});
     for (int r = 0; r < block.count; ++r) slab_.rows.push_back(Describe(block.rows[r], index));
     for (const KeyRange keys : keys_.chunks()) {
       slab_.chunks.push_back({keys.begin, static_cast<int32_t>(keys.end - keys.begin), index});
@@ -106,7 +107,7 @@ class SlabSender {
   BlockKeys keys_;
   device::Slab slab_;
   int64_t head_ = -1;
-  bool tame_head_ = false;
+  HeadFacts facts_;
 };
 
 }  // namespace
@@ -147,6 +148,7 @@ Expected CudaOracle::Expect(const Attention& a, Allowances allow, bool all_rows)
     Classify({result.sees_key, result.tame, result.nan_query}, row);
     if (!row.live) continue;
     row.decided = result.decided, row.lse = result.lse, row.lse_budget = result.lse_budget;
+    row.row_budget = result.row_budget;
     expected.max_score = std::max(expected.max_score, result.max_dot);
   }
   return expected;

@@ -102,12 +102,12 @@ __global__ void __launch_bounds__(kThreads, 3) MultiplyByValues(const View call)
   for (int64_t n = stretch.first_chunk; n < stretch.first_chunk + stretch.chunks; ++n) {
     const Chunk chunk = call.chunks[n];
     const Pair* weights = call.scores + block.scores_at + (n - block.first_chunk) * kKeys;
-    const int64_t v_at = block.v_at + chunk.begin * call.v_stride + first_channel;
+    const int64_t v_at = block.v_at + chunk.begin * call.v_strides[2] + first_channel;
     for (int key = 0; key < chunk.keys; key += kDepth) {
       product.Add<true>([&](int row, int i) { return row < block.rows ? weights[row * row_stride + key + i] : Pair{}; },
                         [&](int channel, int i) {
                           const bool inside = channel < channels && key + i < chunk.keys;
-                          return inside ? Element<kType>(call.v, v_at + (key + i) * call.v_stride + channel) : 0;
+                          return inside ? Element<kType>(call.v, v_at + (key + i) * call.v_strides[2] + channel) : 0;
                         });
     }
   }

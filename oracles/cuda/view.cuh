@@ -19,7 +19,8 @@ struct alignas(16) Pair {
 struct View : Problem {
   const void *q = nullptr, *k = nullptr, *v = nullptr, *mask = nullptr;
   const uint16_t* lists = nullptr;
-  double* key_sums = nullptr;  // Of each key's |k|. Under `prescale` only.
+  double* key_sums = nullptr;       // Of each key's |k|. Under `prescale` only.
+  double* value_squares = nullptr;  // The squared length of each key's V.
 
   const Row* slab_rows = nullptr;
   const Block* blocks = nullptr;

@@ -31,10 +31,19 @@ __device__ __forceinline__ double Largest(double x) {
 __global__ void SumKeys(const View call) {
   const int64_t key = int64_t{blockIdx.x} * kThreads + threadIdx.x, head = key / call.kv_len;
   if (head >= call.batch * call.kv_heads) return;
-  const int64_t at = head / call.kv_heads * call.k_strides[0] + head % call.kv_heads * call.k_strides[1] +
-                     key % call.kv_len * call.k_strides[2];
+  const auto place = [&](const int64_t* strides) {
+    return head / call.kv_heads * strides[0] + head % call.kv_heads * strides[1] + key % call.kv_len * strides[2];
+  };
+  double squares = 0;
+  for (int64_t d = 0, at = place(call.v_strides); d < call.v_dim; ++d) {
+    const double value = Element(call.dtype, call.v, at + d);
+    squares += value * value;
+  }
+  call.value_squares[key] = squares;
+  if (call.key_sums == nullptr) return;
   double sum = 0;
-  for (int64_t d = 0; d < call.head_dim; ++d) sum += fabs(Element(call.dtype, call.k, at + d));
+  for (int64_t d = 0, at = place(call.k_strides); d < call.head_dim; ++d)
+    sum += fabs(Element(call.dtype, call.k, at + d));
   call.key_sums[key] = sum;
 }
 
@@ -140,7 +149,7 @@ class RowWeigher {
     sums_.keys = Sum(keys);
     sums_.max = Largest(max);
     trouble = Largest(trouble);
-    return {sums_.keys > 0, trouble == 0, trouble == kNanQuery, false, 0, 0, Largest(max_dot)};
+    return {sums_.keys > 0, trouble == 0, trouble == kNanQuery, false, 0, 0, Largest(max_dot), HUGE_VAL};
   }
 
   __device__ __forceinline__ void Normalize() {
@@ -166,7 +175,7 @@ class RowWeigher {
   __device__ __forceinline__ void Weigh() {
     const Formula::SumGrowth growth = c_.Has(kLowSums) ? Growth() : Formula::SumGrowth{0, 0};
     const double underflow = Formula::Underflow(c_, sums_.shift);
-    double all_unrounded = 0, moved = 0;
+    double all_unrounded = 0, moved = 0, walk = 0;
     ForEachKey([&](const Key& key) {
       if (!key.seen()) {
         *key.place = {};
@@ -177,10 +186,12 @@ class RowWeigher {
       const double error = Formula::WeightError(c_, unrounded, weight.high, underflow);
       all_unrounded += unrounded;
       moved += error;
+      walk += error * error * call_.value_squares[block_.first_key + key.index];
       *key.place = {weight.p, error + Formula::SumError(c_, weight.high, growth)};
     });
     sums_.unrounded = Sum(all_unrounded);
     sums_.moved = Sum(moved);
+    sums_.walk = Sum(walk);
   }
 
   const View& call_;
@@ -195,12 +206,13 @@ class RowWeigher {
 // A row that is not live keeps its products with K. What they give with V is never read.
 __global__ void __launch_bounds__(kThreads) WeighRows(const View call) { RowWeigher(call).Run(); }
 
-__global__ void WriteRows(const View call) {
+__global__ void __launch_bounds__(kThreads) WriteRows(const View call) {
   const Row row = call.slab_rows[blockIdx.x];
   const Block block = call.blocks[row.block];
   const bool live = call.results[row.index].tame && call.results[row.index].sees_key;
   const RowBudget budget(call.arithmetic, call.sums[blockIdx.x]);
   const Pair* partials = call.partials + (block.first_stretch * kRows + blockIdx.x - block.first_row) * call.v_dim;
+  double squares = 0;
   for (int64_t d = threadIdx.x; d < call.v_dim; d += kThreads) {
     Pair sum = {};
     for (int64_t stretch = 0; live && stretch < block.stretches; ++stretch) {
@@ -210,7 +222,11 @@ __global__ void WriteRows(const View call) {
     }
     call.out[row.index * call.v_dim + d] = sum.value;
     call.budget[row.index * call.v_dim + d] = live ? budget.Out(sum.value, sum.bound) : 0;
+    squares += sum.value * sum.value;
   }
+  if (!live || !block.row_budgets) return;  // For all the threads alike.
+  const double length = sqrt(Sum(squares));
+  if (threadIdx.x == 0) call.results[row.index].row_budget = budget.Length(length, static_cast<double>(call.v_dim));
 }
 
 }  // namespace attnfuzz::device

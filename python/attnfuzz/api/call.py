@@ -41,7 +41,7 @@ def _given(keywords: Mapping[str, Any]) -> dict[str, Any]:
     return given
 
 
-def implies_bshd(keywords: Mapping[str, Any]) -> bool:
+def _implies_bshd(keywords: Mapping[str, Any]) -> bool:
     """Whether no layout is given, and the keywords are flash_attn's, whose layout is BSHD."""
     if keywords.get("layout") is not None or {"is_causal", "attn_mask", "enable_gqa", "sm_scale"} & set(keywords):
         return False
@@ -79,7 +79,7 @@ class Call:
 
     def __init__(self, q: Any, k: Any, v: Any, keywords: Mapping[str, Any]) -> None:
         given = _given(keywords)
-        self.layout = str(given.get("layout", "BSHD" if implies_bshd(keywords) else "BHSD")).upper()
+        self.layout = str(given.get("layout", "BSHD" if _implies_bshd(keywords) else "BHSD")).upper()
         if self.layout not in LAYOUTS:
             raise ValueError(f"layout is one of {', '.join(LAYOUTS)}, not {given['layout']!r}")
         self.metadata = {"causal": _causal(given), **_window(given.get("window_size", (-1, -1)))}
@@ -170,3 +170,10 @@ class Call:
             batch, tokens, heads = self._unpacked
             return lse.reshape(heads, batch, tokens).swapaxes(0, 1)
         return lse.reshape(self.out_shape[:-1]) if self.metadata.get("layout") == "BHSD" else lse
+
+    def restore_rows(self, rows: Array) -> Array:
+        """From the shape of a recording's LSE to that of `out` without its channels. BSH keeps an axis of heads."""
+        if self.metadata.get("layout") == "BSH":
+            return rows.swapaxes(1, 2)
+        tokens_first = self.packed or self.layout == "BSHD"
+        return (rows.swapaxes(-1, -2) if tokens_first else rows).reshape(self.out_shape[:-1])

@@ -57,7 +57,8 @@ def run(command: str, *arguments: str | os.PathLike[str]) -> Any:
             process.terminate()
             process.communicate()
             raise
-    if process.returncode in (0, 1):
+    # `judge` exits 2 where it decided nothing, and its results say why.
+    if process.returncode in (0, 1) or (command == "judge" and process.returncode == 2 and output):
         return json.loads(output)
     message = errors[max(("\n" + errors).find("\nattnfuzz: "), 0) :].strip()
     if process.returncode == 2:

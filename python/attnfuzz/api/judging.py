@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import copy
 import tempfile
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy
 
 from attnfuzz.api import command
 from attnfuzz.api.arrays import Array, like, on_host, type_name, write_new
-from attnfuzz.api.call import Call, implies_bshd
-from attnfuzz.declaration import ALLOWANCES
+from attnfuzz.api.call import Call
 
 
 class UndecidedWarning(UserWarning):
@@ -27,9 +27,13 @@ class _Results(NamedTuple):
 
 
 class Reference(_Results):
-    """The tuple (answer, lse, budget), in f64. An element passes if abs(out - answer) <= budget."""
+    """The tuple (answer, lse, budget), in f64. An element passes if abs(out - answer) <= budget.
+
+    A row passes if the length of out - answer along the channels is at most its `row_budget`.
+    """
 
     lse_budget: Any
+    row_budget: Any
 
 
 def _on_recording(name: str, call: Call, folder: Path, settings: Mapping[str, Any]) -> Any:
@@ -77,20 +81,30 @@ class _Question:
         except (AssertionError, ValueError):  # The tensors cannot be read that way.
             return False
 
-    def fits(self, settings: Mapping[str, Any], call: Call) -> Iterator[str]:
-        """The other keywords under which it passes."""
-        if not call.packed and call.layout != "BSH":
-            other = "BSHD" if call.layout == "BHSD" else "BHSD"
-            if self.passes(settings, layout=other):
-                yield f'layout="{other}"'
+    def layouts(self, settings: Mapping[str, Any], call: Call) -> Iterator[str]:
+        """How it passes in another layout."""
+        if call.packed or call.layout == "BSH":
+            return
+        other = "BSHD" if call.layout == "BHSD" else "BHSD"
+        if self.passes(settings, layout=other):
+            yield f'passes with layout="{other}"'
+        if self.out.ndim == 4 and self.out.swapaxes(1, 2).shape == call.out_shape:
+            swapped = copy.copy(self)
+            swapped.out = self.out.swapaxes(1, 2)
+            if swapped.passes(settings):
+                yield f"out is right in layout {other}, but q, k and v are {call.layout}"
+
+    def fits(self, settings: Mapping[str, Any], call: Call, result: Mapping[str, Any]) -> Iterator[str]:
+        """The other readings that explain it."""
+        yield from self.layouts(settings, call)
         for rule in ("top_left", "bottom_right") if call.metadata["causal"] != "none" else ():
             if rule != call.metadata["causal"] and self.passes(
                 settings, is_causal=None, causal=rule, layout=call.layout
             ):
-                yield f'causal="{rule}"'
-        if self.passes({**settings, "allow": ALLOWANCES}):
-            enough = (name for name in ALLOWANCES if self.passes({**settings, "allow": [*settings["allow"], name]}))
-            yield " or ".join(f'allow="{name}"' for name in enough) or "several allowances together"
+                yield f'passes with causal="{rule}"'
+        if result["fit_sets"]:
+            sets = (",".join([*settings["allow"], *names]) for names in result["fit_sets"])
+            yield "passes with " + " or ".join(f'allow="{names}"' for names in sets)
 
 
 def _failure_text(result: Mapping[str, Any], fits: Iterable[str], call: Call) -> str:
@@ -98,12 +112,11 @@ def _failure_text(result: Mapping[str, Any], fits: Iterable[str], call: Call) ->
     factor = f", {result['ratio']:,.3g}x" if kind == "over-budget" and result["ratio"] is not None else ""
     if factor and 100 <= result["ratio"] < 1e9:
         factor = f", {int(result['ratio']):,}x"
-    order = "" if call.metadata.get("layout") == "BHSD" or kind == "inaccurate" else " (batch, head, query, channel)"
+    past_rms = result["detail"].startswith("rms ")
+    order = "" if call.metadata.get("layout") == "BHSD" else " (batch, head, query, channel)"
     lines = [f"FAIL {kind}{factor}", f"  case    {result['description']}"]
-    lines.append(
-        f"  why     rms {result['rms']:.4g}" if kind == "inaccurate" else f"  worst   {result['detail']}{order}"
-    )
-    lines += [f"  fits    passes with {fit}" for fit in fits]
+    lines.append(f"  why     rms {result['rms']:.4g}" if past_rms else f"  worst   {result['detail']}{order}")
+    lines += [] if past_rms else [f"  fits    {fit}" for fit in fits]
     if kind == "empty-row":
         lines.append('  hint    if the kernel is meant to do that, declare it: empty_rows="nan" or "any"')
     return "\n".join(lines)
@@ -121,45 +134,49 @@ def assert_close(
     empty_rows: str | None = None,
     max_rms: float | None = None,
     all_rows: bool = True,
+    undecided: Literal["fail", "warn"] = "fail",
     msg: str | None = None,
     **keywords: Any,
 ) -> None:
     """Raises AssertionError unless rounding alone explains how `out` differs from the attention of q, k and v.
 
     `keywords` are those of the call, as PyTorch or flash_attn names them, and `layout`. `out` may be (out, lse).
-    Warns with UndecidedWarning if the inputs decide nothing.
+    It also fails if zeros would pass for an answer that is not zero. undecided="warn" makes that an UndecidedWarning.
     """
     __tracebackhide__ = True
+    if undecided not in ("fail", "warn"):
+        raise ValueError(f'undecided is "fail" or "warn", not {undecided!r}')
     if isinstance(out, tuple):
         out, lse = out[0], out[1] if lse is None and len(out) > 1 else lse
     if attn_mask is not None:
         keywords["attn_mask"] = attn_mask
     allow = [allow] if isinstance(allow, str) else list(allow)
-    settings = {"allow": allow, "empty_rows": empty_rows, "max_rms": max_rms, "all_rows": all_rows}
+    settings = {"allow": allow, "empty_rows": empty_rows, "max_rms": max_rms, "sample": not all_rows}
     question, call = _Question((q, k, v), out, lse, keywords), Call(q, k, v, keywords)
 
-    # Many kernels take flash_attn's keywords with PyTorch's layout. A wrong guess of ours is no fault of theirs.
-    def guessed_wrong() -> bool:
-        return implies_bshd(keywords) and not call.packed and question.passes(settings, layout="BHSD")
-
+    prefix = "" if msg is None else f"{msg}\n"
     try:
         result = question.result(settings)
-    except (AssertionError, ValueError):
-        if not guessed_wrong():
+    except (AssertionError, ValueError) as error:
+        fits = [f"  fits    {fit}" for fit in question.layouts(settings, call)]
+        if not fits and isinstance(error, ValueError):
             raise
-    else:
-        if result["verdict"] == "undecided":
-            text = "these inputs prove nothing: f32 cannot resolve their scores, or zeros would pass"
-            warnings.warn(f"{text} ({result['description']})", UndecidedWarning, stacklevel=2)
-        if result["verdict"] in ("pass", "undecided"):
-            return
-        if not guessed_wrong():
-            text = _failure_text(
-                result, question.fits(settings, call) if result["verdict"] != "inaccurate" else (), call
-            )
-            raise AssertionError(text if msg is None else f"{msg}\n{text}")
-    text = 'the keywords are flash_attn\'s, but out is right only in layout BHSD; if that is meant, add layout="BHSD"'
-    warnings.warn(text, stacklevel=2)
+        cause = str(error).removeprefix("attnfuzz: ")
+        problem = cause if isinstance(error, AssertionError) else f"FAIL in layout {call.layout}: {cause}"
+        raise AssertionError(prefix + "\n".join([problem, *fits])) from None
+    if result["verdict"] == "pass":
+        return
+    if result["verdict"] != "undecided":
+        raise AssertionError(prefix + _failure_text(result, question.fits(settings, call, result), call))
+    text = (
+        "these inputs prove nothing: f32 cannot resolve their scores, they are too large to judge, or zeros would pass"
+    )
+    if undecided == "fail" and not result["zeros_are_right"]:
+        hint = 'use fewer keys or a few dominant ones, smaller scores or fewer allowances; or pass undecided="warn"'
+        raise AssertionError(
+            f"{prefix}FAIL undecided\n  case    {result['description']}\n  why     {text}\n  hint    {hint}"
+        )
+    warnings.warn(f"{text} ({result['description']})", UndecidedWarning, stacklevel=2)
 
 
 def reference(
@@ -173,10 +190,12 @@ def reference(
     with tempfile.TemporaryDirectory(prefix="attnfuzz-") as name:
         folder = Path(name, "exported")
         _on_recording("export", call, Path(name), {"format": "npy", "output": folder, "allow": allow})
-        answer, budget, lse, lse_budget = (
-            numpy.load(folder / f"{part}.npy") for part in ("answer", "budget", "answer_lse", "budget_lse")
+        answer, budget, lse, lse_budget, row_budget = (
+            numpy.load(folder / f"{part}.npy")
+            for part in ("answer", "budget", "answer_lse", "budget_lse", "budget_row")
         )
     shape = call.out_shape
     result = Reference(like(answer.reshape(shape), q), like(call.restore_lse(lse), q), like(budget.reshape(shape), q))
     result.lse_budget = like(call.restore_lse(lse_budget), q)
+    result.row_budget = like(call.restore_rows(row_budget), q)
     return result

@@ -3,20 +3,33 @@
 from __future__ import annotations
 
 import linecache
+import os
 import re
 import traceback
 
 from attnfuzz.declaration import Refused
+from attnfuzz.worker.origin import OwnCode
 from attnfuzz.worker.protocol import ERROR, REFUSED, Reply
 
 _LONGEST_MESSAGE = 400
 _GAP = " ... "
-_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|bad_alloc|_ALLOC_FAILED|RESOURCE_EXHAUSTED", re.I)
+_RAISED_AT = "; raised at "  # As in fuzz/causes.h.
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|can't allocate memory|bad_alloc|_ALLOC_FAILED|RESOURCE_EXHAUSTED|out of resource: ", re.I
+)
 _DEVICE_ERROR = re.compile(
     r"(CUDA|HIP|cuDNN)( driver)? error|Error \[(CUDA|HIP)\]|cudaError|CUDA_ERROR_|illegal memory access"
     r"|device-side assert|CU(BLAS|DNN)_STATUS_(EXECUTION_FAILED|INTERNAL_ERROR)"
 )
-_UNSUPPORTED = re.compile(r"_STATUS_NOT_SUPPORTED")
+_DEVICE_DECLINES = re.compile(r"_STATUS_NOT_SUPPORTED")
+_UNSUPPORTED = re.compile(
+    r"(not|n't|no)[ _](currently |yet |be )?(support|implemented)|unsupported|unimplemented|only support|supports? only"
+    r"|supported only|\bNYI\b|No available kernel|No viable backend|no kernel found to launch"
+    r"|No (valid )?(execution plans|engine configs)",
+    re.I,
+)
+# Python and PyTorch use the same words for plain mistakes.
+_MISTAKE = re.compile(r"unsupported (operand|operation|format)|not supported between|object (does not|doesn't) support")
 _INTERNAL_ERROR = re.compile(r"INTERNAL ASSERT FAILED|internal (compiler )?error|^INTERNAL:", re.I)
 
 
@@ -28,11 +41,10 @@ class DeviceFault(Exception):
     """Work that the call left on the device failed, and the device's context with it."""
 
 
-def _statement(error: BaseException) -> str:
-    """The source of the statement that raised, as far as its brackets reach."""
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    text, number = "", frame.lineno or 0
-    for line in linecache.getlines(frame.filename)[number - 1 : number + 7]:
+def _statement(file: str, number: int) -> str:
+    """The source that starts on that line, as far as its brackets reach."""
+    text = ""
+    for line in linecache.getlines(file)[number - 1 : number + 7]:
         text += " " + line.strip()
         if sum(map(text.count, "([{")) <= sum(map(text.count, ")]}")):
             break
@@ -44,7 +56,8 @@ def one_line(error: BaseException) -> str:
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     text = " ".join(lines[:2] if lines and lines[0].endswith(":") else lines[:1])
     if not text and error.__traceback__ is not None:
-        text = _statement(error)
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        text = _statement(frame.filename, frame.lineno or 0)
     if not isinstance(error, (Refused, BadResult, DeviceFault)):
         text = f"{type(error).__name__}: {text}".removesuffix(": ")
     if len(text) <= _LONGEST_MESSAGE:
@@ -57,14 +70,32 @@ def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)) is not None
 
 
-def reply_for(error: Exception, promised: bool) -> Reply:
-    """`promised` says that the call is valid and inside a declared domain."""
+def loses_device(error: Exception) -> bool:
+    """Whether the worker needs a new context after it."""
+    if isinstance(error, Refused) or (is_out_of_memory(error) and not isinstance(error, DeviceFault)):
+        return False
     text = str(error)
-    if isinstance(error, DeviceFault):
-        return Reply(ERROR, one_line(error), needs_restart=True)
-    if isinstance(error, Refused) or is_out_of_memory(error):
-        return Reply(REFUSED, one_line(error))
-    if _DEVICE_ERROR.search(text) and not _UNSUPPORTED.search(text):
-        return Reply(ERROR, one_line(error), needs_restart=True)
-    failed = promised or isinstance(error, (BadResult, SystemError)) or _INTERNAL_ERROR.search(text)
-    return Reply(ERROR if failed else REFUSED, one_line(error))
+    return isinstance(error, DeviceFault) or bool(_DEVICE_ERROR.search(text) and not _DEVICE_DECLINES.search(text))
+
+
+def _is_deliberate(error: Exception, own: OwnCode) -> bool:
+    if isinstance(error, (BadResult, SystemError)) or _INTERNAL_ERROR.search(str(error)):
+        return False
+    cause = own.cause_of(error)
+    for layer in (error, cause):
+        text = str(getattr(layer, "error_message", layer))  # Triton's whole text quotes the source around the error.
+        if isinstance(layer, NotImplementedError) or (_UNSUPPORTED.search(text) and not _MISTAKE.search(text)):
+            return True
+    return type(cause).__name__ == "CompileTimeAssertionFailure" or own.raised(cause)
+
+
+def reply_for(error: Exception, promised: bool, own: OwnCode) -> Reply:
+    """`promised` says that the call is inside a declared domain."""
+    message, lost = one_line(error), loses_device(error)
+    declines = isinstance(error, Refused) or is_out_of_memory(error)
+    if not lost and (declines or (not promised and _is_deliberate(error, own))):
+        return Reply(REFUSED, message)
+    if place := own.last_line(error):
+        source = _statement(*place)[:_LONGEST_MESSAGE]
+        message += f"{_RAISED_AT}{os.path.basename(place[0])}:{place[1]}: {source}".removesuffix(": ")
+    return Reply(ERROR, message, needs_restart=lost)

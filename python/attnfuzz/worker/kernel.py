@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import mmap
 import platform
+import reprlib
 import sys
 from typing import Any, Callable
 
@@ -14,7 +16,8 @@ from attnfuzz.worker.arrays import Tensors
 from attnfuzz.worker.caller import Caller
 from attnfuzz.worker.device import arrays_for
 from attnfuzz.worker.failures import BadResult, DeviceFault, is_out_of_memory, reply_for
-from attnfuzz.worker.loading import Target, is_installed, version_of
+from attnfuzz.worker.loading import Target, adapters, version_of
+from attnfuzz.worker.origin import OwnCode
 from attnfuzz.worker.poison import Poisoner
 from attnfuzz.worker.probe import DeviceLost, NoCallWorks, Probe
 from attnfuzz.worker.protocol import Reply, Request
@@ -23,6 +26,7 @@ from attnfuzz.worker.roles import Roles
 from attnfuzz.worker.signatures import layers, parameters_of
 from attnfuzz.worker.source import source_of
 from attnfuzz.worker.trials import DTYPE_NAMES
+from attnfuzz.worker.user_files import hash_of_sources, is_installed
 
 _WRAPPER = """\
 Write a wrapper like this one, and name it with -k:
@@ -47,7 +51,8 @@ class Settings:
 class Kernel:
     def __init__(self, target: Target, settings: Settings, announce: Callable[[dict[str, Any]], None]) -> None:
         """`announce` gets the best descriptor so far before each call of the probe. Raises StartError."""
-        self._target, self._device = target, settings.device
+        self._target, self._device, self._params = target, settings.device, settings.params
+        self._own = OwnCode(target)
         self._declare(settings)
         self._arrays = arrays_for(self._declared.arrays, settings.device, settings.threads)
         usual = ("f32", "f16", "bf16") if settings.device == "cpu" else ("f16", "bf16", "f32")
@@ -57,10 +62,12 @@ class Kernel:
         if not self._dtypes:
             raise StartError(f"{target.name}: bf16 in NumPy needs ml_dtypes (pip install ml_dtypes)")
         self._find_roles(settings.params)
+        self._sources = settings.known.get("sources", "") if settings.known else hash_of_sources()
         if settings.known and "reading" in settings.known:
             self.reading = Reading.from_json(settings.known["reading"])
         else:
             self.reading = self._probe(settings.params, lambda reading: announce(self._describe(reading)))
+            self._sources = hash_of_sources()  # With what its calls have imported.
         self._caller = Caller(target.function, self._roles, self.reading, self._arrays)
         self._poisoner = Poisoner(self._arrays)
 
@@ -101,13 +108,24 @@ class Kernel:
     def _probe(self, params: dict[str, Any], announce: Callable[[Reading], None]) -> Reading:
         probe = Probe(self._target.function, self._roles, self._declared, self._arrays, self._dtypes, params, announce)
         try:
-            return probe.run()
+            return probe.run(seeks_backward=self._declared.arrays == "torch" and self._target.package is None)
         except NoCallWorks as error:
             device = " If it needs a GPU, pass --device cuda." if self._device == "cpu" else ""
             raise self._needs_wrapper(f"no call works.{device} The first, {error}") from error
 
     def descriptor(self) -> dict[str, Any]:
         return self._describe(self.reading)
+
+    def _unvaried(self) -> list[str]:
+        """The parameters that no case sets, with what they hold. The harness knows those of --param."""
+        values = {
+            p.name: 0.0 if p.default is p.empty else p.default
+            for p in self._roles.parameters
+            if self._roles.of_name.get(p.name, "dropout_p") == "dropout_p" and p.name not in self._params
+        }
+        for layer in layers(self._target.function):
+            values.update(layer.keywords if isinstance(layer, functools.partial) else {})
+        return [f"{name}={reprlib.repr(value)}" for name, value in values.items()]
 
     def _describe(self, reading: Reading) -> dict[str, Any]:
         target, declared = self._target, self._declared
@@ -136,6 +154,9 @@ class Kernel:
             "compiles": declared.compiles,
             "notes": [*declared.notes, *reading.notes],
             "unused": unused,
+            "unvaried": self._unvaried(),
+            "backward": adapters()[target.name].get("backward", "") if target.package else reading.backward,
+            "sources": self._sources,
             "reading": dataclasses.asdict(reading),
             **{key: value for key, value in optional.items() if value},
         }
@@ -151,7 +172,7 @@ class Kernel:
         try:
             self._arrays.store()  # A call that was declined may have written where it must not, too.
         except DeviceFault as error:
-            return reply_for(error, promised=True)
+            return reply_for(error, promised=True, own=self._own)
         self._arrays.release(self._out_of_memory)
         return reply
 
@@ -165,7 +186,7 @@ class Kernel:
             invalid = bool(t) and _is_invalid(t, request)
             if invalid and isinstance(error, BadResult):
                 return Reply(protocol.OK)  # It returned where it should have raised, and that is the finding.
-            reply = reply_for(error, promised=self._declared.domain is not None)
+            reply = reply_for(error, promised=self._declared.domain is not None, own=self._own)
             if invalid and reply.needs_restart:  # An error would count as the rejection that the call deserves.
                 raise DeviceLost(reply.message) from error
             return reply._replace(status=protocol.REFUSED) if invalid else reply

@@ -21,9 +21,7 @@ from attnfuzz.worker import StartError
 from attnfuzz.worker.arrays import missing_package
 from attnfuzz.worker.failures import one_line
 from attnfuzz.worker.signatures import is_autograd_function
-
-_PACKAGE = Path(__file__).resolve().parent.parent
-_INSTALLED = {"site-packages", "dist-packages"}
+from attnfuzz.worker.user_files import PACKAGE, is_installed, is_users
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,12 +42,8 @@ class Target:
 
 
 def adapters() -> dict[str, dict[str, str]]:
-    index: dict[str, dict[str, str]] = json.loads((_PACKAGE / "adapters" / "index.json").read_text(encoding="utf-8"))
+    index: dict[str, dict[str, str]] = json.loads((PACKAGE / "adapters" / "index.json").read_text(encoding="utf-8"))
     return index
-
-
-def is_installed(path: str) -> bool:
-    return not _INSTALLED.isdisjoint(Path(path).parts)
 
 
 def version_of(module_name: str) -> str | None:
@@ -136,13 +130,7 @@ def _named_imports(name: str) -> str:
 
 def _import_failure(place: str, error: BaseException) -> StartError:
     """Names the last line of the user's own code that ran."""
-    frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if os.path.isfile(frame.filename) and not Path(frame.filename).resolve().is_relative_to(_PACKAGE)
-    ]
-    standard = Path(os.__file__).parent
-    own = [f for f in frames if not is_installed(f.filename) and not Path(f.filename).is_relative_to(standard)]
+    own = [f for f in traceback.extract_tb(error.__traceback__) if os.path.isfile(f.filename) and is_users(f.filename)]
     where, cause = "", one_line(error)
     if isinstance(error, SyntaxError) and error.filename:
         where, cause = f"{error.filename}, line {error.lineno}: ", f"{type(error).__name__}: {error.msg}"

@@ -13,8 +13,9 @@ from typing import Any, Callable, NamedTuple
 
 from attnfuzz.declaration import LAYOUTS, Declaration
 from attnfuzz.worker.arrays import Arrays
+from attnfuzz.worker.backward import own_backward
 from attnfuzz.worker.caller import Caller
-from attnfuzz.worker.failures import BadResult, one_line, reply_for
+from attnfuzz.worker.failures import BadResult, loses_device, one_line
 from attnfuzz.worker.poison import Poisoner
 from attnfuzz.worker.reading import Reading
 from attnfuzz.worker.roles import Roles
@@ -87,9 +88,12 @@ class Probe:
         self.reading = Reading(
             layouts=declared.layout or self._layouts()[:1],
             causal=causal,
-            grouped="enable_gqa" in roles if declared.grouped is None else declared.grouped,
+            grouped=self._claims_grouping() if declared.grouped is None else declared.grouped,
             lse=declared.lse or ("BHS" if "lse" in roles else "none"),
         )
+
+    def _claims_grouping(self) -> bool:
+        return "enable_gqa" in self.roles or "kv_heads" in self.roles
 
     def _causal(self, alignments: tuple[str, ...]) -> tuple[str, ...]:
         return ("none", *alignments) if "causal" in self.roles else alignments
@@ -104,13 +108,14 @@ class Probe:
         first = "BSH" if "q_heads" in self.roles else "BSHD" if self._like_flash_attn else "BHSD"
         return tuple(sorted(LAYOUTS, key=lambda layout: layout != first))
 
-    def run(self) -> Reading:
+    def run(self, seeks_backward: bool) -> Reading:
         declared = self.declared
         open_causal = "causal" in self.roles and not self._alignments
-        open_grouped = declared.grouped is None and "enable_gqa" not in self.roles
-        if len(self._layouts()) == 1 and declared.lse and not open_causal and not open_grouped:
-            return self.reading
-        base = self._first_accepted()
+        open_grouped = declared.grouped is None and not self._claims_grouping()
+        is_settled = len(self._layouts()) == 1 and declared.lse and not open_causal and not open_grouped
+        base = None if is_settled and not seeks_backward else self._first_accepted()
+        if is_settled:
+            return self.reading if base is None else self._with_backward(base.trial)
         if base is None:
             if declared.domain is None:
                 raise NoCallWorks(self._failure)
@@ -127,7 +132,24 @@ class Probe:
         if open_grouped:
             self._find_grouping(base)
         causal = base.trial.causal if base.trial.causal in self.reading.causal else self.reading.causal[-1]
-        return dataclasses.replace(self.reading, example=base.trial._replace(causal=causal).case_line())
+        self.reading = dataclasses.replace(self.reading, example=base.trial._replace(causal=causal).case_line())
+        return self._with_backward(base.trial) if seeks_backward else self.reading
+
+    def _with_backward(self, trial: Trial) -> Reading:
+        """Calls it once more, on inputs that want gradients."""
+        self.announce(self.reading)
+        torch, t = self.arrays.library, trial.tensors(self.arrays)
+        t.update({name: t[name].detach().requires_grad_() for name in "qkv" if name in t})
+        try:
+            with torch.enable_grad():
+                caller = Caller(self.function, self.roles, self.reading, self.arrays)
+                call = caller.prepare(t, trial.options(), self.params)
+                call.run()
+            return dataclasses.replace(self.reading, backward=own_backward(torch, call.out))
+        except Exception as error:
+            if loses_device(error):
+                raise DeviceLost(one_line(error)) from error
+            return self.reading  # It gives no gradients.
 
     def _learn(self, note: str, **fields: Any) -> None:
         self.reading = dataclasses.replace(self.reading, notes=(*self.reading.notes, note), **fields)
@@ -155,7 +177,7 @@ class Probe:
         except BadResult:
             return _Outcome(trial, None, "none")
         except Exception as error:
-            if reply_for(error, promised=False).needs_restart:
+            if loses_device(error):
                 raise DeviceLost(one_line(error)) from error
             self._failure = self._failure or f"{trial.case_line()} raised {one_line(error)}"
             return None
@@ -219,7 +241,7 @@ class Probe:
     def _find_grouping(self, base: _Outcome) -> None:
         """They work if each head gives what some head gave ungrouped. Whether it is the right one is for the search."""
         trial = base.trial._replace(q_heads=2 * base.trial.q_heads)
-        if trial.layout == "BSH" and "kv_heads" not in self.roles and "q_heads" not in self.roles:
+        if trial.layout == "BSH" and "q_heads" not in self.roles:
             return
         lost = (*self.reading.notes, "crashed or hung on grouped heads; declare grouped=True if it should take them")
         outcome = self._try(trial, dataclasses.replace(self.reading, notes=lost))

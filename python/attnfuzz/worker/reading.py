@@ -18,6 +18,7 @@ class Reading:
     lse: str = "none"
     example: str = ""  # A case that the kernel accepted.
     notes: tuple[str, ...] = ()
+    backward: str = ""  # What has a backward pass of its own.
 
     @staticmethod
     def from_json(value: dict[str, Any]) -> Reading:

@@ -1,0 +1,206 @@
+#include "oracles/rounding.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <numeric>
+#include <utility>
+#include <vector>
+
+#include "cases/random.h"
+#include "oracles/budget.h"
+#include "oracles/compare.h"
+#include "oracles/rows.h"
+
+namespace attnfuzz {
+namespace {
+
+constexpr int kTrials = 12;
+constexpr size_t kMaxRows = 16;
+constexpr double kMaxWork = 2e6;  // Elements of K and V that the rows read, once there is one row.
+// An error is alike if it lies between the least of the trials over the first factor, and their most times the second.
+// The failed rows are the worst of many, and kernels round in more ways than the trials do.
+constexpr double kBelow = 8, kAbove = 3;
+
+// Rounds as a type does, but to numbers that are all some factor away from the type's. Equal values still round alike,
+// yet none is spared by being representable.
+class Grid {
+ public:
+  Grid(const Precision& precision, Random& random, bool truncates = false)
+      : precision_(precision), factor_(std::exp2(random.Unit() - 0.5)), truncates_(truncates) {}
+
+  double operator()(double x) const {
+    const double shifted = x * factor_;
+    const auto power = std::bit_cast<double>(std::bit_cast<uint64_t>(shifted) & 0x7FF0000000000000);
+    const double spacing = 2 * std::max(power * precision_.unit, precision_.tiny);
+    const double aligner = spacing * 0x1.8p52;  // Its last place is the spacing, so adding it rounds.
+    return (((shifted - (truncates_ ? std::copysign(spacing / 2, shifted) : 0)) + aligner) - aligner) / factor_;
+  }
+
+ private:
+  Precision precision_;
+  double factor_;
+  bool truncates_;
+};
+
+// One row's visible keys.
+struct RowInputs {
+  RowInputs(const Attention& a, ExpectedRow row) : keys(InspectRow(a, true, row)), q(a.head_dim()) {
+    const auto read = [&](const Tensor& tensor, std::vector<double>& values) {
+      values.resize(keys.size() * tensor.shape[3]);
+      for (size_t j = 0; j < keys.size(); ++j) {
+        ReadElements(tensor.dtype, tensor.At(row.batch, a.KvHead(row.head), keys[j].key), 1, tensor.shape[3],
+                     values.data() + j * tensor.shape[3]);
+      }
+    };
+    ReadElements(a.dtype(), a.q.At(row.batch, row.head, row.query), 1, a.head_dim(), q.data());
+    read(a.k, k), read(a.v, v);
+  }
+
+  std::vector<VisibleKey> keys;
+  std::vector<double> q, k, v;
+};
+
+// A kernel that computes in f64 but for its roundings. `trial` picks among the ways in which kernels make them.
+class RoundingKernel {
+ public:
+  RoundingKernel(const Attention& attention, Allowances allow, int trial)
+      : a_(attention), allow_(allow), trial_(trial), random_(trial), tf32_(Has(kTf32) && a_.dtype() == DType::kF32) {}
+
+  // Returns the LSE.
+  double Attend(const RowInputs& row, std::vector<double>& out) {
+    std::vector<double> weights = Scores(row);
+    const double max = std::ranges::max(weights);
+    for (double& weight : weights) weight = std::exp(weight - max);
+    const double sum = std::accumulate(weights.begin(), weights.end(), 0.0);
+    const double divisor = trial_ % 4 < 2 ? 1 : sum;  // Eager attention normalizes before it rounds.
+    const Grid round = OperandGrid();
+    for (double& weight : weights) weight = weight == 0 ? 0 : round(weight / divisor);
+    const double rounded_sum = divisor * std::accumulate(weights.begin(), weights.end(), 0.0);
+
+    out = WeightedSum(row, weights);
+    const Grid store = TypeGrid();
+    for (double& value : out) value = store(value * divisor / sum);
+    const double lse = max + std::log(Has(kRoundedSum) && rounded_sum > 0 ? rounded_sum : sum);
+    return Has(kLowLse) ? store(lse) : lse;
+  }
+
+ private:
+  bool Has(Allowance allowance) const { return (allow_ & allowance) != 0; }
+  Grid TypeGrid() { return {PrecisionOf(a_.dtype()), random_}; }
+  Grid OperandGrid() { return tf32_ ? Grid({0x1p-11, 0x1p-120}, random_, trial_ % 2 == 0) : TypeGrid(); }
+
+  std::vector<double> Scores(const RowInputs& row) {
+    const Grid round_q = OperandGrid(), round_k = OperandGrid(), product = TypeGrid(), scaled = TypeGrid();
+    const bool rounds_q = tf32_ || Has(kPrescale), rounds_k = tf32_ || (Has(kPrescale) && trial_ % 2 == 0);
+    const double scale = a_.Scale(), early = Has(kPrescale) && scale != 0 ? scale : 1;
+    std::vector<double> q = row.q, scores;
+    for (double& value : q) value = rounds_q ? round_q(value * early) / early : value;
+    for (size_t j = 0; j < row.keys.size(); ++j) {
+      const double *k = row.k.data() + j * q.size(), bias = row.keys[j].bias;
+      double dot = 0;
+      for (size_t d = 0; d < q.size(); ++d) dot += q[d] * (rounds_k ? round_k(k[d]) : k[d]);
+      scores.push_back(Has(kLowScores) ? scaled(scaled(product(dot) * scale) + bias) : dot * scale + bias);
+    }
+    return scores;
+  }
+
+  std::vector<double> WeightedSum(const RowInputs& row, const std::vector<double>& weights) {
+    constexpr size_t kTiles[] = {1, 16, 128}, kSplits = 4;
+    const size_t keys = weights.size(), tile = kTiles[trial_ % 3], split = (keys + kSplits - 1) / kSplits;
+    const auto channels = static_cast<size_t>(a_.v_dim());
+    const Grid round_v = OperandGrid(), round_sum = TypeGrid();
+    std::vector<double> out(channels), part(channels);
+    for (size_t j = 0; j < keys; ++j) {
+      const double* v = row.v.data() + j * channels;
+      for (size_t d = 0; d < channels; ++d) part[d] += weights[j] * (tf32_ ? round_v(v[d]) : v[d]);
+      const bool last = j + 1 == keys, ends_split = last || (Has(kSplit) && (j + 1) % split == 0);
+      if (Has(kLowSums) && (last || (j + 1) % tile == 0)) std::ranges::transform(part, part.begin(), round_sum);
+      if (!ends_split) continue;
+      if (Has(kSplit)) std::ranges::transform(part, part.begin(), TypeGrid());
+      for (size_t d = 0; d < channels; ++d) out[d] += std::exchange(part[d], 0);
+    }
+    return out;
+  }
+
+  const Attention& a_;
+  const Allowances allow_;
+  const int trial_;
+  Random random_;
+  const bool tf32_;
+};
+
+// The errors of some rows, each as a multiple of its budget.
+struct Errors {
+  void AddOut(const std::vector<double>& got, const double* want, const double* budget) {
+    for (size_t d = 0; d < got.size(); ++d) {
+      const double error = (got[d] - want[d]) / budget[d];
+      squares += error * error;
+      gain += want[d] < 0 ? -error : error;
+    }
+  }
+
+  double squares = 0;
+  double gain = 0;  // Away from zero. Most roundings scatter, and have little of it.
+  double lse_squares = 0;
+};
+
+// The worst row, and others spread evenly.
+std::vector<size_t> ChooseRows(const Attention& a, const Expected& expected, const Judgement& judgement) {
+  const double work = static_cast<double>(a.k.shape[2] * (a.head_dim() + a.v_dim() + 1));
+  const std::vector<size_t>& failed = judgement.failed_rows;
+  const size_t count = std::min({failed.size(), kMaxRows, static_cast<size_t>(kMaxWork / std::max(work, 1.0)) + 1});
+  std::vector<size_t> rows;
+  if (judgement.worst && judgement.worst->row < expected.rows.size()) rows.push_back(judgement.worst->row);
+  for (size_t n = 1; n < count; ++n) rows.push_back(failed[n * failed.size() / count]);
+  std::erase_if(rows, [&](size_t row) { return !expected.rows[row].decided; });
+  return rows;
+}
+
+ErrorSize Compare(const Errors& seen, const std::array<Errors, kTrials>& trials, double Errors::* squares) {
+  if (seen.*squares == 0) return ErrorSize::kAlike;
+  const auto [least, most] = std::ranges::minmax(trials, {}, squares);
+  if (!(seen.*squares <= kAbove * kAbove * (most.*squares))) return ErrorSize::kLarger;
+  return kBelow * kBelow * (seen.*squares) < least.*squares ? ErrorSize::kSmaller : ErrorSize::kAlike;
+}
+
+}  // namespace
+
+ErrorSize CompareWithRounding(const Attention& attention, const Expected& expected, const Output& output,
+                              const Judgement& judgement, Allowances allow) {
+  Errors seen;
+  std::array<Errors, kTrials> trials;
+  std::vector<RoundingKernel> kernels;
+  for (int trial = 0; trial < kTrials; ++trial) kernels.emplace_back(attention, allow, trial);
+
+  std::vector<double> got(expected.v_dim), rounded;
+  for (const size_t index : ChooseRows(attention, expected, judgement)) {
+    const ExpectedRow& row = expected.rows[index];
+    const double *want = expected.out.data() + index * got.size(),
+                 *budget = expected.budget.data() + index * got.size();
+    for (int64_t d = 0; d < expected.v_dim; ++d) got[d] = output.out.Get(row.batch, row.head, row.query, d);
+    const RowErrors errors = CompareRow(got.data(), want, budget, expected.v_dim, PrecisionOf(attention.dtype()));
+    const double lse_error = output.lse ? output.lse.Get(row.batch, row.head, row.query) - row.lse : 0;
+    // Only what failed needs explaining.
+    const bool out_fails = errors.ratio > 1 || std::sqrt(errors.squares) > row.row_budget;
+    const bool lse_fails = std::fabs(lse_error) > row.lse_budget;
+
+    const RowInputs inputs(attention, row);
+    for (int trial = 0; trial < kTrials; ++trial) {
+      const double lse = kernels[trial].Attend(inputs, rounded);
+      if (out_fails) trials[trial].AddOut(rounded, want, budget);
+      if (lse_fails) trials[trial].lse_squares += std::pow((lse - row.lse) / row.lse_budget, 2);
+    }
+    if (out_fails) seen.AddOut(got, want, budget);
+    if (lse_fails) seen.lse_squares += std::pow(lse_error / row.lse_budget, 2);
+  }
+
+  const auto gain_of = [](const Errors& errors) { return std::fabs(errors.gain); };
+  const ErrorSize out = Compare(seen, trials, &Errors::squares), lse = Compare(seen, trials, &Errors::lse_squares);
+  const bool gains = gain_of(seen) > 2 * kAbove * gain_of(std::ranges::max(trials, {}, gain_of));
+  if (gains || out == ErrorSize::kLarger || lse == ErrorSize::kLarger) return ErrorSize::kLarger;
+  return out == ErrorSize::kSmaller || lse == ErrorSize::kSmaller ? ErrorSize::kSmaller : ErrorSize::kAlike;
+}
+
+}  // namespace attnfuzz

@@ -1,0 +1,17 @@
+// How large the errors of an allowance really are. Its budget is a worst case, and so covers far larger ones too.
+#pragma once
+
+#include "cases/attention.h"
+#include "oracles/oracle.h"
+#include "oracles/verdict.h"
+
+namespace attnfuzz {
+
+enum class ErrorSize { kSmaller, kAlike, kLarger };
+
+// Compares the error in a few of the failed rows with what the roundings of `allow` cause there, by making those
+// roundings in several ways and on shifted grids. `judgement` is that of `output` against `expected`.
+ErrorSize CompareWithRounding(const Attention& attention, const Expected& expected, const Output& output,
+                              const Judgement& judgement, Allowances allow);
+
+}  // namespace attnfuzz
