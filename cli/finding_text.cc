@@ -54,7 +54,11 @@ std::string FindingText(const Finding& finding, const std::string& database, boo
   for (const auto& names : finding.fits) line(&names == finding.fits.data() ? "fits" : "or", FitText(names));
   if (finding.kind == Verdict::kEmptyRow)
     line("hint", "if the kernel is meant to do that, declare it: --empty-rows nan or any");
-  if (finding.reruns > 0) line("flaky", fmt::format("failed in {} of {} reruns", finding.recurred, finding.reruns));
+  const bool never_recurred = finding.reruns > 0 && finding.recurred == 0;
+  if (finding.reruns > 0)
+    line("flaky",
+         fmt::format("failed in {} of {} reruns{}", finding.recurred, finding.reruns,
+                     never_recurred && finding.kind == Verdict::kHang ? ", but it was not the run's first hang" : ""));
   if (!finding.others.empty()) {
     const std::span first(finding.others.data(), finding.others.size() - 1);
     line("others", first.empty()
@@ -63,7 +67,7 @@ std::string FindingText(const Finding& finding, const std::string& database, boo
   }
   line("known", finding.known.value_or(""));
   const std::string arguments = finding.id + DatabaseFlag(database);
-  if (!finding.minimal && !finding.known) line("shrink", "attnfuzz minimize " + arguments);
+  if (!finding.minimal && !finding.known && !never_recurred) line("shrink", "attnfuzz minimize " + arguments);
   line("rerun", "attnfuzz repro " + arguments);
   return text;
 }
