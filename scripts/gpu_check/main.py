@@ -40,7 +40,7 @@ def parse_arguments() -> argparse.Namespace:
     add("-o", "--out", type=Path, metavar="DIR", help="a new or empty folder for the results. Default: gpu-check-TIME")
     add("--bundle", type=Path, help="an archive, an unpacked one or a built checkout. Default: dist/gpu-bundle.tar.gz")
     add("--python", metavar="EXE", help="an interpreter with PyTorch. Default: $ATTNFUZZ_PYTHON, or else this one")
-    add("--confirmed", type=Path, metavar="FILE", help="findings confirmed as real: an id and a reason a line")
+    add("--confirmed", type=Path, metavar="FILE", help="findings confirmed as real, in the format of --known")
     add("--seed", type=int, default=1, help="of every search. Default: 1")
     add("--rehearse", action="store_true", help="use no GPU: small cases, emulated CUDA and PyTorch on the CPU")
     arguments = parser.parse_args()
