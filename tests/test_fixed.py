@@ -87,7 +87,7 @@ def test_every_spelling_of_a_path_is_one_kernel(cli):
     assert len(ids) == 1 and len(cli.json("replay", CASES, "-k", names[0], "-k", names[1], code=1)["kernels"]) == 1
     assert {row["kernel"] for row in cli.sql("SELECT kernel FROM totals")} == set(names)
     assert cli.json("drift", "-k", names[1])["comparisons"][0]["paired"] == 1
-    assert cli.json("report", "-o", "out.html")["kernels"] == 1
+    assert cli.json("report", "-o", "out.html")["kernels"] == [names[0]]
     cli.write("a/k.py", numpy_kernel())
     cli.folder /= "a"
     search(cli, "--db", cli.db, kernel="k.py:attend", code=0)
