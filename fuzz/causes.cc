@@ -99,7 +99,8 @@ std::string ShortId(std::string_view text) { return fmt::format("{:08x}", HashBy
 
 void SetReach(Finding& finding, std::string reach) {
   finding.reach = std::move(reach);
-  finding.leave_out = LeavingOut(Domain::Parse(finding.reach));
+  if (finding.kind == Verdict::kError)
+    finding.leave_out = LeavingOut(Domain::Parse(finding.reach), finding.c.storage.form);
 }
 
 void JoinFinding(std::vector<Finding>& findings, Finding finding) {

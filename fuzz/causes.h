@@ -34,7 +34,7 @@ std::string FindingId(const Finding& finding, const std::string& kernel);
 // Eight digits of a hash.
 std::string ShortId(std::string_view text);
 
-// Sets `reach`, and `leave_out` with it.
+// Sets `reach`, and for an error `leave_out` with it.
 void SetReach(Finding& finding, std::string reach);
 
 // Adds a finding to a list, joining it with any of the same cause.

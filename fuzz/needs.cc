@@ -42,7 +42,8 @@ std::string Phrase(const Field& field, const std::vector<std::string>& values) {
                                                               {"mask_expand", "a mask broadcast by stride 0"}};
   const auto phrase = kPhrases.find(field.name);
   if (phrase != kPhrases.end()) return phrase->second;
-  if (values.size() > 4) return fmt::format("any {} but {}", field.name, field.words.front());
+  if (values.size() > 4 && values.size() + 1 == field.words.size())
+    return fmt::format("any {} but {}", field.name, field.words.front());
   return fmt::format("{} {}", field.name, fmt::join(values, " or "));
 }
 

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "cases/lower.h"
+#include "fuzz/generator.h"
 #include "fuzz/needs.h"
 
 namespace attnfuzz {
@@ -36,7 +37,12 @@ std::string Joined(std::vector<std::string> clauses) {
   return fmt::to_string(fmt::join(clauses, " "));
 }
 
-std::string Opposite(const Domain& region, double least_size) {
+// Goes by `samples` of the region, and is false without any.
+bool AlwaysUses(const std::vector<Case>& samples, const Field& field) {
+  return !samples.empty() && std::ranges::all_of(samples, [&](const Case& c) { return field.AppliesTo(c); });
+}
+
+std::string Opposite(const Domain& region, double least_size, const std::vector<Case>& samples = {}) {
   std::vector<std::string> terms;
   for (const Clause& clause : region.clauses()) {
     const Term& term = clause.terms[0];
@@ -44,7 +50,8 @@ std::string Opposite(const Domain& region, double least_size) {
     const bool is_size = term.field->Is(Field::kPlain) || term.field->applies != nullptr;
     if (IsLowerBound(term) && is_size && !counts && term.ranges[0].low <= least_size) continue;
     // A term about a field that a case does not use holds, and so would its opposite.
-    if (term.field->applies != nullptr && region.clauses().size() > 1 && term.field->name != "mask") continue;
+    const bool may_be_unused = term.field->applies != nullptr && !AlwaysUses(samples, *term.field);
+    if (may_be_unused && region.clauses().size() > 1 && term.field->name != "mask") continue;
     std::string text = clause.text;
     const size_t at = text.find_first_of("=!<>"), length = text.find_first_not_of("=!<>", at) - at;
     static const std::map<std::string, std::string> kOpposites = {{"=", "!="}, {"==", "!="}, {"!=", "="}, {">=", "<"},
@@ -121,9 +128,16 @@ std::string Widened(const Domain& region, const Domain& other) {
 
 std::string Outside(const Domain& region) { return Opposite(region, kSmallLength); }
 
-std::string LeavingOut(const Domain& region) {
-  const std::string clause = Outside(region);
-  return clause.empty() ? Opposite(region, 1) : clause;
+std::string LeavingOut(const Domain& region, Form form) {
+  constexpr int kSamples = 32;
+  const Generator generator(region & Domain::Parse("form=" + GetField("form").Text(static_cast<double>(form))));
+  Random random(0);
+  std::vector<Case> samples;
+  for (int n = 0; n < kSamples; ++n) {
+    if (const std::optional<Case> c = generator.Draw(random, 1e6)) samples.push_back(*c);
+  }
+  const std::string clause = Opposite(region, kSmallLength, samples);
+  return clause.empty() ? Opposite(region, 1, samples) : clause;
 }
 
 }  // namespace attnfuzz

@@ -28,7 +28,8 @@ std::string Widened(const Domain& region, const Domain& other);
 // left.
 std::string Outside(const Domain& region);
 
-// The same, but by those sizes where there is nothing else.
-std::string LeavingOut(const Domain& region);
+// The same for a user, of a failure seen in that form. It leaves out as little as it can, and goes by those sizes
+// where there is nothing else.
+std::string LeavingOut(const Domain& region, Form form);
 
 }  // namespace attnfuzz

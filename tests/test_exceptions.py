@@ -135,6 +135,15 @@ def test_an_error_comes_with_the_clause_that_leaves_it_out(cli):
     assert cli.fuzz("mine.py:attend", *small, *avoid, runs=300)["findings"] == []
 
 
+def test_that_clause_and_the_needs_spare_the_masks_that_work(cli):
+    before = "bias = np.broadcast_to(0, keys) if attn_bias is None else attn_bias[:, :, np.arange(q.shape[2])]"
+    cli.write("mine.py", numpy_kernel(before, parameters="attn_bias=None"))
+    case = '{"q_len":3,"kv_len":3,"mask":"additive","mask_broadcast":"q"}'
+    (finding,) = cli.json("replay", case, "-k", "mine.py:attend", code=1)["findings"]
+    assert "mask_broadcast q or bq or " in finding["needs"]
+    assert finding["leave_out"] == "mask!=additive|mask_broadcast!=q,bq,hq,bhq,qk,bqk,hqk,bhqk"
+
+
 TRITON = """
 import torch, triton, triton.language as tl
 
