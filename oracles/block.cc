@@ -290,7 +290,8 @@ class BlockOracle {
   }
 
   // Whether the open chunks need none of WeighColumn's special cases. No key dominates. Scores within 40 of zero and
-  // at most 2^24 keys keep each weight above 2^-140, and so, with a small score error, its error in Encode's range.
+  // at most 2^24 keys keep each weight above 2^-140, where WeightError adds only Rounding. With a small score error,
+  // its error is then in Encode's range.
   bool IsCalm() {
     bool calm = !c_.Has(kPrescale) && !c_.Has(kLowSums);
     for (int r = 0; r < block_.count; ++r) calm &= top_[r] == kInfinity && max_dot_[r] < 40 && keys_[r] <= 0x1p24;
@@ -310,7 +311,7 @@ class BlockOracle {
       const Vector score_error = Formula::ErrorBesidesBias(column.c, score, Size(column, i), score, column.max, Of(0));
       const Vector p = LoadDoubles(column.chunk.exponentials + i) * column.to_weight;
       const Vector high = TimesSmallExp(p, score_error), unrounded = Formula::Unrounded(p, high, keys, column.max);
-      const Vector error = Formula::WeightError(column.c, unrounded, high, underflow);
+      const Vector error = unrounded + Formula::Rounding(column.c, high, underflow);
       unrounded_sum = unrounded_sum + unrounded;
       moved = moved + error;
       largest_error = hn::Max(largest_error, score_error);
@@ -331,7 +332,7 @@ class BlockOracle {
     const bool low_sums = c_.Has(kLowSums);
     const auto growth = low_sums ? Formula::Growth(c_, keys, heavy_keys_.At(lane)) : Formula::SumGrowth{Of(0), Of(0)};
     // A weight that cannot reach this makes less than 1e-4 of the budget's floor.
-    const Vector least_high = Of(low_sums ? 0x1p-316 : kLeastF32Error);
+    const Vector least_high = Of(low_sums ? 0x1p-316 : kLeastF32Error / 8);
     Vector unrounded_sum = Of(0), moved = Of(0), sum_errors = Of(0), largest_error = Of(0);
     double* weights = tile_;
     T* errors = error_tile_;

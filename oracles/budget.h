@@ -162,9 +162,15 @@ struct KeyBudget {
   // The most that underflow takes from any weight of a row.
   static ATTNFUZZ_ANYWHERE N Underflow(const Arithmetic& c, N shift) { return Math::Of(c.tiny) * CappedExp(shift); }
 
-  // The weight's error after its own rounding too.
+  // What rounding the weight to T adds to its error.
+  static ATTNFUZZ_ANYWHERE N Rounding(const Arithmetic& c, N high, N underflow) {
+    return Math::Max(Math::Of(c.weight_unit) * high, Math::Min(high, underflow));
+  }
+
+  // The weight's error in all. Near f32's least subnormal, 2^-149, it can exceed the weight: the exponential, a
+  // rescaling and the division by the sum may each round up, by half of that step or to twice the number.
   static ATTNFUZZ_ANYWHERE N WeightError(const Arithmetic& c, N unrounded, N high, N underflow) {
-    return unrounded + Math::Max(Math::Of(c.weight_unit) * high, Math::Min(high, underflow));
+    return unrounded + Math::Max(Rounding(c, high, underflow), Math::Min(Math::Of(7) * high, Math::Of(3 * 0x1p-150)));
   }
 
   // Under `low-sums`, each heavy key rounds the running sum twice. Adding a light key errs by no more than that key.

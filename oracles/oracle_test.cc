@@ -153,6 +153,17 @@ TEST(Expect, KeepsTheBudgetOfWeightsBelowTheRangeOfF32) {
   for (const int i : {0, 1}) EXPECT_NEAR(fast.budget[i] / exact.budget[i], 1.0001, 0.0001);
 }
 
+TEST_P(BothOracles, LetASubnormalWeightRoundUpAtEachStep) {
+  const auto share = [](double score, double weight) {
+    const Expected expected = Of(Literal(kF32, {{1}}, {{0}, {-0.125}, {score}}, {{0}, {0}, {0x1p32}}));
+    return std::fabs(weight * 0x1p32 - expected.out[0]) / expected.budget[0];
+  };
+  const float weight = std::exp(-103.875f) / (1 + std::exp(-0.125f));  // 0.55 steps become 1, and then 0.53 do.
+  ASSERT_EQ(weight, 0x1p-149f);
+  EXPECT_LT(share(-103.875, weight), 1);
+  EXPECT_GT(share(-108, weight), 1);  // No rounding makes a step of a hundredth of one.
+}
+
 TEST(Expect, ReadsStridedAndMisalignedInputs) {
   const Attention dense =
       Expanded({.dtype = kF16, .q_heads = 4, .kv_heads = 2, .q_len = 9, .kv_len = 70, .head_dim = 11});

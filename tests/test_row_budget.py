@@ -187,3 +187,9 @@ def test_a_finding_fits_an_allowance_only_at_its_size(cli, fault, case, fits):
     cli.write("mine.py", numpy_kernel(after=fault))
     (finding,) = cli.json("replay", case, "-k", "mine.py:attend", "--only", "dtype=f32", code=1)["findings"]
     assert finding["fits"] == fits
+
+
+def test_a_weight_that_pytorch_rounds_up_twice_among_the_subnormals_is_no_fault(cli):
+    shape = '"q_heads":5,"q_len":12,"kv_len":4,"head_dim":6'
+    case = f'{{{shape},"scores":"uniform_wide","seed":5842,"value_gain":30,"values":"one_hot"}}'
+    assert cli.json("replay", case, "-k", "torch.math")["kernels"][0]["passed"] == 1
