@@ -84,7 +84,9 @@ std::vector<Case> Views(const Case& c, const Domain& native) {
 }
 
 bool HoldsAny(const Domain& region, const std::vector<Case>& views) {
-  return std::ranges::any_of(views, [&](const Case& view) { return region.Contains(view); });
+  return std::ranges::any_of(views, [&](const Case& view) {
+    return std::ranges::all_of(region.clauses(), [&](const Clause& clause) { return clause.Holds(view); });
+  });
 }
 
 std::string RegionAround(const Case& c) {

@@ -14,6 +14,8 @@ bool IsLowerBound(const Term& term);
 // The ways in which a region may hold a case: as drawn, as a kernel with the domain `native` got it, or by one of its
 // sequences or steps.
 std::vector<Case> Views(const Case& c, const Domain& native);
+
+// Goes by the call that is judged. Unlike a domain, a region asks nothing of the calls before it.
 bool HoldsAny(const Domain& region, const std::vector<Case>& views);
 
 // The cases with the options of this one, and no smaller: the region of a failure that was not shrunk.

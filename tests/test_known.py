@@ -102,3 +102,9 @@ def test_a_bad_line_is_named(cli, line, message):
     cli.write("known.txt", f"# First\n{line}\n")
     error = cli.error("fuzz", "-k", "cpu.flash", "--runs", 5, "--known", "known.txt")
     assert "known.txt, line 2: " in error and message in error
+
+
+def test_an_entry_goes_by_the_judged_call_and_not_by_those_before_it(cli, listed):
+    case = '{"kv_len":200,"before":[{"kv_len":1}]}'
+    (finding,) = cli.json("replay", case, "-k", KERNEL, "--known", "known.txt")["findings"]
+    assert finding["known"] == "slightly off"
