@@ -1,6 +1,6 @@
 attnfuzz_library(cases
   SOURCES attention.cc case.cc case_text.cc crop.cc domain.cc dtype.cc expand.cc field_table.cc fields.cc frame.cc
-          json_text.cc limits.cc lower.cc masks.cc noise.cc patterns.cc tensor.cc words.cc
+          json_text.cc limits.cc lower.cc machine.cc masks.cc noise.cc patterns.cc tensor.cc words.cc
           forms/cache.cc forms/common.cc forms/dense.cc forms/packed.cc forms/paged.cc
           files/arrays.cc files/batched.cc files/cann.cc files/contents.cc files/disk.cc files/names.cc files/npy.cc
           files/npz.cc files/reader.cc files/recording.cc files/safetensors.cc files/shelf.cc files/to_arrays.cc

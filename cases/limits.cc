@@ -1,17 +1,15 @@
 #include "cases/limits.h"
 
 #include <fmt/format.h>
-#include <sys/resource.h>
-#include <sys/sysinfo.h>
 
 #include <algorithm>
 #include <cmath>
 #include <filesystem>
-#include <fstream>
 #include <optional>
 
 #include "cases/case_text.h"
 #include "cases/errors.h"
+#include "cases/machine.h"
 
 namespace attnfuzz {
 namespace {
@@ -91,43 +89,6 @@ std::optional<std::string> Excess(const Case& c) {
   if (const double bytes = Footprint(c); bytes > limits::kFootprint)
     return fmt::format("it takes {} in all, and the limit is {}", BytesText(bytes), BytesText(limits::kFootprint));
   return std::nullopt;
-}
-
-struct Memory {
-  double bytes;
-  const char* bound;  // Completes "and ... 8 GiB".
-};
-
-// The least limit of this process's cgroup and those above it, in either version of the interface.
-double CgroupBytes() {
-  double least = INFINITY;
-  std::ifstream groups("/proc/self/cgroup");
-  for (std::string line; std::getline(groups, line);) {
-    const bool unified = line.starts_with("0::");
-    if ((!unified && line.find(":memory:") == std::string::npos) || line.find('/') == std::string::npos) continue;
-    const fs::path root = unified ? "/sys/fs/cgroup" : "/sys/fs/cgroup/memory";
-    for (fs::path group = line.substr(line.find('/') + 1);; group = group.parent_path()) {
-      if (double bytes = 0; std::ifstream(root / group / (unified ? "memory.max" : "memory.limit_in_bytes")) >> bytes)
-        least = std::min(least, bytes);
-      if (!group.has_relative_path()) break;
-    }
-  }
-  return least;
-}
-
-const Memory& UsableMemory() {
-  static const Memory kMemory = [] {
-    struct sysinfo machine = {};
-    rlimit space = {RLIM_INFINITY, RLIM_INFINITY};
-    getrlimit(RLIMIT_AS, &space);
-    const double installed = sysinfo(&machine) == 0
-                                 ? static_cast<double>(machine.totalram + machine.totalswap) * machine.mem_unit
-                                 : INFINITY;
-    return std::ranges::min({Memory{installed, "this machine has"}, Memory{CgroupBytes(), "this cgroup allows"},
-                             Memory{static_cast<double>(space.rlim_cur), "`ulimit -v` allows"}},
-                            {}, &Memory::bytes);
-  }();
-  return kMemory;
 }
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/finding_text.h"
+#include "cli/summary_text.h"
 #include "cli/text.h"
 
 namespace attnfuzz {
@@ -95,6 +96,7 @@ void PrintText(const Array& array, const Collected& collected, const Context& co
   }
   for (const std::string& id : collected.fixed) fmt::print("finding {} no longer fails\n", id);
   PrintTasks(array, collected);
+  if (!collected.sampling.limit.empty()) fmt::print("{}\n", SamplingText(collected.sampling));
   const TaskProgress sum = Sum(collected);
   const int64_t others = std::ssize(collected.findings) - collected.failing;
   fmt::print("\n{} of {} finished: {} in {} of task time, {}{}\nadded {} to {}\n",
@@ -126,6 +128,8 @@ json CollectedJson(const Collected& collected) {
   for (const Finding& finding : collected.findings) findings.push_back(FindingJson(finding));
   return {{"cases", Sum(collected).cases},
           {"added", collected.merged.results},
+          {"one_in", collected.sampling.one_in},
+          {"failures_one_in", collected.sampling.failures_one_in},
           {"tasks", tasks},
           {"kernels", kernels},
           {"findings", findings},

@@ -6,8 +6,8 @@
 #include "cases/case_text.h"
 #include "cli/command.h"
 #include "cli/text.h"
+#include "harness/git.h"
 #include "harness/process.h"
-#include "harness/provenance.h"
 #include "history/drift/ancestry.h"
 #include "history/drift/track.h"
 

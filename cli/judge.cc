@@ -44,7 +44,7 @@ struct Plan {
   ReadOptions read;
   std::vector<Item> items;
   std::vector<EntryInfo> entries;
-  std::vector<std::string> left_out;
+  std::vector<std::string> left_out, had_dropout;
 };
 
 ReadOptions ReadOptionsOf(const Flags& flags) {
@@ -93,9 +93,18 @@ Plan CheckRecordings(const Flags& flags, const Settings& settings) {
   plan.read.several = files.size() > 1;
   for (const std::filesystem::path& file : files) {
     const Recording recording = ReadRecording(file, plan.read);
+    if (recording.had_dropout) {
+      plan.had_dropout.push_back(file);
+      continue;
+    }
     const Rules rules = Within(file.string(), [&] { return RulesOf(recording, settings); });
     const std::string kernel = recording.kernel.empty() ? kUnnamedKernel : recording.kernel;
     plan.items.push_back({file.string(), AddToEntry(plan.entries, kernel, rules.allow), rules});
+  }
+  if (plan.items.empty()) {
+    throw InputError(
+        "every call was captured with dropout, and so without its output; capture the model after eval(), or give the "
+        "calls to `attnfuzz replay`");
   }
   const Commit commit = settings.repo.empty() ? Commit{settings.commit} : CommitOf(settings, {});
   for (EntryInfo& entry : plan.entries)
@@ -209,13 +218,17 @@ ExitCode Run(const Flags& flags, const Context& context) {
     if (context.checks != nullptr) context.checks->items.push_back(check);
   }
   run.Flush("finished");
+  std::vector<std::string> left_out = plan.left_out;
+  left_out.insert(left_out.end(), plan.had_dropout.begin(), plan.had_dropout.end());
   const std::string last_line = fmt::format(
       "run {}: {} passed, {} failed, {} undecided{}", run.id(), std::ssize(results) - failed - undecided, failed,
-      undecided, plan.left_out.empty() ? "" : fmt::format("; {} left out", Counted(std::ssize(plan.left_out), "file")));
+      undecided, left_out.empty() ? "" : fmt::format("; {} left out", Counted(std::ssize(left_out), "file")));
   if (context.checks != nullptr) context.checks->headline = last_line;
-  for (const std::string& file : context.json ? std::vector<std::string>() : plan.left_out)
-    fmt::print("left out {}, which is no part of a recording\n", Printable(file));
-  context.json ? PrintJson({{"run", run.id()}, {"results", results}, {"left_out", plan.left_out}})
+  for (size_t n = 0; n < left_out.size() && !context.json; ++n) {
+    fmt::print("left out {}, which {}\n", Printable(left_out[n]),
+               n < plan.left_out.size() ? "is no part of a recording" : "has no output, as the call had dropout");
+  }
+  context.json ? PrintJson({{"run", run.id()}, {"results", results}, {"left_out", left_out}})
                : fmt::print("{}\n", last_line);
   if (failed > 0) return kExitFound;
   for (size_t n = 0; n < plan.entries.size(); ++n) {

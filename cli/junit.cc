@@ -47,7 +47,11 @@ std::string TestCase(const Check& check) {
 
 std::string JunitXml(const Checks& checks) {
   std::map<std::string, Checks> groups;
-  for (const Check& check : checks.items) groups[check.group].items.push_back(check);
+  std::map<std::pair<std::string, std::string>, int> uses;  // GitLab keeps only one test of each name.
+  for (Check check : checks.items) {
+    if (const int use = ++uses[{check.group, check.name}]; use > 1) check.name += fmt::format(" ({})", use);
+    groups[check.group].items.push_back(std::move(check));
+  }
   std::string xml =
       fmt::format("<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites name=\"attnfuzz {}\" {} time=\"{:.3f}\">\n",
                   checks.command, Counts(checks), checks.seconds);

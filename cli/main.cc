@@ -1,6 +1,9 @@
 #include <csignal>
+#include <cstdio>
 
 #include "cli/command.h"
+#include "cli/text.h"
+#include "harness/git.h"
 
 namespace attnfuzz {
 
@@ -51,5 +54,9 @@ constexpr CommandInfo kCommands[] = {
 int main(int argc, char** argv) {
   using namespace attnfuzz;
   std::signal(SIGXFSZ, SIG_IGN);  // A file that cannot grow is an error to report, like a full disk.
-  return ReportingErrors([&] { return RunCommandLine(kCommands, argc, argv); });
+  ForgetGitEnvironment();
+  const int code = ReportingErrors([&] { return RunCommandLine(kCommands, argc, argv); });
+  for (const std::string& refusal : GitRefusals())
+    std::fputs(("attnfuzz: " + Printable(refusal) + "\n").c_str(), stderr);
+  return code;
 }

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <csignal>
+#include <utility>
 
 #include "cli/text.h"
 #include "harness/interrupt.h"
@@ -49,8 +50,12 @@ Summary RunWithProgress(const Plan& plan) {
   SurviveClosedStreams();
   const bool live = isatty(STDERR_FILENO) != 0;
   double next_line = kQuietProgressSeconds;
-  bool was_locked = false;
+  bool was_locked = false, samples = false;
   Summary summary = RunCampaign(plan, [&](const Summary& so_far) {
+    if (!so_far.sampling.limit.empty() && !std::exchange(samples, true)) {
+      Show(fmt::format("{}attnfuzz: to stay within {}, the database keeps only a sample of the results from now on\n",
+                       live ? "\r\033[K" : "", so_far.sampling.limit));
+    }
     if (live) {
       Show(fmt::format("\r{}\033[K", ProgressText(so_far)));
     } else if (so_far.seconds >= next_line || so_far.locked != was_locked) {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <random>
 
+#include "cases/machine.h"
 #include "cli/case_source.h"
-#include "harness/process.h"
 
 namespace attnfuzz {
 namespace {
@@ -17,11 +17,14 @@ constexpr double kNightlySeconds = 600;
 void SearchFlags::Define(Command& command) {
   command.Option("--time", time, "T", "How long to search, such as 30s, 5m or 8h. Default: a minute");
   command.Option("--runs", runs, 1, "How many cases to draw");
-  command.Option("-j,--jobs", jobs, 1, "Searches side by side. Default: the usable cores");
+  command.Option("-j,--jobs", jobs, 1,
+                 "Searches side by side. Default: the usable cores, or as many as fit a GPU's memory");
   command.Option("--seed", seed, 0, "With --runs, one job and an empty database, a seed repeats exactly");
   command.Flag("--first", first, "Stop at the first finding that is no corner");
   command.Option("--effort", effort, 0, "Multiplies the limit on shrinking one failure. 0 only confirms it");
   command.Option("--feedback", feedback, "A,B", "What guides the search: error, shape, edges, or none. Default: all");
+  command.Option("--max-db", max_db, "SIZE",
+                 "Past this size of the database, log a sample. Default: once the run takes half of the free space");
   kernels.Define(command);
 }
 
@@ -32,6 +35,8 @@ Plan SearchFlags::Resolve(const Context& context) const {
   if (!feedback.empty()) plan.feedback = Feedback::Parse(feedback);
   if (!time.empty() || !plan.runs) plan.seconds = time.empty() ? kDefaultSeconds : ParseDuration(time, "--time");
   plan.jobs = static_cast<int>(std::min({jobs.value_or(UsableCores()), plan.runs.value_or(INT64_MAX), int64_t{4096}}));
+  plan.fits_jobs = !jobs;
+  if (!max_db.empty()) plan.room.max_file_bytes = ParseSize(max_db, "--max-db");
   plan.kernels = kernels.Resolve({"cpu.*"}, 1);
   return plan;
 }

@@ -11,7 +11,7 @@ namespace attnfuzz {
 
 struct SearchFlags {
   KernelFlags kernels;
-  std::string time, feedback;
+  std::string time, feedback, max_db;
   std::optional<int64_t> runs, jobs, seed, effort;
   bool first = false;
 

@@ -50,7 +50,14 @@ Array ArrayOf(const Arguments& arguments, const Context& context) {
   array.folder =
       arguments.folder.empty() ? fs::path(array.plan.database + ".slurm") / name : fs::absolute(arguments.folder);
   if (!array.folder.has_filename()) array.folder = array.folder.parent_path();
+  array.plan.room = {.shipped_bytes = TaskBytes(array, array.plan.room.max_file_bytes)};
   return array;
+}
+
+std::string CommandText(const std::vector<std::string>& command) {
+  std::string text;
+  for (const std::string& word : command) text += (text.empty() ? "" : " ") + ShellQuote(word);
+  return text;
 }
 
 void ShowJobs(const Array& array, const std::vector<BatchJob>& jobs, const Context& context) {
@@ -62,37 +69,37 @@ void ShowJobs(const Array& array, const std::vector<BatchJob>& jobs, const Conte
   }
   std::string text = fmt::format("==> {}\n{}\n", array.PlanFile().string(), DumpJson(array.Json(), 2));
   for (const BatchJob& job : jobs) text += fmt::format("\n==> {}\n{}", job.file.string(), job.script);
-  for (const BatchJob& job : jobs) {
-    text += "\n$";
-    for (const std::string& word : job.command) text += " " + ShellQuote(word);
-  }
+  for (const BatchJob& job : jobs) text += "\n$ " + CommandText(job.command);
   fmt::print("{}\n", Printable(text, true));
 }
 
 ExitCode SubmitArray(const Arguments& arguments, const Context& context) {
   const Array array = ArrayOf(arguments, context);
   const std::vector<BatchJob> jobs = {TasksJob(array, arguments.sbatch),
-                                      CollectJob(array, arguments.sbatch, "ARRAY_JOB")};
+                                      CollectJob(array, arguments.sbatch, {"ARRAY_JOB"})};
   if (!arguments.dry_run) RequireSbatch();
   if (!arguments.no_check) {
     for (const std::string& warning : CheckKernels(array, arguments.sbatch))
       fmt::print(stderr, "attnfuzz: {}\n", Printable(warning, true));
   }
   if (arguments.dry_run) return ShowJobs(array, jobs, context), kExitClean;
-  const auto [array_id, merge_id] = Submit(array, arguments.sbatch);
+  const auto [tasks, merge] = Submit(array, arguments.sbatch);
   if (context.json) {
     PrintJson({{"folder", array.folder.string()},
-               {"array_job", array_id},
-               {"merge_job", merge_id},
+               {"array_job", tasks.number},
+               {"merge_job", merge.number},
+               {"cluster", tasks.cluster.empty() ? nlohmann::json() : nlohmann::json(tasks.cluster)},
                {"tasks", array.tasks},
                {"seed", array.plan.seed},
                {"summary", array.MergeLog().string()}});
     return kExitClean;
   }
-  fmt::print("submitted {} from seed {} as job {}, and job {} to merge them into {}\n", Counted(array.tasks, "task"),
-             array.plan.seed, array_id, merge_id, Printable(context.db));
-  fmt::print("  summary  {}\n  so far   attnfuzz slurm --collect {}\n  stop     scancel {}\n",
-             Printable(array.MergeLog().string()), Printable(ShellQuote(array.folder)), array_id);
+  fmt::print("submitted {} from seed {} as job {}{}, and job {} to merge them into {}\n", Counted(array.tasks, "task"),
+             array.plan.seed, tasks.number, tasks.cluster.empty() ? "" : " on " + Printable(tasks.cluster),
+             merge.number, Printable(context.db));
+  fmt::print("  summary  {}\n  so far   attnfuzz slurm --collect {}\n  stop     {}\n",
+             Printable(array.MergeLog().string()), Printable(ShellQuote(array.folder)),
+             Printable(CommandText(tasks.CancelCommand())));
   return kExitClean;
 }
 
@@ -130,8 +137,9 @@ ExitCode Slurm(const Arguments& arguments, const Context& context) {
 Action DefineSlurm(Command& command) {
   auto& arguments = command.Make<Arguments>();
   command.Option("--tasks", arguments.tasks, 1, "The size of the array. --time, --runs and --jobs are for each task");
-  command.Repeated("--sbatch", arguments.sbatch.tasks, "OPTION",
-                   "One option of sbatch for the tasks. The merge job shares the account, partition and QOS");
+  command.Repeated(
+      "--sbatch", arguments.sbatch.tasks, "OPTION",
+      "One option of sbatch for the tasks. The merge job shares the account, partition, QOS and time limit");
   command.Repeated("--merge-sbatch", arguments.sbatch.merge, "OPTION", "One option of sbatch for the merge job");
   command.Repeated("--setup", arguments.sbatch.setup, "CODE", "Shell code to run first, such as 'module load cuda'");
   command.Option("--folder", arguments.folder, "DIR", "A new folder that all nodes share. Default: one in DB.slurm/");

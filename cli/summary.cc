@@ -84,6 +84,8 @@ json SummaryJson(const Plan& plan, const Summary& summary, const Context& contex
           {"seed", plan.search ? json(plan.seed) : json()},
           {"interrupted", summary.interrupted},
           {"error", summary.error.empty() ? json() : json(summary.error)},
+          {"one_in", summary.sampling.one_in},
+          {"failures_one_in", summary.sampling.failures_one_in},
           {"findings", findings},
           {"kernels", kernels},
           {"text", Unpainted(SummaryText(plan, summary, context.db))}};
@@ -99,6 +101,12 @@ bool HasHungUp() {
 std::optional<std::string> Doubt(const Plan& plan, const Summary& summary, const KernelReport& kernel) {
   const Totals& totals = kernel.totals;
   const std::string& name = kernel.entry.kernel;
+  if (kernel.unjudged > 0) {
+    return fmt::format(
+        "the GPU had too little free memory to judge {} of {}; free some, use fewer jobs, or add --only "
+        "'strides!=far,farther page_order!=far'",
+        Counted(kernel.unjudged, "call"), name);
+  }
   if (!kernel.Decided() && !plan.may_be_undecided) {
     if (totals.Count(Verdict::kUndecided) > 0)
       return fmt::format("nothing was decided on {}: on every case that it took, the verdict is undecided", name);

@@ -140,6 +140,16 @@ std::string LastLine(const Plan& plan, const Summary& summary) {
                      others > 0 ? fmt::format(", {} known or in a corner", others) : "");
 }
 
+std::string SamplingText(const Sampling& sampling) {
+  return fmt::format(
+      "to stay within {}, the database keeps 1 in {} of the fuzzed results, {} and each kernel's {} worst passes; its "
+      "totals, findings and pinned results are whole",
+      sampling.limit, Grouped(sampling.one_in),
+      sampling.failures_one_in == 1 ? "every failure"
+                                    : fmt::format("1 in {} of the failures", Grouped(sampling.failures_one_in)),
+      kWorstPasses);
+}
+
 std::string SummaryText(const Plan& plan, const Summary& summary, const std::string& database) {
   std::string text;
   for (const auto& [finding, settings] : OrderedFindings(plan, summary)) {
@@ -150,6 +160,7 @@ std::string SummaryText(const Plan& plan, const Summary& summary, const std::str
     text += "\n";
   }
   for (const KernelReport& kernel : summary.kernels) text += KernelText(kernel);
+  if (!summary.sampling.limit.empty()) text += fmt::format("\n{}", SamplingText(summary.sampling));
   return fmt::format("{}\n{}\n", text, LastLine(plan, summary));
 }
 

@@ -15,6 +15,7 @@ std::vector<std::pair<const Finding*, const Settings*>> OrderedFindings(const Pl
 std::string ReproCommand(const Finding& finding, const Settings& settings);
 
 std::string TotalsText(const Totals& totals);  // "1,312 passed, 0 failed, ..."
+std::string SamplingText(const Sampling& sampling);
 std::string KernelText(const KernelReport& kernel);
 std::string LastLine(const Plan& plan, const Summary& summary);  // "run 3f9a: 1,312 cases in 5.0s, no findings"
 std::string SummaryText(const Plan& plan, const Summary& summary, const std::string& database);

@@ -24,6 +24,7 @@ json Array::Json() const {
           {"seconds", plan.seconds ? json(*plan.seconds) : json()},
           {"runs", plan.runs ? json(*plan.runs) : json()},
           {"jobs", plan.jobs},
+          {"task_bytes", plan.room.shipped_bytes.value()},
           {"seed", plan.seed},
           {"effort", plan.effort},
           {"first", plan.first},
@@ -45,6 +46,7 @@ Array Array::Read(const std::string& folder) {
     plan.effort = object.at("effort"), plan.first = object.at("first");
     if (!object.at("seconds").is_null()) plan.seconds = object["seconds"].get<double>();
     if (!object.at("runs").is_null()) plan.runs = object["runs"].get<int64_t>();
+    if (object.contains("task_bytes")) plan.room.shipped_bytes = object["task_bytes"].get<int64_t>();
     if (!array.feedback.empty()) plan.feedback = Feedback::Parse(array.feedback);
     for (const json& kernel : object.at("kernels"))
       plan.kernels.push_back(Settings::Parse(kernel.at("kernel"), kernel.at("settings").get<SettingTexts>()));

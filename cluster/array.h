@@ -24,7 +24,7 @@ struct Array {
   double save_seconds = 0;
 
   // For each task. `database` is where the results end up, `jobs` is 0 for the cores that Slurm grants, `seed` is the
-  // first task's, and `pinned` is left to the task.
+  // first task's, `room` is a task's share, and `pinned` is left to the task.
   Plan plan;
   std::string feedback;  // As --feedback gave it.
 

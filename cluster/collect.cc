@@ -69,6 +69,18 @@ void SumKernels(const Array& array, const Database& database, const std::string&
   }
 }
 
+Sampling ThinnestSampling(const Database& database, const std::string& runs) {
+  const auto most = [&](const char* key) {
+    return database
+        .QueryInt("SELECT max(json_extract(covered, ?)) FROM _entry WHERE run IN (SELECT value FROM json_each(?))", key,
+                  runs)
+        .value_or(1);
+  };
+  Sampling sampling{most("$.one_in"), most("$.failures_one_in")};
+  if (sampling.one_in > 1 || sampling.failures_one_in > 1) sampling.limit = "each task's share of the space";
+  return sampling;
+}
+
 void SumFindings(const Array& array, const Database& database, const std::string& runs, Collected& collected) {
   for (const Settings& settings : array.plan.kernels) {
     const KnownFindings known = KnownFindings::Of(settings);
@@ -118,6 +130,7 @@ Collected Collect(const Array& array, const std::string& database) {
   const std::string runs = fmt::format("[{}]", fmt::join(all_runs, ","));
   SumKernels(array, target, runs, collected);
   SumFindings(array, target, runs, collected);
+  collected.sampling = ThinnestSampling(target, runs);
   return collected;
 }
 

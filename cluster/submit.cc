@@ -11,6 +11,7 @@
 #include "cases/files/disk.h"
 #include "cases/words.h"
 #include "cluster/shipper.h"
+#include "db/disk.h"
 #include "fuzz/inheritance.h"
 #include "fuzz/known.h"
 #include "fuzz/subject.h"
@@ -34,11 +35,40 @@ void AddOption(std::vector<std::string>& command, const std::string& text) {
   if (split) command.emplace_back(Trim(option.substr(end)));
 }
 
-// Those without which a cluster may refuse any job. The merge needs none of the tasks' GPUs, cores or time.
+// An option with a long name and perhaps a letter. sbatch also takes the start of a name, as in --part=gpu.
+bool IsOption(std::string_view text, std::string_view name, char letter = '\0') {
+  const std::string_view option = Trim(text), given = option.substr(0, option.find_first_of(" ="));
+  if (!option.starts_with("--")) return option.size() > 1 && option[1] == letter;
+  return given.size() > 3 && name.starts_with(given.substr(2));
+}
+
+bool IsTimeLimit(std::string_view option) { return IsOption(option, "time", 't'); }
+
+// Those without which a cluster may refuse any job. The merge needs none of the tasks' GPUs or cores.
 bool AppliesToMerge(std::string_view option) {
-  constexpr std::string_view kShared[] = {"--account",  "-A", "--partition",   "-p",     "--qos", "-q",
-                                          "--clusters", "-M", "--reservation", "--wckey"};
-  return std::ranges::any_of(kShared, [&](std::string_view name) { return Trim(option).starts_with(name); });
+  return IsOption(option, "account", 'A') || IsOption(option, "partition", 'p') || IsOption(option, "qos", 'q') ||
+         IsOption(option, "clusters", 'M') || IsOption(option, "reservation") || IsOption(option, "wckey") ||
+         IsTimeLimit(option);
+}
+
+double TaskMinutes(const Plan& plan) { return std::ceil(plan.seconds.value_or(0) / 60) + kSpareMinutes; }
+
+// A job without a limit gets the partition's default, which may be minutes. The tasks' limit is one that the partition
+// allows, so Slurm may lower a longer one as far as that.
+void AddMergeTime(std::vector<std::string>& command, const Array& array) {
+  constexpr double kCoreBytesPerSecond = 1e6, kMergedBytesPerSecond = 1e7,
+                   kUsualCores = 16;  // All err on the slow side.
+  const Plan& plan = array.plan;
+  auto bytes = static_cast<double>(plan.room.shipped_bytes.value());
+  if (plan.seconds)
+    bytes = std::min(bytes, *plan.seconds * (plan.jobs > 0 ? plan.jobs : kUsualCores) * kCoreBytesPerSecond);
+  if (plan.runs)
+    bytes =
+        std::min(bytes, static_cast<double>(*plan.runs) * static_cast<double>(std::ssize(plan.kernels) * kResultBytes));
+  const double minutes =
+      std::ceil(bytes * static_cast<double>(array.tasks) / kMergedBytesPerSecond / 60) + kSpareMinutes;
+  command.push_back(fmt::format("--time={:.0f}", minutes));
+  if (minutes > TaskMinutes(plan)) command.push_back(fmt::format("--time-min={:.0f}", TaskMinutes(plan)));
 }
 
 // A path as one of sbatch's patterns.
@@ -84,24 +114,21 @@ void WriteStart(const Array& array) {
                   fs::perm_options::remove);
 }
 
-// Returns the job's id, which is "NUMBER" or "NUMBER;CLUSTER".
-std::string Sbatch(const BatchJob& job, std::string_view what) {
+// It answers "NUMBER" or "NUMBER;CLUSTER".
+JobId Sbatch(const BatchJob& job, std::string_view what) {
   WriteTextFile(job.file, job.script);
   const Finished finished = RunProgram({.arguments = job.command});
   const std::vector<std::string> lines = Split(finished.output, "\n");
-  const std::string id = lines.empty() ? "" : lines.back().substr(0, lines.back().find(';'));
-  if (!finished.ok || id.empty() || id.find_first_not_of("0123456789") != std::string::npos)
+  const std::vector<std::string> id = Split(lines.empty() ? "" : lines.back(), ";");
+  if (!finished.ok || id.empty() || id[0].find_first_not_of("0123456789") != std::string::npos)
     throw InputError(fmt::format("sbatch did not take {}: {}", what, Trim(finished.errors + finished.output)));
   fmt::print(stderr, "{}", finished.errors);
-  return lines.back();
+  return {id[0], id.size() > 1 ? id[1] : ""};
 }
 
-bool Cancel(const std::string& id) {
-  const std::vector<std::string> words = Split(id, ";");
-  Launch launch{.arguments = {"scancel", words[0]}};
-  if (words.size() > 1) launch.arguments.push_back("--clusters=" + words[1]);
+bool Cancel(const JobId& job) {
   try {
-    return RunProgram(launch).ok;
+    return RunProgram({.arguments = job.CancelCommand()}).ok;
   } catch (const InputError&) {
     return false;
   }
@@ -115,27 +142,44 @@ bool NeedsGpu(const Settings& settings, const Target& target, const std::string&
 
 }  // namespace
 
+std::vector<std::string> JobId::CancelCommand() const {
+  std::vector<std::string> command = {"scancel", number};
+  if (!cluster.empty()) command.push_back("--clusters=" + cluster);
+  return command;
+}
+
+// The results lie in the folder, and after the merge in the database as well.
+int64_t TaskBytes(const Array& array, std::optional<int64_t> max_file_bytes) {
+  const int64_t free = std::min(FreeBytes(array.folder), FreeBytes(array.plan.database)) / 2;
+  if (!max_file_bytes) return free / 2 / array.tasks;
+  return std::clamp<int64_t>(*max_file_bytes - FileBytes(array.plan.database), 0, free) / array.tasks;
+}
+
 BatchJob TasksJob(const Array& array, const SbatchOptions& options) {
   BatchJob job{array.folder / "task.sh",
                Script(array, options, "--task"),
                {"sbatch", "--parsable", "--job-name=attnfuzz", fmt::format("--array=0-{}", array.tasks - 1),
                 "--requeue", "--open-mode=append", "--output=" + Pattern(array.folder) + "/logs/task-%a.log"}};
   const Plan& plan = array.plan;
-  if (plan.seconds) job.command.push_back(fmt::format("--time={:.0f}", std::ceil(*plan.seconds / 60) + kSpareMinutes));
+  if (plan.seconds) job.command.push_back(fmt::format("--time={:.0f}", TaskMinutes(plan)));
   if (plan.jobs > 0) job.command.push_back(fmt::format("--cpus-per-task={}", plan.jobs * plan.kernels.front().threads));
   for (const std::string& option : options.tasks) AddOption(job.command, option);
   job.command.push_back(job.file);
   return job;
 }
 
-BatchJob CollectJob(const Array& array, const SbatchOptions& options, const std::string& array_id) {
+BatchJob CollectJob(const Array& array, const SbatchOptions& options, const JobId& tasks) {
   BatchJob job{array.folder / "merge.sh",
                Script(array, options, "--collect"),
-               {"sbatch", "--parsable", "--job-name=attnfuzz-merge", "--dependency=afterany:" + array_id, "--requeue",
-                "--open-mode=append", "--output=" + Pattern(array.MergeLog())}};
+               {"sbatch", "--parsable", "--job-name=attnfuzz-merge", "--dependency=afterany:" + tasks.number,
+                "--requeue", "--open-mode=append", "--output=" + Pattern(array.MergeLog())}};
+  if (std::ranges::none_of(options.tasks, IsTimeLimit) && std::ranges::none_of(options.merge, IsTimeLimit))
+    AddMergeTime(job.command, array);
   for (const std::string& option : options.tasks) {
     if (AppliesToMerge(option)) AddOption(job.command, option);
   }
+  // Given several clusters, sbatch would choose again, and the number would there be another job's.
+  if (!tasks.cluster.empty()) job.command.push_back("--clusters=" + tasks.cluster);
   for (const std::string& option : options.merge) AddOption(job.command, option);
   job.command.push_back(job.file);
   return job;
@@ -181,7 +225,7 @@ Submitted Submit(const Array& array, const SbatchOptions& options) {
     throw InputError(fmt::format("{} is not empty; give --folder a new one", array.folder.string()));
   if (!error) fs::create_directory(array.TaskLog(0).parent_path(), error);
   if (error) throw InputError(fmt::format("cannot make {}: {}", array.folder.string(), error.message()));
-  std::string tasks;
+  JobId tasks;
   try {
     WriteStart(array);
     WriteTextFile(array.PlanFile(), DumpJson(array.Json(), 2) + "\n");
@@ -192,12 +236,11 @@ Submitted Submit(const Array& array, const SbatchOptions& options) {
     if (made) fs::remove(array.folder, error);
     throw;
   }
-  const auto number = [](const std::string& id) { return id.substr(0, id.find(';')); };
   try {
-    return {number(tasks), number(Sbatch(CollectJob(array, options, number(tasks)), "the merge job"))};
+    return {tasks, Sbatch(CollectJob(array, options, tasks), "the merge job")};
   } catch (const InputError& refusal) {
     throw InputError(fmt::format("{}\nThe array, job {}, {}; --merge-sbatch gives the merge job its options",
-                                 refusal.what(), number(tasks), Cancel(tasks) ? "was cancelled" : "is still queued"));
+                                 refusal.what(), tasks.number, Cancel(tasks) ? "was cancelled" : "is still queued"));
   }
 }
 

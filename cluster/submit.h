@@ -13,6 +13,13 @@ struct SbatchOptions {
   std::vector<std::string> setup;         // Shell code for both scripts to run first.
 };
 
+struct JobId {
+  std::string number;
+  std::string cluster;  // Empty unless sbatch was told to choose one.
+
+  std::vector<std::string> CancelCommand() const;
+};
+
 struct BatchJob {
   std::filesystem::path file;
   std::string script;
@@ -21,7 +28,10 @@ struct BatchJob {
 
 // These write nothing. They throw InputError for options or a folder that sbatch would misread.
 BatchJob TasksJob(const Array& array, const SbatchOptions& options);
-BatchJob CollectJob(const Array& array, const SbatchOptions& options, const std::string& array_id);
+BatchJob CollectJob(const Array& array, const SbatchOptions& options, const JobId& tasks);
+
+// What each task's results may take, so that all stay within `max_file_bytes` or half of the free space.
+int64_t TaskBytes(const Array& array, std::optional<int64_t> max_file_bytes);
 
 // Throws InputError unless sbatch is in PATH.
 void RequireSbatch();
@@ -30,7 +40,7 @@ void RequireSbatch();
 std::vector<std::string> CheckKernels(const Array& array, const SbatchOptions& options);
 
 struct Submitted {
-  std::string array_id, merge_id;
+  JobId tasks, merge;
 };
 
 // Makes the folder and submits both jobs. If it throws InputError, neither is left in the queue, or it says so.

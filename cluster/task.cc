@@ -8,8 +8,10 @@
 #include <csignal>
 #include <cstring>
 
+#include "cases/machine.h"
 #include "cases/words.h"
 #include "cluster/shipper.h"
+#include "db/disk.h"
 #include "fuzz/inheritance.h"
 #include "harness/interrupt.h"
 #include "harness/process.h"
@@ -95,11 +97,17 @@ int GrantedCores() {
   return UsableCores();
 }
 
-Plan WhatIsLeft(const Array& array, const TaskProgress& done) {
+Plan WhatIsLeft(const Array& array, int64_t task, const TaskProgress& done) {
   Plan plan = array.plan;
   // An attempt that was stopped at its very end still gets a moment, so that the task is seen to finish.
   if (plan.seconds) *plan.seconds = std::max(*plan.seconds - done.seconds, std::min(*plan.seconds, 1.0));
   if (plan.runs) *plan.runs = std::max<int64_t>(*plan.runs - done.drawn, 1);
+  if (auto& share = plan.room.shipped_bytes) {
+    int64_t left = *share;
+    for (const std::string& part : array.Parts(task)) left -= FileBytes(part);
+    share = std::max(left, *share / 16);
+  }
+  plan.fits_jobs = plan.jobs == 0;
   if (plan.jobs == 0) plan.jobs = std::max(1, GrantedCores() / plan.kernels.front().threads);
   plan.jobs = static_cast<int>(std::min<int64_t>(plan.jobs, plan.runs.value_or(plan.jobs)));
   return plan;
@@ -142,7 +150,7 @@ int RunTask(const Array& array, int64_t task, const std::function<int(Plan)>& se
   if (done.status == "finished") return fmt::print("task {} has already finished\n", task), 0;
   if (WasInterrupted()) throw Interrupted();
   const auto [attempt, destination] = ClaimAttempt(array.TaskFolder(task));
-  Plan plan = WhatIsLeft(array, done);
+  Plan plan = WhatIsLeft(array, task, done);
   plan.database = scratch.DatabasePath();
   plan.seed += attempt * array.tasks + task;
   fmt::print("task {}, attempt {} on {}: seed {}{}\n", task, attempt, HostName(), plan.seed,

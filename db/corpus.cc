@@ -1,6 +1,13 @@
 #include "db/corpus.h"
 
+#include <algorithm>
+
 namespace attnfuzz {
+namespace {
+
+constexpr int64_t kLeastLines = 64, kMostLines = 20'000;  // Of one kernel.
+
+}  // namespace
 
 std::vector<std::string> LoadCorpus(const Database& database, const std::string& kernel) {
   std::vector<std::string> lines;
@@ -10,18 +17,24 @@ std::vector<std::string> LoadCorpus(const Database& database, const std::string&
   return lines;
 }
 
+int64_t CorpusLimit(const Database& database, const std::string& kernel, int64_t bytes) {
+  const int64_t lines = *database.QueryInt("SELECT count(*) FROM _corpus WHERE kernel = ?", kernel);
+  return std::clamp(lines + bytes / kCorpusLineBytes, kLeastLines, kMostLines);
+}
+
+void TrimCorpus(const Database& database, const std::string& kernel, int64_t lines) {
+  database.Execute(
+      "DELETE FROM _corpus WHERE id IN (SELECT id FROM _corpus WHERE kernel = ? ORDER BY id DESC LIMIT -1 OFFSET ?)",
+      kernel, lines);
+}
+
 void TrimCorpus(const Database& database) {
-  constexpr int64_t kLinesPerKernel = 20'000;
   std::vector<std::string> kernels;
-  for (Statement row = database.Query("SELECT kernel FROM _corpus GROUP BY 1 HAVING count(*) > ?", kLinesPerKernel);
+  for (Statement row = database.Query("SELECT kernel FROM _corpus GROUP BY 1 HAVING count(*) > ?", kMostLines);
        row.Next();) {
     kernels.push_back(row.Text(0));
   }
-  for (const std::string& kernel : kernels) {
-    database.Execute(
-        "DELETE FROM _corpus WHERE id IN (SELECT id FROM _corpus WHERE kernel = ? ORDER BY id DESC LIMIT -1 OFFSET ?)",
-        kernel, kLinesPerKernel);
-  }
+  for (const std::string& kernel : kernels) TrimCorpus(database, kernel, kMostLines);
 }
 
 }  // namespace attnfuzz

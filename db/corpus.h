@@ -11,7 +11,13 @@ namespace attnfuzz {
 // The lines of the cases that earlier searches of a kernel kept.
 std::vector<std::string> LoadCorpus(const Database& database, const std::string& kernel);
 
-// Drops the oldest lines of each kernel that has too many.
+constexpr int64_t kCorpusLineBytes = 600;  // On average, with its index.
+
+// The most lines that a kernel may have, if its corpus is to grow by no more than `bytes`.
+int64_t CorpusLimit(const Database& database, const std::string& kernel, int64_t bytes);
+
+// Drops the oldest lines of one kernel, or of each that has too many.
+void TrimCorpus(const Database& database, const std::string& kernel, int64_t lines);
 void TrimCorpus(const Database& database);
 
 }  // namespace attnfuzz

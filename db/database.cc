@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <fmt/format.h>
-#include <sys/vfs.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -12,6 +11,8 @@
 #include <fstream>
 
 #include "cases/words.h"
+#include "db/disk.h"
+#include "db/moved_log.h"
 #include "oracles/verdict.h"
 
 namespace attnfuzz {
@@ -25,13 +26,6 @@ constexpr char kSchema[] =
 #include "db/schema.inc"
     ;
 
-// SQLite keeps its other files beside the one that a link leads to.
-fs::path Resolved(const std::string& path) {
-  std::error_code error;
-  const fs::path resolved = fs::weakly_canonical(fs::absolute(path), error);
-  return error ? fs::absolute(path) : resolved;
-}
-
 fs::path FolderOf(const std::string& path) { return Resolved(path).parent_path(); }
 
 bool IsWritable(const std::string& path) {
@@ -42,16 +36,6 @@ bool IsInWalMode(const std::string& path) {
   char header[20] = {};
   std::ifstream(path, std::ios::binary).read(header, sizeof header);
   return header[19] == 2;
-}
-
-// A write-ahead log needs memory shared by all its users, which machines on a network do not have.
-bool IsOnNetwork(const std::string& path) {
-  constexpr uint32_t kTypes[] = {0x6969 /* NFS */,        0xFF534D42 /* CIFS */, 0xFE534D42 /* SMB2 */,
-                                 0x0BD00BD0 /* Lustre */, 0x47504653 /* GPFS */, 0x00C36400 /* Ceph */,
-                                 0x19830326 /* BeeGFS */, 0x65735546 /* FUSE */, 0x01021997 /* 9P */};
-  struct statfs system = {};
-  const bool known = statfs(path.c_str(), &system) == 0 || statfs(FolderOf(path).c_str(), &system) == 0;
-  return known && std::ranges::count(kTypes, static_cast<uint32_t>(system.f_type)) > 0;
 }
 
 void CheckVersion(const std::string& path, int64_t version) {
@@ -85,8 +69,7 @@ void LeaveWalMode(const std::string& path, const LockPatience& patience) {
     // Two that waited with the file open would wait for each other.
     Connection::Persist(patience, [&] {
       if (!IsInWalMode(path)) return;
-      const Connection connection(path, Connection::Access::kReadWrite, [](double) { return false; });
-      connection.ExecuteScript("PRAGMA locking_mode = EXCLUSIVE");
+      const Connection connection(path, Connection::Access::kExclusive, [](double) { return false; });
       CheckVersion(path, *connection.QueryInt("PRAGMA user_version"));
       connection.FoldLogOnClose();
       connection.ExecuteScript("PRAGMA journal_mode = DELETE");
@@ -103,8 +86,13 @@ void LeaveWalMode(const std::string& path, const LockPatience& patience) {
 Connection::Access PrepareFile(const std::string& path, Database::Mode mode, const LockPatience& patience) {
   using enum Connection::Access;
   const bool exists = Database::Exists(path);
-  if (!exists && mode == Database::kExisting) {
+  if (!exists && mode != Database::kCreate) {
     throw InputError(fmt::format("there is no database at {}; run `attnfuzz fuzz` first, or name one with --db", path));
+  }
+  if (mode == Database::kAlone) return kExclusive;
+  if (MovedLog::Exists(path)) {
+    throw DatabaseFull(
+        fmt::format("{} is being pruned on a full disk, or that was cut short; `attnfuzz prune` finishes it", path));
   }
   if (exists && !IsWritable(path)) {
     if (mode == Database::kCreate)
@@ -164,11 +152,17 @@ Database::Database(const std::string& path, Mode mode, const LockPatience& patie
   }
   CheckVersion(path, *QueryInt("PRAGMA user_version"));  // The header's may be older than that in the log.
   if (IsWritable(path)) FoldLogOnClose();
-  if (mode == kCreate && !IsOnNetwork(path)) {
+  if (mode == kCreate && !IsOnNetwork(path)) {  // Its users must share memory, which machines on a network cannot.
     Persist(patience, [&] { ExecuteScript("PRAGMA journal_mode = WAL"); });
     ExecuteScript("PRAGMA synchronous = NORMAL; PRAGMA journal_size_limit = 67108864");
   }
 }
+
+int64_t Database::UsedBytes() const {
+  return *QueryInt("PRAGMA page_count") * *QueryInt("PRAGMA page_size") - SpareBytes();
+}
+
+int64_t Database::SpareBytes() const { return *QueryInt("PRAGMA freelist_count") * *QueryInt("PRAGMA page_size"); }
 
 void Database::MarkDeadRuns() const {
   std::vector<int64_t> dead;

@@ -9,13 +9,17 @@ namespace attnfuzz {
 
 class Database : public Connection {
  public:
-  enum Mode { kExisting, kCreate };
+  enum Mode { kExisting, kCreate, kAlone /* Existing, and with every other program kept out. */ };
 
   // Throws InputError, having changed nothing, for a file that is missing, is not ours, or is from a newer release.
   Database(const std::string& path, Mode mode, const LockPatience& patience = {});
 
   // Whether there is a database to open. Throws as the constructor would for a file that is something else.
   static bool Exists(const std::string& path);
+
+  // The pages of the file that hold something, and those that wait to be used again.
+  int64_t UsedBytes() const;
+  int64_t SpareBytes() const;
 
   // Marks the runs on this host whose supervisor has died. Does nothing if the file is read-only.
   void MarkDeadRuns() const;

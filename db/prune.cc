@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "db/moved_log.h"
 #include "db/pacer.h"
 #include "db/run_writer.h"
 
@@ -10,31 +11,99 @@ namespace attnfuzz {
 namespace {
 
 constexpr int64_t kBatchRows = 20'000;
-constexpr double kSilentSeconds = 60;  // After which a run on another host counts as dead, as in the view `runs`.
+constexpr int64_t kElbowBytes = 32 << 20;  // Once this much is free, the log fits beside the file again.
+constexpr double kSilentSeconds = 60;      // After which a run on another host counts as dead, as in the view `runs`.
+constexpr int kPasses = static_cast<int>(Verdict::kPass), kAllVerdicts = kVerdictCount;
 
-int64_t Bytes(const Database& database) {
-  return *database.QueryInt("PRAGMA page_count") * *database.QueryInt("PRAGMA page_size");
-}
+// It can be given the database again after a failure, and goes on from there.
+class Pruner {
+ public:
+  explicit Pruner(const PruneOptions& options) : options_(options) {}
 
-// Works from the end, so that few pages are moved only to be dropped later.
-int64_t DropPassing(const Database& database, int64_t run, bool dry_run, Pacer& pacer) {
-  const int64_t first = run << kSequenceBits;
-  int64_t past = (run + 1) << kSequenceBits, dropped = 0;
-  if (dry_run)
-    return *database.QueryInt("SELECT count(*) FROM _fuzzed WHERE key >= ? AND key < ? AND verdict = 0", first, past);
-  while (const auto last = database.QueryInt(
-             "SELECT key FROM _fuzzed WHERE key >= ? AND key < ? AND verdict = 0 ORDER BY key DESC LIMIT 1", first,
-             past)) {
-    past = std::max(first, *last - kBatchRows);
-    Transaction transaction(database);
-    database.Execute("DELETE FROM _fuzzed WHERE key BETWEEN ? AND ? AND verdict = 0", past, *last);
-    dropped += database.Changes();
-    database.ExecuteScript("PRAGMA incremental_vacuum");
-    transaction.Commit();
-    pacer.Yield();
+  // Returns false if it stopped early, having freed `enough` bytes.
+  bool Work(const Database& database, int64_t enough) {
+    if (pruned_.bytes_before == 0) ListRuns(database);
+    const int64_t goal = Bytes(database) - enough;
+    // From the end, so that few pages are moved only to be dropped later.
+    for (auto run = runs_.rbegin(); run != runs_.rend(); ++run) {
+      if (run->is_old && !Drop(database, *run, kPasses, goal)) return false;
+    }
+    for (Run& run : runs_) {
+      const bool too_large = options_.max_bytes && Bytes(database) > *options_.max_bytes;
+      if ((too_large || run.last_verdict == kAllVerdicts) && !Drop(database, run, kAllVerdicts, goal)) return false;
+    }
+    if (!options_.dry_run) database.Checkpoint();  // In WAL mode, this is what cuts the file.
+    pruned_.bytes_after = database.UsedBytes() + database.SpareBytes();
+    return true;
   }
-  return dropped;
-}
+
+  Pruned Result() {
+    std::ranges::copy_if(runs_, std::back_inserter(pruned_.runs), [](const Run& run) { return run.results > 0; });
+    return pruned_;
+  }
+
+ private:
+  struct Run : Pruned::Run {
+    int64_t number;
+    bool is_old;
+    int last_verdict = kPasses;  // Of those that it is to lose.
+  };
+
+  void ListRuns(const Database& database) {
+    const double now = UnixTime();
+    runs_.clear(), pruned_.live.clear();
+    Statement row = database.Query(
+        "SELECT number, id, datetime(started, 'unixepoch'), status, updated, host, process FROM _run ORDER BY started");
+    while (row.Next()) {
+      const bool lives = row.Text(5) == HostName() ? ProcessIdentity(std::atoi(row.Text(6).c_str())) == row.Text(6)
+                                                   : row.Real(4) > now - kSilentSeconds;
+      const bool is_old = row.Real(4) <= now - options_.seconds;
+      if (row.Text(3) != "running" || !lives) {
+        runs_.push_back({{row.Text(1), row.Text(2)}, row.Int(0), is_old});
+      } else if (is_old || options_.max_bytes) {
+        pruned_.live.push_back(row.Text(1));
+      }
+    }
+    pruned_.bytes_before = database.UsedBytes() + database.SpareBytes();
+  }
+
+  // In a dry run, an estimate.
+  int64_t Bytes(const Database& database) const {
+    int64_t bytes = database.UsedBytes();
+    for (const Run& run : runs_) bytes -= options_.dry_run ? run.results * kResultBytes : 0;
+    return bytes;
+  }
+
+  bool Drop(const Database& database, Run& run, int last_verdict, int64_t goal) {
+    run.last_verdict = std::max(run.last_verdict, last_verdict);
+    const int64_t first = run.number << kSequenceBits;
+    int64_t past = (run.number + 1) << kSequenceBits;
+    if (options_.dry_run) {
+      run.results = *database.QueryInt("SELECT count(*) FROM _fuzzed WHERE key >= ? AND key < ? AND verdict <= ?",
+                                       first, past, last_verdict);
+      return true;
+    }
+    while (const auto from = database.QueryInt(R"(
+               SELECT min(key) FROM (SELECT key FROM _fuzzed WHERE key >= ? AND key < ? AND verdict <= ?
+                                     ORDER BY key DESC LIMIT ?))",
+                                               first, past, last_verdict, kBatchRows)) {
+      Transaction transaction(database);
+      database.Execute("DELETE FROM _fuzzed WHERE key >= ? AND key < ? AND verdict <= ?", *from, past, last_verdict);
+      const int64_t dropped = database.Changes();
+      database.ExecuteScript("PRAGMA incremental_vacuum");
+      transaction.Commit();
+      run.results += dropped, past = *from;
+      if (Bytes(database) < goal) return false;
+      pacer_.Yield();
+    }
+    return true;
+  }
+
+  PruneOptions options_;
+  std::vector<Run> runs_;  // Those that have ended, oldest first.
+  Pruned pruned_;
+  Pacer pacer_;
+};
 
 }  // namespace
 
@@ -44,31 +113,17 @@ int64_t Pruned::Results() const {
   return results;
 }
 
-Pruned Prune(const Database& database, double seconds, bool dry_run) {
-  Pruned pruned{.bytes_before = Bytes(database)};
-  std::vector<std::pair<int64_t, Pruned::Run>> old;
-  const double now = UnixTime();
-  Statement row = database.Query(R"(SELECT number, id, datetime(started, 'unixepoch'), status, updated, host, process
-                                    FROM _run WHERE updated <= ? ORDER BY started)",
-                                 now - seconds);
-  while (row.Next()) {
-    const bool lives = row.Text(5) == HostName() ? ProcessIdentity(std::atoi(row.Text(6).c_str())) == row.Text(6)
-                                                 : row.Real(4) > now - kSilentSeconds;
-    if (row.Text(3) == "running" && lives) {
-      pruned.live.push_back(row.Text(1));
-    } else {
-      old.push_back({row.Int(0), {row.Text(1), row.Text(2)}});
+Pruned Prune(const std::string& path, const PruneOptions& options) {
+  Pruner pruner(options);
+  for (bool done = false; !done;) {
+    try {
+      done = pruner.Work(Database(path, Database::kExisting), INT64_MAX);
+    } catch (const DatabaseFull&) {
+      const MovedLog log(path);
+      done = pruner.Work(Database(path, Database::kAlone), kElbowBytes);
     }
   }
-  Pacer pacer;
-  for (auto run = old.rbegin(); run != old.rend(); ++run)
-    run->second.results = DropPassing(database, run->first, dry_run, pacer);
-  for (const auto& [number, run] : old) {
-    if (run.results > 0) pruned.runs.push_back(run);
-  }
-  if (!dry_run) database.ExecuteScript("PRAGMA wal_checkpoint(PASSIVE)");  // In WAL mode, this is what cuts the file.
-  pruned.bytes_after = Bytes(database);
-  return pruned;
+  return pruner.Result();
 }
 
 }  // namespace attnfuzz

@@ -19,7 +19,8 @@ namespace attnfuzz {
 namespace {
 
 constexpr double kFlushSeconds = 0.5;
-constexpr size_t kMaxCachedTerms = 8192;  // A search keeps drawing new ones, all night.
+constexpr double kThinSeconds = 0.1, kLastThinSeconds = 2;  // That a flush may spend beyond its need.
+constexpr size_t kMaxCachedTerms = 8192;                    // A search keeps drawing new ones, all night.
 
 std::optional<std::string_view> UnlessEmpty(std::string_view text) {
   return text.empty() ? std::nullopt : std::optional(text);
@@ -66,6 +67,9 @@ RunWriter::RunWriter(const Database& database, const RunInfo& info, const std::v
         entry.versions, entry.settings);
     entries_.push_back({*database.QueryInt("SELECT last_insert_rowid()"), entry.kernel});
   }
+  sampler_.emplace(database, number_, entries.size(), info.room);
+  for (Entry& entry : entries_)
+    entry.max_corpus = CorpusLimit(database, entry.kernel, sampler_->room() / 4 / std::ssize(entries_));
   transaction.Commit();
 }
 
@@ -77,7 +81,17 @@ void RunWriter::Add(Row row) {
   rows_.push_back(std::move(row));
 }
 
-void RunWriter::AddFuzzed(size_t entry, CaseRow row, const Outcome& outcome) { Add({entry, std::move(row), outcome}); }
+void RunWriter::AddFuzzed(size_t entry, CaseRow row, const Outcome& outcome) {
+  sampler_->Add({entry, sequence_ + std::ssize(rows_), row.plain.id, outcome.verdict, outcome.figures.ratio,
+                 kResultBytes + std::ssize(row.members) / 2});
+  Add({entry, std::move(row), outcome});
+}
+
+void RunWriter::AddToCorpus(size_t entry, std::string line) {
+  std::deque<std::string>& lines = entries_[entry].corpus;
+  lines.push_back(std::move(line));
+  if (std::ssize(lines) > entries_[entry].max_corpus) lines.pop_front();
+}
 
 void RunWriter::AddPinned(size_t entry, const Case& c, const Outcome& outcome) {
   for (const uint64_t hash : RecordingsOf(c)) recordings_.insert(hash);
@@ -128,6 +142,7 @@ void RunWriter::WriteRows() {
   };
   for (const Case& c : suite_) add_case(CaseRow::Of(c).plain, CaseLine(c));
   std::string terms, lists;
+  const std::vector<int64_t> kept = sampler_->Kept();
   int64_t next = sequence_;
   for (const Row& row : rows_) {
     const CaseRow::Plain& c = row.c.plain;
@@ -144,6 +159,7 @@ void RunWriter::WriteRows() {
       insert(pinned, entry, sequence, c.id, row.file);
       continue;
     }
+    if (!std::ranges::binary_search(kept, sequence)) continue;
     terms.clear(), lists.clear();
     for (std::string_view rest = row.c.members; !rest.empty(); rest.remove_prefix(rest.find('\n') + 1)) {
       const std::string_view member = rest.substr(0, rest.find('\n'));
@@ -180,8 +196,11 @@ void RunWriter::WriteFindings() {
 
 void RunWriter::WriteTotals() {
   for (const Entry& entry : entries_) {
-    database_.Execute("UPDATE _entry SET covered = json_patch(?, json_object('suite', ?)), skipped = ? WHERE id = ?",
-                      entry.covered, suite_id_, entry.totals.skipped, entry.id);
+    database_.Execute(R"(
+        UPDATE _entry SET skipped = ?, covered = json_patch(?, json_object(
+            'suite', ?, 'one_in', nullif(?, 1), 'failures_one_in', nullif(?, 1))) WHERE id = ?)",
+                      entry.totals.skipped, entry.covered, suite_id_, sampling().one_in, sampling().failures_one_in,
+                      entry.id);
     for (int verdict = 0; verdict < kVerdictCount; ++verdict) {
       if (entry.totals.counts[verdict] == 0) continue;
       database_.Execute("REPLACE INTO _total VALUES (?, ?, ?, ?)", entry.id, verdict, entry.totals.counts[verdict],
@@ -190,10 +209,12 @@ void RunWriter::WriteTotals() {
   }
 }
 
-void RunWriter::WriteCorpus(bool trim) {
+void RunWriter::WriteCorpus() {
   Statement learn = database_.Query("REPLACE INTO _corpus (kernel, line) VALUES (?, ?)");
-  for (const auto& [entry, line] : corpus_) learn.With(entries_[entry].kernel, line).Run();
-  if (trim) TrimCorpus(database_);
+  for (const Entry& entry : entries_) {
+    for (const std::string& line : entry.corpus) learn.With(entry.kernel, line).Run();
+    if (!entry.corpus.empty()) TrimCorpus(database_, entry.kernel, entry.max_corpus);
+  }
 }
 
 void RunWriter::WriteStatus(const std::string& status) {
@@ -202,21 +223,28 @@ void RunWriter::WriteStatus(const std::string& status) {
 
 void RunWriter::Flush(const std::string& status) {
   const double start = UnixTime();
+  int64_t corpus_bytes = 0;
+  for (const Entry& entry : entries_) corpus_bytes += std::ssize(entry.corpus) * kCorpusLineBytes;
+  sampler_->MakeRoom(corpus_bytes, status == "finished" ? kLastThinSeconds : kThinSeconds);
   Transaction transaction(database_);
   try {
+    const int64_t before = database_.UsedBytes();
     WriteRows();
     WriteFindings();
     WriteTotals();
-    WriteCorpus(status != "running");
+    WriteCorpus();
     WriteStatus(status);
+    const int64_t grown = database_.UsedBytes() - before;
     transaction.Commit();
+    sampler_->Saved(grown);
   } catch (const DatabaseError&) {
     terms_.clear();  // The new ones are rolled back.
     throw;
   }
   last_flush_ = start;
   sequence_ += std::ssize(rows_);
-  rows_.clear(), suite_.clear(), recordings_.clear(), corpus_.clear(), fixed_.clear(), findings_.reset();
+  rows_.clear(), suite_.clear(), recordings_.clear(), fixed_.clear(), findings_.reset();
+  for (Entry& entry : entries_) entry.corpus.clear();
 }
 
 void RunWriter::Abandon() {

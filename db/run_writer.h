@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <deque>
 #include <map>
 #include <optional>
 #include <set>
@@ -12,17 +13,17 @@
 #include "cases/case.h"
 #include "db/database.h"
 #include "db/finding.h"
+#include "db/sampler.h"
 #include "oracles/record.h"
 
 namespace attnfuzz {
-
-constexpr int kSequenceBits = 40;  // Of a key in _fuzzed.
 
 struct RunInfo {
   std::string command;  // "fuzz", "replay", "judge", ...
   std::optional<int64_t> seed;
   int jobs = 1;
   std::string machine, version;
+  Room room;
 };
 
 // A case in the encoding of the tables. A job makes it, so that the one writer has little left to do.
@@ -58,6 +59,10 @@ class RunWriter {
   int64_t entry_id(size_t entry) const { return entries_[entry].id; }
   const Totals& totals(size_t entry) const { return entries_[entry].totals; }
 
+  // A fuzzed result counts in the totals even if there is no room to log it.
+  const Sampling& sampling() const { return sampler_->sampling(); }
+  void SetProgress(double share) { sampler_->SetProgress(share); }
+
   void AddFuzzed(size_t entry, CaseRow row, const Outcome& outcome);
   void AddPinned(size_t entry, const Case& c, const Outcome& outcome);
   // `shape` has the recording's plain fields and options, and `content` is a hash of its inputs.
@@ -68,7 +73,7 @@ class RunWriter {
   void SetSuite(const std::vector<Case>& cases);
 
   void SetCovered(size_t entry, std::string json) { entries_[entry].covered = std::move(json); }
-  void AddToCorpus(size_t entry, std::string line) { corpus_.emplace_back(entry, std::move(line)); }
+  void AddToCorpus(size_t entry, std::string line);
 
   // All the findings of this run so far, with its own counts. One that an earlier call listed and this one does not is
   // taken back.
@@ -91,6 +96,8 @@ class RunWriter {
     int64_t id;
     std::string kernel, covered = "{}";
     Totals totals;
+    int64_t max_corpus = 0;          // Lines, with those of earlier runs.
+    std::deque<std::string> corpus;  // Until they are written.
   };
   struct Row {
     size_t entry;
@@ -105,7 +112,7 @@ class RunWriter {
 
   void WriteFindings();
   void WriteTotals();
-  void WriteCorpus(bool trim);
+  void WriteCorpus();
   void WriteStatus(const std::string& status);
   int64_t TermId(std::string_view text);
 
@@ -114,11 +121,11 @@ class RunWriter {
   int64_t number_ = 0, sequence_ = 0;
   double last_flush_ = 0;
   std::vector<Entry> entries_;
+  std::optional<Sampler> sampler_;  // From when the run has its number.
   std::vector<Row> rows_;
   std::vector<Case> suite_;  // Until they are written.
   std::optional<std::string> suite_id_;
   std::set<uint64_t> recordings_;  // Those that the rows name.
-  std::vector<std::pair<size_t, std::string>> corpus_;
   std::optional<std::vector<Finding>> findings_;
   std::vector<std::string> fixed_;
   std::set<std::string> ever_fixed_;

@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 #include <sqlite3.h>
 
+#include <algorithm>
 #include <chrono>
 #include <cmath>
 #include <filesystem>
@@ -13,7 +14,8 @@ namespace attnfuzz {
 namespace {
 
 constexpr double kLockSeconds = 15;
-constexpr int kLockPollMs = 5;
+constexpr int kLockPollMs = 5, kCheckpointWaitMs = 20;
+constexpr int64_t kPageBytes = 4096;
 
 double Seconds() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
 
@@ -33,7 +35,8 @@ std::string UriOf(const std::string& path, Connection::Access access) {
                                                       : fmt::format("%{:02x}", letter);
   }
   switch (access) {
-    case Connection::Access::kReadWrite: return uri + "?mode=rw";
+    case Connection::Access::kReadWrite:
+    case Connection::Access::kExclusive: return uri + "?mode=rw";
     case Connection::Access::kCreate: return uri + "?mode=rwc";
     case Connection::Access::kImmutable: return uri + "?mode=ro&immutable=1";
     default: return uri + "?mode=ro&vfs=unix-none";
@@ -47,6 +50,14 @@ int OnlyReads(void*, int action, const char* name, const char* argument, const c
     return argument == nullptr || describes ? SQLITE_OK : SQLITE_DENY;
   }
   return action == SQLITE_ATTACH || action == SQLITE_TRANSACTION ? SQLITE_DENY : SQLITE_OK;
+}
+
+[[noreturn]] void Throw(const std::string& path, int code, std::string_view message) {
+  if (code == SQLITE_BUSY) throw DatabaseLocked(fmt::format("{}: database is locked by another program", path));
+  if (code == SQLITE_FULL || code == SQLITE_IOERR)
+    throw DatabaseFull(fmt::format("{}: {}{}", path, message, code == SQLITE_FULL ? "" : " (the disk may be full)"));
+  throw DatabaseError(fmt::format("{}: {}{}", path, message,
+                                  code == SQLITE_CANTOPEN ? " (check that its folder exists and can be written)" : ""));
 }
 
 }  // namespace
@@ -112,7 +123,7 @@ Value Statement::Get(int column) const {
 }
 
 Connection::Connection(std::string path, Access access, LockPatience patience)
-    : path_(std::move(path)), patience_(std::move(patience)), handle_(nullptr, sqlite3_close_v2) {
+    : path_(std::move(path)), access_(access), patience_(std::move(patience)), handle_(nullptr, sqlite3_close_v2) {
   sqlite3* handle = nullptr;
   constexpr int kFlags = SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE | SQLITE_OPEN_NOMUTEX | SQLITE_OPEN_URI;
   const int status = sqlite3_open_v2(UriOf(path_, access).c_str(), &handle, kFlags, nullptr);
@@ -125,13 +136,45 @@ Connection::Connection(std::string path, Access access, LockPatience patience)
   };
   sqlite3_busy_handler(handle, on_lock, this);
   sqlite3_db_config(handle, SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1, nullptr);
-  if (access == Access::kUnshared)
+  const auto on_commit = [](void* self, sqlite3*, const char*, int log_pages) {
+    const auto& connection = *static_cast<Connection*>(self);
+    if (log_pages >= connection.max_log_pages_) connection.TryCheckpoint();  // If it fails, the next commit tries.
+    return SQLITE_OK;
+  };
+  sqlite3_wal_hook(handle, on_commit, this);  // In place of SQLite's own checkpoints.
+  if (access == Access::kUnshared || access == Access::kExclusive)
     ExecuteScript("PRAGMA locking_mode = EXCLUSIVE");  // Keeps the log's index in memory.
 }
 
 void Connection::FoldLogOnClose() const {
   sqlite3_db_config(handle_.get(), SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 0, nullptr);
 }
+
+// Up to SQLite 3.51.2, a checkpoint can corrupt the file if another connection begins the log anew meanwhile. So a
+// second connection of ours holds the write lock throughout. The modes that take that lock themselves would not do:
+// when they cannot have it, they go on without. The checkpoint on closing is safe, since it runs only with the file to
+// itself.
+int Connection::TryCheckpoint() const {
+  std::unique_ptr<sqlite3, int (*)(sqlite3*)> holder(nullptr, sqlite3_close_v2);
+  if (access_ != Access::kExclusive) {
+    sqlite3* handle = nullptr;
+    int status = sqlite3_open_v2(sqlite3_db_filename(handle_.get(), "main"), &handle, SQLITE_OPEN_READWRITE, nullptr);
+    holder.reset(handle);
+    if (status != SQLITE_OK) return status;
+    sqlite3_db_config(handle, SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1, nullptr);
+    sqlite3_busy_timeout(handle, kCheckpointWaitMs);
+    status = sqlite3_exec(handle, "BEGIN IMMEDIATE", nullptr, nullptr, nullptr);
+    if (status != SQLITE_OK) return status;
+  }
+  return sqlite3_wal_checkpoint_v2(handle_.get(), "main", SQLITE_CHECKPOINT_PASSIVE, nullptr, nullptr);
+}
+
+void Connection::Checkpoint() const {
+  if (const int status = TryCheckpoint(); status != SQLITE_OK && status != SQLITE_BUSY)
+    Throw(path_, status, sqlite3_errstr(status));
+}
+
+void Connection::LimitLog(int64_t bytes) const { max_log_pages_ = std::min(max_log_pages_, bytes / kPageBytes); }
 
 void Connection::Persist(const LockPatience& patience, const std::function<void()>& step) {
   for (const double start = Seconds();;) {
@@ -180,14 +223,7 @@ Statement Connection::UserQuery(std::string_view sql) const {
 int64_t Connection::Changes() const { return sqlite3_changes(handle_.get()); }
 bool Connection::InTransaction() const { return sqlite3_get_autocommit(handle_.get()) == 0; }
 
-void Connection::Fail() const {
-  const int code = sqlite3_errcode(handle_.get());
-  if (code == SQLITE_BUSY) throw DatabaseLocked(fmt::format("{}: database is locked by another program", path_));
-  const char* hint = code == SQLITE_CANTOPEN ? " (check that its folder exists and can be written)"
-                     : code == SQLITE_IOERR  ? " (the disk may be full)"
-                                             : "";
-  throw DatabaseError(fmt::format("{}: {}{}", path_, sqlite3_errmsg(handle_.get()), hint));
-}
+void Connection::Fail() const { Throw(path_, sqlite3_errcode(handle_.get()), sqlite3_errmsg(handle_.get())); }
 
 Transaction::Transaction(const Connection& connection) : connection_(connection) {
   connection.ExecuteScript(

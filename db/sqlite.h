@@ -26,6 +26,11 @@ struct DatabaseLocked : DatabaseError {
   using DatabaseError::DatabaseError;
 };
 
+// The disk is full, or may be: SQLite reports a quota as any other failure to write.
+struct DatabaseFull : DatabaseError {
+  using DatabaseError::DatabaseError;
+};
+
 // Says whether to go on waiting for a lock after this many seconds. An empty one waits for 15 s.
 using LockPatience = std::function<bool(double seconds)>;
 
@@ -90,6 +95,7 @@ class Connection {
   enum class Access {
     kReadWrite,  // Or only reading, if that is all that the file permits.
     kCreate,
+    kExclusive,  // Keeps every other program out, and so needs no shared memory.
     kImmutable,  // Reads the main file alone, without locks, and makes no file beside it.
     kUnshared,   // Reads its write-ahead log too, likewise.
   };
@@ -130,6 +136,11 @@ class Connection {
 
   void FoldLogOnClose() const;
 
+  // Copies the write-ahead log into the file, unless another program is writing. A commit does that too once the log
+  // has 4 MB, or the less that LimitLog asks for.
+  void Checkpoint() const;
+  void LimitLog(int64_t bytes) const;
+
   // For the steps at which SQLite reports a lock without waiting: runs `step` again for as long as patience lasts.
   static void Persist(const LockPatience& patience, const std::function<void()>& step);
 
@@ -139,7 +150,11 @@ class Connection {
   friend class Transaction;
   Statement Prepare(std::string_view sql, const char** rest = nullptr) const;
 
+  int TryCheckpoint() const;
+
   std::string path_;
+  Access access_;
+  mutable int64_t max_log_pages_ = 1000;
   LockPatience patience_;
   double wait_start_ = 0;
   std::unique_ptr<sqlite3, int (*)(sqlite3*)> handle_;

@@ -94,6 +94,7 @@ class Campaign {
     if (!writer_) summary_.error_is_ours ? throw InternalError(summary_.error) : throw InputError(summary_.error);
     Summarize();
     SaveLast();
+    summary_.sampling = writer_->sampling();
     if (summary_.error.empty()) summary_.error = OnBareIds().text;
     return summary_;
   }
@@ -277,8 +278,12 @@ class Campaign {
   void Begin(const std::vector<KernelReport>& reports) {
     std::vector<EntryInfo> entries;
     for (const KernelReport& report : reports) entries.push_back(report.entry);
-    const RunInfo info{plan_.command, plan_.search ? std::optional(plan_.seed) : std::nullopt, plan_.jobs,
-                       MachineKind(), std::string(ProgramVersion())};
+    const RunInfo info{plan_.command,
+                       plan_.search ? std::optional(plan_.seed) : std::nullopt,
+                       plan_.jobs,
+                       MachineKind(),
+                       std::string(ProgramVersion()),
+                       plan_.room};
     database_.emplace(plan_.database, Database::kCreate, [this](double waited) { return WaitsForLock(waited); });
     writer_.emplace(*database_, info, entries);
     if (!plan_.pinned.empty()) writer_->SetSuite(plan_.pinned);
@@ -323,6 +328,15 @@ class Campaign {
       report.totals = writer_->totals(n), report.skipped = tallies_[n].skipped, report.results = tallies_[n].results;
     }
     summary_.seconds = Now() - start_;
+    summary_.sampling = writer_->sampling();
+    writer_->SetProgress(Progress());
+  }
+
+  double Progress() const {
+    double drawn = 0;
+    for (const RunningJob& job : jobs_) drawn += static_cast<double>(job.drawn);
+    return std::min(1.0, std::max(plan_.seconds ? summary_.seconds / *plan_.seconds : 0,
+                                  plan_.runs ? drawn / static_cast<double>(*plan_.runs) : 0));
   }
 
   const Plan& plan_;
@@ -342,6 +356,19 @@ class Campaign {
   bool stale_ = false, unsaved_ = false, waits_briefly_ = false;
 };
 
+// Only a worker can tell a GPU's memory, or where a plugin runs, so one is started to ask.
+int JobsThatFit(const Plan& plan) {
+  int jobs = plan.jobs, on_gpus = 0;
+  for (const Settings& settings : plan.kernels) {
+    const Target target = FindTarget(settings);
+    const std::string& device = settings.device.empty() ? target.device : settings.device;
+    if (jobs == 1 || device == "cpu") continue;
+    if (const GpuMemory memory = Kernel(settings).gpu_memory(); memory.total > 0)
+      jobs = std::min(jobs, memory.JobsThatFit(++on_gpus));
+  }
+  return jobs;
+}
+
 }  // namespace
 
 int64_t Summary::Cases() const {
@@ -352,7 +379,14 @@ int64_t Summary::Cases() const {
 
 Summary RunCampaign(const Plan& plan, const std::function<void(const Summary&)>& progress) {
   try {
-    return Campaign(plan).Run(progress);
+    Plan fitted = plan;
+    if (plan.fits_jobs) fitted.jobs = JobsThatFit(plan);
+    Summary summary = Campaign(fitted).Run(progress);
+    if (fitted.jobs < plan.jobs) {
+      summary.kernels.front().notes.push_back(fmt::format(
+          "the GPU's free memory fits only --jobs {}, and not one for each of {} cores", fitted.jobs, plan.jobs));
+    }
+    return summary;
   } catch (const DatabaseLocked&) {
     if (WasInterrupted()) throw Interrupted();
     throw;

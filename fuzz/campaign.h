@@ -24,6 +24,7 @@ struct Summary {
 
   bool locked = false;  // Results are waiting for another program to release the database.
   bool findings_saved = true;
+  Sampling sampling;
 
   int64_t Cases() const;
 };

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "cases/case.h"
+#include "db/sampler.h"
 #include "fuzz/feedback.h"
 #include "harness/settings.h"
 
@@ -16,6 +17,8 @@ struct Plan {
   std::string database;
   std::vector<Settings> kernels;
   int jobs = 1;
+  bool fits_jobs = false;  // Takes fewer if a GPU's memory asks for it.
+  Room room;
 
   std::vector<Case> pinned;       // Run first, each once.
   bool shrink = true;             // Whether their failures are minimized and kept as findings, or only explained.

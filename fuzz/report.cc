@@ -38,8 +38,8 @@ void from_json(const json& object, Refusal& refusal) {
 }
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(KernelReport, entry, notes, never_drawn, never_varied, backward, covered, findings,
-                                   fixed, refusals, learned, rejected, max_row_ratio, sampled, repeats, unrepeatable,
-                                   first_failure_seconds, first_failure_case)
+                                   fixed, refusals, learned, rejected, unjudged, max_row_ratio, sampled, repeats,
+                                   unrepeatable, first_failure_seconds, first_failure_case)
 
 void KernelReport::Add(const KernelReport& other) {
   const auto add_new = [](std::vector<std::string>& ours, const std::vector<std::string>& theirs) {
@@ -70,7 +70,7 @@ void KernelReport::Add(const KernelReport& other) {
   std::erase_if(never_varied, [&](const std::string& param) {
     return !other.covered.counts.empty() && std::ranges::count(other.never_varied, param) == 0;
   });
-  rejected += other.rejected, max_row_ratio = std::max(max_row_ratio, other.max_row_ratio);
+  rejected += other.rejected, unjudged += other.unjudged, max_row_ratio = std::max(max_row_ratio, other.max_row_ratio);
   sampled += other.sampled, repeats += other.repeats, unrepeatable += other.unrepeatable;
   if (other.first_failure_case >= 0 &&
       (first_failure_case < 0 || other.first_failure_seconds < first_failure_seconds)) {

@@ -32,6 +32,7 @@ struct KernelReport {
 
   int64_t sampled = 0, repeats = 0, unrepeatable = 0;
   int64_t rejected = 0;               // Invalid calls, which pass without an output.
+  int64_t unjudged = 0;               // See Kernel.
   double max_row_ratio = 0;           // Among the passes.
   double first_failure_seconds = -1;  // From the start of the search.
   int64_t first_failure_case = -1;

@@ -9,6 +9,7 @@
 #include "fuzz/reproducer.h"
 #include "harness/answer.h"
 #include "harness/entry.h"
+#include "harness/git.h"
 #include "harness/interrupt.h"
 
 namespace attnfuzz {
@@ -40,6 +41,7 @@ Subject::Subject(const Settings& settings, TriageOptions options, std::atomic<in
           },
           kernel_.descriptor().example),
       searchable_(kernel_.descriptor().domain & settings.only) {
+  for (const std::string& refusal : GitRefusals()) Note(refusal);
   for (const Field& field : Fields()) counts_.emplace_back(std::max<size_t>(field.words.size(), 1));
 }
 
@@ -96,9 +98,7 @@ bool Subject::Wants(const Case& c) const {
                              [&](const auto& param) { return kernel_.settings().params.contains(param.first); });
 }
 
-bool Subject::Fails(const Result& result) const {
-  return IsFailure(result.verdict) || (result.verdict == Verdict::kRefused && kernel_.settings().strict);
-}
+bool Subject::Fails(const Result& result) const { return result.Fails(kernel_.settings()); }
 
 void Subject::CountCovered(const Case& c) {
   for (const auto& [name, values] : kernel_.settings().params)
@@ -161,8 +161,9 @@ Result Subject::Run(Trial& trial, Random& random, bool searching) {
   if (kernel_.compiles() && !compiled) Note("it compiles for each new shape, so shapes are reused");
 
   if (result.verdict == Verdict::kRefused) {
-    Refusal* group = refusals_.Refused(trial.c(), result.message, searching);
-    if (group != nullptr && searching) ShrinkRefusal(*group, result);
+    const bool tells = searching && !(result.no_room && kernel_.gpu_memory().IsFull());  // Or any case would be.
+    Refusal* group = refusals_.Refused(trial.c(), result.message, tells);
+    if (group != nullptr && tells && !result.no_room) ShrinkRefusal(*group, result);
   } else {
     CountCovered(trial.c());
     if (!result.outputs.empty()) refusals_.Accepted(trial.c());
@@ -240,6 +241,7 @@ KernelReport Subject::Report(bool searching) const {
   KernelReport report = report_;
   report.findings = triage_.Findings();
   report.never_varied = NeverVaried();
+  report.unjudged = kernel_.unjudged();
   report.refusals = refusals_.Groups();
   report.learned = refusals_.learned().Text();
   if (const std::string failure = CudaOracleFailure(kernel_); !failure.empty())

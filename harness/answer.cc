@@ -6,8 +6,8 @@
 #include <optional>
 #include <stdexcept>
 
+#include "cases/machine.h"
 #include "harness/interrupt.h"
-#include "harness/process.h"
 #include "oracles/cuda/oracle.h"
 #include "oracles/sample.h"
 

@@ -9,7 +9,7 @@
 
 #include "cases/tensor.h"
 #include "cases/words.h"
-#include "harness/provenance.h"
+#include "harness/git.h"
 
 namespace attnfuzz {
 namespace {

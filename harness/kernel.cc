@@ -4,10 +4,13 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <chrono>
 #include <nlohmann/json.hpp>
+#include <thread>
 
 #include "cases/case_text.h"
 #include "cases/errors.h"
+#include "cases/machine.h"
 #include "harness/interrupt.h"
 #include "kernels/wire.h"
 
@@ -22,6 +25,8 @@ constexpr double kLeakCheckSeconds = 0.05;
 constexpr int64_t kLeakCheckCalls = 128;
 constexpr double kSanitizerSlowdown = 10;  // Of time limits and restarts. The limits also follow the kernel's pace.
 constexpr size_t kMaxShapes = 1 << 16;
+constexpr double kRoomWaits[] = {0, 0.3, 1};  // Seconds before each further try of a call that lacked a GPU's memory.
+constexpr std::string_view kLacksRoom = "the GPU has too little free memory";
 
 // Efforts in the unit of Work, of which a core does about 1e10 a second. They are fixed so that a seeded run repeats.
 struct Efforts {
@@ -33,22 +38,13 @@ constexpr double kForkEffort = 1e9, kCompileEffort = 2e10, kHangEffort = 2e9;
 
 // How far a worker may grow. There may be one on each core, and the usual limit on descriptors is 1,024.
 Holdings LeakLimits() {
-  const int64_t share = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / (2 * sysconf(_SC_NPROCESSORS_ONLN));
+  const auto share = static_cast<int64_t>(UsableMemory().bytes / (2 * UsableCores()));
   return {.bytes = std::clamp(share, int64_t{1} << 29, int64_t{1} << 31), .descriptors = 256, .tasks = 256};
 }
 
 bool OnGpu(const Descriptor& descriptor) { return descriptor.device.starts_with("cuda"); }
 
-// The answer to a call that never reached the kernel, and so must not count for or against it.
-Response NotCalled(const Settings& settings, const Call& call, protocol::Mishap mishap, std::string_view error) {
-  if (mishap != protocol::Mishap::kNoRoom)
-    throw InputError(fmt::format("cannot copy a case to the GPU for {}: {}", settings.kernel, error));
-  const std::string problem = "the GPU has too little free memory for the case's tensors";
-  // A refusal fails a strict run, and is the right answer to an invalid call.
-  if (settings.strict || call.storage.invalid != Invalid::kNone)
-    throw InputError(problem + "; use fewer jobs, or add --only 'strides!=far,farther page_order!=far'");
-  return {Response::kRefused, "not called: " + problem};
-}
+Response NoWorker() { return {Response::kNoRoom, fmt::format("not called: {} for a worker", kLacksRoom)}; }
 
 Descriptor ParseDescriptor(const json& hello) {
   Descriptor descriptor{.domain = Domain::ParseDeclared(hello.value("domain", "")),
@@ -156,8 +152,22 @@ void Kernel::Start(int kills) {
       continue;
     }
     if (known_.empty()) known_ = *received.message;
+    gpu_memory_ = {hello.value("free_bytes", int64_t{0}), hello.value("total_bytes", int64_t{0})};
     if (probe_start) probe_seconds_ = Now() - *probe_start;
     return;
+  }
+}
+
+// A GPU that has no room for another context may have some later.
+bool Kernel::StartIfRoom() {
+  try {
+    if (worker_ == nullptr) Start();
+    return true;
+  } catch (const InputError& error) {
+    if (descriptor_.device == "cpu" || !SaysOutOfMemory(error.what())) throw;
+    worker_.reset();
+    gpu_memory_.free = 0;
+    return false;
   }
 }
 
@@ -194,7 +204,7 @@ Response Kernel::Exchange(Frame& frame, const std::string& request, double limit
   const Worker::Received received = worker_->Receive(limit);
   const auto in_fresh_worker = [&] {
     worker_.reset();
-    Start();
+    if (!StartIfRoom()) return NoWorker();
     // It has yet to compile this shape.
     return Exchange(frame, request, std::max(limit, TimeLimit(0, target_.python, Patience::kUsual)),
                     received.WasKilled());
@@ -218,9 +228,12 @@ Response Kernel::Exchange(Frame& frame, const std::string& request, double limit
   if (reply.mishap != protocol::Mishap::kNone) {
     worker_.reset();
     if (reply.mishap == protocol::Mishap::kFault) return {Response::kCrash, fmt::format("died of {}", rest)};
-    if (fresh) return NotCalled(settings_, frame.call(), reply.mishap, rest);
-    return in_fresh_worker();  // Earlier calls may have leaked the device's memory.
+    if (reply.mishap == protocol::Mishap::kNoRoom)
+      return {Response::kNoRoom, fmt::format("not called: {} for the case's tensors", kLacksRoom)};
+    if (fresh) throw InputError(fmt::format("cannot copy a case to the GPU for {}: {}", name(), rest));
+    return in_fresh_worker();
   }
+  if (reply.free_bytes >= 0) gpu_memory_.free = reply.free_bytes;
   if (reply.status != ATTNFUZZ_OK && reply.status != ATTNFUZZ_REFUSED && !fresh && HasLeaked())
     return in_fresh_worker();
   if (reply.status == ATTNFUZZ_OK) {
@@ -232,6 +245,30 @@ Response Kernel::Exchange(Frame& frame, const std::string& request, double limit
   response.damage = frame.Damage(reply.status == ATTNFUZZ_OK ? &response.output : nullptr);
   if (reply.needs_restart != 0) worker_.reset();
   return response;
+}
+
+// A worker that has lost its context cannot tell, but the next one can.
+bool Kernel::IsGpuFullAfter(const Response& response) {
+  if ((response.kind != Response::kError && response.kind != Response::kCrash) || settings_.sanitizer) return false;
+  return !StartIfRoom() || gpu_memory_.IsFull();
+}
+
+// The memory may be held by what earlier calls leaked, which a fresh worker wins back, or for a moment by another job.
+Response Kernel::ExchangeWithRoom(Frame& frame, const std::string& request, const std::function<double()>& limit) {
+  for (size_t tries = 0;; ++tries) {
+    Response response = StartIfRoom() ? Exchange(frame, request, limit()) : NoWorker();
+    if (descriptor_.device == "cpu" || response.kind == Response::kReturned || response.damage) return response;
+    const bool says_so = response.kind == Response::kNoRoom || SaysOutOfMemory(response.message);
+    if (!says_so && !IsGpuFullAfter(response)) return response;
+    const bool is_roomy = 2 * gpu_memory_.free > gpu_memory_.total;  // Then waiting is of no use.
+    if (tries == std::size(kRoomWaits) || (tries > 0 && is_roomy)) {
+      unjudged_ += !says_so || settings_.strict;
+      if (response.kind == Response::kNoRoom) return response;
+      return {Response::kNoRoom, fmt::format("not judged, as {}: {}", kLacksRoom, response.message)};
+    }
+    Restart();
+    std::this_thread::sleep_for(std::chrono::duration<double>(kRoomWaits[tries]));
+  }
 }
 
 bool Kernel::HasLeaked() {
@@ -253,16 +290,17 @@ void Kernel::CheckForLeak() {
 
 Response Kernel::Invoke(const Call& call, double work, const CallOptions& options) {
   CheckForLeak();
-  if (worker_ == nullptr) Start();
   Frame frame(call);
   const std::string request = EncodeRequest(frame, protocol::Action::kRun, options.repeats);
   if (shapes_.size() >= kMaxShapes) shapes_.clear();
-  // CUDA loads, and may compile, each function at its first launch.
-  const bool new_shape = (target_.python || OnGpu(descriptor_)) && shapes_.insert(ShapeHash(frame)).second;
   work *= options.repeats;
 
-  const double slowdown = settings_.sanitizer ? kSanitizerSlowdown : 1;
-  Response response = Exchange(frame, request, slowdown * TimeLimit(work, new_shape, options.patience));
+  bool new_shape = false;
+  Response response = ExchangeWithRoom(frame, request, [&] {
+    // CUDA loads, and may compile, each function at its first launch.
+    new_shape = (target_.python || OnGpu(descriptor_)) && shapes_.insert(ShapeHash(frame)).second;
+    return (settings_.sanitizer ? kSanitizerSlowdown : 1) * TimeLimit(work, new_shape, options.patience);
+  });
   if (response.kind != Response::kReturned) return response;
   const double seconds = 1e-9 * static_cast<double>(response.ns);
   if (new_shape && compiles()) overhead_ += kCompileEffort;
@@ -270,8 +308,8 @@ Response Kernel::Invoke(const Call& call, double work, const CallOptions& option
   if (new_shape && worker_ != nullptr && !settings_.sanitizer &&
       (compiles() || calls_ == 1 || seconds > 0.02 + 2e-9 * work)) {
     slowest_first_seconds_ = std::max(slowest_first_seconds_, seconds);
-    Response again = Exchange(frame, request, TimeLimit(work, true, options.patience));
-    if (again.kind != Response::kReturned && again.kind != Response::kRefused) return again;
+    Response again = ExchangeWithRoom(frame, request, [&] { return TimeLimit(work, true, options.patience); });
+    if (again.kind == Response::kError || again.kind == Response::kCrash || again.kind == Response::kHang) return again;
     if (again.kind == Response::kReturned) response.ns = again.ns;
     if (seconds > 0.2 && seconds > 5e-9 * static_cast<double>(again.ns)) ++slow_first_calls_;
   } else if (new_shape && slow_first_calls_ > 0 && !compiles()) {

@@ -1,6 +1,7 @@
 // A kernel under test, behind a worker that is restarted whenever it dies, hangs or swells.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -10,6 +11,7 @@
 
 #include "cases/frame.h"
 #include "harness/catalog.h"
+#include "harness/gpu_memory.h"
 #include "harness/settings.h"
 #include "harness/worker.h"
 
@@ -29,7 +31,8 @@ struct Descriptor {
 
 // What came of one call, before any judging.
 struct Response {
-  enum Kind { kReturned, kRefused, kError, kCrash, kHang };
+  // kNoRoom: the GPU lacked memory, so the call counts neither for nor against the kernel.
+  enum Kind { kReturned, kRefused, kError, kCrash, kHang, kNoRoom };
   Kind kind = kReturned;
   std::string message;  // Why it did not return.
   Output output;
@@ -72,6 +75,12 @@ class Kernel {
   double CallOverhead() const;
   double RestartOverhead(bool after_hang) const;
 
+  // As of the last start of a worker, or its last error.
+  const GpuMemory& gpu_memory() const { return gpu_memory_; }
+
+  // The kNoRoom calls that keep a run from being clean: failures on a full GPU, and under --strict any.
+  int64_t unjudged() const { return unjudged_; }
+
   // `work` is the Work of the call, which stretches its time limit.
   Response Invoke(const Call& call, double work, const CallOptions& options = {});
 
@@ -84,8 +93,11 @@ class Kernel {
 
  private:
   void Start(int kills = 0);
+  bool StartIfRoom();
   double TimeLimit(double work, bool new_shape, Patience patience) const;
   Response Exchange(Frame& frame, const std::string& request, double limit, bool after_kill = false);
+  Response ExchangeWithRoom(Frame& frame, const std::string& request, const std::function<double()>& limit);
+  bool IsGpuFullAfter(const Response& response);
   bool HasLeaked();
   void CheckForLeak();
 
@@ -100,6 +112,8 @@ class Kernel {
   std::unordered_set<uint64_t> shapes_;        // That this worker has run.
   int64_t calls_ = 0, next_leak_call_ = 0, slow_first_calls_ = 0;
   std::optional<Holdings> settled_;  // After this worker's first call.
+  GpuMemory gpu_memory_;
+  int64_t unjudged_ = 0;
   double next_leak_check_ = 0;
   double overhead_ = 0, probe_seconds_ = 0, slowest_first_seconds_ = 0, total_seconds_ = 0, total_work_ = 0;
 };

@@ -224,15 +224,6 @@ Finished RunProgram(Launch launch) {
   return finished;
 }
 
-int UsableCores() {
-  cpu_set_t allowed;
-  int cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : 1;
-  double quota = 0, period = 0;
-  if (std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period)
-    cores = std::min(cores, static_cast<int>(std::ceil(quota / period)));
-  return std::max(cores, 1);
-}
-
 std::string ShellQuote(const std::string& text) {
   const auto is_plain = [](unsigned char letter) {
     return std::isalnum(letter) != 0 || std::strchr("_-./:=,%+@", letter) != nullptr;

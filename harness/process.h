@@ -111,9 +111,6 @@ std::optional<std::string> FindProgram(const std::string& name, const std::strin
 // Runs a program to its end. Throws Interrupted, having killed it, on a signal.
 Finished RunProgram(Launch launch);
 
-// The cores that this process may use, by its affinity and its cgroup's quota.
-int UsableCores();
-
 // Text as one word of a POSIX shell.
 std::string ShellQuote(const std::string& text);
 

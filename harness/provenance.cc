@@ -9,6 +9,7 @@
 
 #include "cases/errors.h"
 #include "cases/words.h"
+#include "harness/git.h"
 
 namespace attnfuzz {
 namespace {
@@ -27,21 +28,13 @@ std::optional<Commit> HeadOf(const std::string& folder, const std::string& file)
 
 }  // namespace
 
-std::optional<std::string> Git(const std::string& folder, const std::vector<std::string>& arguments) {
-  const std::optional<std::string> git = FindProgram("git");
-  if (!git) return std::nullopt;
-  Launch launch{.arguments = {*git, "-C", folder}};
-  launch.environment["GIT_OPTIONAL_LOCKS"] = "0";
-  launch.arguments.insert(launch.arguments.end(), arguments.begin(), arguments.end());
-  const Finished finished = RunProgram(launch);
-  return finished.ok ? std::optional(std::string(Trim(finished.output))) : std::nullopt;
-}
-
 Commit CommitOf(const Settings& settings, const Descriptor& descriptor) {
   std::optional<Commit> head;
   if (!settings.repo.empty()) {
     if (!FindProgram("git")) throw InputError("--repo needs git, which is not in PATH");
     head = HeadOf(settings.repo, "");
+    if (!head && !GitRefusals().empty())
+      throw InputError(fmt::format("--repo {}: {}", settings.repo, *GitRefusals().begin()));
     if (!head) throw InputError(fmt::format("--repo {} is not a git repository with a commit", settings.repo));
   } else if (descriptor.version.empty() && !descriptor.file.empty()) {
     head = HeadOf(std::filesystem::path(descriptor.file).parent_path(), descriptor.file);

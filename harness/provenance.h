@@ -1,9 +1,7 @@
 // Which code ran, and on what.
 #pragma once
 
-#include <optional>
 #include <string>
-#include <vector>
 
 #include "harness/kernel.h"
 
@@ -19,9 +17,6 @@ struct Commit {
 
 // Throws InputError if --repo is no repository.
 Commit CommitOf(const Settings& settings, const Descriptor& descriptor);
-
-// The trimmed output of a git command in `folder`. Empty if it fails, or if git is not installed.
-std::optional<std::string> Git(const std::string& folder, const std::vector<std::string>& arguments);
 
 // The kind of machine, without its name: "Intel(R) Xeon(R) ..., x86_64, 16 cores". Times compare only within one kind.
 std::string MachineKind();

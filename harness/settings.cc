@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 #include <filesystem>
 #include <nlohmann/json.hpp>
 
@@ -134,6 +135,22 @@ double ParseDuration(const std::string& text, std::string_view what) {
   }
   if (seconds <= 0) throw InputError(fmt::format("{} takes a time such as 90s, 5m or 8h, not '{}'", what, text));
   return seconds;
+}
+
+int64_t ParseSize(const std::string& text, std::string_view what) {
+  constexpr double kLeastBareBytes = 1e5;  // A smaller number surely lacks its unit.
+  std::map<std::string, double> units = {{"", 1}, {"b", 1}};
+  for (int power = 1; const std::string prefix : {"k", "m", "g", "t"}) {
+    units[prefix] = units[prefix + "b"] = std::pow(1000, power);
+    units[prefix + "i"] = units[prefix + "ib"] = std::pow(1024, power++);
+  }
+  const std::string lower = Lower(Trim(text));
+  const size_t end = lower.find_last_of("0123456789. ") + 1;
+  const auto count = ParseNumber(lower.substr(0, end));
+  const auto unit = units.find(lower.substr(end));
+  if (!count || unit == units.end() || *count * unit->second < (unit->second == 1 ? kLeastBareBytes : 1))
+    throw InputError(fmt::format("{} takes a size such as 500MB or 20GB, not '{}'", what, text));
+  return static_cast<int64_t>(std::min(*count * unit->second, 1e18));
 }
 
 }  // namespace attnfuzz

@@ -53,4 +53,7 @@ struct Settings {
 // "90", "1.5s", "200ms", "5m", "8h", "1h30m" or "2d", in seconds. `what` names it in the InputError.
 double ParseDuration(const std::string& text, std::string_view what);
 
+// "500MB", "1.5 G" or "2GiB", in bytes. Likewise.
+int64_t ParseSize(const std::string& text, std::string_view what);
+
 }  // namespace attnfuzz

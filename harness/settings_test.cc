@@ -22,6 +22,20 @@ TEST(ParseDuration, ReadsWhatPeopleType) {
     EXPECT_THROW(ParseDuration(text, "--time"), InputError) << text;
 }
 
+TEST(ParseSize, ReadsWhatPeopleType) {
+  for (const auto& [text, bytes] : {std::pair("500MB", 500'000'000),
+                                    {" 1.5 g ", 1'500'000'000},
+                                    {"2MiB", 2 << 20},
+                                    {"64Ki", 1 << 16},
+                                    {"300k", 300'000},
+                                    {"2e6", 2'000'000},
+                                    {"1000000B", 1'000'000}}) {
+    EXPECT_EQ(ParseSize(text, "--max-db"), bytes) << text;
+  }
+  for (const char* text : {"", "0", "0GB", "500", "-1GB", "GB", "1,5GB", "5 floppies", "50%", "1G1M"})
+    EXPECT_THROW(ParseSize(text, "--max-db"), InputError) << text;
+}
+
 TEST(Settings, ListsAddUpAndOtherSettingsAreReplaced) {
   const Settings settings = Settings::Parse(
       "k", Overlay({{"allow", {"tf32"}}, {"python", {"a"}}}, {{"allow", {"split"}}, {"python", {"b"}}}));

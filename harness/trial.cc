@@ -33,6 +33,7 @@ Verdict VerdictOf(Response::Kind kind) {
 }  // namespace
 
 std::optional<std::pair<Verdict, std::string>> Conduct(const Response& response, bool invalid) {
+  if (response.kind == Response::kNoRoom) return std::pair(Verdict::kRefused, response.message);
   const bool returned = response.kind == Response::kReturned;
   const bool declined = response.kind == Response::kRefused || (invalid && response.kind == Response::kError);
   if (!returned && !declined) return std::pair(VerdictOf(response.kind), response.message);
@@ -169,6 +170,7 @@ std::optional<Result> Trial::Run(Kernel& kernel, const CallOptions& options) {
     if (auto conduct = Conduct(response, case_.storage.invalid != Invalid::kNone)) {
       if (!IsFailure(result.verdict))
         std::tie(result.verdict, result.message, result.step) = std::tuple_cat(*conduct, std::tuple(step));
+      result.no_room = response.kind == Response::kNoRoom;
       break;
     }
     JudgeStep(kernel, step, response, result);

@@ -18,6 +18,7 @@ struct Result {
   uint64_t output_hash = 0;
   int64_t ns = 0;
   bool sampled = false;
+  bool no_room = false;  // It is refused for a GPU's lack of memory, and not by the kernel.
   double max_score = 0;
 
   std::string message;          // Why a verdict came about that no element explains.
@@ -31,6 +32,10 @@ struct Result {
 
   // Whether it is about finite values that lie beyond an element's budget or a row's.
   bool IsBeyondBudget() const { return attnfuzz::IsBeyondBudget(verdict) && message.empty(); }
+
+  bool Fails(const Settings& settings) const {
+    return IsFailure(verdict) || (verdict == Verdict::kRefused && settings.strict && !no_room);
+  }
 
   // Takes in the judgement of one call, under --track-only and --max-rms. A sequence of calls is reported by its first
   // failure, or else by its highest ratio.

@@ -92,11 +92,15 @@ Worker::Worker(Launch launch, const Arena* arena, bool wrapped) : wrapped_(wrapp
 }
 
 Worker::~Worker() {
-  if (!wrapped_) return;
-  shutdown(socket_.get(), SHUT_RDWR);
-  if (!stuck_) AwaitEnd(kWindDownSeconds);
-  if (!process_->Poll()) KillDescendants(process_->pid());
-  AwaitEnd(kReportSeconds);
+  if (process_ == nullptr) return;
+  if (wrapped_) {
+    shutdown(socket_.get(), SHUT_RDWR);
+    if (!stuck_) AwaitEnd(kWindDownSeconds);
+    if (!process_->Poll()) KillDescendants(process_->pid());
+    AwaitEnd(kReportSeconds);
+  }
+  // LLVM's and Intel's OpenMP keep a file in /dev/shm for each process, which only an orderly exit removes.
+  shm_unlink(fmt::format("/__KMP_REGISTERED_LIB_{}_{}", process_->pid(), getuid()).c_str());
 }
 
 void Worker::AwaitEnd(double seconds) {

@@ -90,6 +90,12 @@ void Device::Open(int ordinal) {
   if (const std::string release = DriverRelease(); !release.empty()) versions_["driver"] = release;
 }
 
+std::pair<int64_t, int64_t> Device::FreeAndTotal() const {
+  size_t free = 0, total = 0;
+  Check(Api().cuMemGetInfo(&free, &total));
+  return {free, total};
+}
+
 void Device::PlaceTogether(DecodedRequest& request, std::byte* arena) {
   const int64_t bytes = request.header().arena_bytes;
   const std::vector<Extent> extents = Merged(request.extents(), kCopiedGap);

@@ -22,6 +22,9 @@ class Device {
   // The GPU's name and the driver's versions.
   const std::map<std::string, std::string>& versions() const { return versions_; }
 
+  // The bytes that are free, and those that it has in all.
+  std::pair<int64_t, int64_t> FreeAndTotal() const;
+
   // Copies the request's frame from the arena, and returns the call with device pointers and the stream.
   attnfuzz_call Upload(DecodedRequest& request, std::byte* arena);
 

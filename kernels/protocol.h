@@ -29,6 +29,7 @@
 //   unvaried   Python: ["name=value" for each parameter that is the same in every call]
 //   backward   Python: what has a backward pass of its own, if anything does
 //   sources    Python: a hash of the modules that it has loaded, apart from installed ones
+//   free_bytes, total_bytes   The memory of a GPU, if it tells
 //   reading    Python: what the probe found, for the worker's own use when it comes back inside `known`
 // Ahead of the hello, a Python worker sends {"probing": its best descriptor so far} before each call of its probe. If
 // it then dies or stalls, the harness restarts it with that descriptor as `known`, so that the fault becomes a finding.
@@ -83,9 +84,10 @@ struct Reply {
   Mishap mishap;
   int64_t ns;  // The time of the call alone.
   int64_t coverage_count;
+  int64_t free_bytes = -1;  // Of a GPU, after an error.
 };
 
 static_assert(sizeof(attnfuzz_options) == 88 && sizeof(WireTensor) == 96 && sizeof(Request) == 112 &&
-              sizeof(Reply) == 24);
+              sizeof(Reply) == 32);
 
 }  // namespace attnfuzz::protocol

@@ -73,6 +73,7 @@ std::string RunOnDevice(const attnfuzz_kernel& kernel, cuda::Device& device, Dec
       reply.status = CallKernel(kernel, call, request.header().repeats);
     });
     device.Download();
+    if (reply.status != ATTNFUZZ_OK) reply.free_bytes = device.FreeAndTotal().first;
   } catch (const cuda::Error& error) {
     using enum protocol::Mishap;
     reply.mishap = called ? kFault : error.code() == cuda::kOutOfMemory ? kNoRoom : kSetup;
@@ -130,6 +131,7 @@ void Serve(const json& launch) {
   if (device_name != "cpu") {
     device = std::make_unique<cuda::Device>(device_name, launch.value("sanitize", false));
     for (const auto& [what, version] : device->versions()) hello["versions"][what] = version;
+    std::tie(hello["free_bytes"], hello["total_bytes"]) = device->FreeAndTotal();
   }
   hello["device"] = device_name;
   SayHello(hello);

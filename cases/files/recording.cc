@@ -152,20 +152,24 @@ Recording ToRecording(Arrays arrays, const Metadata& overrides, Parts parts) {
   std::vector<std::string> ignored;
   Arrays known = KnownArrays(arrays, overrides, ignored);
   if (parts == Parts::kAll) RefuseUnmodelled(arrays);
+  const auto maker = arrays.metadata.find("kernel");
+  const bool had_dropout = maker != arrays.metadata.end() && maker->second == "captured" &&
+                           !known.tensors.contains("out") && !known.unreadable.contains("out");
   arrays = std::move(known);
   if (parts == Parts::kInputs) arrays.tensors.erase("out"), arrays.tensors.erase("lse");
   Contents contents(std::move(arrays));
   Recording recording{.kernel = contents.Text("kernel").value_or(""),
                       .allow = contents.Text("allow").value_or(""),
                       .empty_rows = contents.Text("empty_rows").value_or(""),
-                      .ignored = ignored};
+                      .ignored = ignored,
+                      .had_dropout = had_dropout};
   Attention& a = recording.call.attention;
   Storage& storage = recording.call.storage;
   storage.layout = static_cast<Layout>(contents.Setting("layout").value_or(0));
   storage.form = FormOf(contents, storage.layout);
   const bool packed = IsPacked(storage.form);
   (packed ? ReadPacked : ReadBatched)(contents, recording);
-  if (parts == Parts::kAll) contents.Get("out");  // Throws if it is missing.
+  if (parts == Parts::kAll && !had_dropout) contents.Get("out");  // Throws if it is missing.
   CheckSizes(a, recording.output);
   if (std::ranges::count(a.q_lens, a.q.shape[2]) == a.batch()) a.q_lens.clear();
   if (std::ranges::count(a.kv_lens, a.k.shape[2]) == a.batch()) a.kv_lens.clear();

@@ -16,6 +16,7 @@ struct Recording {
   std::optional<std::string> damage;      // What is wrong with the caches that were recorded after the call.
   std::optional<Case> exported_from;      // If its inputs are still that case's.
   std::vector<std::string> ignored;       // The names of the tensors and metadata that were not read.
+  bool had_dropout = false;               // For that reason attnfuzz.capture kept only its inputs.
 };
 
 enum class Parts { kAll, kInputs /* The output is neither needed nor read. */ };

@@ -17,8 +17,8 @@ jobs:
     env:
       SEARCH_TIME: ${{ github.event_name == 'schedule' && '5h' || '3m' }}
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
       - name: Install
@@ -27,7 +27,7 @@ jobs:
         run: pip install "$ATTNFUZZ_WHEEL" .
 
       # The database holds the corpus and the open findings, so each search goes on from the last night's.
-      - uses: actions/cache/restore@v4
+      - uses: actions/cache/restore@v5
         with:
           path: attnfuzz.db
           key: attnfuzz-${{ github.run_id }}
@@ -38,25 +38,28 @@ jobs:
       - name: Drift
         if: ${{ !cancelled() }}
         run: attnfuzz drift --baseline attnfuzz.baseline --junit junit/drift.xml --markdown "$GITHUB_STEP_SUMMARY"
-      - name: Search
+      - name: Search # A runner has 14 GB of disk, which PyTorch shares.
         if: ${{ !cancelled() }}
-        run: attnfuzz fuzz --time "$SEARCH_TIME" --junit junit/fuzz.xml --markdown "$GITHUB_STEP_SUMMARY"
-      - name: Report
+        run: attnfuzz fuzz --time "$SEARCH_TIME" --max-db 2GB --junit junit/fuzz.xml --markdown "$GITHUB_STEP_SUMMARY"
+      - name: Report # The cache holds 10 GB, and keeps each night's copy for a week.
         if: ${{ !cancelled() }}
         run: |
           attnfuzz report -o report.html
-          attnfuzz prune --older-than 0
+          attnfuzz findings --json > findings.json
+          attnfuzz prune --older-than 0 --max-db 200MB
 
-      - uses: actions/cache/save@v4
+      - uses: actions/cache/save@v5
         if: ${{ !cancelled() && github.event_name == 'schedule' }}
         with:
           path: attnfuzz.db
           key: attnfuzz-${{ github.run_id }}
-      - uses: actions/upload-artifact@v4
+      # Artifacts may have as little as 500 MB, so the database stays out. `attnfuzz repro` takes a case of findings.json.
+      - uses: actions/upload-artifact@v6
         if: ${{ !cancelled() }}
         with:
           name: attnfuzz
           path: |
             junit/
             report.html
-            attnfuzz.db
+            findings.json
+          retention-days: 14

@@ -66,7 +66,7 @@ class Timer {
       return Stop(Measurement::kFailed, fmt::format("{}: {}", Name(result.verdict), result.Detail()));
     }
     if (result.verdict == Verdict::kRefused) {
-      return Stop(kernel_.settings().strict ? Measurement::kFailed : Measurement::kSkipped,
+      return Stop(result.Fails(kernel_.settings()) ? Measurement::kFailed : Measurement::kSkipped,
                   "refused: " + result.message);
     }
     if (result.verdict != Verdict::kPass) return Stop(Measurement::kSkipped, "the verdict is undecided");
@@ -148,6 +148,7 @@ class Timer {
   // The nanoseconds of one call among measurement_.calls.
   std::optional<double> TimeCall() {
     const Response response = kernel_.Invoke(call_, work_, {Patience::kLong, measurement_.calls});
+    if (response.kind == Response::kNoRoom) return Stop(Measurement::kSkipped, response.message), std::nullopt;
     if (const auto conduct = Conduct(response, false)) {
       Fail({.verdict = conduct->first, .ns = -1}, conduct->second);
       return std::nullopt;

@@ -14,6 +14,8 @@ class Reporter : public benchmark::JSONReporter {
  public:
   void ReportRuns(const std::vector<Run>& runs) override {
     std::vector<Run> restated = runs;
+    // They would also take a repetition that never ran for one of no time.
+    std::erase_if(restated, [](const Run& run) { return !run.counters.contains("calibration_ns"); });
     for (Run& run : restated) {
       run.cpu_accumulated_time = run.real_accumulated_time;
       run.run_name.iterations.clear(), run.run_name.repetitions.clear();

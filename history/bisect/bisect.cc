@@ -182,9 +182,6 @@ std::string Name(Assessment::Mark mark) {
   return mark == Assessment::kGood ? "good" : mark == Assessment::kBad ? "bad" : "skip";
 }
 
-Blame Bisect(const BisectPlan& plan) {
-  ForgetGitEnvironment();
-  return Bisection(plan).Run();
-}
+Blame Bisect(const BisectPlan& plan) { return Bisection(plan).Run(); }
 
 }  // namespace attnfuzz

@@ -108,23 +108,6 @@ void CheckOutAll(const Source& source, const std::string& commit, const fs::path
 
 }  // namespace
 
-void ForgetGitEnvironment() {
-  for (const char* name : {"GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_OBJECT_DIRECTORY",
-                           "GIT_SHALLOW_FILE", "GIT_PREFIX", "GIT_CONFIG"}) {
-    unsetenv(name);
-  }
-}
-
-Finished RunGit(const fs::path& folder, const std::vector<std::string>& arguments) {
-  Launch launch{.arguments = {"git", "-C", folder},
-                .environment = {{"GIT_TERMINAL_PROMPT", "0"}, {"GIT_OPTIONAL_LOCKS", "0"}}};
-  for (const char* setting :
-       {"core.hooksPath=/dev/null", "core.fsmonitor=false", "submodule.recurse=false", "gc.auto=0"})
-    launch.arguments.insert(launch.arguments.end(), {"-c", setting});
-  launch.arguments.insert(launch.arguments.end(), arguments.begin(), arguments.end());
-  return RunProgram(launch);
-}
-
 std::string GitOutput(const fs::path& folder, const std::vector<std::string>& arguments) {
   const Finished finished = RunGit(folder, arguments);
   if (!finished.ok)

@@ -6,17 +6,11 @@
 #include <string>
 #include <vector>
 
-#include "harness/process.h"
+#include "harness/git.h"
 
 namespace attnfuzz {
 
-// Clears the variables, such as GIT_DIR in a hook, that would point every git command at the user's repository.
-void ForgetGitEnvironment();
-
-// Git without the user's hooks, and without prompts.
-Finished RunGit(const std::filesystem::path& folder, const std::vector<std::string>& arguments);
-
-// Its trimmed output. Throws InputError with git's message if it fails.
+// The trimmed output of git. Throws InputError with git's message if it fails.
 std::string GitOutput(const std::filesystem::path& folder, const std::vector<std::string>& arguments);
 
 // Makes `tree` hold exactly `commit` of the repository at `source`, with its submodules, and with the ignored files of

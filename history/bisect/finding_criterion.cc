@@ -20,9 +20,6 @@ class CaseFails : public Criterion {
   CaseFails(Case c, int64_t tries) : trial_(std::move(c)), tries_(tries) {}
 
   Assessment Assess(Place place, Kernel& kernel, const Database& /*database*/, RunWriter& run) override {
-    const auto fails = [&](Verdict verdict) {
-      return IsFailure(verdict) || (verdict == Verdict::kRefused && kernel.settings().strict);
-    };
     std::optional<Result> result;
     int64_t tried = 0;
     do {
@@ -30,17 +27,18 @@ class CaseFails : public Criterion {
       if (tried > 0 && (tried % kTriesPerWorker == 0 || !trial_.c().before.empty())) kernel.Restart();
       result = trial_.Run(kernel, {.patience = Patience::kLong});
       run.FlushIfDue();
-    } while (++tried < tries_ && result && !fails(result->verdict));
+    } while (++tried < tries_ && result && !result->Fails(kernel.settings()));
     if (!result) {
       run.AddSkipped(0);
       return {Assessment::kGood, "the case is outside its domain"};
     }
     run.AddPinned(0, trial_.c(), OutcomeOf(*result));
     if (result->verdict == Verdict::kUndecided) return {Assessment::kSkip, "the verdict is undecided"};
+    if (result->no_room) return {Assessment::kSkip, result->message};
     if (result->verdict == Verdict::kPass)
       return {Assessment::kGood, fmt::format("passes {} of {} tries", tried, tried)};
     const std::string detail = fmt::format("{}: {}", Name(result->verdict), result->Detail());
-    if (!fails(result->verdict)) return {Assessment::kGood, detail};
+    if (!result->Fails(kernel.settings())) return {Assessment::kGood, detail};
     trial_.Confirm(kernel, *result);
     if (place == Place::kBadEnd) sought_ = FamilyOf(result->verdict);
     if (place == Place::kBetween && FamilyOf(result->verdict) != sought_)

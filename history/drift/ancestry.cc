@@ -8,7 +8,7 @@
 #include <set>
 
 #include "cases/words.h"
-#include "harness/provenance.h"
+#include "harness/git.h"
 
 namespace attnfuzz {
 namespace {

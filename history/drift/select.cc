@@ -10,7 +10,7 @@
 #include <set>
 
 #include "cases/words.h"
-#include "harness/provenance.h"
+#include "harness/git.h"
 #include "history/drift/ancestry.h"
 
 namespace attnfuzz {

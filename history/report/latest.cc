@@ -32,11 +32,14 @@ void SampleFuzzed(const Database& database, const Entry& entry, Latest& latest) 
                            .QueryInt("SELECT key FROM _fuzzed WHERE key >= ? AND key < ? ORDER BY key DESC LIMIT 1",
                                      first, first + (int64_t{1} << kSequenceBits))
                            .value_or(first);
-  const int64_t stride = std::max(kBlockRows, (last - first) / kSampleBlocks + 1);
+  const int64_t block =
+      kBlockRows *
+      database.QueryInt("SELECT json_extract(covered, '$.one_in') FROM _entry WHERE id = ?", entry.id).value_or(1);
+  const int64_t stride = std::max(block, (last - first) / kSampleBlocks + 1);
   for (int64_t start = first; start <= last; start += stride) {
     AddRows(database.Query("SELECT case_id, dtype, kv_len, rms, ns FROM _fuzzed "
                            "WHERE key >= ? AND key < ? AND entry = ? AND verdict = 0",
-                           start, start + kBlockRows, entry.id),
+                           start, start + block, entry.id),
             true, latest);
   }
 }

@@ -11,8 +11,14 @@ from .table import Outcome
 
 PACE = 500
 
-# The pace is that of judging, so it leaves out the known faults, whose shrinking would fill the few seconds.
-PACE_CASES = ["--only", "q_len<=256 kv_len<=256 kv_shared=none", "--no-corners"]
+# The pace is that of judging, so it leaves out the known faults, whose shrinking would fill the few seconds. It also
+# leaves out what the back ends launch unchecked, each time at the cost of a context: rows that are not aligned, and a
+# batch or heads beyond a grid's 65,535.
+PACE_CASES = [
+    "--only",
+    "q_len<=256 kv_len<=256 kv_shared=none strides=contiguous,transposed offsets=0 batch<=65535 q_heads<=65535",
+    "--no-corners",
+]
 
 # Each back end has a run of its own, or else all would wait for cuDNN's plans. The numbers are shares of the cores.
 BACK_ENDS = {"torch.cudnn": 6, "torch.efficient": 6, "torch.flash": 3, "torch.math": 1}

@@ -2,6 +2,7 @@
 //
 // MOCK_CUDA_DEVICES  How many GPUs there are. Default: 1
 // MOCK_CUDA_MEMORY   The bytes that each has. Default: 4 GiB
+// MOCK_CUDA_TAKEN    A file with the bytes that other programs hold just now. If that is all, no context fits
 // MOCK_CUDA_INIT     The error that cuInit returns
 // MOCK_CUDA_NO_PAGES If 1, the device cannot map pages
 // MOCK_CUDA_NS       The time between any two events. Default: that of the clock
@@ -17,6 +18,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <fstream>
 #include <map>
 #include <string>
 #include <type_traits>
@@ -66,7 +68,15 @@ void* Host(CUdeviceptr address) { return std::bit_cast<void*>(address); }
 
 CUresult State() { return !initialized ? kNotInitialized : current == nullptr ? kInvalidContext : sticky; }
 
-bool Fits(size_t bytes) { return static_cast<int64_t>(used + bytes) <= Setting("MOCK_CUDA_MEMORY", int64_t{1} << 32); }
+size_t TotalBytes() { return Setting("MOCK_CUDA_MEMORY", int64_t{1} << 32); }
+
+size_t FreeBytes() {
+  size_t taken = 0;
+  if (const char* file = std::getenv("MOCK_CUDA_TAKEN")) std::ifstream(file) >> taken;
+  return TotalBytes() - std::min(TotalBytes(), used + taken);
+}
+
+bool Fits(size_t bytes) { return bytes <= FreeBytes(); }
 
 // The allocation that holds all of a range, or the end of the map.
 auto Holder(CUdeviceptr address, size_t bytes) {
@@ -139,7 +149,7 @@ CUresult cuDeviceGetName(char* name, int size, CUdevice device) {
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
   static std::map<CUdevice, Context> contexts;
-  return Give(context, &(contexts[device] = {device}));
+  return !Fits(1) ? kOutOfMemory : Give(context, &(contexts[device] = {device}));
 }
 
 CUresult cuCtxSetCurrent(CUcontext context) { return Give(&current, context); }
@@ -169,6 +179,11 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
 CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent stop) {
   const int64_t ns = Setting("MOCK_CUDA_NS", std::chrono::nanoseconds(stop->time - start->time).count());
   *milliseconds = static_cast<float>(ns) / 1e6F;
+  return State();
+}
+
+CUresult cuMemGetInfo_v2(size_t* free, size_t* total) {
+  *free = FreeBytes(), *total = TotalBytes();
   return State();
 }
 

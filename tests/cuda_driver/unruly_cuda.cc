@@ -97,6 +97,18 @@ int32_t Serve(const attnfuzz_call& call) {
   if (name == "hangs" && triggered) return Launch("spin", k.data, call.stream), ATTNFUZZ_OK;
   if (name == "forgets" && triggered) return ATTNFUZZ_OK;
 
+  if (name.ends_with("workspace")) {
+    void* workspace = nullptr;
+    try {
+      Driver("cuMemAlloc_v2", &workspace, size_t{32} << 20);
+    } catch (const std::runtime_error&) {
+      if (name == "assumes_workspace") return Launch("stray_store", nullptr, call.stream), ATTNFUZZ_OK;
+      return attnfuzz_decline(&call, ATTNFUZZ_ERROR,
+                              name == "names_workspace" ? "cudaMalloc: out of memory" : "failed");
+    }
+    Driver("cuMemFree_v2", workspace);
+  }
+
   static void* own_stream = nullptr;
   if (own_stream == nullptr) Driver("cuStreamCreate", &own_stream, 1U);  // It waits for no other.
   for (int64_t b = 0; b < q.shape[0]; ++b) {
@@ -142,6 +154,9 @@ const attnfuzz_plugin* attnfuzz_get_plugin() {
                                                  Kernel("overruns"),
                                                  Kernel("scribbles"),
                                                  Kernel("leaks"),
+                                                 Kernel("names_workspace"),
+                                                 Kernel("needs_workspace"),
+                                                 Kernel("assumes_workspace"),
                                                  Kernel("strays_if_invalid", "invalid=any"),
                                                  Kernel("elsewhere", "", "tpu")};
   static constexpr attnfuzz_plugin kPlugin = {ATTNFUZZ_ABI_MAJOR, ATTNFUZZ_ABI_MINOR, std::size(kKernels), kKernels};

@@ -104,6 +104,7 @@ void Duration(std::string_view bytes) {
   Require(seconds > 0 && std::isfinite(seconds));
 }
 
+void Size(std::string_view bytes) { Require(ParseSize(std::string(bytes), "--max-db") > 0); }
 void Known(std::string_view bytes) { KnownFindings::Read(Write("known.txt", bytes)).Reason("3f9a1c07"); }
 void Baseline(std::string_view bytes) { ReadBaseline(Write("baseline.txt", bytes)); }
 
@@ -121,7 +122,7 @@ Reader ChosenReader() {
       {"baseline", Baseline}, {"cann", Cann},         {"case_text", CaseText},
       {"domain", Only},       {"duration", Duration}, {"known", Known},
       {"npy", Npy},           {"npz", Npz},           {"safetensors", Safetensors},
-      {"toml", Toml}};
+      {"size", Size},         {"toml", Toml}};
   const char* name = std::getenv("ATTNFUZZ_READER");
   if (name != nullptr && readers.contains(name)) return readers.at(name);
   fmt::print(stderr, "Set ATTNFUZZ_READER to the name of a folder in tests/readers/seeds.\n");

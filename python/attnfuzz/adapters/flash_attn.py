@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-import flash_attn
+from flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 
 import attnfuzz
 
@@ -34,7 +34,7 @@ def dense(
     scale: float | None = None,
     window_size: tuple[int, int] = (-1, -1),
 ) -> tuple[Tensor, Tensor]:
-    out, lse, _ = flash_attn.flash_attn_func(
+    out, lse, _ = flash_attn_func(
         q, k, v, softmax_scale=scale, causal=causal, window_size=window_size, return_attn_probs=True
     )
     return out, lse
@@ -54,7 +54,7 @@ def packed(
     scale: float | None = None,
     window_size: tuple[int, int] = (-1, -1),
 ) -> tuple[Tensor, Tensor]:
-    out, lse, _ = flash_attn.flash_attn_varlen_func(
+    out, lse, _ = flash_attn_varlen_func(
         q,
         k,
         v,
@@ -85,7 +85,7 @@ def cache(
     window_size: tuple[int, int] = (-1, -1),
     num_splits: int = 0,
 ) -> tuple[Tensor, Tensor]:
-    out, lse = flash_attn.flash_attn_with_kvcache(
+    out, lse = flash_attn_with_kvcache(
         q,
         k_cache,
         v_cache,

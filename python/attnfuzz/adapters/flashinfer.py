@@ -6,8 +6,12 @@ import functools
 import math
 from typing import Any
 
-import flashinfer
 import torch
+from flashinfer import (
+    BatchPrefillWithPagedKVCacheWrapper,
+    BatchPrefillWithRaggedKVCacheWrapper,
+    single_prefill_with_kv_cache,
+)
 
 import attnfuzz
 
@@ -49,8 +53,7 @@ def dense(
     options = {"causal": causal, "sm_scale": scale, "window_left": window_left, "backend": backend, "return_lse": True}
     with attnfuzz.timed():
         results = [
-            flashinfer.single_prefill_with_kv_cache(q[b], k[b], v[b], custom_mask=masks[b], **options)
-            for b in range(len(q))
+            single_prefill_with_kv_cache(q[b], k[b], v[b], custom_mask=masks[b], **options) for b in range(len(q))
         ]
     return torch.stack([out for out, _ in results]), torch.stack([lse for _, lse in results]) * _LN_2
 
@@ -91,7 +94,7 @@ def packed(
     backend: str = "fa2",
 ) -> tuple[Tensor, Tensor]:
     _check_lengths(causal, cu_seqlens_q, cu_seqlens_k.diff())
-    wrapper = _wrapper(flashinfer.BatchPrefillWithRaggedKVCacheWrapper, q.device, backend)
+    wrapper = _wrapper(BatchPrefillWithRaggedKVCacheWrapper, q.device, backend)
     plan = (cu_seqlens_q, cu_seqlens_k, q.shape[1], k.shape[1], q.shape[2])
     return _run(wrapper, plan, q, k, v, causal=causal, sm_scale=scale, window_left=window_left)
 
@@ -118,7 +121,7 @@ def paged(
     backend: str = "fa2",
 ) -> tuple[Tensor, Tensor]:
     _check_lengths(causal, cu_seqlens_q, kv_lens)
-    wrapper = _wrapper(flashinfer.BatchPrefillWithPagedKVCacheWrapper, q.device, backend)
+    wrapper = _wrapper(BatchPrefillWithPagedKVCacheWrapper, q.device, backend)
     _, page_size, kv_heads, head_dim = k_cache.shape
     plan = (cu_seqlens_q, *_page_lists(block_table, kv_lens, page_size), q.shape[1], kv_heads, head_dim, page_size)
     return _run(wrapper, plan, q, (k_cache, v_cache), causal=causal, sm_scale=scale, window_left=window_left)

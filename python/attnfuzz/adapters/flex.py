@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -57,6 +58,8 @@ def _with_lse(*arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:
     return out, extras.lse
 
 
+# Inductor lacks the case, or none of its tile sizes fits the GPU.
+_DECLINES = re.compile("NotImplementedError|NYI|No valid triton configs|out of resource")
 _SCALES = "scale=default,1,0.25,0,-0.5"  # Each is compiled in as a constant, so it gets few of them.
 # Triton's products need 16 channels, a tile must fit in shared memory, and tiles of up to 128 must divide a block.
 _ON_CUDA = "head_dim=16..256 v_dim=16..256 block_q%128=0 block_k%128=0"
@@ -110,7 +113,7 @@ def flex(
         with attnfuzz.timed():
             return attend(q, k, v, score_mod, block_mask, scale=scale, enable_gqa=q.shape[1] != k.shape[1])
     except Exception as error:
-        reasons = [line.strip() for line in str(error).splitlines() if "NotImplementedError" in line or "NYI" in line]
+        reasons = [line.strip() for line in str(error).splitlines() if _DECLINES.search(line)]
         if reasons or isinstance(error, NotImplementedError) or "InvalidCxxCompiler" in str(error):
             raise attnfuzz.Refused(reasons[0] if reasons else str(error)) from error
         raise

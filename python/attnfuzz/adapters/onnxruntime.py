@@ -1,4 +1,4 @@
-"""ONNX Runtime's two attention operators on the CPU, each as a model of one node. Checked against release 1.24."""
+"""ONNX Runtime's two attention operators on the CPU, as models of one node. Checked against releases 1.24 and 1.32."""
 
 from __future__ import annotations
 
@@ -41,20 +41,21 @@ def _typed(feeds: dict[str, Array]) -> tuple[tuple[str, Any], ...]:
 
 
 # From the operator's specification in opset 23:
-# - Causal is top left, and excludes a mask. A mask is bool or of Q's type, and may be broadcast along any axis.
+# - Without a past, causal is top left. It composes with a mask, which is bool or of Q's type, and may be broadcast
+#   along any axis.
 # - The scale is applied as its square root, so it is positive.
 # - The softmax runs in the inputs' type, so the scores are rounded to it.
-# - It says nothing of a row with no visible key. This release gives the mean of V under a bool mask, and else NaN.
+# - A row with no visible key holds zeros.
 @attnfuzz.kernel(
     arrays="numpy",
     layout="BHSD",
     dtypes="f32,f16",
     causal="top_left",
+    mask_with_causal=True,
     grouped=True,
     own_v_dim=True,
     invalid=True,
     allow="low-scores",
-    empty_rows="any",
     lse=False,
     devices="cpu",
     domain="scale=any scale=default|scale>0",

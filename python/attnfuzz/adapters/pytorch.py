@@ -23,9 +23,11 @@ Tensor = Any
 _SINCE_2_5 = torch.__version__ >= "2.5.0a0"
 _UNTRIED = "this adapter has not been tried on a GPU"
 
-# How a back end declines: when it is chosen, in the efficient one's checks of alignment, and in cuDNN's planning.
+# How a back end declines: when it is chosen, in the efficient one's checks of alignment and strides, and in cuDNN's
+# planning.
 _DECLINES = re.compile(
     r"No available kernel|No viable backend|is not correctly aligned|no kernel found to launch"
+    r"|(stride|size)\(-?\d\) overflows|last dimension must be contiguous|must have contiguous last dimension"
     r"|No (valid )?(execution plans|engine configs)"
 )
 

@@ -28,6 +28,13 @@ def on_host(name: str, value: Any) -> Array:
     """Keeps the bits of a float array. Raises TypeError for a type that a recording cannot hold."""
     if is_torch(value):
         torch = sys.modules["torch"]
+        if value.is_nested:
+            advice = "pass each sequence in turn, or their values as [tokens, H, D] with cu_seqlens_q and cu_seqlens_k"
+            raise TypeError(f"{name} is a nested tensor: {advice}")
+        if value.is_meta or value.layout != torch.strided:
+            raise TypeError(f"{name} is a {'meta' if value.is_meta else 'sparse'} tensor, but should be a dense one")
+        if hasattr(value, "full_tensor"):
+            raise TypeError(f"{name} is a distributed tensor: pass {name}.full_tensor() or {name}.to_local()")
         value = value.detach().cpu()
         if value.dtype == torch.bfloat16:
             return value.view(torch.int16).numpy().view(numpy.uint16)

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy
 
-from attnfuzz.api.arrays import Array, on_host
+from attnfuzz.api.arrays import Array, on_host, type_name
 from attnfuzz.declaration import ALIGNMENTS, LAYOUTS, suggestion
 
-_SYNONYMS = {"mask": ("attn_mask", "attn_bias", "mask"), "scale": ("scale", "softmax_scale", "sm_scale")}
+MASK_NAMES = ("attn_mask", "attn_bias", "mask")
+_SYNONYMS = {"mask": MASK_NAMES, "scale": ("scale", "softmax_scale", "sm_scale")}
 _SYNONYMS["kv_lens"] = ("cache_seqlens", "seqused_k", "kv_lens")
 _OTHERS = ("is_causal", "causal", "window_size", "cu_seqlens_q", "cu_seqlens_k", "block_table", "layout", "num_heads")
 # These do not change the right answer.
@@ -49,6 +50,11 @@ def _implies_bshd(keywords: Mapping[str, Any]) -> bool:
     return bool(theirs & set(keywords)) or not isinstance(keywords.get("causal", ""), str)
 
 
+def is_causal_bias(mask: object) -> bool:
+    """PyTorch's stand-in for a mask, whose elements mean nothing."""
+    return type(mask).__name__ == "CausalBias"
+
+
 def _causal(given: dict[str, Any]) -> str:
     rules = {"top_left"} if given.get("is_causal") else set()
     causal = given.get("causal", False)
@@ -56,7 +62,7 @@ def _causal(given: dict[str, Any]) -> str:
         raise ValueError(f"causal is a bool, top_left or bottom_right, not {causal!r}{suggestion(causal, ALIGNMENTS)}")
     if causal and causal != "none":
         rules.add(causal if isinstance(causal, str) else "bottom_right")
-    if type(given.get("mask")).__name__ == "CausalBias":  # PyTorch's stand-in for a mask, whose elements mean nothing.
+    if is_causal_bias(given.get("mask")):
         rules.add("bottom_right" if given.pop("mask").variant.name == "LOWER_RIGHT" else "top_left")
     if len(rules) > 1:
         raise ValueError("the call is causal both at the top left (as is_causal says) and at the bottom right")
@@ -74,6 +80,14 @@ def _with_rank(array: Array, rank: int) -> Array:
     return array.reshape((1,) * (rank - array.ndim) + array.shape)
 
 
+def _with_same_heads(q: Array, k: Array, v: Array) -> tuple[Array, Array]:
+    """PyTorch lets K and V group the query heads each in its own way."""
+    heads = math.lcm(k.shape[-3], v.shape[-3])
+    if k.shape[-3] == v.shape[-3] or heads == 0 or q.shape[-3] % heads:
+        return k, v
+    return k.repeat(heads // k.shape[-3], -3), v.repeat(heads // v.shape[-3], -3)
+
+
 class Call:
     """The tensors and metadata of a recording, and the way between its results' shapes and the caller's."""
 
@@ -89,6 +103,10 @@ class Call:
         named = {"q": q, "k": k, "v": v, **{name: given[name] for name in arrays if name in given}}
         self.tensors = {name: on_host(name, value) for name, value in named.items()}
         for name in "qkv":
+            if type_name(self.tensors[name]) == "f64":
+                raise ValueError(
+                    f"{name} is f64, but attention is judged in f16, bf16 or f32: pass what the kernel got"
+                )
             if self.tensors[name].ndim < 2:
                 raise ValueError(
                     f"{name} has shape {list(self.tensors[name].shape)}, with no room for tokens and channels"
@@ -132,6 +150,7 @@ class Call:
         q, k, v = (_with_rank(tensors[name], max(rank, 4)) for name in "qkv")
         try:
             batch = numpy.broadcast_shapes(q.shape[:-3], k.shape[:-3], v.shape[:-3])
+            k, v = _with_same_heads(q, k, v)
             (kv_heads,) = numpy.broadcast_shapes(k.shape[-3:-2], v.shape[-3:-2])
         except ValueError:
             shapes = ", ".join(str(list(tensors[name].shape)) for name in "qkv")

@@ -13,9 +13,11 @@ from pathlib import Path
 from typing import Any, Callable
 
 from attnfuzz.api.arrays import header_of, on_host, write_new
-from attnfuzz.api.call import Call
+from attnfuzz.api.autocast import autocast_type, rounded
+from attnfuzz.api.call import Call, is_causal_bias
 
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa")
+_LARGEST_SCALE = 2.0**64  # That of a recording.
 
 
 @dataclasses.dataclass
@@ -38,7 +40,7 @@ class _Recorder:
 
     def _invoke(self, function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         bias: Any = keywords.get("attn_mask", arguments[3] if len(arguments) > 3 else None)
-        if type(bias).__name__ == "CausalBias":  # It acts only on what the module holds, which is now our wrapper.
+        if is_causal_bias(bias):  # It acts only on what the module holds, which is now our wrapper.
             return bias.__torch_function__(
                 self._torch.nn.functional.scaled_dot_product_attention, (), arguments, keywords
             )
@@ -61,7 +63,7 @@ class _Recorder:
     def _record(self, named: dict[str, Any], out: Any) -> str | None:
         """Returns why it could not."""
         torch, result = self._torch, self._result
-        inputs = [named.pop(name) for name in _PARAMETERS[:3]]
+        inputs = tuple(named.pop(name) for name in _PARAMETERS[:3])
         if out.dtype not in (torch.float16, torch.bfloat16, torch.float32):
             return f"of type {out.dtype}"
         if (
@@ -74,15 +76,18 @@ class _Recorder:
         too_large = f"past max_bytes={self._max_bytes}"
         if result.bytes + sum(x.numel() for x in inputs) * out.element_size() > self._max_bytes:
             return too_large  # Before anything is copied from the device.
-        mask: Any = named.get("attn_mask")
-        if type(mask) is torch.Tensor and mask.is_floating_point() and inputs[0].dtype != out.dtype:
-            named["attn_mask"] = mask.to(out.dtype)  # As autocast did, and likewise below.
+        if inputs[1].shape[-2] != inputs[2].shape[-2]:
+            return "with K and V of different lengths"
+        if not abs(named.get("scale") or 0) <= _LARGEST_SCALE:
+            return "with a scale that is NaN or beyond 2^64"
         dropout = named.pop("dropout_p", 0)
-        call = Call(
-            inputs[0].to(out.dtype), inputs[1].to(out.dtype), inputs[2].to(out.dtype), {**named, "layout": "BHSD"}
-        )
-        if not dropout:
-            call.add_results(on_host("out", out), None)
+        (q, k, v), named = rounded(autocast_type(out), inputs, named)
+        try:
+            call = Call(q, k, v, {**named, "layout": "BHSD"})
+            if not dropout:
+                call.add_results(on_host("out", out), None)
+        except (TypeError, ValueError) as error:  # PyTorch has taken the call, so the model must go on.
+            return f"that attnfuzz cannot read ({error})"
         call.metadata["kernel"] = "captured"
         size = len(header_of(call.tensors, call.metadata)) + sum(array.nbytes for array in call.tensors.values())
         if result.bytes + size > self._max_bytes:

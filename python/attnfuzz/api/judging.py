@@ -12,7 +12,8 @@ from typing import Any, Literal, NamedTuple
 import numpy
 
 from attnfuzz.api import command
-from attnfuzz.api.arrays import Array, like, on_host, type_name, write_new
+from attnfuzz.api.arrays import Array, is_torch, like, on_host, type_name, write_new
+from attnfuzz.api.autocast import autocast_type, rounded
 from attnfuzz.api.call import Call
 
 
@@ -64,13 +65,25 @@ def _wrong_form(call: Call, out: Array) -> str | None:
 class _Question:
     """One output, which can be judged under other keywords and settings than it came with."""
 
-    def __init__(self, inputs: tuple[Any, Any, Any], out: Any, lse: Any, keywords: Mapping[str, Any]) -> None:
+    def __init__(self, inputs: tuple[Any, ...], out: Any, lse: Any, keywords: Mapping[str, Any]) -> None:
         self.inputs, self.keywords = inputs, keywords
+        self.half = out.dtype if is_torch(out) and out.element_size() == 2 else None
         self.out, self.lse = on_host("out", out), None if lse is None else on_host("lse", lse)
+
+    def call(self, **changed: Any) -> Call:
+        q, k, v = self.inputs
+        return Call(q, k, v, {**self.keywords, **changed})
+
+    def under_autocast(self) -> _Question | None:
+        """With the inputs that autocast to the type of `out` would give the kernel. None if it would change none."""
+        other = copy.copy(self)
+        other.inputs, other.keywords = rounded(self.half, self.inputs, self.keywords)
+        pairs = zip([*self.inputs, *self.keywords.values()], [*other.inputs, *other.keywords.values()])
+        return other if any(given is not cast for given, cast in pairs) else None
 
     def result(self, settings: Mapping[str, Any], **changed: Any) -> dict[str, Any]:
         __tracebackhide__ = True
-        call = Call(*self.inputs, {**self.keywords, **changed})
+        call = self.call(**changed)
         if problem := _wrong_form(call, self.out):
             raise AssertionError(f"FAIL {problem}")
         return _judge(call, self.out, self.lse, settings)
@@ -81,8 +94,10 @@ class _Question:
         except (AssertionError, ValueError):  # The tensors cannot be read that way.
             return False
 
-    def layouts(self, settings: Mapping[str, Any], call: Call) -> Iterator[str]:
-        """How it passes in another layout."""
+    def forms(self, settings: Mapping[str, Any], call: Call) -> Iterator[str]:
+        """How it passes with inputs of another type, or in another layout."""
+        if (cast := self.under_autocast()) and cast.passes(settings):
+            yield f"passes with its inputs rounded to {type_name(self.out)}: under autocast, assert inside the block"
         if call.packed or call.layout == "BSH":
             return
         other = "BSHD" if call.layout == "BHSD" else "BHSD"
@@ -96,7 +111,7 @@ class _Question:
 
     def fits(self, settings: Mapping[str, Any], call: Call, result: Mapping[str, Any]) -> Iterator[str]:
         """The other readings that explain it."""
-        yield from self.layouts(settings, call)
+        yield from self.forms(settings, call)
         for rule in ("top_left", "bottom_right") if call.metadata["causal"] != "none" else ():
             if rule != call.metadata["causal"] and self.passes(
                 settings, is_causal=None, causal=rule, layout=call.layout
@@ -152,13 +167,17 @@ def assert_close(
         keywords["attn_mask"] = attn_mask
     allow = [allow] if isinstance(allow, str) else list(allow)
     settings = {"allow": allow, "empty_rows": empty_rows, "max_rms": max_rms, "sample": not all_rows}
-    question, call = _Question((q, k, v), out, lse, keywords), Call(q, k, v, keywords)
+    question = _Question((q, k, v), out, lse, keywords)
+    # Autocast rounds for PyTorch's own operators, but a custom kernel may have got its inputs as they are.
+    if question.half == autocast_type(q) and (cast := question.under_autocast()) and not question.passes(settings):
+        question = cast
+    call = question.call()
 
     prefix = "" if msg is None else f"{msg}\n"
     try:
         result = question.result(settings)
     except (AssertionError, ValueError) as error:
-        fits = [f"  fits    {fit}" for fit in question.layouts(settings, call)]
+        fits = [f"  fits    {fit}" for fit in question.forms(settings, call)]
         if not fits and isinstance(error, ValueError):
             raise
         cause = str(error).removeprefix("attnfuzz: ")
@@ -186,7 +205,9 @@ def reference(
 
     `keywords` are as for assert_close. The results are torch tensors if q is one, and otherwise NumPy arrays.
     """
-    call = Call(q, k, v, keywords if attn_mask is None else {**keywords, "attn_mask": attn_mask})
+    keywords = keywords if attn_mask is None else {**keywords, "attn_mask": attn_mask}
+    (q, k, v), keywords = rounded(autocast_type(q), (q, k, v), keywords)
+    call = Call(q, k, v, keywords)
     with tempfile.TemporaryDirectory(prefix="attnfuzz-") as name:
         folder = Path(name, "exported")
         _on_recording("export", call, Path(name), {"format": "npy", "output": folder, "allow": allow})

@@ -97,7 +97,9 @@ def _repository(function: object) -> str | None:
     folder = os.path.dirname(os.path.abspath(file)) if file else os.getcwd()
     if "site-packages" in folder or not shutil.which("git"):
         return None
-    asked = subprocess.run(["git", "-C", folder, "rev-parse", "--verify", "HEAD"], capture_output=True)
+    # In a hook, GIT_DIR would answer for any folder.
+    environment = {name: value for name, value in os.environ.items() if name not in ("GIT_DIR", "GIT_WORK_TREE")}
+    asked = subprocess.run(["git", "-C", folder, "rev-parse", "--verify", "HEAD"], capture_output=True, env=environment)
     return folder if asked.returncode == 0 else None
 
 

@@ -55,6 +55,10 @@ class Arrays(abc.ABC):
     def fill_freed(self, bits: int) -> None:  # noqa: B027
         """Fills the memory that a device's allocator will hand out next with a 16-bit word."""
 
+    def memory(self) -> dict[str, int]:
+        """A device's free_bytes and total_bytes, if it tells them."""
+        return {}
+
     def clock(self) -> Clock:
         return Clock()
 

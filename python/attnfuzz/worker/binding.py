@@ -29,6 +29,10 @@ def merge_heads(x):
 def split_batch(x, batch):
     return x.reshape(batch, x.shape[0] // max(batch, 1), *x.shape[1:])
 """,
+    "cloned": """
+def cloned(x):
+    return x.clone() if hasattr(x, "clone") else x.copy()
+""",
     "offsets": """
 def offsets(lengths, like):
     sums = like * 0
@@ -42,6 +46,8 @@ _PLACEHOLDERS = {
     **{name: f"o.{name}" for name in Options._fields},
     "default_scale": "max(s['q'][-1], 1) ** -0.5",
     "batch": "s.get('kv_lens', s['q'])[0]",
+    "left_or_none": "o.window_left if o.window_left >= 0 else None",
+    "right_or_none": "o.window_right if o.window_right >= 0 else None",
     "total_q": "s['q'][0]",
     "q_slots": "s['q'][2] if len(s['q']) == 4 else o.max_q_len",
     "q_heads": "s['q'][1]",
@@ -51,6 +57,8 @@ _PLACEHOLDERS = {
     "out_shape": "tuple(s['out'])",
     "bshd_shape": "(s['out'][0], s['out'][2], s['out'][1], s['out'][-1])",
 }
+
+_SIDES = ("left", "right")
 
 # For a required parameter whose option the call does not use. Any other gets None.
 _NEUTRAL = {
@@ -96,6 +104,7 @@ class Compiled(NamedTuple):
     arguments: Callable[..., tuple[tuple[Any, ...], dict[str, Any]]]  # Of (t, o, s, p).
     expected_out: Callable[..., Any]  # Of (t, o, s): `out` with the shape in which the function returns it.
     expected_lse: Callable[..., tuple[int, ...]]  # Of (o, s).
+    lse_in_place: Callable[..., Any]  # Of (t, o, s).
     restore_out: Callable[..., Any]  # Of (out, o, s).
     restore_lse: Callable[..., Any]  # Of (lse, o, s).
 
@@ -132,8 +141,17 @@ class Binding:
         batch = [] if self._packed and not self._batched else ["{batch}"]
         return f"({', '.join(batch + (axes[::-1] if self._reading.lse == 'BSH' else axes))})"
 
+    def present_lse(self) -> str:
+        """The ABI's `lse`, taken as a contiguous tensor with the axes in the function's order."""
+        return f't["lse"].reshape({self.lse_shape()})' if self._reorders_lse() else 't["lse"]'
+
+    def _reorders_lse(self) -> bool:
+        return self._reading.lse == "BSH" or self._batched
+
     def restore_lse(self) -> str:
-        lse = f"lse.reshape({self.lse_shape()})" + (".swapaxes(-1, -2)" if self._reading.lse == "BSH" else "")
+        """The function's `lse` in the ABI's order. One that was written in place lies where that is to go."""
+        lse = "cloned(lse)" if "lse" in self._roles and self._reorders_lse() else "lse"
+        lse += f".reshape({self.lse_shape()})" + (".swapaxes(-1, -2)" if self._reading.lse == "BSH" else "")
         return lse + (".swapaxes(0, 1).reshape({q_heads}, {total_q})" if self._batched else "")
 
     def _tensors(self) -> dict[str, str]:
@@ -146,8 +164,8 @@ class Binding:
                 values[f"{name}_cache" if "k_cache" in self._roles else name] = self.present(f"{name}_cache")
         if self._variant.has_mask:
             values["attn_mask"] = 't["mask"]'
-        if self._reading.lse == "BHS" and not self._batched:
-            values["lse"] = 't["lse"]'
+        if self._reading.lse != "none":
+            values["lse"] = self.present_lse()
         if form == "paged":
             values["block_table"] = 't["block_table"]'
         if form == "sparse":
@@ -190,11 +208,20 @@ class Binding:
         if variant.grouped:
             values["enable_gqa"] = "True"
         if variant.window_align is not None:
-            values.update(window_left="{window_left}", window_right="{window_right}")
-            values.update(window_size="({window_left}, {window_right})", window_align=repr(variant.window_align))
+            left, right = (
+                f"{{{side}_or_none}}" if self._opens_with_none(side) else f"{{window_{side}}}" for side in _SIDES
+            )
+            values.update(window_left=left, window_right=right)
+            values.update(window_size=f"({left}, {right})", window_align=repr(variant.window_align))
         if self._reading.lse != "none":
             values["return_lse"] = "True"
         return values
+
+    def _opens_with_none(self, side: str) -> bool:
+        """The default shows how it writes an open side. Where that is None, it may take -1 as a distance."""
+        both = self._roles.default("window_size")
+        pair = isinstance(both, (tuple, list)) and len(both) == len(_SIDES)
+        return (both[_SIDES.index(side)] if pair else self._roles.default(f"window_{side}")) is None
 
     def _arguments(self, values: dict[str, str]) -> tuple[list[str], dict[str, str]]:
         """Leaves out what has a default and no value here, so that the function's own default is tested."""
@@ -226,6 +253,7 @@ class Binding:
             f"lambda t, o, s, p: (({positional}), {{{{{keywords}}}}})",
             f"lambda t, o, s: {self.present('out')}",
             f"lambda o, s: {self.lse_shape()}",
+            f"lambda t, o, s: {self.present_lse()}",
             f"lambda out, o, s: {self.restore_out()}",
             f"lambda lse, o, s: {self.restore_lse()}",
         )

@@ -77,8 +77,10 @@ class Call:
         """Returns whether there is one."""
         if self._caller.reading.lse == "none" or "lse" not in self._t:
             return False
+        if self.lse is None and "lse" not in self._caller.roles:
+            return False
         if self.lse is None:
-            return "lse" in self._caller.roles
+            self.lse = self._code.lse_in_place(self._t, self._options, self._shapes)
         lse = self._array("lse", self.lse)
         expected = self._code.expected_lse(self._options, self._shapes)
         if lse.shape != expected and not self.lse_fits():

@@ -139,6 +139,12 @@ class DeviceArrays(TorchArrays):
         if self._mirror.numel() > _KEPT_BYTES:
             self._mirror = self._bytes(0)
 
+    def memory(self) -> dict[str, int]:
+        try:
+            return dict(zip(("free_bytes", "total_bytes"), self._backend.mem_get_info()))
+        except (AttributeError, AssertionError, RuntimeError):  # The ways in which a back end says that it cannot.
+            return {}
+
     def clock(self) -> Clock:
         return _SynchronizedClock(self)
 

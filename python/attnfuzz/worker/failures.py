@@ -15,8 +15,9 @@ _LONGEST_MESSAGE = 400
 _GAP = " ... "
 _RAISED_AT = "; raised at "  # As in fuzz/causes.h.
 _OUT_OF_MEMORY = re.compile(
-    r"out of memory|can't allocate memory|bad_alloc|_ALLOC_FAILED|RESOURCE_EXHAUSTED|out of resource: ", re.I
+    r"out of memory|can't allocate memory|bad_alloc|_ALLOC(ATION)?_FAILED|RESOURCE_EXHAUSTED", re.I
 )
+_TILE_TOO_LARGE = "out of resource: "  # Triton's words for a lack of shared memory or registers.
 _DEVICE_ERROR = re.compile(
     r"(CUDA|HIP|cuDNN)( driver)? error|Error \[(CUDA|HIP)\]|cudaError|CUDA_ERROR_|illegal memory access"
     r"|device-side assert|CU(BLAS|DNN)_STATUS_(EXECUTION_FAILED|INTERNAL_ERROR)"
@@ -92,7 +93,7 @@ def _is_deliberate(error: Exception, own: OwnCode) -> bool:
 def reply_for(error: Exception, promised: bool, own: OwnCode) -> Reply:
     """`promised` says that the call is inside a declared domain."""
     message, lost = one_line(error), loses_device(error)
-    declines = isinstance(error, Refused) or is_out_of_memory(error)
+    declines = isinstance(error, Refused) or is_out_of_memory(error) or _TILE_TOO_LARGE in str(error)
     if not lost and (declines or (not promised and _is_deliberate(error, own))):
         return Reply(REFUSED, message)
     if place := own.last_line(error):

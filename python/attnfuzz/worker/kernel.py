@@ -114,7 +114,7 @@ class Kernel:
             raise self._needs_wrapper(f"no call works.{device} The first, {error}") from error
 
     def descriptor(self) -> dict[str, Any]:
-        return self._describe(self.reading)
+        return {**self._describe(self.reading), **self._arrays.memory()}
 
     def _unvaried(self) -> list[str]:
         """The parameters that no case sets, with what they hold. The harness knows those of --param."""
@@ -174,6 +174,8 @@ class Kernel:
         except DeviceFault as error:
             return reply_for(error, promised=True, own=self._own)
         self._arrays.release(self._out_of_memory)
+        if reply.status == protocol.ERROR:
+            return reply._replace(free_bytes=self._arrays.memory().get("free_bytes", -1))
         return reply
 
     def _answer(self, arena: mmap.mmap, request: Request) -> Reply:

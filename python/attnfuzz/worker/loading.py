@@ -20,7 +20,7 @@ from attnfuzz.declaration import suggestion
 from attnfuzz.worker import StartError
 from attnfuzz.worker.arrays import missing_package
 from attnfuzz.worker.failures import one_line
-from attnfuzz.worker.signatures import is_autograd_function
+from attnfuzz.worker.signatures import declared_parameters, is_autograd_function
 from attnfuzz.worker.user_files import PACKAGE, is_installed, is_users
 
 
@@ -46,6 +46,12 @@ def adapters() -> dict[str, dict[str, str]]:
     return index
 
 
+def is_usable(adapter: dict[str, str]) -> bool:
+    """A package that is only a folder of others is not the library, unless the library is built that way."""
+    spec = importlib.util.find_spec(adapter["package"])
+    return spec is not None and (spec.origin is not None or "namespace" in adapter)
+
+
 def version_of(module_name: str) -> str | None:
     """The version of the package that holds a module which has been imported."""
     package = module_name.partition(".")[0]
@@ -54,6 +60,14 @@ def version_of(module_name: str) -> str | None:
         return str(version or importlib.metadata.version(package))
     except importlib.metadata.PackageNotFoundError:
         return None
+
+
+def _require_release(name: str, adapter: dict[str, str]) -> None:
+    """An older one lacks the call, or means something else by it, and would be blamed for that."""
+    version, since = version_of(adapter["package"]) or "", adapter.get("since", "")
+    found, needed = ([int(number) for number in re.findall(r"\d+", text)[:3]] for text in (version, since))
+    if any(found) and found < needed:  # A build from source may say 0.0.0.
+        raise StartError(f"{name} needs {adapter['package']} {since} or later, but {sys.executable} has {version}")
 
 
 class _FreshLoader(importlib.machinery.SourceFileLoader):
@@ -150,6 +164,10 @@ def _instance(kind: type, source: str) -> Any:
         ) from error
 
 
+def _is_method(member: object) -> bool:
+    return inspect.isfunction(member) and any(parameter.name == "self" for parameter in declared_parameters(member))
+
+
 def _lookup(module: ModuleType, place: str, attribute: str) -> tuple[Any, str]:
     """The callable and its source. A class stands for an instance made without arguments."""
     value: Any = module
@@ -163,7 +181,7 @@ def _lookup(module: ModuleType, place: str, attribute: str) -> tuple[Any, str]:
         member = inspect.getattr_static(value, part, None)
         if is_autograd_function(value) and part == "forward":
             part = "apply"
-        elif inspect.isclass(value) and inspect.isfunction(member) and "self" in inspect.signature(member).parameters:
+        elif inspect.isclass(value) and _is_method(member):
             value, source = _instance(value, source[:-1]), source[:-1] + "()."
         value, source = getattr(value, part), f"{source}{part}."
     if is_autograd_function(value):
@@ -178,7 +196,7 @@ def _lookup(module: ModuleType, place: str, attribute: str) -> tuple[Any, str]:
 def load(name: str) -> Target:
     """Takes "file.py:function", "package.module:Class.method" or an adapter's name."""
     adapter = adapters().get(name)
-    if adapter is not None and importlib.util.find_spec(adapter["package"]) is None:
+    if adapter is not None and not is_usable(adapter):
         raise StartError(f"{name}: {missing_package(adapter['package'], adapter['install'])}")
     place, _, attribute = (adapter["target"] if adapter else name).rpartition(":")
     if not place or not attribute:
@@ -196,5 +214,7 @@ def load(name: str) -> Target:
         exec(imports, scope)
     except (Exception, SystemExit) as error:
         raise _import_failure(name if adapter else place, error) from error
+    if adapter is not None:
+        _require_release(name, adapter)
     function, source = _lookup(scope["module"], place, attribute)
     return Target(name, function, scope["module"], imports, source, adapter["package"] if adapter else None)

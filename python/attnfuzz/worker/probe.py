@@ -12,10 +12,11 @@ from collections.abc import Iterator
 from typing import Any, Callable, NamedTuple
 
 from attnfuzz.declaration import LAYOUTS, Declaration
+from attnfuzz.worker import StartError
 from attnfuzz.worker.arrays import Arrays
 from attnfuzz.worker.backward import own_backward
 from attnfuzz.worker.caller import Caller
-from attnfuzz.worker.failures import BadResult, loses_device, one_line
+from attnfuzz.worker.failures import BadResult, is_out_of_memory, loses_device, one_line
 from attnfuzz.worker.poison import Poisoner
 from attnfuzz.worker.reading import Reading
 from attnfuzz.worker.roles import Roles
@@ -177,6 +178,8 @@ class Probe:
         except BadResult:
             return _Outcome(trial, None, "none")
         except Exception as error:
+            if is_out_of_memory(error) and not self.arrays.on_host:  # That is no sign of what the function takes.
+                raise StartError(f"the device has no room for a small call: {one_line(error)}") from error
             if loses_device(error):
                 raise DeviceLost(one_line(error)) from error
             self._failure = self._failure or f"{trial.case_line()} raised {one_line(error)}"

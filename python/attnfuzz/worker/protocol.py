@@ -20,7 +20,7 @@ HEAD = struct.Struct("=4iq")
 OPTIONS = struct.Struct("=4x5id7q")
 TENSOR = struct.Struct("=16s2i9q")
 EXTENT = struct.Struct("=2q")
-REPLY = struct.Struct("=i2B2x2q")
+REPLY = struct.Struct("=i2B2x3q")
 
 
 class Options(NamedTuple):
@@ -62,9 +62,10 @@ class Reply(NamedTuple):
     ns: int = 0
     wrote_lse: bool = False
     needs_restart: bool = False
+    free_bytes: int = -1
 
     def pack(self) -> bytes:
-        head = REPLY.pack(self.status, self.wrote_lse, self.needs_restart, self.ns, 0)
+        head = REPLY.pack(self.status, self.wrote_lse, self.needs_restart, self.ns, 0, self.free_bytes)
         return head + self.message.encode(errors="backslashreplace")
 
 

@@ -88,12 +88,14 @@ def _form_clauses(roles: Roles, declared: Declaration, reading: Reading) -> list
     return clauses
 
 
-def _storage_clauses(roles: Roles, declared: Declaration) -> list[str]:
+def _storage_clauses(roles: Roles, declared: Declaration, reading: Reading) -> list[str]:
     clauses = []
     if declared.strides:
         tensors = ["q", "k", "v", *["mask"] * ("attn_mask" in roles), *["out"] * ("out" in roles)]
         clauses += [f"{tensor}_{kind}=any" for tensor in tensors for kind in ("strides", "offset")]
         clauses += ["kv_shared=any", "mask_expand=any"]
+        if "out" in roles and "BSH" in reading.layouts:  # Merging the heads of any other would give it a copy to write.
+            clauses.append("layout!=BSH|out_strides=contiguous")
     opted = {"own_v_dim": declared.own_v_dim, "empty": declared.zero_sizes, "invalid": declared.invalid}
     return clauses + [f"{field}=any" for field, wanted in opted.items() if wanted]
 
@@ -108,7 +110,7 @@ def domain_text(roles: Roles, declared: Declaration, reading: Reading, dtypes: t
         *["grouped=any"] * reading.grouped,
         *_option_clauses(roles, declared, reading),
         *_form_clauses(roles, declared, reading),
-        *_storage_clauses(roles, declared),
+        *_storage_clauses(roles, declared, reading),
     ]
     replaced = _own_clauses(declared.domain or "").keys() - {"dtype"}
     kept = [clause for clause in clauses if replaced.isdisjoint(_own_clauses(clause))]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from inspect import Parameter
+from typing import Any
 
 from attnfuzz.declaration import FORMS, Declaration, suggestion
 from attnfuzz.worker import StartError
@@ -83,8 +84,12 @@ class Roles:
         """The parameter's own name, or "" if there is none."""
         return self._by_role[role].name if role in self else ""
 
+    def default(self, role: str) -> Any:
+        """Parameter.empty if there is none."""
+        return self._by_role[role].default if role in self else Parameter.empty
+
     def requires(self, role: str) -> bool:
-        return role in self and self._by_role[role].default is Parameter.empty
+        return role in self and self.default(role) is Parameter.empty
 
     def _check_params(self, params: Collection[str], takes_any: bool) -> None:
         names = [parameter.name for parameter in self.parameters]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import gc
-import importlib.util
 import json
 import mmap
 import os
@@ -15,7 +14,7 @@ from typing import Any, NoReturn
 from attnfuzz.worker import StartError, protocol
 from attnfuzz.worker.forking import can_fork, serve_forks
 from attnfuzz.worker.kernel import Kernel, Settings
-from attnfuzz.worker.loading import adapters, keep_user_code_fresh, load
+from attnfuzz.worker.loading import adapters, is_usable, keep_user_code_fresh, load
 from attnfuzz.worker.probe import DeviceLost
 
 
@@ -39,8 +38,7 @@ class _Aftercare:
 
 def _listing() -> list[dict[str, Any]]:
     return [
-        {"name": name, "usable": importlib.util.find_spec(entry["package"]) is not None, "install": entry["install"]}
-        for name, entry in adapters().items()
+        {"name": name, "usable": is_usable(entry), "install": entry["install"]} for name, entry in adapters().items()
     ]
 
 

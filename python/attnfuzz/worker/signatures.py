@@ -7,10 +7,20 @@ import contextlib
 import functools
 import inspect
 import re
+import sys
 from inspect import Parameter
 from typing import Any
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+
+
+def declared_parameters(function: Any) -> list[Parameter]:
+    """Python 3.14 defers annotations, which may name a type that only a type checker imports. None is evaluated."""
+    if sys.version_info < (3, 14):
+        return list(inspect.signature(function).parameters.values())
+    import annotationlib
+
+    return list(inspect.signature(function, annotation_format=annotationlib.Format.STRING).parameters.values())
 
 
 def _derives_from(kind: type, module: str, name: str) -> bool:
@@ -36,7 +46,7 @@ def layers(function: Any) -> list[Any]:
 def _of_forward(kind: Any) -> list[Parameter]:
     """Function.apply takes no keywords, and supplies `ctx` unless the class has a setup_context."""
     has_context = next(base for base in kind.__mro__ if "setup_context" in vars(base)).__module__.startswith("torch.")
-    parameters = list(inspect.signature(kind.forward).parameters.values())[has_context:]
+    parameters = declared_parameters(kind.forward)[has_context:]
     return [p.replace(kind=Parameter.POSITIONAL_ONLY) for p in parameters if p.kind in _POSITIONAL]
 
 
@@ -97,7 +107,7 @@ def _listed(function: Any) -> list[Parameter]:
         operator = getattr(function, "_opoverload", None) if "custom_ops" in type(function).__module__ else function
         return _of_schema(getattr(operator, "default", operator)._schema)  # type: ignore[union-attr]
     try:
-        return list(inspect.signature(function).parameters.values())
+        return declared_parameters(function)
     except (TypeError, ValueError):
         return _of_docstring(function.__doc__ or "")
 

@@ -112,8 +112,9 @@ def _call_lines(binding: Binding, function: str, roles: Roles, reading: Reading)
     if binding.restore_out() != "out":
         lines.append(f"out = {binding.restore_out()}")
     if reading.lse != "none":
-        absent = 't["lse"]' if "lse" in roles else "None"
-        lines.append(f"lse = {absent} if lse is None else {binding.restore_lse()}")
+        if "lse" in roles:
+            lines.append(f"lse = {binding.present_lse()} if lse is None else lse")
+        lines.append(f"lse = None if lse is None else {binding.restore_lse()}")
     return lines
 
 
