@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdlib>
+#include <exception>
 #include <filesystem>
 #include <vector>
 
@@ -27,6 +28,7 @@ using Open = int (*)(const char* path, int flags, int mode);
 struct {
   Open open = nullptr;
   std::array<fs::path, 2> logs;
+  fs::path index;
   std::vector<fs::path> copies;
 } moved;
 
@@ -44,47 +46,66 @@ bool IsOwn(const fs::path& path) {
   return lstat(path.c_str(), &status) != 0 || status.st_uid == geteuid();
 }
 
-// The link replaces the log in one step, once the copy is whole.
-bool MoveTo(const fs::path& log, const fs::path& folder) {
-  std::error_code error, ignored;
-  const int64_t bytes = FileBytes(log);
+// Empty if `folder` is no place for it.
+fs::path CopyTo(const fs::path& log, const fs::path& folder) {
   struct stat here = {}, there = {};
   if (stat(log.parent_path().c_str(), &here) != 0 || stat(folder.c_str(), &there) != 0 || here.st_dev == there.st_dev ||
-      FreeBytes(folder) < bytes + kWorkingBytes) {
-    return false;
+      FreeBytes(folder) < FileBytes(log) + kWorkingBytes) {
+    return {};
   }
   std::string copy = (fs::absolute(folder) / kPrefix).string() + "XXXXXX";
   const int file = mkostemp(copy.data(), O_CLOEXEC);
-  if (file < 0) return false;
-  if (bytes > 0) fs::copy_file(log, copy, fs::copy_options::overwrite_existing, error);
-  const fs::path link = log.string() + ".link";
-  fs::remove(link, ignored);
-  const bool done =
-      !error && fsync(file) == 0 && symlink(copy.c_str(), link.c_str()) == 0 && rename(link.c_str(), log.c_str()) == 0;
+  if (file < 0) return {};
+  std::error_code error;
+  if (FileBytes(log) > 0) fs::copy_file(log, copy, fs::copy_options::overwrite_existing, error);
+  const bool whole = !error && fsync(file) == 0;
   close(file);
-  if (!done) fs::remove(copy, ignored);
-  return done;
+  if (!whole) unlink(copy.c_str());
+  return whole ? copy : "";
+}
+
+// In one step.
+bool ReplaceWithLink(const fs::path& log, const fs::path& copy) {
+  const fs::path link = log.string() + ".link";
+  unlink(link.c_str());
+  return symlink(copy.c_str(), link.c_str()) == 0 && rename(link.c_str(), log.c_str()) == 0;
+}
+
+// Returns where it now lies, or nothing if no other disk has room.
+fs::path Move(const fs::path& log) {
+  for (const char* folder : std::array<const char*, 4>{std::getenv("TMPDIR"), "/var/tmp", "/tmp", "/dev/shm"}) {
+    fs::path copy = folder != nullptr ? CopyTo(log, folder) : "";
+    if (copy.empty()) continue;
+    if (ReplaceWithLink(log, copy)) return copy;
+    unlink(log.c_str());  // Which may make room for the link.
+    ReplaceWithLink(log, copy);
+    return copy;
+  }
+  return {};
+}
+
+// Only one that this user's MovedLog made.
+fs::path Follow(const fs::path& log) {
+  std::error_code no_link;
+  const fs::path copy = fs::read_symlink(log, no_link);
+  return copy.filename().string().starts_with(kPrefix) && IsOwn(log) && IsOwn(copy) ? copy : "";
 }
 
 // SQLite opens a log for writing only under a lock that keeps others from it, so that is the moment to move it.
 int OpenMoved(const char* path, int flags, int mode) {
   if (std::ranges::count(moved.logs, path) == 0) return moved.open(path, flags, mode);
-  for (const char* folder : std::array<const char*, 4>{std::getenv("TMPDIR"), "/var/tmp", "/tmp", "/dev/shm"}) {
-    if (folder != nullptr && (flags & O_RDWR) != 0 && !IsLink(path)) MoveTo(path, folder);
-  }
-  std::error_code no_link;
-  const fs::path copy = fs::read_symlink(path, no_link);
-  if (!copy.filename().string().starts_with(kPrefix) || !IsOwn(path) || !IsOwn(copy))
-    return moved.open(path, flags, mode);
-  moved.copies.push_back(copy);
-  return moved.open(copy.c_str(), flags, mode);
+  if (path == moved.logs[0]) unlink(moved.index.c_str());  // Of the log, which only programs that share it use.
+  const fs::path copy = IsLink(path) || (flags & O_RDWR) == 0 ? Follow(path) : Move(path);
+  if (!copy.empty()) moved.copies.push_back(copy);
+  return moved.open(copy.empty() ? path : copy.c_str(), flags, mode);
 }
 
 }  // namespace
 
 MovedLog::MovedLog(const std::string& database) {
   sqlite3_vfs* system = sqlite3_vfs_find(nullptr);
-  moved = {reinterpret_cast<Open>(system->xGetSystemCall(system, "open")), LogsOf(database)};
+  moved = {reinterpret_cast<Open>(system->xGetSystemCall(system, "open")), LogsOf(database),
+           Resolved(database) += "-shm"};
   system->xSetSystemCall(system, "open", reinterpret_cast<sqlite3_syscall_ptr>(OpenMoved));
 }
 
@@ -92,7 +113,7 @@ MovedLog::MovedLog(const std::string& database) {
 MovedLog::~MovedLog() {
   sqlite3_vfs* system = sqlite3_vfs_find(nullptr);
   system->xSetSystemCall(system, "open", reinterpret_cast<sqlite3_syscall_ptr>(moved.open));
-  if (std::ranges::any_of(moved.logs, IsLink)) return;
+  if (std::uncaught_exceptions() > 0 || std::ranges::any_of(moved.logs, IsLink)) return;
   for (const fs::path& copy : moved.copies) unlink(copy.c_str());
 }
 

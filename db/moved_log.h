@@ -6,13 +6,14 @@
 namespace attnfuzz {
 
 // While it lives, SQLite keeps the write-ahead log or the journal of one database on another disk. A link takes the
-// log's place, which needs no block. SQLite follows none by itself, so after a kill no program reads the database
-// without its log, and the next MovedLog takes it up. The database must be opened as kAlone, and closed first.
+// log's place. SQLite follows none by itself, so after a kill no program reads the database without its log, and the
+// next MovedLog takes it up. A link needs no block, but a full XFS refuses even that: the work is then open to a kill,
+// and should be brief. The database must be opened as kAlone, and closed first.
 class MovedLog {
  public:
   explicit MovedLog(const std::string& database);
   MovedLog(const MovedLog&) = delete;
-  ~MovedLog();
+  ~MovedLog();  // Keeps the log if a link still leads to it, or if an exception is on its way.
 
   static bool Exists(const std::string& database);
 };

@@ -11,8 +11,7 @@ namespace attnfuzz {
 namespace {
 
 constexpr int64_t kBatchRows = 20'000;
-constexpr int64_t kElbowBytes = 32 << 20;  // Once this much is free, the log fits beside the file again.
-constexpr double kSilentSeconds = 60;      // After which a run on another host counts as dead, as in the view `runs`.
+constexpr double kSilentSeconds = 60;  // After which a run on another host counts as dead, as in the view `runs`.
 constexpr int kPasses = static_cast<int>(Verdict::kPass), kAllVerdicts = kVerdictCount;
 
 // It can be given the database again after a failure, and goes on from there.
@@ -20,21 +19,13 @@ class Pruner {
  public:
   explicit Pruner(const PruneOptions& options) : options_(options) {}
 
-  // Returns false if it stopped early, having freed `enough` bytes.
-  bool Work(const Database& database, int64_t enough) {
+  // Returns false if it stopped after one batch, as `briefly` asks.
+  bool Work(const Database& database, bool briefly) {
     if (pruned_.bytes_before == 0) ListRuns(database);
-    const int64_t goal = Bytes(database) - enough;
-    // From the end, so that few pages are moved only to be dropped later.
-    for (auto run = runs_.rbegin(); run != runs_.rend(); ++run) {
-      if (run->is_old && !Drop(database, *run, kPasses, goal)) return false;
-    }
-    for (Run& run : runs_) {
-      const bool too_large = options_.max_bytes && Bytes(database) > *options_.max_bytes;
-      if ((too_large || run.last_verdict == kAllVerdicts) && !Drop(database, run, kAllVerdicts, goal)) return false;
-    }
+    const bool done = DropAll(database, briefly);
     if (!options_.dry_run) database.Checkpoint();  // In WAL mode, this is what cuts the file.
     pruned_.bytes_after = database.UsedBytes() + database.SpareBytes();
-    return true;
+    return done;
   }
 
   Pruned Result() {
@@ -74,7 +65,19 @@ class Pruner {
     return bytes;
   }
 
-  bool Drop(const Database& database, Run& run, int last_verdict, int64_t goal) {
+  bool DropAll(const Database& database, bool briefly) {
+    // From the end, so that few pages are moved only to be dropped later.
+    for (auto run = runs_.rbegin(); run != runs_.rend(); ++run) {
+      if (run->is_old && !Drop(database, *run, kPasses, briefly)) return false;
+    }
+    for (Run& run : runs_) {
+      const bool too_large = options_.max_bytes && Bytes(database) > *options_.max_bytes;
+      if ((too_large || run.last_verdict == kAllVerdicts) && !Drop(database, run, kAllVerdicts, briefly)) return false;
+    }
+    return true;
+  }
+
+  bool Drop(const Database& database, Run& run, int last_verdict, bool briefly) {
     run.last_verdict = std::max(run.last_verdict, last_verdict);
     const int64_t first = run.number << kSequenceBits;
     int64_t past = (run.number + 1) << kSequenceBits;
@@ -93,7 +96,7 @@ class Pruner {
       database.ExecuteScript("PRAGMA incremental_vacuum");
       transaction.Commit();
       run.results += dropped, past = *from;
-      if (Bytes(database) < goal) return false;
+      if (briefly) return false;
       pacer_.Yield();
     }
     return true;
@@ -117,10 +120,10 @@ Pruned Prune(const std::string& path, const PruneOptions& options) {
   Pruner pruner(options);
   for (bool done = false; !done;) {
     try {
-      done = pruner.Work(Database(path, Database::kExisting), INT64_MAX);
-    } catch (const DatabaseFull&) {
+      done = pruner.Work(Database(path, Database::kExisting), false);
+    } catch (const DatabaseFull&) {  // A few batches free enough for the log to fit beside the file again.
       const MovedLog log(path);
-      done = pruner.Work(Database(path, Database::kAlone), kElbowBytes);
+      done = pruner.Work(Database(path, Database::kAlone), true);
     }
   }
   return pruner.Result();

@@ -10,6 +10,8 @@
 #include <filesystem>
 #include <span>
 
+#include "db/disk.h"
+
 namespace attnfuzz {
 namespace {
 
@@ -54,8 +56,9 @@ int OnlyReads(void*, int action, const char* name, const char* argument, const c
 
 [[noreturn]] void Throw(const std::string& path, int code, std::string_view message) {
   if (code == SQLITE_BUSY) throw DatabaseLocked(fmt::format("{}: database is locked by another program", path));
-  if (code == SQLITE_FULL || code == SQLITE_IOERR)
-    throw DatabaseFull(fmt::format("{}: {}{}", path, message, code == SQLITE_FULL ? "" : " (the disk may be full)"));
+  if (code == SQLITE_FULL || code == SQLITE_IOERR || (code == SQLITE_CANTOPEN && FreeBytes(path) < (1 << 20)))
+    throw DatabaseFull(fmt::format("{}: {} ({}`attnfuzz prune` works on a full disk)", path, message,
+                                   code == SQLITE_FULL ? "" : "the disk may be full; "));
   throw DatabaseError(fmt::format("{}: {}{}", path, message,
                                   code == SQLITE_CANTOPEN ? " (check that its folder exists and can be written)" : ""));
 }

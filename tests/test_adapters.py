@@ -12,19 +12,18 @@ ENVIRONMENTS = {
     "torch.flex": "torch",
     "executorch.cache": "executorch",
     "paddle.sdpa": "paddle",
-    "onnxruntime.attention": "jax-onnx",
-    "onnxruntime.gqa": "jax-onnx",
+    "onnxruntime.attention": "onnxruntime-1.32.0",
+    "onnxruntime.gqa": "onnxruntime-1.32.0",
     "jax.xla": "jax-onnx",
 }
-OLD_TORCH = ("2.4.1", "2.5.1")
+OLD = {"2.4.1": "torch-2.4.1", "2.5.1": "torch-2.5.1", "1.24.2": "jax-onnx"}
 
 # The cases that stay clear of the faults in corpus/regressions/, beside the corners.
 SOUND = {
     "torch.flex": "",
     "executorch.cache": "form=cache|dtype=f32",
     "paddle.sdpa": "values!=one_hot score_bound<2048",
-    "onnxruntime.attention": "dtype=f32 causal=none|q_len>1 mask_broadcast=none,b,h,bh "
-    "grouped=no|mask=none|mask_broadcast=h,bh",
+    "onnxruntime.attention": "mask_broadcast=none,b,h,bh dtype=f32|score_bound<60000",
     "onnxruntime.gqa": "",
     "jax.xla": "fill=loud dtype!=bf16|kv_len>1",
 }
@@ -77,6 +76,18 @@ def test_the_smaller_cases_of_its_suite_pass(cli, kernel, suite, only, passes):
     assert result["kernels"][0]["verdicts"] == {"pass": passes}
 
 
+def test_onnx_runtime_composes_causal_with_a_mask_and_zeroes_an_empty_row(cli):
+    kernel, case = "onnxruntime.attention", '{"q_len":5,"kv_len":7,"mask":"bool","mask_pattern":"hidden_row"}'
+    report = cli.fuzz(kernel, "--no-corners", *flags(kernel, f"{SOUND[kernel]} causal=top_left mask=bool"), runs=200)
+    assert report["findings"] == [] and report["kernels"][0]["passed"] > 100
+    assert cli.json("repro", case, "-k", kernel, *flags(kernel))["kernels"][0]["verdicts"] == {"pass": 1}
+
+
+def test_a_release_that_means_something_else_is_not_blamed(cli):
+    message = cli.error("fuzz", "-k", "onnxruntime.gqa", "--python", environment_python("onnxruntime-1.23.2"))
+    assert "needs onnxruntime 1.24 or later" in message
+
+
 def test_two_libraries_share_a_run_each_in_its_own_python(cli):
     kernels = ("torch.flash", "paddle.sdpa")
     cli.write(
@@ -90,9 +101,7 @@ def test_two_libraries_share_a_run_each_in_its_own_python(cli):
 
 @pytest.mark.parametrize(("kernel", "version", "case", "verdict"), list(regressions()))
 def test_a_recorded_fault_is_still_there(cli, kernel, version, case, verdict):
-    python = environment_python(
-        f"torch-{version}" if kernel == "torch.flash" and version in OLD_TORCH else ENVIRONMENTS[kernel]
-    )
+    python = environment_python(OLD.get(version, ENVIRONMENTS[kernel]))
     (entry,) = cli.json("repro", case, "-k", kernel, "--python", python, code=None)["kernels"]
     if entry["commit_id"].partition("+")[0] != version:
         pytest.skip(f"recorded on {version}, but {entry['commit_id']} is installed")

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import warnings
 
 import numpy as np
 import pytest
@@ -59,6 +60,7 @@ TORCH_CALLS = {
     "bool mask": (SHAPES, {"attn_mask": (torch.arange(9) % 3 != 1).reshape(1, 9)}),
     "additive mask": (SHAPES, {"attn_mask": tensors((2, 1, 5, 9), dtype=torch.float32)[0]}),
     "grouped": ([(2, 4, 5, 16), (2, 2, 9, 16), (2, 2, 9, 16)], {"enable_gqa": True}),
+    "K and V grouped apart": ([(2, 6, 5, 16), (2, 2, 9, 16), (2, 3, 9, 16)], {"enable_gqa": True}),
     "two axes": ([(5, 16), (9, 16), (9, 16)], {}),
     "three axes": ([(3, 5, 16), (3, 9, 16), (3, 9, 16)], {"attn_mask": tensors((3, 5, 9))[0]}),
     "five axes": ([(2, 3, 2, 5, 8), (2, 1, 2, 9, 8), (2, 1, 2, 9, 8)], {"attn_mask": tensors((3, 1, 5, 9))[0]}),
@@ -79,6 +81,31 @@ def test_the_real_kernel_passes_on_strided_tensors_that_need_gradients(dtype):
     attnfuzz.assert_close(sdpa(q, k, v, is_causal=True), q, k, v, is_causal=True)
     with pytest.raises(AssertionError):
         attnfuzz.assert_close(sdpa(q, k, v), q, k, v, is_causal=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_under_autocast_the_inputs_are_what_the_kernel_got(dtype):
+    q, k, v = tensors(*[(1, 2, 200, 16)] * 3, dtype=dtype)
+    alibi = torch.arange(200.0).expand(200, 200) * 0.7071
+    unrounded = exact(q, k, v, attn_mask=alibi).to(dtype)  # As from a kernel that autocast does not know.
+    with torch.autocast("cpu", torch.bfloat16):
+        out = sdpa(q, k, v, alibi)
+        attnfuzz.assert_close(out, q, k, v, alibi)
+        attnfuzz.assert_close(unrounded, q, k, v, alibi)
+        answer, _, budget = attnfuzz.reference(q, k, v, alibi)
+        with pytest.raises(AssertionError, match="FAIL over-budget"):
+            attnfuzz.assert_close(sdpa(q, k, v, alibi, scale=0.3), q, k, v, alibi)
+    assert ((out - answer).abs() <= budget).all()
+    with pytest.raises(AssertionError, match="rounded to bf16: under autocast, assert inside the block"):
+        attnfuzz.assert_close(out, q, k, v, alibi)
+
+
+@pytest.mark.parametrize("layout", [torch.strided, torch.jagged])
+def test_a_nested_tensor_is_named(layout):
+    warnings.filterwarnings("ignore", "The PyTorch API of nested tensors")
+    q = torch.nested.nested_tensor(tensors((5, 2, 8), (3, 2, 8)), layout=layout).transpose(1, 2)
+    with pytest.raises(TypeError, match="is a nested tensor: .* cu_seqlens_q"):
+        attnfuzz.assert_close(q, q, q, q)
 
 
 def test_a_causal_bias_stands_for_its_rule():
@@ -194,6 +221,8 @@ def test_an_empty_row_follows_its_rule():
         ({"allow": "prescal"}, ValueError, "did you mean 'prescale'"),
         ({"attn_mask": torch.ones(5, 9, dtype=torch.int64)}, ValueError, "^attnfuzz: mask holds integers"),
         ({"k": torch.zeros(2, 4, 9, 16)}, ValueError, "k is f32, but q is f16"),
+        ({"q": torch.zeros(2, 4, 5, 16).double()}, ValueError, "q is f64, .*: pass what the kernel got"),
+        ({"k": torch.zeros(2, 4, 9, 16, device="meta")}, TypeError, "k is a meta tensor"),
         ({"k": None}, TypeError, "k is NoneType"),
         ({"out": torch.zeros(2, 5, 4, 8).half()}, AssertionError, r"shape \[2, 5, 4, 8\], but should have"),
         ({"out": torch.zeros(2, 4, 5, 8).bfloat16()}, AssertionError, "out is bf16, but should be f16"),

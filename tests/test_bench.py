@@ -1,13 +1,17 @@
 """`attnfuzz bench`. Nothing here asserts how long a call takes."""
 
 import json
+import re
 import signal
 import statistics
+import subprocess
 import time
+from pathlib import Path
 
 import pytest
 from conftest import ROOT
 
+COMPARE = Path("/usr/share/benchmark/compare.py")
 QUICK = ("--repetitions", 5, "--repetition-time", "0.2ms")
 
 
@@ -94,7 +98,10 @@ def test_a_python_kernel_is_called_at_least_twice_a_repetition(cli):
     assert [(timing["calls"], timing["repetitions"]) for timing in report["timings"]] == [(2, 3)]
 
 
-def test_ctrl_c_keeps_what_was_measured(cli):
+@pytest.mark.parametrize("compares", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_ctrl_c_keeps_what_was_measured(cli, compares):
+    if compares and not COMPARE.exists():
+        pytest.skip("needs Google Benchmark's compare.py (apt: libbenchmark-tools python3-scipy)")
     cli("bench", case(), "-k", "cpu.flash", *QUICK)
     process = cli.start("bench", case(), "-k", "cpu.flash", "--repetitions", 50000, "-o", "b", "--json")
     while process.poll() is None and not cli.sql("SELECT 1 FROM runs WHERE status = 'running' AND seconds > 1"):
@@ -104,4 +111,12 @@ def test_ctrl_c_keeps_what_was_measured(cli):
     assert process.returncode == 0 and report["interrupted"]
     assert cli.sql("SELECT status FROM runs WHERE run = ?", report["run"]) == [{"status": "interrupted"}]
     assert len(cli.sql("SELECT 1 FROM timings WHERE run = ?", report["run"])) == report["timings"][0]["repetitions"]
-    assert json.loads((cli.folder / "b").read_text())["benchmarks"]
+    entries = json.loads((cli.folder / "b").read_text())["benchmarks"]
+    times = [entry["real_time"] for entry in entries if entry["run_type"] == "iteration"]
+    assert len(times) == report["timings"][0]["repetitions"] and min(times) > 0
+    (mean,) = (entry["real_time"] for entry in entries if entry.get("aggregate_name") == "mean")
+    assert mean == pytest.approx(statistics.mean(times))
+    if compares:
+        command = ["/usr/bin/python3", COMPARE, "-a", "--no-color", "benchmarks", "b", "b"]
+        output = subprocess.check_output(command, cwd=cli.folder, text=True)
+        assert set(re.findall(r"[+-]\d\.\d{4}\b", output)) == {"+0.0000"}

@@ -93,6 +93,30 @@ def test_what_is_left_out_is_counted_and_nothing_is_replaced(tmp_path):
         pass
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_autocast_rounds_a_float_mask_whatever_the_type_of_q(cli, dtype):
+    alibi = torch.nn.Parameter(torch.arange(200.0).expand(200, 200) * 0.7071)
+    with attnfuzz.capture(cli.folder / "calls"), torch.autocast("cpu", torch.bfloat16):
+        imported_by_name(*inputs(tokens=200, dtype=dtype), alibi)
+    assert [result["verdict"] for result in cli.json("judge", "calls")["results"]] == ["pass"]
+
+
+def test_no_call_that_pytorch_takes_stops_the_model_or_spoils_the_folder(cli):
+    q, k, v = inputs()
+    with pytest.warns(UserWarning, match="1 with K and V of different lengths; 1 with a scale that is NaN"):  # noqa: SIM117
+        with attnfuzz.capture(cli.folder / "calls") as captured:
+            imported_by_name(q, k[:, :2], v, enable_gqa=True)
+            imported_by_name(q, k, v[:, :, :9].contiguous())
+            imported_by_name(q, k, v, scale=torch.inf)
+            imported_by_name(q, k, v, dropout_p=0.1)
+    output = cli("judge", "calls", "-k", "mine").stdout
+    assert "000001.safetensors, which has no output, as the call had dropout" in output
+    assert "1 passed, 0 failed, 0 undecided; 1 file left out" in output
+    assert "after eval()" in cli.error("judge", captured.files[1])
+    save_file({"q": q, "k": k, "v": v}, cli.folder / "calls/lost.safetensors")
+    assert "'out' is missing" in cli.error("judge", "calls")
+
+
 def test_a_replay_gets_the_recorded_bits_or_their_rounding(cli):
     q, k, v = inputs()
     mask = torch.zeros(2, 1, 20, 20).masked_fill(torch.ones(20, 20).triu(1) > 0, torch.finfo().min)
@@ -178,3 +202,26 @@ def test_distilgpt2_passes_on_real_kernels_and_fails_on_a_faulty_one(cli):
     report = cli.json("replay", "calls", "-k", "torch.flash", "-k", "cpu.flash", "--dtype", "f32,f16,bf16")
     assert [kernel["verdicts"] for kernel in report["kernels"]] == [{"pass": 3 * calls}] * 2
     assert cli.json("replay", "calls", "-k", "zoo.lazy_rescale", "--dtype", "f16", code=1)["findings"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_real_models_that_were_captured_under_autocast_pass(cli, dtype):
+    """T5 adds a float bias to its scores, and in training mode both have dropout."""
+    script = f"""
+import attnfuzz, torch
+from transformers import AutoModel, AutoTokenizer
+
+text = open({str(ROOT / "docs/verdict.md")!r}).read()
+for name in ("distilbert/distilgpt2", "google-t5/t5-small"):
+    model = AutoModel.from_pretrained(name, attn_implementation="sdpa")
+    model = getattr(model, "encoder", model)
+    batch = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt", truncation=True, max_length=200)
+    with attnfuzz.capture("calls"), torch.autocast("cpu", torch.{dtype}), torch.no_grad():
+        model.eval()(**batch), model.train()(**batch)
+"""
+    environment = {**cli.env, "PYTHONPATH": str(ROOT / "python")}
+    subprocess.run([environment_python("transformers"), "-c", script], cwd=cli.folder, env=environment, check=True)
+    report = cli.json("judge", "calls")
+    assert [result["verdict"] for result in report["results"]] == ["pass"] * 12 and len(report["left_out"]) == 12
+    assert sum(result["case"].get("mask") == "additive" for result in report["results"]) >= 6

@@ -18,6 +18,8 @@ def outcomes(cli):
     for element in (root, *root):
         for attribute, tag in [("tests", "testcase"), ("failures", "failure"), ("errors", "error")]:
             assert int(element.get(attribute)) == len(list(element.iter(tag)))
+    names = [(case.get("classname"), case.get("name")) for case in root.iter("testcase")]
+    assert len(set(names)) == len(names)  # GitLab keeps one test of each name.
     return [(case.get("classname"), case[0].tag.replace("system-out", "pass")) for case in root.iter("testcase")]
 
 
@@ -75,6 +77,12 @@ def test_judge_and_drift(cli):
         if commit != "1":
             cli("drift", "--db", "drift.db", *FILES, code=code)
             assert set(outcomes(cli)) == {("mine.py:f", "failure" if code else "pass")}
+
+
+def test_each_note_of_drift_is_a_test_of_its_own(cli):
+    for kernel in ("cpu.flash", "cpu.flash", "cpu.math", "cpu.split"):
+        cli("replay", CASE, "-k", kernel)
+    assert len(cli.json("drift", *FILES)["notes"]) == outcomes(cli).count(("attnfuzz", "skipped")) == 2
 
 
 def test_what_a_user_wrote_stays_text(cli):

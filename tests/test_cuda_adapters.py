@@ -1,14 +1,19 @@
 """The adapters for CUDA libraries, and the Triton example: against stand-ins, and on a GPU where there is one."""
 
+import ast
 import importlib.util
 import json
+import re
 import subprocess
 import sys
+from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 from conftest import ROOT, environment_python
-from test_python_cuda import STAND_INS, need_cuda_build, replay, torch, use_stand_ins
+from test_python_cuda import KERNELS, STAND_INS, need_cuda_build, replay, torch, use_stand_ins
 
+import attnfuzz
 from attnfuzz.adapters import pytorch
 
 EXAMPLE = f"{ROOT}/examples/triton_attention.py:attend"
@@ -113,6 +118,95 @@ def test_the_real_operators_take_the_arguments(monkeypatch, backend, head_dim, s
     mask = None if backend == "flash" else torch.empty(2, 1, 7, 7, dtype=torch.bool, device="meta")
     _, lse = getattr(pytorch, backend)(q, k, k, mask, is_causal=mask is None)
     assert (lse.shape, lse.dtype) == (shape, torch.float32)
+
+
+def raising(error):
+    def call(*_, **__):
+        raise error
+
+    return call
+
+
+def test_each_check_in_the_efficient_back_ends_headers_is_a_refusal(monkeypatch):
+    name = "include/ATen/native/transformers/cuda/mem_eff_attention"
+    folders = [home / name for home in (Path(torch.__file__).parent, Path(sys.prefix)) if (home / name).exists()]
+    if not folders:
+        pytest.skip("this PyTorch comes without those headers")
+    macros, kernel = ((folders[0] / file).read_text() for file in ("gemm_kernel_utils.h", "kernel_forward.h"))
+    subjects = {"ASSIGN_CHECK_OVERFLOW": "key.stride(2)", "CHECK_NOSPARSE_LASTCONTIGUOUS_CUDA": "(*bias)"}
+    messages = re.findall(r'"(\w+ is not correctly aligned[^"]*)"', kernel)
+    for macro, subject in subjects.items():
+        body = re.search(rf"#define {macro}(.*\\\n)+.*", macros)[0]
+        messages.append(subject + re.findall(r'"(.*)"', body)[-1])
+    assert len(messages) > 5
+    monkeypatch.setattr(pytorch, "_pin", lambda backend: None)
+    monkeypatch.setattr(attnfuzz, "timed", nullcontext)
+    for message in messages:
+        monkeypatch.setattr(pytorch, "scaled_dot_product_attention", raising(RuntimeError(message)))
+        with pytest.raises(attnfuzz.Refused):
+            pytorch.efficient(*[torch.ones(1, 1, 1, 8)] * 3)
+
+
+@pytest.mark.slow
+def test_inductors_own_errors_for_a_tile_that_does_not_fit_are_refusals():
+    script = """
+import torch, attnfuzz
+from attnfuzz.adapters import flex
+from torch._inductor.exc import InductorError
+from torch._inductor.runtime.triton_heuristics import NoTritonConfigsError
+from triton.runtime.errors import OutOfResources
+
+lack = OutOfResources(300_000, 232_448, "shared memory")
+for error in (lack, NoTritonConfigsError("No valid triton configs. NoneType: None"), KeyError("a mistake")):
+    def compiled(*_, **__):
+        raise InductorError(error, None)
+    flex._compiled = compiled
+    try:
+        flex.flex(*[torch.ones(1, 1, 4, 16)] * 3)
+    except Exception as raised:
+        print(type(raised).__name__)
+"""
+    output = subprocess.check_output([environment_python("triton"), "-c", script], cwd=ROOT / "python", text=True)
+    assert output.split() == ["Refused", "Refused", "InductorError"]
+
+
+@pytest.fixture
+def flash_attn_4(cli):
+    """Puts the real files of version 4 on the path, and returns their folder."""
+    (packages,) = environment_python("flash-attn-4").parent.parent.glob("lib/python*/site-packages")
+    cli.env["PYTHONPATH"] = f"{packages}:{KERNELS}"
+    return packages / "flash_attn/cute"
+
+
+@pytest.mark.slow
+def test_the_adapters_of_version_2_do_not_blame_flash_attn_4(cli, flash_attn_4):
+    assert "-k flash_attn.cute:flash_attn_func" in cli.error("fuzz", "-k", "flash_attn.dense", "--device", "cuda")
+    assert not next(kernel for kernel in cli.json("kernels") if kernel["kernel"] == "flash_attn.dense")["usable"]
+
+
+@pytest.mark.slow
+def test_flash_attn_4_gets_the_window_that_a_case_means(cli, flash_attn_4):
+    """Its own signature and its own reading of a window, around plain PyTorch."""
+    functions = {
+        node.name: node
+        for node in ast.parse((flash_attn_4 / "interface.py").read_text()).body
+        if isinstance(node, ast.FunctionDef)
+    }
+    source = f"""from __future__ import annotations
+import torch
+{ast.unparse(functions["_resolve_causal_local_window"])}
+def attend({ast.unparse(functions["flash_attn_func"].args)}):
+    causal, _, left, right = _resolve_causal_local_window(causal, *window_size)
+    ahead = torch.arange(k.shape[1]) - torch.arange(q.shape[1])[:, None] - (k.shape[1] - q.shape[1])
+    right = 0 if causal else right
+    seen = (ahead >= (-1e9 if left is None else -left)) & (ahead <= (1e9 if right is None else right))
+    heads = (x.transpose(1, 2).double() for x in (q, k, v))
+    out = torch.nn.functional.scaled_dot_product_attention(*heads, seen, scale=softmax_scale)
+    return out.transpose(1, 2).to(q.dtype)
+"""
+    only = "window=yes q_len<=40 kv_len<=40 batch<=2 q_heads<=4"
+    report = cli.fuzz(f"{cli.write('four.py', source)}:attend", "--only", only, "--no-corners", runs=300)
+    assert report["findings"] == [] and verdicts(report)["pass"] > 200
 
 
 @pytest.mark.parametrize("module", ["pytorch", "flex"])

@@ -1,12 +1,16 @@
 """Plugins on a CUDA device. A test that takes `cuda` runs on the mock driver, and again on a GPU if there is one."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
+import time
+from contextlib import closing
 
 import pytest
 from conftest import EMULATED, PROGRAM, ROOT, has_gpu
+from night import Night
 
 PLUGIN = EMULATED / "unruly_cuda.so"
 NVCC = shutil.which("nvcc") or shutil.which("nvcc", path="/usr/local/cuda/bin")
@@ -130,6 +134,61 @@ def test_memory_that_the_kernel_leaked_is_won_back(cli, mock_driver):
     suite = cli.write("suite.jsonl", "\n".join([*(case(seed=n) for n in range(5)), case(q_strides="far")]))
     cli("replay", suite, "-k", f"{PLUGIN}:leaks")
     assert verdicts(cli) == ["pass"] * 6
+
+
+@pytest.fixture
+def taken(cli, mock_driver):
+    """Sets how many of the GPU's 1,024 MiB other programs hold."""
+    cli.env.update(MOCK_CUDA_MEMORY=str(1 << 30), MOCK_CUDA_TAKEN=str(cli.folder / "taken"))
+    return lambda mebibytes: cli.write("next", str(mebibytes << 20)).rename(cli.folder / "taken")
+
+
+@pytest.mark.parametrize(("gibibytes", "flags", "jobs"), [(8, [], 1), (8, ["-j", 2], 2), (80, [], 2)])
+def test_the_default_jobs_fit_the_gpu(cli, mock_driver, gibibytes, flags, jobs):
+    if len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("needs two cores")
+    cli.env["MOCK_CUDA_MEMORY"] = str(gibibytes << 30)
+    summary = cli("fuzz", "-k", f"{PLUGIN}:behaves", "--only", "kv_len<=8 q_len<=8", "--runs", 2, *flags).stdout
+    assert cli.sql("SELECT jobs FROM runs") == [{"jobs": jobs}] and ("fits only --jobs 1" in summary) == (jobs == 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "message"),
+    [
+        ("names_workspace", [], "it refused every case"),
+        ("names_workspace", ["--strict"], "too little free memory to judge 1 call"),
+        ("needs_workspace", [], "too little free memory to judge 1 call"),
+        ("assumes_workspace", [], "too little free memory to judge 1 call"),
+    ],
+)
+def test_a_failure_on_a_full_gpu_is_neither_a_finding_nor_a_pass(cli, taken, name, flags, message):
+    taken(1000)
+    assert message in cli.error("replay", case(), "-k", f"{PLUGIN}:{name}", *flags)
+    assert verdicts(cli) == ["refused"] and cli.sql("SELECT id FROM findings") == []
+
+
+def test_a_fault_is_still_found_on_a_gpu_that_others_mostly_hold(cli, taken):
+    taken(950)
+    assert failure(cli, "strays")[0] == "crash" and failure(cli, "tells")[0] == "error"
+
+
+@pytest.mark.parametrize(("held", "until"), [(1000, "a moment later"), (1024, "a call is refused")])
+def test_a_run_outlasts_another_programs_use_of_the_gpu(cli, taken, held, until):
+    night = Night(cli)
+    with closing(night):
+        night.start("-k", f"{PLUGIN}:names_workspace", "--only", "q_len<=4 kv_len<=8 batch=1 q_heads=1", "-j", 1)
+        night.wait_for(night.saved)
+        taken(held)
+        if until == "a call is refused":
+            night.wait_for(lambda: "refused" in verdicts(cli))
+        time.sleep(0.1)
+        taken(0)
+        before = night.saved()
+        night.wait_for(lambda: night.saved() > before + 2000)
+        run = night.stop()
+    (kernel,) = run["kernels"]
+    assert (run["findings"], kernel["takes_only"]) == ([], "")
+    assert held < 1024 or "too little free memory for a worker" in kernel["refusals"][0]["message"]
 
 
 @pytest.mark.parametrize(

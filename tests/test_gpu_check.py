@@ -153,6 +153,15 @@ def test_a_command_that_ignores_the_interrupt_is_killed_with_its_children(tmp_pa
         runner.run(time.monotonic(), "true")
 
 
+def test_the_pace_is_taken_on_calls_that_the_back_ends_can_launch(cli):
+    cli.fuzz(
+        "cpu.flash", *pytorch.PACE_CASES, "--only", "form=dense dtype=f16 head_dim<=16 q_len<=4 kv_len<=4", runs=1500
+    )
+    for case in (json.loads(row["case_line"]) for row in cli.sql("SELECT case_line FROM results")):
+        assert max(case["batch"], case["q_heads"]) <= 65535 and not any(name.endswith("_offset") for name in case)
+        assert {value for name, value in case.items() if name.endswith("_strides")} <= {"transposed"}
+
+
 def finding(kernel, kind, known=None, **fields):
     case = {"dtype": "f16", "q_heads": 2, "causal": "none", "scale": None, **fields}
     words = {"id": "0123abcd", "needs": "", "detail": "", "corner": False}

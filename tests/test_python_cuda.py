@@ -128,6 +128,9 @@ def check_only_the_middle_call(cli, kernel, verdict, detail):
         ("asserts_and_raises", "error", "device-side assert"),
         ("fails_to_launch", "error", "invalid argument"),
         ("runs_out_of_memory", "refused", "out of memory"),
+        ("finds_no_room_in_cudnn", "refused", "DEVICE_ALLOCATION_FAILED"),
+        ("finds_no_room_later", "refused", "too little free memory: RuntimeError: CUDA error: out of memory"),
+        ("fails_on_a_full_gpu", "refused", "too little free memory: IndexError"),
         ("writes_past_v", "memory", "memory after v was changed"),
         ("changes_k_and_declines", "memory", "k[0,0,1,2] was changed"),
     ],
@@ -135,6 +138,12 @@ def check_only_the_middle_call(cli, kernel, verdict, detail):
 def test_a_fault_belongs_to_its_own_call(cli, function, verdict, detail):
     use_stand_ins(cli)
     check_only_the_middle_call(cli, f"{STAND_INS}/on_fake_cuda.py:{function}", verdict, detail)
+
+
+def test_the_default_jobs_fit_the_gpu(cli):
+    use_stand_ins(cli)
+    cli("fuzz", "-k", f"{STAND_INS}/on_fake_cuda.py:sound", "--device", "cuda", "--runs", 4, "--only", "plain kv_len<9")
+    assert cli.sql("SELECT jobs FROM runs") == [{"jobs": 1}]
 
 
 def test_an_illegal_access_is_no_way_to_reject_an_invalid_call(cli):

@@ -2,13 +2,15 @@
 
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
-import one_node_slurm
 import pytest
+import real_slurm
 from conftest import has_gpu
 from test_merge import FAULTY, edit, rows, wait_for
 
@@ -23,7 +25,8 @@ with calls.open("a") as file:
     print(json.dumps([pathlib.Path(sys.argv[0]).name, *sys.argv[1:]]), file=file)
 if "--refuse" in sys.argv:
     sys.exit("sbatch: error: Invalid account")
-print(40 + len(calls.read_text().splitlines()))
+chosen = ";west" if any("east,west" in word for word in sys.argv) else ""
+print(f"{{40 + len(calls.read_text().splitlines())}}{{chosen}}")
 """
 
 
@@ -212,12 +215,94 @@ def test_without_sbatch_only_a_dry_run_works(cli):
     assert list(cli.folder.iterdir()) == []
 
 
+@pytest.mark.parametrize("option", ["-M east,west", "-Meast,west", "--clusters=east,west", "--cluster=east,west"])
+def test_the_merge_and_the_hint_address_the_cluster_that_took_the_array(cli, array, option):
+    done = cli("slurm", "--tasks", 2, "-k", "cpu.flash", f"--sbatch={option}", "--sbatch=--part=long")
+    assert "scancel 41 --clusters=west" in done.stdout
+    assert array.calls()[1][-3:-1] == ["--part=long", "--clusters=west"]
+
+
+def test_the_merge_has_a_time_limit_that_fits_its_work(cli):
+    def limits(*flags):
+        _, merge = cli.json("slurm", "-k", "cpu.flash", "--dry-run", "--no-check", *flags)["jobs"]
+        return [word for word in merge["command"] if word.startswith(("--time", "-t"))]
+
+    assert limits("--tasks", 2, "--time", "1h", "--max-db", "1MB") == ["--time=11"]
+    assert limits("--tasks", 2, "--runs", 100) == ["--time=11", "--time-min=10"]
+    assert limits("--tasks", 1000, "--time", "1m", "--max-db", "1GB") == ["--time=12", "--time-min=11"]
+    assert limits("--tasks", 1000, "--sbatch=--time=30", "--sbatch=--time-min=5") == ["--time=30"]
+    assert limits("--tasks", 1000, "--merge-sbatch=-t5") == ["-t5"]
+
+
+def test_an_array_shares_the_room_among_its_tasks(cli, array):
+    tiny = ["--only", "plain q_len<=4 kv_len<=8 head_dim<=8 batch=1 q_heads=1", "--jobs", 1]
+    array.submit(*tiny, "--runs", 40_000, "--max-db", "1500KB", "--save-every", "1s", tasks=2)
+    assert all("keeps only a sample" in array.run(task) for task in range(2))
+    collected = array.collect()
+    assert collected["cases"] == 80_000 and collected["one_in"] > 1 and cli.db.stat().st_size < 1_500_000
+    assert "the database keeps 1 in " in cli("slurm", "--collect", array.folder).stdout
+    assert len(rows(cli.db, "SELECT DISTINCT run, sequence / 10000 FROM results")) == 8
+
+
+@contextmanager
+def started(cli, **clusters):
+    if reason := real_slurm.obstacle(*["slurmdbd", "mariadbd"] * (len(clusters) > 1)):
+        pytest.skip(reason)
+    with real_slurm.Slurm(**clusters) as slurm:
+        cli.env.update(PATH=f"{slurm.bin}:{cli.env['PATH']}", TMPDIR=str(slurm.scratch))
+        yield slurm
+
+
+@pytest.mark.slow
+def test_on_two_real_nodes_one_of_which_is_lost(cli):
+    folder = cli.folder / "night"
+    with started(cli, main=["left", "right"]) as slurm:
+        flags = ["--time", "20s", "--save-every", "1s", "--folder", folder, "-k", FAULTY, *SMALL]
+        submitted = cli.json("slurm", "--tasks", 2, "--sbatch=--exclusive", *flags)
+        wait_for(lambda: all(len(list(folder.glob(f"tasks/{task}/*/*.db"))) >= 4 for task in range(2)))
+        lost = int(slurm("squeue", "-h", "-o%K", "--nodelist=right"))
+        slurm.cut_power("right")
+        wait_for(lambda: slurm("squeue", "-h") == "", seconds=400)
+        assert slurm("sinfo", "-h", "-o%T", "--nodes=right").startswith("down")
+        merge = slurm("scontrol", "show", "job", submitted["merge_job"])
+    assert "ExitCode=1:0" in merge and "TimeLimit=00:11:00" in merge  # The partition's default is a minute.
+    assert "2 of 2 tasks finished" in (folder / "merge.log").read_text()
+    runs = {(101 - lost, "left", "finished"), (100 + lost, "right", "interrupted"), (102 + lost, "left", "finished")}
+    assert set(rows(cli.db, "SELECT seed, host, status FROM runs WHERE cases > 0")) == runs
+    assert 40 <= rows(cli.db, "SELECT sum(seconds) FROM runs")[0][0] < 60  # The second attempt had what was left.
+    assert rows(cli.db, "SELECT 1 FROM _sighting JOIN _run ON number = run WHERE host = 'right'")
+    assert_whole(cli.db)
+
+
+@pytest.mark.slow
+def test_on_two_real_clusters_all_goes_to_the_one_that_took_the_array(cli):
+    with started(cli, east=["left"], west=["right"]) as slurm:
+        # East can start the merge job, but not a task.
+        slurm("sbatch", "--output=/dev/null", "--time=5", "--wrap=sleep 300")
+        wait_for(lambda: slurm("squeue", "-h", "-o%T") == "RUNNING")
+        flags = ["--time", "1h", "--folder", "night", "-k", "cpu.flash", "--jobs", 2, *SMALL[:2]]
+        hint = cli("slurm", "--tasks", 1, "--sbatch=-M east,west", *flags).stdout.partition("stop ")[2]
+        wait_for(lambda: list(cli.folder.glob("night/tasks/0/*/*.db")))
+        slurm(*shlex.split(hint))
+        log = cli.folder / "night/merge.log"
+        wait_for(lambda: log.exists() and "task 0: unfinished" in log.read_text())
+        assert slurm("squeue", "-h", "-o%j %T") == "wrap RUNNING"  # It has the array's number, and is untouched.
+    assert rows(cli.db, "SELECT host FROM runs") == [("right",)]
+
+
+@pytest.mark.slow
+def test_a_real_partition_lowers_a_long_merge_to_its_own_limit(cli):
+    with started(cli, main=["left"]) as slurm:
+        slurm("scontrol", "update", "PartitionName=main", "MaxTime=10")
+        flags = ["--runs", 50, "--folder", "night", "-k", "cpu.flash", *SMALL]
+        merge = cli.json("slurm", "--tasks", 1, *flags)["merge_job"]
+        wait_for(lambda: slurm("squeue", "-h") == "")
+        assert "JobState=COMPLETED" in slurm("scontrol", "show", "job", merge)
+
+
 @pytest.mark.slow
 def test_on_a_real_slurm_with_a_requeue_and_a_cancel(cli):
-    if reason := one_node_slurm.obstacle():
-        pytest.skip(reason)
-    with one_node_slurm.Slurm() as slurm:
-        cli.env["PATH"] = f"{slurm.bin}:{cli.env['PATH']}"
+    with started(cli, main=["left"]) as slurm:
         folder = cli.folder / AWKWARD
         flags = ["--time", "12s", "--save-every", "1s", "--folder", folder, "-k", "cpu.flash", *SMALL]
         submitted = cli.json("slurm", "--tasks", 3, "--sbatch=--array=0-2%2", *flags)

@@ -2,9 +2,10 @@
 
 import json
 import re
+import subprocess
 
 import pytest
-from conftest import ROOT, Cli
+from conftest import ROOT, Cli, environment_python
 
 TEXT = (ROOT / "docs/sql.md").read_text()
 QUERIES = re.findall(r"^## ([^\n]+)\n.*?^```sql\n(.*?)^```", TEXT, re.MULTILINE | re.DOTALL)
@@ -32,3 +33,14 @@ def test_the_query_gives_rows(logged, query):
     rows = logged.sql(query)
     assert rows and None not in rows[0].values()
     assert logged("query", query).stdout
+
+
+@pytest.mark.slow
+def test_the_oldest_shell_that_the_manual_names_reads_every_view_and_query(logged):
+    release = re.search(r"`sqlite3` shell reads them, from release (\S+) on", (ROOT / "docs/database.md").read_text())[
+        1
+    ]
+    shell = environment_python(f"sqlite-{release}").with_name("sqlite3")
+    views = [f"SELECT * FROM {view}" for view in ("results", "runs", "totals", "timings", "findings")]
+    for query in views + [query for _, query in QUERIES]:
+        assert subprocess.check_output([shell, logged.db, query])

@@ -1,16 +1,21 @@
 """A database that is shared, locked, full, read-only, too new or on a network."""
 
+import fcntl
 import json
+import os
 import shlex
 import shutil
 import signal
 import sqlite3
+import struct
 import subprocess
+import time
+from collections import Counter
 from contextlib import closing
 
 import pytest
 from conftest import ROOT, compile_plugin
-from night import PATIENCE, UNLIKE_PROBES, Night
+from night import PATIENCE, UNLIKE_PROBES, Night, wait_for
 
 FAULTY = "zoo.lone_key_dropped"
 
@@ -122,8 +127,10 @@ def test_a_signal_ends_the_wait_for_a_lock_at_the_start(cli, night, unruly):
 @pytest.mark.parametrize("limit", ["disk", "file size"])
 def test_a_full_disk_stops_the_run_with_its_findings(cli, night, limit):
     if limit == "disk":
-        script = 'mkdir disk; mount -t tmpfs -o size=600k none disk && "$@" --db disk/attnfuzz.db'
-        script += "; code=$?; cp disk/* .; exit $code"
+        # Another program takes all that is left, once the run has saved something.
+        script = 'mkdir disk; mount -t tmpfs -o size=64m none disk; "$@" --db disk/attnfuzz.db & '
+        script += 'until [ -n "$(find disk -name "*-wal" -size +400k)" ]; do sleep 0.01; done; '
+        script += "cat /dev/zero >disk/.filler 2>/dev/null; wait $!; code=$?; cp disk/* .; exit $code"
         wrapper = [*in_namespace("-Urm"), "sh", "-c", script, "sh"]
     else:
         wrapper = ["prlimit", f"--fsize={1 << 20}"]
@@ -170,6 +177,47 @@ def test_a_database_that_was_moved_to_a_network_leaves_wal_mode(cli, night, netw
     assert cli.sql("PRAGMA journal_mode") == [{"journal_mode": "delete"}]
     assert cli.sql("SELECT max(jobs) AS jobs FROM runs") == [{"jobs": 77}]
     assert night.check_database("finished", "finished") == 10
+
+
+@pytest.mark.parametrize(
+    ("system", "mode"),
+    [
+        (0x18031977, "delete"),  # Weka
+        (0xAAD7AAEA, "delete"),  # PanFS
+        (0x5346414F, "delete"),  # AFS
+        (0x01161970, "delete"),  # GFS2
+        (0x7461636F, "delete"),  # OCFS2
+        (0xBEEFDEAD, "delete"),  # StorNext
+        (0x517B, "delete"),  # SMB
+        (0xEF53, "wal"),  # ext4
+        (0x794C7630, "wal"),  # overlay
+    ],
+)
+def test_only_a_file_system_that_is_known_to_be_local_gets_a_log(cli, network, system, mode):
+    cli.env.update(LD_PRELOAD=network, FILE_SYSTEM=hex(system))
+    cli.fuzz("cpu.math", runs=1)
+    assert cli.sql("PRAGMA journal_mode") == [{"journal_mode": mode}]
+
+
+def test_no_checkpoint_runs_without_the_write_lock(cli):
+    """Bytes 120 and 121 of the -shm file are the locks for writing and for a checkpoint. One process's adjoin."""
+    search = ["fuzz", "-k", "cpu.flash", "--only", "q_len<=4 kv_len<=4", "--time", "1h", "-j", 1, "--max-db", "1MB"]
+    runs, seen, layout = [cli.start(*search) for _ in range(2)], Counter(), "hhqqi4x"
+    try:
+        wait_for((cli.folder / "attnfuzz.db-shm").exists)
+        deadline, was_held = time.monotonic() + PATIENCE, False
+        with open(cli.folder / "attnfuzz.db-shm", "rb") as file:
+            while sum(seen.values()) < 8 and time.monotonic() < deadline:
+                asked = struct.pack(layout, fcntl.F_WRLCK, os.SEEK_SET, 121, 1, 0)
+                kind, _, first, _, _ = struct.unpack(layout, fcntl.fcntl(file, fcntl.F_GETLK, asked))
+                if kind != fcntl.F_UNLCK and (first != 120 or not was_held):
+                    seen[first] += 1
+                was_held = kind != fcntl.F_UNLCK
+    finally:
+        for run in runs:
+            run.send_signal(signal.SIGINT)
+            run.communicate()
+    assert seen == {120: 8} and cli.sql("PRAGMA integrity_check") == [{"integrity_check": "ok"}]
 
 
 def test_a_network_database_that_cannot_be_shared_is_refused_with_the_reason(cli, network):

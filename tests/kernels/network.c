@@ -1,4 +1,5 @@
-/* For LD_PRELOAD: every file system is NFS, and with NO_LOCKS set, one without file locks. */
+/* For LD_PRELOAD: every file system is NFS, or the one whose number is in FILE_SYSTEM, and with NO_LOCKS set, one
+ * without file locks. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
@@ -9,7 +10,8 @@
 
 int statfs(const char* path, struct statfs* system) {
   const int status = ((int (*)(const char*, struct statfs*))dlsym(RTLD_NEXT, "statfs"))(path, system);
-  system->f_type = 0x6969;
+  const char* type = getenv("FILE_SYSTEM");
+  system->f_type = type != NULL ? strtol(type, NULL, 0) : 0x6969;
   return status;
 }
 

@@ -63,11 +63,22 @@ class _Import:
         return importlib.import_module, (self.module,)
 
 
+def _set_aside_annotations(function: Any, undo: contextlib.ExitStack) -> None:
+    """cloudpickle evaluates those that Python 3.14 defers, which may name a type that only a type checker imports."""
+    try:
+        function.__annotations__  # noqa: B018
+    except NameError:
+        undo.callback(setattr, function, "__annotate__", function.__annotate__)
+        function.__annotations__ = {}
+
+
 def _pickled(function: object) -> bytes:
     import cloudpickle
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, value: object) -> Any:
+            if inspect.isfunction(value):
+                _set_aside_annotations(value, undo)
             # What a decorator made of a function, such as a Triton kernel, may hold locks and compiled code.
             home = (
                 _home(value)

@@ -11,6 +11,7 @@ from attnfuzz.worker import device
 pending = None  # The text of an asynchronous fault. Like CUDA's, it shows at the next wait and at every later one.
 owner = None  # The process that made the context.
 count = 2
+free_bytes = 6 << 30
 segments = []
 calls = []
 
@@ -53,6 +54,7 @@ REPLACED = {
     "get_device_name": lambda index: f"Mock GPU {index}",
     "get_allocator_backend": lambda: "native",
     "current_stream": lambda: types.SimpleNamespace(cuda_stream=0),
+    "mem_get_info": lambda: (free_bytes, 8 << 30),
     "memory_snapshot": lambda: segments,
     "empty_cache": lambda: calls.append("empty_cache"),
 }

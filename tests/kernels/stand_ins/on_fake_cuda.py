@@ -47,6 +47,23 @@ def runs_out_of_memory(q, k, v):
     return core(q, k, v)
 
 
+def finds_no_room_in_cudnn(q, k, v):
+    if k.shape[2] == 5:
+        raise RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED")
+    return core(q, k, v)
+
+
+def finds_no_room_later(q, k, v):
+    if k.shape[2] == 5:
+        fake_torch_cuda.pending = "CUDA error: out of memory"
+    return core(q, k, v)
+
+
+def fails_on_a_full_gpu(q, k, v):
+    fake_torch_cuda.free_bytes = 1 << 20 if k.shape[2] == 5 else 6 << 30
+    return core(q, k, v)[100] if k.shape[2] == 5 else core(q, k, v)
+
+
 def writes_past_v(q, k, v):
     if k.shape[2] == 5:
         ctypes.memset(v.data_ptr() + v.nbytes, 0, 1)
