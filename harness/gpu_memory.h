@@ -6,6 +6,8 @@
 
 namespace attnfuzz {
 
+inline constexpr std::string_view kLacksRoom = "the GPU has too little free memory";
+
 // In bytes, as a worker saw it. Both are 0 on the CPU, and on a device that does not tell.
 struct GpuMemory {
   int64_t free = 0, total = 0;

@@ -26,7 +26,6 @@ constexpr int64_t kLeakCheckCalls = 128;
 constexpr double kSanitizerSlowdown = 10;  // Of time limits and restarts. The limits also follow the kernel's pace.
 constexpr size_t kMaxShapes = 1 << 16;
 constexpr double kRoomWaits[] = {0, 0.3, 1};  // Seconds before each further try of a call that lacked a GPU's memory.
-constexpr std::string_view kLacksRoom = "the GPU has too little free memory";
 
 // Efforts in the unit of Work, of which a core does about 1e10 a second. They are fixed so that a seeded run repeats.
 struct Efforts {

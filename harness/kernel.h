@@ -75,11 +75,13 @@ class Kernel {
   double CallOverhead() const;
   double RestartOverhead(bool after_hang) const;
 
-  // As of the last start of a worker, or its last error.
+  // As of the last call, or the start of the worker.
   const GpuMemory& gpu_memory() const { return gpu_memory_; }
 
-  // The kNoRoom calls that keep a run from being clean: failures on a full GPU, and under --strict any.
+  // The calls that a lack of GPU memory left open, and that keep a run from being clean: failures on a full GPU, and
+  // under --strict any.
   int64_t unjudged() const { return unjudged_; }
+  void SetAside() { ++unjudged_, worker_.reset(); }  // Its own leaks may have filled the GPU.
 
   // `work` is the Work of the call, which stretches its time limit.
   Response Invoke(const Call& call, double work, const CallOptions& options = {});

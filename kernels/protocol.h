@@ -84,7 +84,7 @@ struct Reply {
   Mishap mishap;
   int64_t ns;  // The time of the call alone.
   int64_t coverage_count;
-  int64_t free_bytes = -1;  // Of a GPU, after an error.
+  int64_t free_bytes = -1;  // Of a GPU, after the call.
 };
 
 static_assert(sizeof(attnfuzz_options) == 88 && sizeof(WireTensor) == 96 && sizeof(Request) == 112 &&

@@ -73,7 +73,7 @@ std::string RunOnDevice(const attnfuzz_kernel& kernel, cuda::Device& device, Dec
       reply.status = CallKernel(kernel, call, request.header().repeats);
     });
     device.Download();
-    if (reply.status != ATTNFUZZ_OK) reply.free_bytes = device.FreeAndTotal().first;
+    reply.free_bytes = device.FreeAndTotal().first;
   } catch (const cuda::Error& error) {
     using enum protocol::Mishap;
     reply.mishap = called ? kFault : error.code() == cuda::kOutOfMemory ? kNoRoom : kSetup;

@@ -158,6 +158,7 @@ def test_the_default_jobs_fit_the_gpu(cli, mock_driver, gibibytes, flags, jobs):
         ("names_workspace", [], "it refused every case"),
         ("names_workspace", ["--strict"], "too little free memory to judge 1 call"),
         ("needs_workspace", [], "too little free memory to judge 1 call"),
+        ("ignores_workspace", [], "too little free memory to judge 1 call"),
         ("assumes_workspace", [], "too little free memory to judge 1 call"),
     ],
 )

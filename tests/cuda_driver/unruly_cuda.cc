@@ -102,6 +102,7 @@ int32_t Serve(const attnfuzz_call& call) {
     try {
       Driver("cuMemAlloc_v2", &workspace, size_t{32} << 20);
     } catch (const std::runtime_error&) {
+      if (name == "ignores_workspace") return ATTNFUZZ_OK;
       if (name == "assumes_workspace") return Launch("stray_store", nullptr, call.stream), ATTNFUZZ_OK;
       return attnfuzz_decline(&call, ATTNFUZZ_ERROR,
                               name == "names_workspace" ? "cudaMalloc: out of memory" : "failed");
@@ -157,6 +158,7 @@ const attnfuzz_plugin* attnfuzz_get_plugin() {
                                                  Kernel("names_workspace"),
                                                  Kernel("needs_workspace"),
                                                  Kernel("assumes_workspace"),
+                                                 Kernel("ignores_workspace"),
                                                  Kernel("strays_if_invalid", "invalid=any"),
                                                  Kernel("elsewhere", "", "tpu")};
   static constexpr attnfuzz_plugin kPlugin = {ATTNFUZZ_ABI_MAJOR, ATTNFUZZ_ABI_MINOR, std::size(kKernels), kKernels};

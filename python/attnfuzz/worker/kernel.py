@@ -174,9 +174,7 @@ class Kernel:
         except DeviceFault as error:
             return reply_for(error, promised=True, own=self._own)
         self._arrays.release(self._out_of_memory)
-        if reply.status == protocol.ERROR:
-            return reply._replace(free_bytes=self._arrays.memory().get("free_bytes", -1))
-        return reply
+        return reply if self._arrays.on_host else reply._replace(free_bytes=self._arrays.memory().get("free_bytes", -1))
 
     def _answer(self, arena: mmap.mmap, request: Request) -> Reply:
         t: Tensors = {}
