@@ -45,6 +45,7 @@ std::vector<std::string> Problems(const Collected& collected) {
       problems.push_back(fmt::format("{} {}", TaskList(numbers), state));
   }
   for (const std::string& kernel : collected.untested) problems.push_back("nothing was judged on " + kernel);
+  if (collected.has_unjudged) problems.emplace_back("a GPU had too little free memory to judge some calls");
   return problems;
 }
 

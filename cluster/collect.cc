@@ -69,16 +69,15 @@ void SumKernels(const Array& array, const Database& database, const std::string&
   }
 }
 
-Sampling ThinnestSampling(const Database& database, const std::string& runs) {
+void SumCovered(const Database& database, const std::string& runs, Collected& collected) {
   const auto most = [&](const char* key) {
-    return database
-        .QueryInt("SELECT max(json_extract(covered, ?)) FROM _entry WHERE run IN (SELECT value FROM json_each(?))", key,
-                  runs)
-        .value_or(1);
+    return database.QueryInt(
+        "SELECT max(json_extract(covered, ?)) FROM _entry WHERE run IN (SELECT value FROM json_each(?))", key, runs);
   };
-  Sampling sampling{most("$.one_in"), most("$.failures_one_in")};
-  if (sampling.one_in > 1 || sampling.failures_one_in > 1) sampling.limit = "each task's share of the space";
-  return sampling;
+  const auto one_in = most("$.one_in"), failures_one_in = most("$.failures_one_in");
+  if (one_in || failures_one_in)
+    collected.sampling = {one_in.value_or(1), failures_one_in.value_or(1), "each task's share of the space"};
+  collected.has_unjudged = most("$.unjudged").has_value();
 }
 
 void SumFindings(const Array& array, const Database& database, const std::string& runs, Collected& collected) {
@@ -130,7 +129,7 @@ Collected Collect(const Array& array, const std::string& database) {
   const std::string runs = fmt::format("[{}]", fmt::join(all_runs, ","));
   SumKernels(array, target, runs, collected);
   SumFindings(array, target, runs, collected);
-  collected.sampling = ThinnestSampling(target, runs);
+  SumCovered(target, runs, collected);
   return collected;
 }
 

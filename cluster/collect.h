@@ -24,6 +24,7 @@ struct Collected {
   std::vector<KernelTotals> kernels;
   std::vector<Finding> findings;  // With the counts of this array alone, those that fail it first.
   int64_t failing = 0;
+  bool has_unjudged = false;            // See Kernel::unjudged.
   Sampling sampling;                    // The thinnest of any task.
   std::vector<std::string> fixed;       // Ids.
   std::vector<std::string> unreadable;  // A message for each part that was left out.

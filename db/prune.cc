@@ -23,8 +23,9 @@ class Pruner {
   bool Work(const Database& database, bool briefly) {
     if (pruned_.bytes_before == 0) ListRuns(database);
     const bool done = DropAll(database, briefly);
-    if (!options_.dry_run) database.Checkpoint();  // In WAL mode, this is what cuts the file.
     pruned_.bytes_after = database.UsedBytes() + database.SpareBytes();
+    // In WAL mode, this is what cuts the file.
+    if (briefly || pruned_.bytes_after < pruned_.bytes_before) database.Checkpoint();
     return done;
   }
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import real_slurm
-from conftest import has_gpu
+from conftest import EMULATED, has_gpu
 from test_merge import FAULTY, edit, rows, wait_for
 
 SMALL = ["--only", "q_len<=64 kv_len<=200", "--jobs", 1, "--seed", 100]
@@ -242,6 +242,13 @@ def test_an_array_shares_the_room_among_its_tasks(cli, array):
     assert collected["cases"] == 80_000 and collected["one_in"] > 1 and cli.db.stat().st_size < 1_500_000
     assert "the database keeps 1 in " in cli("slurm", "--collect", array.folder).stdout
     assert len(rows(cli.db, "SELECT DISTINCT run, sequence / 10000 FROM results")) == 8
+
+
+def test_an_array_is_not_green_where_a_full_gpu_left_a_failure_open(cli, array, mock_driver):
+    cli.env.update(MOCK_CUDA_MEMORY=str(1 << 30), MOCK_CUDA_TAKEN=str(cli.write("taken", str(1000 << 20))))
+    array.submit(*SMALL, "--runs", 2, kernel=f"{EMULATED}/unruly_cuda.so:ignores_workspace")
+    finish(array.start_task(0), code=2)
+    assert "a GPU had too little free memory to judge some calls" in array.collect(code=2)["problems"]
 
 
 @contextmanager
