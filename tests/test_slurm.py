@@ -318,8 +318,6 @@ def test_on_a_real_slurm_with_a_requeue_and_a_cancel(cli):
         wait_for(lambda: all(len(list(folder.glob(f"tasks/{task}/*/*.db"))) >= 2 for task in range(2)))
         slurm("scontrol", "requeue", f"{job}_0")
         slurm("scancel", f"{job}_1")
-        wait_for(lambda: slurm("squeue", "-h", "-o%T", "-j", f"{job}_0") == "PENDING")
-        slurm("scontrol", "update", f"JobId={job}_0", "StartTime=now")
         wait_for(lambda: slurm("squeue", "-h") == "", seconds=300)
         assert "ExitCode=2:0" in slurm("scontrol", "show", "job", submitted["merge_job"])
     summary = (folder / "merge.log").read_text()
