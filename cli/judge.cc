@@ -44,7 +44,7 @@ struct Plan {
   ReadOptions read;
   std::vector<Item> items;
   std::vector<EntryInfo> entries;
-  std::vector<std::string> left_out, had_dropout;
+  std::vector<std::pair<std::string, const char*>> left_out;  // A file, and why.
 };
 
 ReadOptions ReadOptionsOf(const Flags& flags) {
@@ -88,13 +88,14 @@ Plan CheckRecordings(const Flags& flags, const Settings& settings) {
   for (const std::string& path : flags.paths) {
     const FoundRecordings found = FindRecordings(path);
     files.insert(files.end(), found.recordings.begin(), found.recordings.end());
-    plan.left_out.insert(plan.left_out.end(), found.left_out.begin(), found.left_out.end());
+    for (const std::filesystem::path& file : found.left_out)
+      plan.left_out.emplace_back(file, "is no part of a recording");
   }
   plan.read.several = files.size() > 1;
   for (const std::filesystem::path& file : files) {
     const Recording recording = ReadRecording(file, plan.read);
     if (recording.had_dropout) {
-      plan.had_dropout.push_back(file);
+      plan.left_out.emplace_back(file, "has no output, as the call had dropout");
       continue;
     }
     const Rules rules = Within(file.string(), [&] { return RulesOf(recording, settings); });
@@ -218,16 +219,15 @@ ExitCode Run(const Flags& flags, const Context& context) {
     if (context.checks != nullptr) context.checks->items.push_back(check);
   }
   run.Flush("finished");
-  std::vector<std::string> left_out = plan.left_out;
-  left_out.insert(left_out.end(), plan.had_dropout.begin(), plan.had_dropout.end());
+  std::vector<std::string> left_out;
+  for (const auto& [file, why] : plan.left_out) {
+    left_out.push_back(file);
+    if (!context.json) fmt::print("left out {}, which {}\n", Printable(file), why);
+  }
   const std::string last_line = fmt::format(
       "run {}: {} passed, {} failed, {} undecided{}", run.id(), std::ssize(results) - failed - undecided, failed,
       undecided, left_out.empty() ? "" : fmt::format("; {} left out", Counted(std::ssize(left_out), "file")));
   if (context.checks != nullptr) context.checks->headline = last_line;
-  for (size_t n = 0; n < left_out.size() && !context.json; ++n) {
-    fmt::print("left out {}, which {}\n", Printable(left_out[n]),
-               n < plan.left_out.size() ? "is no part of a recording" : "has no output, as the call had dropout");
-  }
   context.json ? PrintJson({{"run", run.id()}, {"results", results}, {"left_out", left_out}})
                : fmt::print("{}\n", last_line);
   if (failed > 0) return kExitFound;

@@ -158,9 +158,7 @@ Database::Database(const std::string& path, Mode mode, const LockPatience& patie
   }
 }
 
-int64_t Database::UsedBytes() const {
-  return *QueryInt("PRAGMA page_count") * *QueryInt("PRAGMA page_size") - SpareBytes();
-}
+int64_t Database::Bytes() const { return *QueryInt("PRAGMA page_count") * *QueryInt("PRAGMA page_size"); }
 
 int64_t Database::SpareBytes() const { return *QueryInt("PRAGMA freelist_count") * *QueryInt("PRAGMA page_size"); }
 

@@ -17,9 +17,10 @@ class Database : public Connection {
   // Whether there is a database to open. Throws as the constructor would for a file that is something else.
   static bool Exists(const std::string& path);
 
-  // The pages of the file that hold something, and those that wait to be used again.
-  int64_t UsedBytes() const;
+  // All the pages of the file, those that wait to be used again, and those that hold something.
+  int64_t Bytes() const;
   int64_t SpareBytes() const;
+  int64_t UsedBytes() const { return Bytes() - SpareBytes(); }
 
   // Marks the runs on this host whose supervisor has died. Does nothing if the file is read-only.
   void MarkDeadRuns() const;

@@ -23,7 +23,7 @@ class Pruner {
   bool Work(const Database& database, bool briefly) {
     if (pruned_.bytes_before == 0) ListRuns(database);
     const bool done = DropAll(database, briefly);
-    pruned_.bytes_after = database.UsedBytes() + database.SpareBytes();
+    pruned_.bytes_after = database.Bytes();
     // In WAL mode, this is what cuts the file.
     if (briefly || pruned_.bytes_after < pruned_.bytes_before) database.Checkpoint();
     return done;
@@ -56,11 +56,11 @@ class Pruner {
         pruned_.live.push_back(row.Text(1));
       }
     }
-    pruned_.bytes_before = database.UsedBytes() + database.SpareBytes();
+    pruned_.bytes_before = database.Bytes();
   }
 
   // In a dry run, an estimate.
-  int64_t Bytes(const Database& database) const {
+  int64_t BytesLeft(const Database& database) const {
     int64_t bytes = database.UsedBytes();
     for (const Run& run : runs_) bytes -= options_.dry_run ? run.results * kResultBytes : 0;
     return bytes;
@@ -72,7 +72,7 @@ class Pruner {
       if (run->is_old && !Drop(database, *run, kPasses, briefly)) return false;
     }
     for (Run& run : runs_) {
-      const bool too_large = options_.max_bytes && Bytes(database) > *options_.max_bytes;
+      const bool too_large = options_.max_bytes && BytesLeft(database) > *options_.max_bytes;
       if ((too_large || run.last_verdict == kAllVerdicts) && !Drop(database, run, kAllVerdicts, briefly)) return false;
     }
     return true;

@@ -1,8 +1,9 @@
 #include "harness/gpu_memory.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <array>
-#include <string>
 
 #include "cases/words.h"
 
@@ -21,6 +22,14 @@ bool SaysOutOfMemory(std::string_view message) {
                                  "allocation_failed", "resource_exhausted", "errormemoryallocation"};
   const std::string text = Lower(message);
   return std::ranges::any_of(kWords, [&](const char* word) { return text.find(word) != std::string::npos; });
+}
+
+std::string NotCalled(std::string_view lacking) {
+  return fmt::format("not called: the GPU has too little free memory for {}", lacking);
+}
+
+std::string NotJudged(std::string_view failure) {
+  return fmt::format("not judged, as the GPU has too little free memory: {}", failure);
 }
 
 }  // namespace attnfuzz

@@ -2,11 +2,10 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <string_view>
 
 namespace attnfuzz {
-
-inline constexpr std::string_view kLacksRoom = "the GPU has too little free memory";
 
 // In bytes, as a worker saw it. Both are 0 on the CPU, and on a device that does not tell.
 struct GpuMemory {
@@ -21,5 +20,9 @@ struct GpuMemory {
 
 // Whether a library's message says that an allocation failed.
 bool SaysOutOfMemory(std::string_view message);
+
+// The messages of a call that the kernel never got, and of one whose failure is not held against it.
+std::string NotCalled(std::string_view lacking);
+std::string NotJudged(std::string_view failure);
 
 }  // namespace attnfuzz

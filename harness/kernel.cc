@@ -43,7 +43,7 @@ Holdings LeakLimits() {
 
 bool OnGpu(const Descriptor& descriptor) { return descriptor.device.starts_with("cuda"); }
 
-Response NoWorker() { return {Response::kNoRoom, fmt::format("not called: {} for a worker", kLacksRoom)}; }
+Response NoWorker() { return {Response::kNoRoom, NotCalled("a worker")}; }
 
 Descriptor ParseDescriptor(const json& hello) {
   Descriptor descriptor{.domain = Domain::ParseDeclared(hello.value("domain", "")),
@@ -227,8 +227,7 @@ Response Kernel::Exchange(Frame& frame, const std::string& request, double limit
   if (reply.mishap != protocol::Mishap::kNone) {
     worker_.reset();
     if (reply.mishap == protocol::Mishap::kFault) return {Response::kCrash, fmt::format("died of {}", rest)};
-    if (reply.mishap == protocol::Mishap::kNoRoom)
-      return {Response::kNoRoom, fmt::format("not called: {} for the case's tensors", kLacksRoom)};
+    if (reply.mishap == protocol::Mishap::kNoRoom) return {Response::kNoRoom, NotCalled("the case's tensors")};
     if (fresh) throw InputError(fmt::format("cannot copy a case to the GPU for {}: {}", name(), rest));
     return in_fresh_worker();
   }
@@ -263,7 +262,7 @@ Response Kernel::ExchangeWithRoom(Frame& frame, const std::string& request, cons
     if (tries == std::size(kRoomWaits) || (tries > 0 && is_roomy)) {
       unjudged_ += !says_so || settings_.strict;
       if (response.kind == Response::kNoRoom) return response;
-      return {Response::kNoRoom, fmt::format("not judged, as {}: {}", kLacksRoom, response.message)};
+      return {Response::kNoRoom, NotJudged(response.message)};
     }
     Restart();
     std::this_thread::sleep_for(std::chrono::duration<double>(kRoomWaits[tries]));

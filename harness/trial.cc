@@ -177,9 +177,7 @@ std::optional<Result> Trial::Run(Kernel& kernel, const CallOptions& options) {
   }
   if (!IsFailure(result.verdict) || !kernel.gpu_memory().IsFull()) return result;
   kernel.SetAside();
-  return Result{.verdict = Verdict::kRefused,
-                .no_room = true,
-                .message = fmt::format("not judged, as {}: {}", kLacksRoom, Name(result.verdict))};
+  return Result{.verdict = Verdict::kRefused, .no_room = true, .message = NotJudged(Name(result.verdict))};
 }
 
 void Trial::Confirm(const Kernel& kernel, const Result& result) {

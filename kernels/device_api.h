@@ -25,7 +25,7 @@
   X(cuEventCreate, cuEventCreate, (CUevent*, unsigned))                                                              \
   X(cuEventRecord, cuEventRecord, (CUevent, CUstream))                                                               \
   X(cuEventElapsedTime, cuEventElapsedTime, (float*, CUevent, CUevent))                                              \
-  X(cuMemGetInfo, cuMemGetInfo_v2, (size_t*, size_t*)) \
+  X(cuMemGetInfo, cuMemGetInfo_v2, (size_t*, size_t*))                                                               \
   X(cuMemAlloc, cuMemAlloc_v2, (CUdeviceptr*, size_t))                                                               \
   X(cuMemFree, cuMemFree_v2, (CUdeviceptr))                                                                          \
   X(cuMemcpyHtoD, cuMemcpyHtoD_v2, (CUdeviceptr, const void*, size_t))                                               \
