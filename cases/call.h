@@ -4,7 +4,7 @@
 #include <string>
 
 #include "cases/attention.h"
-#include "cases/storage.h"
+#include "cases/layout/storage.h"
 
 namespace attnfuzz {
 

@@ -5,7 +5,7 @@
 #include <map>
 #include <string>
 
-#include "cases/words.h"
+#include "base/words.h"
 
 namespace attnfuzz {
 namespace {

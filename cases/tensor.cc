@@ -11,8 +11,8 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
-#include "cases/errors.h"
-#include "cases/limits.h"
+#include "base/errors.h"
+#include "base/limits.h"
 
 namespace attnfuzz {
 namespace {

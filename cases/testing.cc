@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "cases/errors.h"
-#include "cases/fields.h"
+#include "base/errors.h"
+#include "cases/recipe/fields.h"
 
 namespace attnfuzz {
 

@@ -9,10 +9,10 @@
 #include <list>
 #include <system_error>
 
-#include "cases/errors.h"
-#include "cases/limits.h"
-#include "cases/words.h"
-#include "cli/text.h"
+#include "base/errors.h"
+#include "base/limits.h"
+#include "base/words.h"
+#include "cli/output/text.h"
 #include "db/finding.h"
 #include "harness/catalog.h"
 #include "harness/interrupt.h"

@@ -1,7 +1,6 @@
 // How a command declares its arguments. Only command.cc sees the parsing library, whose header is slow to compile.
 //
-// To add a command: write `Action DefineName(Command&)` in a file of its own, and list it in main.cc and
-// CMakeLists.txt.
+// To add a command: write `Action DefineName(Command&)` in a file of its own in commands/, and list it in main.cc.
 #pragma once
 
 #include <cstdint>
@@ -13,7 +12,7 @@
 #include <string>
 #include <vector>
 
-#include "cli/checks.h"
+#include "cli/output/checks.h"
 
 namespace CLI {
 class App;

@@ -2,7 +2,7 @@
 #include <cstdio>
 
 #include "cli/command.h"
-#include "cli/text.h"
+#include "cli/output/text.h"
 #include "harness/git.h"
 
 namespace attnfuzz {

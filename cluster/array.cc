@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "cases/errors.h"
-#include "cases/words.h"
-#include "fuzz/minimizer.h"
+#include "base/errors.h"
+#include "base/words.h"
+#include "triage/minimizer.h"
 
 namespace attnfuzz {
 

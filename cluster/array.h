@@ -13,8 +13,8 @@
 #include <string>
 #include <vector>
 
+#include "campaign/plan.h"
 #include "db/sqlite.h"
-#include "fuzz/plan.h"
 
 namespace attnfuzz {
 

@@ -8,12 +8,12 @@
 #include <algorithm>
 #include <fstream>
 
-#include "cases/words.h"
+#include "base/words.h"
+#include "campaign/inheritance.h"
+#include "campaign/supervisor.h"
 #include "db/pacer.h"
-#include "fuzz/campaign.h"
-#include "fuzz/inheritance.h"
-#include "fuzz/known.h"
 #include "harness/process.h"
+#include "triage/known.h"
 
 namespace attnfuzz {
 namespace {

@@ -8,14 +8,14 @@
 #include <cstring>
 #include <nlohmann/json.hpp>
 
-#include "cases/files/disk.h"
-#include "cases/words.h"
+#include "base/words.h"
+#include "campaign/inheritance.h"
+#include "campaign/subject.h"
 #include "cluster/shipper.h"
 #include "db/disk.h"
-#include "fuzz/inheritance.h"
-#include "fuzz/known.h"
-#include "fuzz/subject.h"
 #include "harness/catalog.h"
+#include "recordings/disk.h"
+#include "triage/known.h"
 
 namespace attnfuzz {
 namespace {

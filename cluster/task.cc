@@ -8,11 +8,11 @@
 #include <csignal>
 #include <cstring>
 
-#include "cases/machine.h"
-#include "cases/words.h"
+#include "base/machine.h"
+#include "base/words.h"
+#include "campaign/inheritance.h"
 #include "cluster/shipper.h"
 #include "db/disk.h"
-#include "fuzz/inheritance.h"
 #include "harness/interrupt.h"
 #include "harness/process.h"
 

@@ -10,7 +10,7 @@
 #include <filesystem>
 #include <fstream>
 
-#include "cases/words.h"
+#include "base/words.h"
 #include "db/disk.h"
 #include "db/moved_log.h"
 #include "oracles/verdict.h"

@@ -6,7 +6,7 @@
 #include <limits>
 #include <nlohmann/json.hpp>
 
-#include "cases/case_text.h"
+#include "cases/recipe/case_text.h"
 
 namespace attnfuzz {
 

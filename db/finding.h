@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "cases/case.h"
+#include "cases/recipe/case.h"
 #include "db/database.h"
 #include "oracles/verdict.h"
 

@@ -3,8 +3,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "cases/case_text.h"
-#include "cases/words.h"
+#include "base/words.h"
+#include "cases/recipe/case_text.h"
 
 namespace attnfuzz {
 namespace {

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "cases/case.h"
+#include "cases/recipe/case.h"
 #include "db/database.h"
 
 namespace attnfuzz {

@@ -1,7 +1,7 @@
 #include "db/recordings.h"
 
-#include "cases/case_text.h"
-#include "cases/files/shelf.h"
+#include "cases/recipe/case_text.h"
+#include "recordings/shelf.h"
 
 namespace attnfuzz {
 

@@ -1,10 +1,10 @@
-// Between the table _recording and the shelf of cases/files/shelf.h.
+// Between the table _recording and the shelf of recordings/shelf.h.
 #pragma once
 
 #include <optional>
 #include <string>
 
-#include "cases/case.h"
+#include "cases/recipe/case.h"
 #include "db/sqlite.h"
 
 namespace attnfuzz {

@@ -8,12 +8,12 @@
 #include <numeric>
 #include <random>
 
-#include "cases/case_text.h"
-#include "cases/fields.h"
-#include "cases/files/shelf.h"
-#include "cases/words.h"
+#include "base/words.h"
+#include "cases/recipe/case_text.h"
+#include "cases/recipe/fields.h"
 #include "db/corpus.h"
 #include "db/recordings.h"
+#include "recordings/shelf.h"
 
 namespace attnfuzz {
 namespace {

@@ -10,7 +10,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "cases/case.h"
+#include "cases/recipe/case.h"
 #include "db/database.h"
 #include "db/finding.h"
 #include "db/sampler.h"

@@ -9,7 +9,7 @@
 #include <string_view>
 #include <variant>
 
-#include "cases/errors.h"
+#include "base/errors.h"
 
 struct sqlite3;
 struct sqlite3_stmt;

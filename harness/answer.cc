@@ -6,7 +6,7 @@
 #include <optional>
 #include <stdexcept>
 
-#include "cases/machine.h"
+#include "base/machine.h"
 #include "harness/interrupt.h"
 #include "oracles/cuda/oracle.h"
 #include "oracles/sample.h"

@@ -4,7 +4,7 @@
 
 #include <cstdlib>
 
-#include "cases/words.h"
+#include "base/words.h"
 
 namespace attnfuzz {
 namespace {

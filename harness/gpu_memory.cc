@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <array>
 
-#include "cases/words.h"
+#include "base/words.h"
 
 namespace attnfuzz {
 

@@ -7,8 +7,8 @@
 #include <map>
 #include <optional>
 
+#include "base/words.h"
 #include "cases/tensor.h"
-#include "cases/words.h"
 #include "harness/git.h"
 
 namespace attnfuzz {

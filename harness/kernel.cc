@@ -8,9 +8,9 @@
 #include <nlohmann/json.hpp>
 #include <thread>
 
-#include "cases/case_text.h"
-#include "cases/errors.h"
-#include "cases/machine.h"
+#include "base/errors.h"
+#include "base/machine.h"
+#include "cases/recipe/case_text.h"
 #include "harness/interrupt.h"
 #include "kernels/wire.h"
 

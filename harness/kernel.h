@@ -9,7 +9,7 @@
 #include <unordered_set>
 #include <vector>
 
-#include "cases/frame.h"
+#include "cases/layout/frame.h"
 #include "harness/catalog.h"
 #include "harness/gpu_memory.h"
 #include "harness/settings.h"
@@ -39,7 +39,7 @@ struct Response {
   std::optional<std::string> damage;  // See Frame::Damage.
   int64_t ns = 0;
   double waited = 0;               // Seconds until the worker answered, any compilation included.
-  std::vector<uint32_t> coverage;  // See kernels/coverage.h.
+  std::vector<uint32_t> coverage;  // See kernels/worker/coverage.h.
 };
 
 // How long to wait for a call, as against its usual limit.

@@ -18,8 +18,8 @@
 #include <fstream>
 #include <set>
 
-#include "cases/errors.h"
-#include "cases/words.h"
+#include "base/errors.h"
+#include "base/words.h"
 #include "harness/interrupt.h"
 
 namespace attnfuzz {

@@ -7,8 +7,8 @@
 #include <fstream>
 #include <iterator>
 
-#include "cases/errors.h"
-#include "cases/words.h"
+#include "base/errors.h"
+#include "base/words.h"
 #include "harness/git.h"
 
 namespace attnfuzz {

@@ -11,8 +11,8 @@
 #include <optional>
 #include <set>
 
-#include "cases/errors.h"
-#include "cases/words.h"
+#include "base/errors.h"
+#include "base/words.h"
 #include "harness/process.h"
 
 namespace attnfuzz {

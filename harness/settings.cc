@@ -7,8 +7,8 @@
 #include <filesystem>
 #include <nlohmann/json.hpp>
 
-#include "cases/errors.h"
-#include "cases/words.h"
+#include "base/errors.h"
+#include "base/words.h"
 
 namespace attnfuzz {
 namespace {

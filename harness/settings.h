@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "cases/domain.h"
+#include "cases/recipe/domain.h"
 #include "harness/sanitizer.h"
 #include "oracles/rules.h"
 

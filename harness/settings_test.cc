@@ -2,7 +2,7 @@
 
 #include <gtest/gtest.h>
 
-#include "cases/errors.h"
+#include "base/errors.h"
 #include "harness/process.h"
 
 namespace attnfuzz {

@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "cases/expand.h"
-#include "cases/limits.h"
-#include "cases/lower.h"
+#include "cases/recipe/footprint.h"
+#include "cases/recipe/restate.h"
+#include "cases/values/expand.h"
 #include "harness/answer.h"
 
 namespace attnfuzz {

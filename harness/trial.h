@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "cases/case.h"
+#include "cases/recipe/case.h"
 #include "harness/kernel.h"
 #include "oracles/verdict.h"
 

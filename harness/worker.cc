@@ -14,8 +14,8 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 
-#include "cases/errors.h"
-#include "cases/words.h"
+#include "base/errors.h"
+#include "base/words.h"
 #include "harness/interrupt.h"
 #include "kernels/wire.h"
 

@@ -9,7 +9,7 @@
 #include <string_view>
 
 #include "harness/process.h"
-#include "kernels/arena_mapping.h"
+#include "kernels/worker/arena_mapping.h"
 
 namespace attnfuzz {
 

@@ -1,6 +1,7 @@
-attnfuzz_library(kernels SOURCES arena_mapping.cc plugin.cc wire.cc USES cases ${CMAKE_DL_LIBS})
+attnfuzz_library(kernels SOURCES worker/arena_mapping.cc plugin.cc wire.cc USES cases ${CMAKE_DL_LIBS})
 
-add_executable(attnfuzz-worker worker_main.cc coverage.cc device.cc device_api.cc device_memory.cc)
+add_executable(attnfuzz-worker worker/main.cc worker/coverage.cc worker/device.cc worker/device_api.cc
+                               worker/device_memory.cc)
 target_link_libraries(attnfuzz-worker PRIVATE kernels)
 target_link_options(attnfuzz-worker PRIVATE "LINKER:--export-dynamic-symbol=__sanitizer_cov_*"
                                             "LINKER:--export-dynamic-symbol=__sancov_*")

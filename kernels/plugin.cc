@@ -7,8 +7,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "cases/errors.h"
-#include "cases/words.h"
+#include "base/errors.h"
+#include "base/words.h"
 
 namespace attnfuzz {
 

@@ -1,5 +1,5 @@
 // How the harness talks to a worker, native or Python. Private to one release: both ends always ship together.
-// python/attnfuzz/worker/ mirrors these structs.
+// python/attnfuzz/worker/serving/protocol.py mirrors these structs.
 //
 // A worker starts with one argument, a JSON object:
 //   target   "/path/lib.so", "/path/file.py:function", "package.module:Class.method" or an adapter's name
@@ -57,9 +57,9 @@ struct WireTensor {
   int64_t shape[4], strides[4];
 };
 
-// Followed by its tensors, its extents, and then its params as "name\0JSON value\0" each. cases/frame.h defines Extent
-// (i64 begin, i64 size) and the poison in the outputs (0xFFA5). A worker for another device copies every extent there
-// before the call and back after it, at the same offsets.
+// Followed by its tensors, its extents, and then its params as "name\0JSON value\0" each. cases/layout/frame.h defines
+// Extent (i64 begin, i64 size) and the poison in the outputs (0xFFA5). A worker for another device copies every extent
+// there before the call and back after it, at the same offsets.
 struct Request {
   Action action;
   int32_t tensor_count, extent_count;

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "cases/frame.h"
+#include "cases/layout/frame.h"
 #include "kernels/protocol.h"
 
 namespace attnfuzz {

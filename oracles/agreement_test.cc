@@ -2,8 +2,8 @@
 #include <gtest/gtest.h>
 #include <hwy/targets.h>
 
-#include "cases/case_text.h"
-#include "cases/expand.h"
+#include "cases/recipe/case_text.h"
+#include "cases/values/expand.h"
 #include "oracles/test_agreement.h"
 #include "oracles/test_cases.h"
 

@@ -8,7 +8,7 @@
 #include <future>
 #include <limits>
 
-#include "cases/errors.h"
+#include "base/errors.h"
 #include "oracles/block_order.h"
 #include "oracles/exact.h"
 #include "oracles/noise.h"

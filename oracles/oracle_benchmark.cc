@@ -5,7 +5,7 @@
 
 #include <cstring>
 
-#include "cases/expand.h"
+#include "cases/values/expand.h"
 #include "oracles/verdict.h"
 
 #undef HWY_TARGET_INCLUDE

@@ -7,8 +7,8 @@
 #include <map>
 #include <numbers>
 
-#include "cases/errors.h"
-#include "cases/expand.h"
+#include "base/errors.h"
+#include "cases/values/expand.h"
 #include "oracles/sample.h"
 #include "oracles/test_cases.h"
 

@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "cases/random.h"
+#include "base/random.h"
 #include "oracles/budget.h"
 #include "oracles/compare.h"
 #include "oracles/rows.h"

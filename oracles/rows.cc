@@ -6,7 +6,7 @@
 #include <cstring>
 #include <limits>
 
-#include "cases/errors.h"
+#include "base/errors.h"
 #include "oracles/budget.h"
 #include "oracles/noise.h"
 

@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <array>
 
-#include "cases/errors.h"
-#include "cases/words.h"
+#include "base/errors.h"
+#include "base/words.h"
 
 namespace attnfuzz {
 namespace {

@@ -4,7 +4,7 @@
 #include <numeric>
 #include <set>
 
-#include "cases/random.h"
+#include "base/random.h"
 #include "oracles/rows.h"
 
 namespace attnfuzz {

@@ -6,7 +6,7 @@
 #include <cmath>
 #include <string>
 
-#include "cases/random.h"
+#include "base/random.h"
 #include "oracles/oracle.h"
 
 namespace attnfuzz {

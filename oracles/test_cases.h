@@ -5,8 +5,8 @@
 #include <cmath>
 #include <vector>
 
-#include "cases/case.h"
-#include "cases/random.h"
+#include "base/random.h"
+#include "cases/recipe/case.h"
 
 namespace attnfuzz {
 

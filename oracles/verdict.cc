@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "cases/errors.h"
+#include "base/errors.h"
 #include "oracles/compare.h"
 #include "oracles/rows.h"
 

@@ -7,8 +7,8 @@
 #include <cmath>
 #include <cstring>
 
-#include "cases/errors.h"
-#include "cases/expand.h"
+#include "base/errors.h"
+#include "cases/values/expand.h"
 #include "oracles/test_cases.h"
 
 namespace attnfuzz {

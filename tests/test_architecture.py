@@ -5,31 +5,43 @@ import re
 import pytest
 from conftest import ROOT
 
-MAY_USE = {
-    "cases": set(),
-    "oracles": {"cases"},
-    "kernels": {"cases"},
-    "harness": {"cases", "oracles", "kernels"},
-    "db": {"cases", "oracles"},
-    "fuzz": {"cases", "oracles", "kernels", "harness", "db"},
-    "history": {"cases", "oracles", "kernels", "harness", "db"},
-    "cluster": {"cases", "oracles", "kernels", "harness", "db", "fuzz"},
+USES = {
+    "base": "",
+    "cases": "base",
+    "recordings": "cases",
+    "oracles": "cases",
+    "kernels": "cases",
+    "harness": "oracles kernels",
+    "db": "recordings oracles",
+    "search": "harness",
+    "triage": "search db",
+    "campaign": "triage",
+    "emit": "harness db",
+    "targets": "campaign",
+    "history": "harness db",
+    "cluster": "campaign",
 }
-TEST_SUPPORT = {ROOT / "kernels/common/trial.h", ROOT / "kernels/common/trial.cc"}
+TEST_SUPPORT = {ROOT / "kernels/common/direct_run.h", ROOT / "kernels/common/direct_run.cc"}
 
 
-@pytest.mark.parametrize("folder", MAY_USE)
+def may_use(folder):
+    return {folder}.union(*map(may_use, USES[folder].split()))
+
+
+@pytest.mark.parametrize("folder", USES)
 def test_a_folder_includes_only_what_it_may_use(folder):
     sources = {path for path in (ROOT / folder).rglob("*") if path.suffix in (".h", ".cc", ".cuh", ".cu")}
     sources -= TEST_SUPPORT
     assert sources
     for source in sources:
         if not source.stem.endswith(("_test", "_benchmark")):
-            assert set(re.findall(r'#include "(\w+)/', source.read_text())) <= MAY_USE[folder] | {folder}, source
+            assert set(re.findall(r'#include "(\w+)/', source.read_text())) <= may_use(folder), source
 
 
-def test_the_search_knows_nothing_of_the_zoo():
-    sources = [source for source in (ROOT / "fuzz").glob("*.cc") if source.name != "grid_baseline.cc"]
+@pytest.mark.parametrize("folder", ["search", "triage", "campaign"])
+def test_the_search_knows_nothing_of_the_zoo(folder):
+    sources = list((ROOT / folder).iterdir())
+    assert sources
     assert [source.name for source in sources if "zoo" in source.read_text()] == []
 
 

@@ -9,9 +9,9 @@ import pytest
 from conftest import environment_python, numpy_kernel
 from test_python_worker import PLAIN, Staged
 
-from attnfuzz.worker import protocol
-from attnfuzz.worker.kernel import Kernel, Settings
-from attnfuzz.worker.loading import load
+from attnfuzz.worker.serving import protocol
+from attnfuzz.worker.serving.kernel import Kernel, Settings
+from attnfuzz.worker.serving.loading import load
 
 KERNEL = """
 import math, statistics, torch, attnfuzz, helper, checks, installed

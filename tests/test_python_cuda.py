@@ -9,8 +9,9 @@ import pytest
 from conftest import ROOT
 from test_python_worker import PLAIN, Staged, restore_process, start, torch  # noqa: F401 (a fixture)
 
-from attnfuzz.worker import StartError, device, protocol
-from attnfuzz.worker.forking import can_fork
+from attnfuzz.worker import StartError
+from attnfuzz.worker.serving import device, protocol
+from attnfuzz.worker.serving.forking import can_fork
 
 KERNELS = ROOT / "tests" / "kernels"
 STAND_INS = KERNELS / "stand_ins"

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import attnfuzz
-from attnfuzz.worker.protocol import Channel
+from attnfuzz.worker.serving.protocol import Channel
 
 pytest.importorskip("numpy", reason="these kernels take NumPy arrays")
 

@@ -11,11 +11,12 @@ from pathlib import Path
 import pytest
 
 import attnfuzz
-from attnfuzz.worker import StartError, protocol
-from attnfuzz.worker.failures import one_line
-from attnfuzz.worker.kernel import Kernel, Settings
-from attnfuzz.worker.loading import adapters, load
-from attnfuzz.worker.trials import Trial
+from attnfuzz.worker import StartError
+from attnfuzz.worker.probing.calls import Trial
+from attnfuzz.worker.serving import protocol
+from attnfuzz.worker.serving.failures import one_line
+from attnfuzz.worker.serving.kernel import Kernel, Settings
+from attnfuzz.worker.serving.loading import adapters, load
 
 torch = pytest.importorskip("torch", reason="the Python worker's tests need PyTorch")
 

@@ -95,7 +95,7 @@ def test_a_python_kernel_is_probed_bare_and_then_never_forked(cli, launches):
         "pretend.py",
         "import sys\n"
         f"sys.path.insert(0, {str(ROOT / 'python')!r})\n"
-        "from attnfuzz.worker import kernel, serve\n"
+        "from attnfuzz.worker.serving import kernel, serve\n"
         "describe = kernel.Kernel.descriptor\n"
         "kernel.Kernel.descriptor = lambda self: {**describe(self), 'device': 'cuda'}\n"
         "serve.main(sys.argv.pop())\n",

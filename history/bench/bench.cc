@@ -8,9 +8,9 @@
 #include <deque>
 #include <set>
 
-#include "cases/case_text.h"
-#include "cases/expand.h"
-#include "cases/lower.h"
+#include "cases/recipe/case_text.h"
+#include "cases/recipe/restate.h"
+#include "cases/values/expand.h"
 #include "harness/answer.h"
 #include "harness/entry.h"
 #include "harness/interrupt.h"

@@ -6,7 +6,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "cases/words.h"
+#include "base/words.h"
 #include "harness/entry.h"
 #include "harness/interrupt.h"
 #include "harness/provenance.h"

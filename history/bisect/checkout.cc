@@ -5,8 +5,8 @@
 #include <cstdlib>
 #include <fstream>
 
-#include "cases/errors.h"
-#include "cases/words.h"
+#include "base/errors.h"
+#include "base/words.h"
 
 namespace attnfuzz {
 namespace {

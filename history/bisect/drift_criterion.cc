@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "cases/words.h"
+#include "base/words.h"
 #include "harness/entry.h"
 #include "harness/interrupt.h"
 #include "history/bench/bench.h"

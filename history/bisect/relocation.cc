@@ -5,8 +5,8 @@
 
 #include <cstdlib>
 
-#include "cases/errors.h"
-#include "cases/words.h"
+#include "base/errors.h"
+#include "base/words.h"
 #include "harness/identity.h"
 #include "history/bisect/checkout.h"
 

@@ -9,7 +9,7 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "cases/errors.h"
+#include "base/errors.h"
 #include "harness/interrupt.h"
 
 namespace attnfuzz {

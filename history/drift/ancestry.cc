@@ -7,7 +7,7 @@
 #include <ranges>
 #include <set>
 
-#include "cases/words.h"
+#include "base/words.h"
 #include "harness/git.h"
 
 namespace attnfuzz {

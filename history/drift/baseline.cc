@@ -12,9 +12,9 @@
 #include <nlohmann/json.hpp>
 #include <sstream>
 
-#include "cases/case_text.h"
-#include "cases/json_text.h"
-#include "cases/words.h"
+#include "base/json_text.h"
+#include "base/words.h"
+#include "cases/recipe/case_text.h"
 
 namespace attnfuzz {
 namespace {

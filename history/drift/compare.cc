@@ -7,7 +7,7 @@
 #include <functional>
 #include <nlohmann/json.hpp>
 
-#include "cases/case_text.h"
+#include "cases/recipe/case_text.h"
 #include "history/drift/ancestry.h"
 #include "history/drift/shifts.h"
 #include "history/drift/text.h"

@@ -9,7 +9,7 @@
 #include <functional>
 #include <set>
 
-#include "cases/words.h"
+#include "base/words.h"
 #include "harness/git.h"
 #include "history/drift/ancestry.h"
 

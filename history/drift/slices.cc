@@ -6,7 +6,7 @@
 #include <set>
 #include <unordered_set>
 
-#include "cases/domain.h"
+#include "cases/recipe/domain.h"
 
 namespace attnfuzz {
 namespace {

@@ -1,6 +1,6 @@
 #include "history/drift/snapshot.h"
 
-#include "cases/case_text.h"
+#include "cases/recipe/case_text.h"
 
 namespace attnfuzz {
 

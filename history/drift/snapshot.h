@@ -7,7 +7,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "cases/case.h"
+#include "cases/recipe/case.h"
 #include "history/entries.h"
 
 namespace attnfuzz {

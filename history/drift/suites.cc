@@ -4,7 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <ranges>
 
-#include "cases/case_text.h"
+#include "cases/recipe/case_text.h"
 #include "history/drift/compare.h"
 
 namespace attnfuzz {

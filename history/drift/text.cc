@@ -4,7 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "cases/words.h"
+#include "base/words.h"
 #include "history/drift/compare.h"
 
 namespace attnfuzz {

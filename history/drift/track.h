@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "cases/domain.h"
+#include "cases/recipe/domain.h"
 #include "history/drift/compare.h"
 
 namespace attnfuzz {

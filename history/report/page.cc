@@ -8,7 +8,7 @@
 #include <fstream>
 #include <random>
 
-#include "cases/errors.h"
+#include "base/errors.h"
 
 namespace attnfuzz {
 namespace {

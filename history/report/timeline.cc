@@ -5,7 +5,7 @@
 #include <set>
 #include <span>
 
-#include "cases/domain.h"
+#include "cases/recipe/domain.h"
 #include "history/drift/ancestry.h"
 #include "history/drift/compare.h"
 #include "history/report/geometric_mean.h"

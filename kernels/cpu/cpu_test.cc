@@ -5,9 +5,9 @@
 #include <set>
 #include <span>
 
-#include "cases/case_text.h"
-#include "cases/domain.h"
-#include "kernels/common/trial.h"
+#include "cases/recipe/case_text.h"
+#include "cases/recipe/domain.h"
+#include "kernels/common/direct_run.h"
 
 namespace attnfuzz::kernel {
 namespace {

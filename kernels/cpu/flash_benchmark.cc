@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "cases/expand.h"
+#include "cases/values/expand.h"
 #include "kernels/wire.h"
 
 namespace attnfuzz {

@@ -8,9 +8,9 @@
 #include <span>
 #include <stdexcept>
 
-#include "cases/case_text.h"
-#include "cases/domain.h"
-#include "kernels/common/trial.h"
+#include "cases/recipe/case_text.h"
+#include "cases/recipe/domain.h"
+#include "kernels/common/direct_run.h"
 
 namespace attnfuzz::kernel {
 namespace {

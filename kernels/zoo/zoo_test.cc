@@ -5,9 +5,9 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "cases/case_text.h"
-#include "cases/domain.h"
-#include "kernels/common/trial.h"
+#include "cases/recipe/case_text.h"
+#include "cases/recipe/domain.h"
+#include "kernels/common/direct_run.h"
 #include "kernels/plugin.h"
 
 namespace attnfuzz::kernel {

@@ -5,8 +5,8 @@
 #include <cstring>
 #include <stdexcept>
 
-#include "cases/case_text.h"
-#include "cases/expand.h"
+#include "cases/recipe/case_text.h"
+#include "cases/values/expand.h"
 #include "oracles/cuda/oracle.h"
 #include "oracles/cuda/testing.h"
 #include "oracles/verdict.h"

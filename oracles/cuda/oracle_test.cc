@@ -7,8 +7,8 @@
 #include <optional>
 #include <stdexcept>
 
-#include "cases/case_text.h"
-#include "cases/expand.h"
+#include "cases/recipe/case_text.h"
+#include "cases/values/expand.h"
 #include "oracles/cuda/testing.h"
 #include "oracles/test_agreement.h"
 #include "oracles/test_cases.h"

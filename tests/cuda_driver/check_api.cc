@@ -1,5 +1,5 @@
-// Compiles only if kernels/device_api.h agrees with the toolkit's cuda.h. tests/test_cuda_worker.py compiles it.
-#include "kernels/device_api.h"
+// Compiles only if kernels/worker/device_api.h agrees with the toolkit's cuda.h. tests/test_cuda_worker.py compiles it.
+#include "kernels/worker/device_api.h"
 // clang-format off: ours comes first, since cuda.h renames functions with macros.
 #include <cuda.h>
 // clang-format on

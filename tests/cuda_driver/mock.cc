@@ -24,7 +24,7 @@
 #include <type_traits>
 #include <vector>
 
-#include "kernels/device_api.h"
+#include "kernels/worker/device_api.h"
 
 namespace attnfuzz::cuda {
 

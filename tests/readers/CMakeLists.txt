@@ -1,20 +1,20 @@
 # scripts/sanitize builds `sanitized` and runs it through ctest: the unit tests, and a fuzzer for each reader.
-set(sources fuzzer.cc ${PROJECT_SOURCE_DIR}/cli/config.cc ${PROJECT_SOURCE_DIR}/history/drift/baseline.cc)
+set(sources fuzzer.cc ${PROJECT_SOURCE_DIR}/cli/flags/config.cc ${PROJECT_SOURCE_DIR}/history/drift/baseline.cc)
 if(NOT ATTNFUZZ_SANITIZE)
   # Never built, but this puts it in compile_commands.json for the linter.
   add_library(readers_fuzzer OBJECT EXCLUDE_FROM_ALL fuzzer.cc)
-  target_link_libraries(readers_fuzzer PRIVATE fuzz)
+  target_link_libraries(readers_fuzzer PRIVATE campaign)
   return()
 endif()
 
 add_executable(readers_fuzzer ${sources})
-target_link_libraries(readers_fuzzer PRIVATE fuzz tomlplusplus::tomlplusplus)
+target_link_libraries(readers_fuzzer PRIVATE campaign tomlplusplus::tomlplusplus)
 target_compile_options(readers_fuzzer PRIVATE -fsanitize=fuzzer-no-link)
 target_link_options(readers_fuzzer PRIVATE -fsanitize=fuzzer)
 set_target_properties(readers_fuzzer PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
 # Optimizing instrumented code is slow, and pays only where the tests spend their time.
-foreach(target db fuzz harness kernels readers_fuzzer)
+foreach(target campaign db harness search triage kernels readers_fuzzer)
   target_compile_options(${target} PRIVATE -O0)
 endforeach()
 
@@ -22,13 +22,13 @@ endforeach()
 target_compile_options(cpu_kernels PRIVATE -fno-sanitize=float-cast-overflow)
 
 # Coverage is for the parsers alone, since it would slow the arithmetic of every test.
-file(GLOB parsers ${PROJECT_SOURCE_DIR}/cases/files/*.cc)
+file(GLOB parsers ${PROJECT_SOURCE_DIR}/recordings/*.cc)
 list(FILTER parsers EXCLUDE REGEX _test)
-foreach(name cases/case_text cases/domain cases/json_text cases/words fuzz/known harness/settings)
+foreach(name base/json_text base/words cases/recipe/case_text cases/recipe/domain harness/settings triage/known)
   list(APPEND parsers ${PROJECT_SOURCE_DIR}/${name}.cc)
 endforeach()
-set_property(SOURCE ${parsers} TARGET_DIRECTORY cases fuzz harness APPEND PROPERTY COMPILE_OPTIONS
-             -O0 -fsanitize=fuzzer-no-link)
+set_property(SOURCE ${parsers} TARGET_DIRECTORY base cases recordings harness triage APPEND PROPERTY
+             COMPILE_OPTIONS -O0 -fsanitize=fuzzer-no-link)
 
 add_custom_target(sanitized)
 add_dependencies(sanitized readers_fuzzer)

@@ -7,16 +7,16 @@
 #include <fstream>
 #include <map>
 
-#include "cases/case_text.h"
-#include "cases/domain.h"
-#include "cases/expand.h"
-#include "cases/files/numpy.h"
-#include "cases/files/reader.h"
-#include "cases/files/recording.h"
-#include "cases/files/safetensors.h"
-#include "cli/config.h"
-#include "fuzz/known.h"
+#include "cases/recipe/case_text.h"
+#include "cases/recipe/domain.h"
+#include "cases/values/expand.h"
+#include "cli/flags/config.h"
 #include "history/drift/baseline.h"
+#include "recordings/numpy.h"
+#include "recordings/reader.h"
+#include "recordings/recording.h"
+#include "recordings/safetensors.h"
+#include "triage/known.h"
 
 namespace attnfuzz {
 namespace {

@@ -17,6 +17,6 @@ def import_package() -> None:
 
 if __name__ == "__main__":
     import_package()
-    from attnfuzz.worker.serve import main
+    from attnfuzz.worker.serving.serve import main
 
     main(sys.argv.pop(1))  # A kernel's file that parses the command line must not see ours.

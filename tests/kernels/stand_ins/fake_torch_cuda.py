@@ -6,7 +6,7 @@ import types
 
 import torch
 
-from attnfuzz.worker import device
+from attnfuzz.worker.serving import device
 
 pending = None  # The text of an asynchronous fault. Like CUDA's, it shows at the next wait and at every later one.
 owner = None  # The process that made the context.

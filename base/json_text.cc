@@ -1,0 +1,89 @@
+#include "base/json_text.h"
+
+#include <fmt/format.h>
+
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "base/errors.h"
+#include "base/limits.h"
+#include "base/words.h"
+
+namespace attnfuzz {
+namespace {
+
+using nlohmann::json;
+
+// Finds malformed text and bad keys. The library's parser callback would take quadratic time on a list of objects.
+class Checker : public json::json_sax_t {
+ public:
+  bool null() override { return true; }
+  bool boolean(bool) override { return true; }
+  bool number_integer(number_integer_t) override { return true; }
+  bool number_unsigned(number_unsigned_t) override { return true; }
+  bool number_float(number_float_t, const string_t&) override { return true; }
+  bool string(string_t&) override { return true; }
+  bool binary(binary_t&) override { return true; }
+  bool start_array(size_t) override { return true; }
+  bool end_array() override { return true; }
+
+  bool start_object(size_t) override {
+    keys_.emplace_back();
+    return true;
+  }
+
+  bool end_object() override {
+    keys_.pop_back();
+    return true;
+  }
+
+  bool key(string_t& name) override {
+    if (!keys_.back().insert(Lower(name)).second)
+      throw InputError(fmt::format("the field '{}' is given twice", Excerpt(Lower(name))));
+    if (keys_.back().size() > limits::kMembers)
+      throw InputError(fmt::format("a JSON object is past the limit of {} fields", limits::kMembers));
+    return true;
+  }
+
+  bool parse_error(size_t, const std::string&, const json::exception& error) override {
+    const std::string_view what = error.what();
+    throw InputError(fmt::format("malformed JSON: {}", Excerpt(what.substr(what.find("] ") + 2))));
+  }
+
+ private:
+  std::vector<std::set<std::string>> keys_;
+};
+
+}  // namespace
+
+size_t JsonEnd(std::string_view text) {
+  int depth = 0;
+  bool quoted = false;
+  for (size_t i = 0; i < text.size(); ++i) {
+    const char letter = text[i];
+    if (quoted) {
+      i += letter == '\\';
+      quoted = letter != '"';
+    } else if (letter == '"') {
+      quoted = true;
+    } else if ((letter == '{' || letter == '[') && ++depth > limits::kNesting) {
+      throw InputError(fmt::format("the JSON is nested past the limit of {} levels", limits::kNesting));
+    } else if ((letter == '}' || letter == ']') && --depth <= 0) {
+      return i + 1;
+    }
+  }
+  return text.size();
+}
+
+json ParseJson(std::string_view text) {
+  // Checking the depth first keeps hostile nesting from the parser.
+  text = Trim(text);
+  if (JsonEnd(text) != text.size()) throw InputError("more text follows the JSON's closing bracket");
+  Checker checker;
+  json::sax_parse(text, &checker);
+  return json::parse(text);
+}
+
+std::string ScalarText(const json& value) { return value.is_string() ? value.get<std::string>() : value.dump(); }
+
+}  // namespace attnfuzz

@@ -1,0 +1,79 @@
+// One process of a run: it loads the kernels, replays its share of the pinned cases, and searches.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "campaign/channel.h"
+#include "campaign/inheritance.h"
+#include "campaign/plan.h"
+#include "campaign/subject.h"
+#include "triage/known.h"
+
+namespace attnfuzz {
+
+struct JobShare {
+  int index = 0;
+  uint64_t seed = 0;
+  std::optional<int64_t> runs;
+  std::optional<double> deadline;  // Set for a job that replaces a killed one.
+  bool retried = false;            // The job that it replaces had begun to log, and so to retry the open findings.
+  // How far its pinned cases are done: past so many pairs of a case and a kernel, counting those of all the jobs.
+  size_t replayed = 0;
+  std::span<std::atomic<int64_t>> stalls;  // For each kernel, in memory that all the jobs share. See Subject.
+};
+
+// How a job ends, besides 0 for work done and the codes of its errors.
+inline constexpr int kJobInterrupted = 10, kJobFoundFirst = 11;
+
+class Job {
+ public:
+  // Never returns, since libFuzzer's driver does not. Errors go down the channel.
+  [[noreturn]] static void Run(const Plan& plan, const std::vector<Inheritance>& inherited,
+                               const std::vector<KnownFindings>& known, const JobShare& share, Channel& channel);
+
+  // For the search.
+  const Plan& plan() const { return plan_; }
+  const std::vector<Inheritance>& inherited() const { return inherited_; }
+  std::vector<std::unique_ptr<Subject>>& subjects() { return subjects_; }
+  Random& random() { return random_; }
+
+  // Gives a drawn case to its own kernel and to every other that wants it. Calls `passed` for each result that is
+  // sound. Returns whether any went to triage.
+  bool Fuzz(size_t owner, Trial& trial, const std::function<void(size_t, const Result&)>& passed);
+  void KeepInCorpus(size_t kernel, std::string_view line);
+  bool IsDone() const;
+
+  // Runs `work`, and ends the process if it throws.
+  void Guarded(const std::function<void()>& work);
+  [[noreturn]] void Finish();
+
+ private:
+  Job(const Plan& plan, const std::vector<Inheritance>& inherited, const std::vector<KnownFindings>& known,
+      const JobShare& share, Channel& channel);
+
+  void Load();
+  void Retry(size_t kernel, const Finding& finding);
+  void Replay(size_t index);
+  void Log(size_t kernel, const Trial& trial, const Result& result, bool pinned);
+  void Publish();
+  void PublishFindings();
+  void AskOthers(Finding& finding);
+  [[noreturn]] void Exit(int code);
+
+  const Plan& plan_;
+  const std::vector<Inheritance>& inherited_;
+  const std::vector<KnownFindings>& known_;
+  JobShare share_;
+  Channel& channel_;
+  Random random_;
+  std::optional<double> deadline_;
+  std::vector<std::unique_ptr<Subject>> subjects_;
+  bool loaded_ = false, found_ = false;
+  int64_t drawn_ = 0;
+  double start_ = 0, next_report_ = 0, next_trim_ = 0;
+};
+
+}  // namespace attnfuzz

@@ -1,0 +1,56 @@
+// What a job knows of one kernel so far. It travels to the supervisor as JSON, where the jobs' reports are added up.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "db/finding.h"
+#include "db/run_writer.h"
+#include "triage/refusals.h"
+
+namespace attnfuzz {
+
+// Of the cases that the kernel took.
+struct Covered {
+  std::map<std::string, std::map<std::string, int64_t>> counts;  // By field and word.
+  std::map<std::string, int64_t> largest;                        // By size.
+};
+
+struct KernelReport {
+  EntryInfo entry;
+  std::vector<std::string> notes;
+  std::map<std::string, std::string> never_drawn;  // An option, and why.
+  std::vector<std::string> never_varied;           // Parameters of the kernel, each as "name=value".
+  std::string backward;                            // What has a backward pass, which is not tested.
+  Covered covered;
+  std::vector<Finding> findings;
+  std::vector<std::string> fixed;  // Ids.
+  std::vector<Refusal> refusals;
+  std::string learned;                     // What it takes, as its refusals showed.
+  std::optional<std::string> passes_only;  // The --only under which nothing failed or was refused.
+
+  int64_t sampled = 0, repeats = 0, unrepeatable = 0;
+  int64_t rejected = 0;               // Invalid calls, which pass without an output.
+  int64_t unjudged = 0;               // See Kernel.
+  double max_row_ratio = 0;           // Among the passes.
+  double first_failure_seconds = -1;  // From the start of the search.
+  int64_t first_failure_case = -1;
+
+  // The supervisor's own counts.
+  Totals totals;
+  std::map<std::string, int64_t> skipped;             // By reason.
+  std::vector<std::pair<uint64_t, Outcome>> results;  // By the case's id, in a run that shrinks nothing.
+
+  // Whether any case showed the kernel to be right or wrong.
+  bool Decided() const;
+
+  void Add(const KernelReport& other);
+};
+
+std::string EncodeReports(const std::vector<KernelReport>& reports);
+std::vector<KernelReport> DecodeReports(std::string_view text);
+
+nlohmann::json CoveredJson(const Covered& covered);
+
+}  // namespace attnfuzz

@@ -1,0 +1,73 @@
+// One kernel in one job, with all that the job has learned of it.
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <map>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+
+#include "campaign/report.h"
+#include "triage/triage.h"
+
+namespace attnfuzz {
+
+class Subject {
+ public:
+  // `stalls` counts its hangs that did not recur, in all the jobs. Throws InputError if the kernel cannot be loaded.
+  Subject(const Settings& settings, TriageOptions options, std::atomic<int64_t>& stalls);
+
+  Kernel& kernel() { return kernel_; }
+  Triage& triage() { return triage_; }
+  const EntryInfo& entry() const { return report_.entry; }
+
+  // Spent on the cases that it was given.
+  double effort() const { return effort_; }
+
+  // Makes the cases of a search. It keeps clear of refusals and of frequent faults, but now and then tries a refusal
+  // again.
+  const Generator& NextGenerator(Random& random);
+
+  // Throws InputError, naming the clause in the way, if the kernel's domain and --only have no case in common.
+  void CheckSearchable(Random& random);
+
+  // Whether a case that was drawn for another kernel is worth its time.
+  bool Wants(const Case& c) const;
+
+  // Runs a case to which there is no Objection, and keeps count of it. Failures are left to the caller.
+  Result Run(Trial& trial, Random& random, bool searching);
+
+  // Whether the verdict is one for triage.
+  bool Fails(const Result& result) const;
+
+  void Note(const std::string& note);
+  void MarkFixed(const std::string& id) { report_.fixed.push_back(id); }
+  void MarkFailure(double seconds, int64_t drawn);
+
+  KernelReport Report(bool searching) const;
+
+ private:
+  void CountCovered(const Case& c);
+  Result Settle(Trial& trial, Result first);
+  std::vector<std::string> NeverVaried() const;
+  void ShrinkRefusal(Refusal& refusal, const Result& result);
+  std::optional<std::string> PassesOnly() const;
+  std::map<std::string, std::string> NeverDrawn() const;
+
+  Kernel kernel_;
+  std::atomic<int64_t>& stalls_;
+  KernelReport report_;
+  std::function<bool()> out_of_time_;
+  Triage triage_;
+  Refusals refusals_;
+  Domain searchable_;
+  std::map<std::string, Generator> generators_;                // By the clauses that they add to `searchable_`.
+  std::map<std::string, std::set<std::string>> param_values_;  // Those that it was given.
+  std::vector<std::vector<int64_t>> counts_;                   // For each field: by word, or the largest size.
+  std::deque<Case> passed_, not_passed_;                       // The latest of each.
+  double effort_ = 0, audit_credit_ = 0;
+};
+
+}  // namespace attnfuzz

@@ -1,0 +1,92 @@
+#include <algorithm>
+#include <cstring>
+#include <limits>
+
+#include "cases/layout/forms.h"
+
+namespace attnfuzz {
+namespace {
+
+template <typename Bits>
+void FillAs(const Tensor& tensor, const void* bits) {
+  Bits value;
+  std::memcpy(&value, bits, sizeof value);
+  const int last = tensor.rank - 1;
+  const Tensor rows = tensor.Transposed(last, kMaxRank - 1);
+  const int64_t width = rows.shape[3], stride = rows.strides[3];
+  for (int64_t a = 0; a < rows.shape[0]; ++a) {
+    for (int64_t b = 0; b < rows.shape[1]; ++b) {
+      for (int64_t c = 0; c < rows.shape[2]; ++c) {
+        auto* row = reinterpret_cast<Bits*>(rows.At(a, b, c));
+        for (int64_t d = 0; d < width; ++d) row[d * stride] = value;
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void FillBits(const Tensor& tensor, const void* bits) {
+  if (tensor.Count() > 0) (SizeOf(tensor.dtype) == 2 ? FillAs<uint16_t> : FillAs<uint32_t>)(tensor, bits);
+}
+
+void FillUnused(const Tensor& tensor, Fill fill, Holds holds) {
+  if (tensor.Count() == 0) return;
+  uint32_t bits = 0;
+  Store(tensor.dtype, &bits,
+        fill == Fill::kNan      ? std::numeric_limits<double>::quiet_NaN()
+        : holds == Holds::kKeys ? 32
+                                : 1000);
+  FillBits(tensor, &bits);
+}
+
+void CopySequences(const Tensor& from, const std::vector<int64_t>& lengths, const Tensor& to, Fill fill, Holds holds) {
+  const Tensor source = from.Slice(0, 0, to.shape[0]).Slice(1, 0, to.shape[1]);
+  const auto copy = [&](const Tensor& rows, const Tensor& target, int64_t length) {
+    length = std::min(length, target.shape[2]);
+    Copy(rows.Slice(2, 0, length), target.Slice(2, 0, length));
+    FillUnused(target.Slice(2, length, target.shape[2] - length), fill, holds);
+  };
+  if (lengths.empty()) return copy(source, to, from.shape[2]);
+  for (int64_t b = 0; b < to.shape[0]; ++b) copy(source.Slice(0, b, 1), to.Slice(0, b, 1), lengths[b]);
+}
+
+std::vector<int> AxisOrder(Layout layout) {
+  return layout == Layout::kBHSD ? std::vector{0, 1, 2, 3} : std::vector{0, 2, 1, 3};
+}
+
+void AddIndices(Frame& frame, const char* name, std::vector<int64_t> values, const std::vector<int64_t>& shape) {
+  const Frame::Plan plan{name, DType::kI32, shape.empty() ? std::vector{std::ssize(values)} : shape};
+  frame.Add(plan, [values = std::move(values)](const Tensor& to) {
+    std::ranges::transform(values, reinterpret_cast<int32_t*>(to.data),
+                           [](int64_t x) { return static_cast<int32_t>(x); });
+  });
+}
+
+std::vector<int64_t> QueryLengths(const Attention& attention) {
+  return attention.q_lens.empty() ? std::vector(attention.batch(), attention.q.shape[2]) : attention.q_lens;
+}
+
+std::vector<int64_t> KeyLengths(const Attention& attention) {
+  return attention.kv_lens.empty() ? std::vector(attention.batch(), attention.k.shape[2]) : attention.kv_lens;
+}
+
+void AddBatchedQueries(Frame& frame) {
+  const Attention& a = frame.call().attention;
+  const Storage& storage = frame.call().storage;
+  const std::vector<int> order = AxisOrder(storage.layout);
+  const int64_t q_len = a.q.shape[2];
+  frame.Add({"q", a.dtype(), a.q.Shape(), order, storage.q},
+            [&](const Tensor& to) { CopySequences(a.q, a.q_lens, to, storage.fill, Holds::kKeys); });
+  if (a.mask) {
+    Frame::Plan plan{"mask", a.mask.dtype, a.mask.Shape(), {}, storage.mask};
+    if (storage.mask_expand) plan.expanded = {a.batch(), a.q_heads(), q_len, a.k.shape[2]};
+    frame.Add(plan, [&](const Tensor& to) {
+      if (to.Count() > 0) Copy(a.mask, to);
+    });
+  }
+  frame.Add({"out", a.dtype(), {a.batch(), a.q_heads(), q_len, a.v_dim()}, order, storage.out});
+  frame.Add({"lse", DType::kF32, {a.batch(), a.q_heads(), q_len}});
+}
+
+}  // namespace attnfuzz

@@ -1,0 +1,45 @@
+// Each form of attention adds its tensors to a frame. kernels/include/attnfuzz_plugin.h lists them.
+#pragma once
+
+#include "cases/layout/frame.h"
+
+namespace attnfuzz {
+
+void PlanDense(Frame& frame);  // Also padded and sparse.
+void PlanCache(Frame& frame);  // Also decode.
+void PlanPacked(Frame& frame);
+void PlanPaged(Frame& frame);
+
+// Sequence b of [B, H, S, D] as a view with the axes of packed storage, [length, H, D, 1].
+Tensor Tokens(const Tensor& batched, int64_t b, int64_t length);
+
+// The sequences of [B, H, S, D] end to end, as [T, H, D].
+Tensor Pack(const Tensor& batched, const std::vector<int64_t>& lengths);
+
+// Out [T, H, Dv] and an optional LSE [H, T], as padded tensors with the batch first.
+Output Unpack(const Attention& attention, const Tensor& out, const Tensor& lse);
+
+// What the forms share.
+
+// Sets every element to the one at `bits`.
+void FillBits(const Tensor& tensor, const void* bits);
+
+// Fills slots that the kernel must ignore: a loud key outscores the real ones, and a loud value swamps them.
+enum class Holds { kKeys, kValues };
+void FillUnused(const Tensor& tensor, Fill fill, Holds holds);
+
+// Copies each sequence's rows between [B, H, S, D] tensors, as far as they fit, and fills the target's other rows.
+void CopySequences(const Tensor& from, const std::vector<int64_t>& lengths, const Tensor& to, Fill fill, Holds holds);
+
+// The order in memory of the axes [B, H, S, D].
+std::vector<int> AxisOrder(Layout layout);
+
+void AddIndices(Frame& frame, const char* name, std::vector<int64_t> values, const std::vector<int64_t>& shape = {});
+std::vector<int64_t> QueryLengths(const Attention& attention);
+std::vector<int64_t> KeyLengths(const Attention& attention);
+
+// q, mask, out and lse for the forms that keep a batch axis; q, its lengths, out and lse for those that do not.
+void AddBatchedQueries(Frame& frame);
+void AddPackedQueries(Frame& frame);
+
+}  // namespace attnfuzz

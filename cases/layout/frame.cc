@@ -1,0 +1,218 @@
+#include "cases/layout/frame.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+
+#include "cases/layout/forms.h"
+
+namespace attnfuzz {
+namespace {
+
+constexpr int64_t kGuardBytes = 512, kAlignment = 64;
+constexpr int kGuardByte = 0xFF;  // A NaN in every float type, and -1 as an index.
+
+// As kPoison, for memory that a Python kernel allocates, which glibc can fill with one byte only. It is a NaN in f16,
+// and -1.7e38 in bf16 and f32.
+constexpr uint16_t kFreshPoison = 0xFEFE;
+
+int64_t RoundUp(int64_t value, int64_t multiple) { return (value + multiple - 1) / multiple * multiple; }
+
+// Elements from the first to just past the last.
+int64_t Span(const Tensor& tensor) {
+  if (tensor.Count() == 0) return 0;
+  int64_t span = 1;
+  for (int axis = 0; axis < tensor.rank; ++axis) span += (tensor.shape[axis] - 1) * tensor.strides[axis];
+  return span;
+}
+
+// Sets the strides, and returns the axis that was sent far, or -1.
+int SetStrides(Tensor& tensor, std::vector<int> order, Strides style) {
+  const int rank = tensor.rank;
+  if (order.empty()) {
+    order.resize(rank);
+    std::iota(order.begin(), order.end(), 0);
+  }
+  if (style == Strides::kTransposed) std::swap(order[rank - 3], order[rank - 2]);
+  int64_t stride = style == Strides::kInner ? 2 : 1;
+  for (int n = rank - 1; n >= 0; --n) {
+    tensor.strides[order[n]] = stride;
+    stride *= std::max<int64_t>(tensor.shape[order[n]], 1);
+    if (n == rank - 1) stride += style == Strides::kPadded ? 8 : style == Strides::kPaddedOdd ? 1 : 0;
+  }
+  const auto axis = std::find_if(order.begin(), order.end() - 1, [&](int a) { return tensor.shape[a] > 1; });
+  if (style < Strides::kFar || axis == order.end() - 1 || tensor.Count() == 0) return -1;
+  const int64_t reach = int64_t{1} << (style == Strides::kFar ? 31 : 32), steps = tensor.shape[*axis] - 1;
+  tensor.strides[*axis] =
+      RoundUp(std::max((reach + steps - 1) / steps, tensor.strides[*axis] + 2 * kGuardBytes), kAlignment);
+  return *axis;
+}
+
+// The view without the repeats of stride-0 axes.
+Tensor Distinct(Tensor tensor) {
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    if (tensor.strides[axis] == 0) tensor.shape[axis] = std::min<int64_t>(tensor.shape[axis], 1);
+  }
+  return tensor;
+}
+
+void Poison(const Tensor& tensor) {
+  const uint16_t bits[] = {kPoison, kPoison};
+  FillBits(tensor, bits);
+}
+
+template <typename Bits>
+int64_t FindPoison(const std::byte* data, int64_t count) {
+  const auto is_poison = [](Bits bits) {
+    return static_cast<Bits>(Bits{bits == static_cast<Bits>(kPoison * 0x10001U)} |
+                             Bits{bits == static_cast<Bits>(kFreshPoison * 0x10001U)});
+  };
+  const auto* elements = reinterpret_cast<const Bits*>(data);
+  Bits any = 0;  // With no early exit, this loop vectorizes.
+  for (int64_t i = 0; i < count; ++i) any |= is_poison(elements[i]);
+  return any == 0 ? -1 : std::find_if(elements, elements + count, is_poison) - elements;
+}
+
+// `tensor` is row-major [B, H, S] or [B, H, S, D].
+std::optional<std::string> Unwritten(const Attention& attention, const char* name, const Tensor& tensor) {
+  for (int64_t b = 0; tensor && tensor.Count() > 0 && b < tensor.shape[0]; ++b) {
+    for (int64_t h = 0; h < tensor.shape[1]; ++h) {
+      const auto find = SizeOf(tensor.dtype) == 2 ? FindPoison<uint16_t> : FindPoison<uint32_t>;
+      const int64_t width = tensor.shape[3], at = find(tensor.At(b, h), attention.QLen(b) * width);
+      if (at < 0) continue;
+      const std::string channel = tensor.rank == 4 ? fmt::format(",{}", at % width) : "";
+      return fmt::format("{}[{},{},{}{}] was left unwritten", name, b, h, at / width, channel);
+    }
+  }
+  return std::nullopt;
+}
+
+// The coordinates of the element at an offset from the first, if one lies there.
+std::optional<std::vector<int64_t>> ElementAt(const Tensor& tensor, int64_t offset) {
+  std::vector<int64_t> axes(tensor.rank), index(tensor.rank);
+  std::iota(axes.begin(), axes.end(), 0);
+  std::ranges::sort(axes, std::greater(), [&](int64_t axis) { return tensor.strides[axis]; });
+  for (const int64_t axis : axes) {
+    if (tensor.shape[axis] <= 1 || tensor.strides[axis] == 0 || offset < 0) continue;
+    index[axis] = std::min(offset / tensor.strides[axis], tensor.shape[axis] - 1);
+    offset -= index[axis] * tensor.strides[axis];
+  }
+  return offset == 0 && tensor.Count() > 0 ? std::optional(index) : std::nullopt;
+}
+
+}  // namespace
+
+Frame::Frame(const Call& call) : call_(call) {
+  slots_.reserve(12);
+  switch (call.storage.form) {
+    case Form::kDense:
+    case Form::kPadded:
+    case Form::kSparse: PlanDense(*this); break;
+    case Form::kDecode:
+    case Form::kCache: PlanCache(*this); break;
+    case Form::kPacked: PlanPacked(*this); break;
+    case Form::kPaged: PlanPaged(*this); break;
+  }
+}
+
+Slot& Frame::Add(const Plan& plan, Slot::Writer write) {
+  Tensor tensor{.dtype = plan.dtype, .rank = static_cast<int>(plan.shape.size())};
+  std::ranges::copy(plan.shape, tensor.shape.begin());
+  const int far = SetStrides(tensor, plan.order, plan.placement.strides);
+  const int64_t size = SizeOf(plan.dtype);
+  Slot slot{
+      .name = plan.name, .offset = bytes_ + kGuardBytes + plan.placement.offset * size, .write = std::move(write)};
+
+  const auto cover = [&](int64_t first, int64_t span) {
+    const int64_t begin = slot.offset + first * size - kGuardBytes, end = begin + span * size + 2 * kGuardBytes;
+    if (!slot.extents.empty() && begin <= slot.extents.back().begin + slot.extents.back().size) {
+      slot.extents.back().size = end - slot.extents.back().begin;
+    } else {
+      slot.extents.push_back({begin, end - begin});
+    }
+  };
+  if (!plan.used.empty() && tensor.Count() > 0) {
+    for (const int64_t index : plan.used) cover(index * tensor.strides[0], Span(tensor.Slice(0, 0, 1)));
+  } else if (far >= 0) {
+    for (int64_t index = 0; index < tensor.shape[far]; ++index)
+      cover(index * tensor.strides[far], Span(tensor.Slice(far, 0, 1)));
+  } else {
+    cover(0, Span(tensor));
+  }
+  slot.has_gaps = Span(tensor) != tensor.Count() || !plan.used.empty();
+  bytes_ = RoundUp(slot.offset + Span(tensor) * size + kGuardBytes, kAlignment);
+  for (int axis = 0; axis < std::ssize(plan.expanded); ++axis) tensor = tensor.Expanded(axis, plan.expanded[axis]);
+  slot.tensor = tensor;
+  return slots_.emplace_back(std::move(slot));
+}
+
+const Slot* Frame::Find(std::string_view name) const {
+  const auto found = std::ranges::find(slots_, name, &Slot::name);
+  return found == slots_.end() ? nullptr : &*found;
+}
+
+void Frame::WriteSlot(const Slot& slot) {
+  for (const Extent& extent : slot.extents) {
+    std::memset(arena_ + extent.begin, kGuardByte, slot.has_gaps ? extent.size : kGuardBytes);
+    std::memset(arena_ + extent.begin + extent.size - kGuardBytes, kGuardByte, kGuardBytes);
+  }
+  slot.write ? slot.write(Distinct(slot.tensor)) : Poison(slot.tensor);
+}
+
+uint64_t Frame::Hash(const Slot& slot) const {
+  uint64_t hash = 0;
+  for (const Extent& extent : slot.extents) hash = HashBytes(arena_ + extent.begin, extent.size) + 31 * hash;
+  return hash;
+}
+
+void Frame::Write(std::byte* arena) {
+  arena_ = arena;
+  for (Slot& slot : slots_) {
+    slot.tensor.data = arena + slot.offset;
+    WriteSlot(slot);
+    slot.hash = Hash(slot);
+    if (slot.undo) slot.undo(slot.tensor);
+  }
+}
+
+Output Frame::Read(bool with_lse) const {
+  const Tensor &out = Find("out")->tensor, &lse = Find("lse")->tensor;
+  if (out.rank == 4) return {out.As(out.dtype), with_lse ? lse.As(lse.dtype) : Tensor{}};
+  return Unpack(call_.attention, out, with_lse ? lse : Tensor{});
+}
+
+// Finds the change by writing the slot again and comparing.
+std::string Frame::FirstChange(const Slot& slot) {
+  std::vector<std::vector<std::byte>> found;
+  for (const Extent& extent : slot.extents)
+    found.emplace_back(arena_ + extent.begin, arena_ + extent.begin + extent.size);
+  WriteSlot(slot);
+  for (size_t n = 0; n < found.size(); ++n) {
+    const auto [was, is] = std::mismatch(found[n].begin(), found[n].end(), arena_ + slot.extents[n].begin);
+    if (was == found[n].end()) continue;
+    const int64_t byte = is - slot.tensor.data, element = byte < 0 ? -1 : byte / SizeOf(slot.tensor.dtype);
+    if (const auto index = ElementAt(slot.tensor, element)) {
+      return fmt::format("{}[{}] {}", slot.name, fmt::join(*index, ","),
+                         slot.undo ? "is wrong after the append" : "was changed");
+    }
+    const char* where = element < 0 ? "before" : element >= Span(slot.tensor) ? "after" : "between the rows of";
+    return fmt::format("memory {} {} was changed", where, slot.name);
+  }
+  return fmt::format("{} was still changing after the call", slot.name);
+}
+
+std::optional<std::string> Frame::Damage(const Output* output) {
+  for (const Slot& slot : slots_) {
+    if (!slot.write) Poison(slot.tensor);
+    if (slot.undo && output == nullptr) slot.write(slot.tensor);
+    if (Hash(slot) != slot.hash) return FirstChange(slot);
+  }
+  if (output == nullptr) return std::nullopt;
+  const auto unwritten = Unwritten(call_.attention, "out", output->out);
+  return unwritten ? unwritten : Unwritten(call_.attention, "lse", output->lse);
+}
+
+}  // namespace attnfuzz

@@ -1,0 +1,73 @@
+// Sequences end to end in [tokens, H, D].
+#include <numeric>
+
+#include "cases/layout/forms.h"
+
+namespace attnfuzz {
+namespace {
+
+// Where each sequence starts, and where the last one ends.
+std::vector<int64_t> Starts(const std::vector<int64_t>& lengths) {
+  std::vector<int64_t> starts(lengths.size() + 1);
+  std::partial_sum(lengths.begin(), lengths.end(), starts.begin() + 1);
+  return starts;
+}
+
+void AddPacked(Frame& frame, const char* name, const Tensor& source, const std::vector<int64_t>& starts,
+               Placement placement) {
+  const Frame::Plan plan{name, source.dtype, {starts.back(), source.shape[1], source.shape[3]}, {}, placement};
+  frame.Add(plan, [&source, starts](const Tensor& to) {
+    for (int64_t b = 0; b < source.shape[0]; ++b) {
+      const int64_t length = starts[b + 1] - starts[b];
+      Copy(Tokens(source, b, length), to.Slice(0, starts[b], length));
+    }
+  });
+}
+
+}  // namespace
+
+Tensor Tokens(const Tensor& batched, int64_t b, int64_t length) {
+  return batched.Slice(0, b, 1).Slice(2, 0, length).Transposed(0, 2).Transposed(2, 3);
+}
+
+Tensor Pack(const Tensor& batched, const std::vector<int64_t>& lengths) {
+  const std::vector<int64_t> starts = Starts(lengths);
+  Tensor packed = Tensor::Uninitialized(batched.dtype, {starts.back(), batched.shape[1], batched.shape[3]});
+  for (int64_t b = 0; b < batched.shape[0]; ++b)
+    Copy(Tokens(batched, b, lengths[b]), packed.Slice(0, starts[b], lengths[b]));
+  return packed;
+}
+
+void AddPackedQueries(Frame& frame) {
+  const Attention& a = frame.call().attention;
+  const std::vector<int64_t> starts = Starts(QueryLengths(a));
+  AddPacked(frame, "q", a.q, starts, frame.call().storage.q);
+  AddIndices(frame, "cu_seqlens_q", starts);
+  AddIndices(frame, "q_lens", QueryLengths(a));
+  AddIndices(frame, "kv_lens", KeyLengths(a));
+  frame.Add({"out", a.dtype(), {starts.back(), a.q_heads(), a.v_dim()}, {}, frame.call().storage.out});
+  frame.Add({"lse", DType::kF32, {a.q_heads(), starts.back()}});
+}
+
+void PlanPacked(Frame& frame) {
+  const Attention& a = frame.call().attention;
+  const std::vector<int64_t> starts = Starts(KeyLengths(a));
+  AddPackedQueries(frame);
+  AddPacked(frame, "k", a.k, starts, frame.call().storage.k);
+  AddPacked(frame, "v", a.v, starts, frame.call().storage.v);
+  AddIndices(frame, "cu_seqlens_k", starts);
+}
+
+Output Unpack(const Attention& a, const Tensor& out, const Tensor& lse) {
+  Output output{Tensor::Zeros(out.dtype, {a.batch(), a.q_heads(), a.q.shape[2], a.v_dim()})};
+  if (lse) output.lse = Tensor::Zeros(lse.dtype, {a.batch(), a.q_heads(), a.q.shape[2]});
+  for (int64_t b = 0, start = 0; b < a.batch(); start += a.QLen(b++)) {
+    Copy(out.Slice(0, start, a.QLen(b)), Tokens(output.out, b, a.QLen(b)));
+    if (lse)
+      Copy(lse.Slice(1, start, a.QLen(b)),
+           output.lse.Slice(0, b, 1).Slice(2, 0, a.QLen(b)).Transposed(0, 1).Transposed(1, 2));
+  }
+  return output;
+}
+
+}  // namespace attnfuzz

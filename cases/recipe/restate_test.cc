@@ -1,0 +1,78 @@
+#include "cases/recipe/restate.h"
+
+#include <gtest/gtest.h>
+
+#include <cmath>
+
+#include "cases/recipe/case_text.h"
+#include "cases/testing.h"
+#include "cases/values/expand.h"
+#include "cases/values/masks.h"
+
+namespace attnfuzz {
+namespace {
+
+std::string Seen(const char* fields, int64_t query) {
+  std::string keys;
+  const Case c = ParseCase(std::string(R"({"q_len":3,"kv_len":6,)") + fields + "}");
+  for (const double bias : BiasRow(Expand(c).attention, 0, 0, query)) keys += std::isinf(bias) ? '.' : 'x';
+  return keys;
+}
+
+TEST(Attention, ShowsTheKeysOfHandWorkedRows) {
+  EXPECT_EQ(Seen(R"("causal":"top_left")", 1), "xx....");
+  EXPECT_EQ(Seen(R"("causal":"bottom_right")", 1), "xxxxx.");
+  EXPECT_EQ(Seen(R"("causal":"bottom_right","window_left":1)", 0), "..xx..");
+  EXPECT_EQ(Seen(R"("window_left":0,"window_right":2,"window_align":"top_left")", 1), ".xxx..");
+  EXPECT_EQ(Seen(R"("mask":"bool","mask_pattern":"hide_first","mask_size":2,"causal":"bottom_right")", 0), "..xx..");
+  EXPECT_EQ(Seen(R"("form":"sparse","block_q":1,"block_k":2,"sparsity":1,"frame":1)", 1), "xx..xx");
+  EXPECT_EQ(Seen(R"("form":"padded","kv_lens":[2,6],"causal":"bottom_right")", 0), "..");
+}
+
+// The call has just the options that the lowered case announces, and each row means what it did.
+void ExpectSameMeaning(const Call& call, const Case& c, const Case& lowered) {
+  SCOPED_TRACE(CaseLine(c) + " as " + CaseLine(lowered));
+  const Call result = LowerCall(call, c, lowered);
+  const Attention &before = call.attention, &after = result.attention;
+  ASSERT_TRUE(after.causal == lowered.causal && after.window_left == lowered.window_left);
+  ASSERT_EQ(static_cast<bool>(after.blocks), lowered.storage.form == Form::kSparse);
+  ASSERT_EQ(static_cast<bool>(after.mask), lowered.mask != MaskKind::kNone);
+  if (after.mask) ASSERT_EQ(after.mask.dtype, MaskDType(lowered));
+  for (int64_t b = 0; b < before.batch(); ++b) {
+    for (int64_t h = 0; h < before.q_heads(); ++h) {
+      for (int64_t i = 0; i < before.QLen(b); ++i) ASSERT_EQ(BiasRow(after, b, h, i), BiasRow(before, b, h, i));
+    }
+  }
+}
+
+TEST(Lower, KeepsTheMeaningOfEveryRow) {
+  const std::string any = "scale=any grouped=any own_v_dim=any strides=any offsets=any empty=any kv_shared=any ";
+  Random random(4);
+  for (const char* text :
+       {"mask=none,bool", "mask=additive mask_dtype=f32",
+        "mask=any mask_dtype=any mask_broadcast=any form=dense,padded,cache", "causal=top_left layout=BSHD",
+        "causal=bottom_right form=cache", "form=paged page_size=256 causal=any window=any",
+        "mask=any mask_broadcast=any form=sparse,decode causal=none,top_left"}) {
+    const Domain domain = Domain::ParseDeclared(any + text);
+    int restated = 0;
+    for (int n = 0; n < 2500 && !HasFailure(); ++n) {
+      const Case c = DrawCase(random);
+      const std::optional<Case> lowered = Lower(c, domain);
+      if (!lowered || *lowered == c) continue;
+      ++restated;
+      ASSERT_TRUE(domain.Contains(*lowered));
+      for (const Call& call : ExpandSteps(c)) ExpectSameMeaning(call, c, *lowered);
+    }
+    EXPECT_GT(restated, 0) << text;
+  }
+}
+
+TEST(Lower, DeclinesWhatNoRestatingCanGive) {
+  const Domain domain = Domain::ParseDeclared("dtype=f16 causal=none,top_left");
+  EXPECT_FALSE(Lower(ParseCase("{}"), domain));
+  EXPECT_FALSE(Lower(ParseCase(R"({"dtype":"f16","q_len":2,"kv_len":3,"causal":"bottom_right"})"), domain));
+  EXPECT_TRUE(Lower(ParseCase(R"({"dtype":"f16","q_len":3,"kv_len":3,"causal":"bottom_right"})"), domain));
+}
+
+}  // namespace
+}  // namespace attnfuzz

@@ -1,0 +1,110 @@
+#include "cases/values/crop.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <functional>
+#include <limits>
+#include <map>
+
+#include "base/errors.h"
+#include "cases/recipe/case_text.h"
+#include "cases/values/masks.h"
+
+namespace attnfuzz {
+namespace {
+
+constexpr double kHiddenBelow = -1e4;  // An additive mask that becomes a bool one hides its keys from here down.
+
+struct Shelf {
+  std::map<uint64_t, std::function<Attention()>> readers;
+  uint64_t latest_hash = 0;
+  Attention latest;
+} shelf;
+
+// Rounding must not make an infinity of a finite value.
+double Clamped(DType dtype, double value) {
+  const double most = dtype == DType::kF16    ? 65504
+                      : dtype == DType::kBF16 ? Bf16ToFloat(0x7F7F)
+                                              : std::numeric_limits<float>::max();
+  return std::isfinite(value) ? std::clamp(value, -most, most) : value;
+}
+
+double Converted(DType from, DType to, double value) {
+  if (to == DType::kBool) return value > kHiddenBelow ? 1 : 0;
+  if (from == DType::kBool) return value != 0 ? 0 : -std::numeric_limits<double>::infinity();
+  return Clamped(to, value);
+}
+
+struct Start {
+  int64_t batch, row, column;
+  std::function<int64_t(int64_t)> head;  // The source's, for each of the result.
+};
+
+Tensor Crop(const Tensor& source, DType dtype, const std::vector<int64_t>& shape, const Start& start) {
+  Tensor cropped = Tensor::Zeros(dtype, shape);
+  if (source.Count() == 0 || cropped.Count() == 0) return cropped;
+  const auto wrapped = [&](int axis, int64_t index) { return index % source.shape[axis]; };
+  for (int64_t n = 0; n < shape[0] * shape[1] * shape[2]; ++n) {
+    const int64_t b = n / shape[2] / shape[1], h = n / shape[2] % shape[1], row = n % shape[2];
+    const int64_t from_b = wrapped(0, start.batch + b), from_h = wrapped(1, start.head(h)),
+                  from_row = wrapped(2, start.row + row);
+    for (int64_t column = 0; column < shape[3]; ++column) {
+      const std::byte* from = source.At(from_b, from_h, from_row, wrapped(3, start.column + column));
+      if (source.dtype == dtype) {
+        std::memcpy(cropped.At(b, h, row, column), from, SizeOf(dtype));
+      } else {
+        Store(dtype, cropped.At(b, h, row, column), Converted(source.dtype, dtype, Load(source.dtype, from)));
+      }
+    }
+  }
+  return cropped;
+}
+
+// Each key head is the one that the first query head of its group was recorded with.
+Tensor CropShared(const Case& c, Tensor Attention::* member, int64_t width) {
+  const Attention recorded = Shelved(c.recording);
+  const int64_t group = c.q_heads / std::max<int64_t>(c.kv_heads, 1);
+  const auto head = [&](int64_t h) {
+    return recorded.q_heads() == 0 ? 0 : recorded.KvHead((c.origin.head + h * group) % recorded.q_heads());
+  };
+  const std::vector<int64_t> shape = {c.storage.SharesBatch() ? 1 : c.batch, c.storage.SharesHeads() ? 1 : c.kv_heads,
+                                      c.kv_len, width};
+  return Crop(recorded.*member, c.dtype, shape, {c.origin.batch, c.origin.key, c.origin.channel, head})
+      .Expanded(0, c.batch)
+      .Expanded(1, c.kv_heads);
+}
+
+}  // namespace
+
+void Shelve(uint64_t hash, std::function<Attention()> read, std::optional<Attention> tensors) {
+  shelf.readers[hash] = std::move(read);
+  if (tensors) std::tie(shelf.latest_hash, shelf.latest) = std::pair(hash, *tensors);
+}
+
+Attention Shelved(uint64_t hash) {
+  if (shelf.latest_hash == hash) return shelf.latest;
+  shelf.latest = Within("the case needs the recording " + IdText(hash), [&] {
+    if (!shelf.readers.contains(hash)) throw InputError("replay its file once, so that the database knows it");
+    return shelf.readers[hash]();
+  });
+  shelf.latest_hash = hash;
+  return shelf.latest;
+}
+
+Tensor CropQueries(const Case& c) {
+  return Crop(Shelved(c.recording).q, c.dtype, {c.batch, c.q_heads, c.q_len, c.head_dim},
+              {c.origin.batch, c.origin.query, c.origin.channel, [&](int64_t h) { return c.origin.head + h; }});
+}
+
+Tensor CropKeys(const Case& c) { return CropShared(c, &Attention::k, c.head_dim); }
+Tensor CropValues(const Case& c) { return CropShared(c, &Attention::v, c.VDim()); }
+
+Tensor CropMask(const Case& c) {
+  const Tensor recorded = Shelved(c.recording).mask;
+  if (!recorded || recorded.Count() == 0) return MakeMask(c);  // An open one.
+  return Crop(recorded, MaskDType(c), MaskShape(c),
+              {c.origin.batch, c.origin.query, c.origin.key, [&](int64_t h) { return c.origin.head + h; }});
+}
+
+}  // namespace attnfuzz

@@ -1,0 +1,59 @@
+#include "cases/values/expand.h"
+
+#include <numeric>
+
+#include "cases/values/crop.h"
+#include "cases/values/masks.h"
+#include "cases/values/patterns.h"
+
+namespace attnfuzz {
+namespace {
+
+Tensor KeysOf(const Case& c) { return c.recording != 0 ? CropKeys(c) : MakeKeys(c); }
+Tensor ValuesOf(const Case& c) { return c.recording != 0 ? CropValues(c) : MakeValues(c); }
+
+Tensor MaskOf(const Case& c) {
+  if (c.mask == MaskKind::kNone) return {};
+  return c.recording != 0 ? CropMask(c) : MakeMask(c);
+}
+
+Call ExpandAround(const Case& c, const Tensor& k, const Tensor& v) {
+  const bool sparse = c.storage.form == Form::kSparse;
+  return {.attention = {.q = c.recording != 0 ? CropQueries(c) : MakeQueries(c),
+                        .k = k,
+                        .v = v,
+                        .q_lens = c.q_lens,
+                        .kv_lens = c.kv_lens,
+                        .scale = c.scale,
+                        .causal = c.causal,
+                        .window_left = c.window_left,
+                        .window_right = c.window_right,
+                        .window_align = c.window_align,
+                        .mask = MaskOf(c),
+                        .blocks = sparse ? MakeBlocks(c) : Tensor{},
+                        .block_q = sparse ? c.block_q : 0,
+                        .block_k = sparse ? c.block_k : 0},
+          .storage = c.storage,
+          .params = c.params};
+}
+
+}  // namespace
+
+Call Expand(const Case& c) { return ExpandAround(c, KeysOf(c), ValuesOf(c)); }
+
+std::vector<Call> ExpandSteps(const Case& c) {
+  const Tensor k = KeysOf(c), v = ValuesOf(c);
+  std::vector<Call> calls;
+  Case step = c;
+  step.storage.capacity = std::max(c.storage.capacity, c.kv_len);
+  step.kv_len = c.kv_len - c.q_len - std::accumulate(c.steps.begin(), c.steps.end(), int64_t{0});
+  for (const int64_t tokens : c.steps) {
+    step.q_len = tokens;
+    step.kv_len += tokens;
+    calls.push_back(ExpandAround(step, k.Slice(2, 0, step.kv_len), v.Slice(2, 0, step.kv_len)));
+  }
+  calls.push_back(ExpandAround(c, k, v));
+  return calls;
+}
+
+}  // namespace attnfuzz

@@ -1,0 +1,16 @@
+// The mask and the block list of a case. Their bits are part of the case format.
+#pragma once
+
+#include "cases/recipe/case.h"
+
+namespace attnfuzz {
+
+DType MaskDType(const Case& c);
+
+// [B, H, Sq, Sk] with size 1 on each broadcast axis.
+std::vector<int64_t> MaskShape(const Case& c);
+
+Tensor MakeMask(const Case& c);
+Tensor MakeBlocks(const Case& c);
+
+}  // namespace attnfuzz

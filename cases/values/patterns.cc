@@ -1,0 +1,211 @@
+#include "cases/values/patterns.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <limits>
+
+#include "cases/values/noise.h"
+
+namespace attnfuzz {
+namespace {
+
+// Scores before the gain. A needle outweighs a million other keys 26,000 times over.
+constexpr double kNeedleScore = 24, kCodeScore = 32, kRampScore = 16, kLevelScore = 4, kNegativeScore = -128;
+constexpr float kOffset = 4, kOutlier = 16, kWide = 15;
+
+// A run of rows of one head, being filled.
+struct Rows {
+  int64_t batch, head, first, count, width;
+  float* values;
+  float* Row(int64_t r) const { return values + r * width; }
+};
+
+// std::sqrt, std::frexp and std::ldexp are exact or correctly rounded everywhere, unlike the rest of libm.
+float PowerOfTwo(int64_t exponent) { return std::ldexp(1.0F, static_cast<int>(exponent)); }
+
+double PowerOfTwoBelow(double x) {
+  int exponent = 0;
+  std::frexp(x, &exponent);
+  return std::ldexp(0.5, exponent);
+}
+
+double Root(int64_t size) { return std::sqrt(static_cast<double>(std::max<int64_t>(size, 1))); }
+double Scale(const Case& c) { return c.scale ? *c.scale : 1 / Root(c.head_dim); }
+double ScaleSize(const Case& c) { return Scale(c) == 0 ? 1 : std::clamp(std::abs(Scale(c)), 0x1p-32, 0x1p32); }
+double ScaleSign(const Case& c) { return Scale(c) < 0 ? -1 : 1; }
+
+int64_t KvLen(const Case& c, int64_t b) { return c.kv_lens.empty() ? c.kv_len : c.kv_lens[b]; }
+
+// In these patterns each query is a multiple of one key's code of signs.
+bool IsCoded(Scores scores) { return scores >= Scores::kNeedleDiagonal && scores <= Scores::kNeedleRandom; }
+
+// In these, channel 0 gives each key the same score with every query, and the other channels add quiet noise.
+bool IsProfile(Scores scores) {
+  return scores >= Scores::kNeedleFirst && scores <= Scores::kNegative && !IsCoded(scores);
+}
+
+bool IsHighLevel(const Case& c, const Rows& rows, int64_t key) {
+  return (SubKey(StreamKey(c, Stream::kLevels, rows.batch, rows.head), key) & 1) != 0;
+}
+
+double ProfileScore(const Case& c, const Rows& rows, int64_t key) {
+  const int64_t length = std::max<int64_t>(c.storage.SharesBatch() ? c.kv_len : KvLen(c, rows.batch), 1);
+  switch (c.scores) {
+    case Scores::kNeedleFirst: return key == 0 ? kNeedleScore : 0;
+    case Scores::kNeedleLast: return key == length - 1 ? kNeedleScore : 0;
+    case Scores::kNeedleAt: return key == c.needle ? kNeedleScore : 0;
+    case Scores::kRampUp: return kRampScore * static_cast<double>(key) / static_cast<double>(length);
+    case Scores::kRampDown: return kRampScore * static_cast<double>(length - 1 - key) / static_cast<double>(length);
+    case Scores::kTwoLevel: return IsHighLevel(c, rows, key) ? kLevelScore : 0;
+    case Scores::kSink:
+      return key == 0 ? 1 + 0.7 * static_cast<double>(std::bit_width(static_cast<uint64_t>(length))) : 0;
+    default: return kNegativeScore;
+  }
+}
+
+// The size of Q's part in a structured score. K carries the rest, so that neither passes the type's limit first.
+double QueryShare(const Case& c) {
+  return PowerOfTwoBelow(std::sqrt(kRampScore * PowerOfTwo(c.score_gain) / ScaleSize(c)));
+}
+
+float QuietNoise(const Case& c) {
+  return static_cast<float>(0.5 * std::min(1.0, PowerOfTwoBelow(1.5 / std::sqrt(ScaleSize(c) * Root(c.head_dim)))));
+}
+
+float CodeSize(const Case& c) {
+  return static_cast<float>(std::sqrt(kCodeScore * PowerOfTwo(c.score_gain) / ScaleSize(c)) / Root(c.head_dim));
+}
+
+int64_t NeedleOf(const Case& c, const Rows& rows, int64_t query) {
+  const int64_t length = std::max<int64_t>(KvLen(c, rows.batch), 1);
+  const uint64_t random = SubKey(StreamKey(c, Stream::kNeedles, rows.batch, rows.head), query);
+  auto key = static_cast<int64_t>(random % length);
+  if (c.scores == Scores::kNeedleDiagonal) {
+    const bool top_left = (c.causal == Causal::kNone ? c.window_align : c.causal) == Causal::kTopLeft;
+    key = query + c.needle + (top_left ? 0 : length - (c.q_lens.empty() ? c.q_len : c.q_lens[rows.batch]));
+  } else if (c.scores == Scores::kNeedleEdges) {
+    const int64_t tile = int64_t{8} << (random >> 61);
+    key = (key + tile / 2) / tile * tile - static_cast<int64_t>((random >> 60) & 1);
+  }
+  return std::clamp<int64_t>(key, 0, length - 1);
+}
+
+void FillNoise(const Case& c, Stream stream, const Rows& rows, Noise noise, float gain, float shift = 0) {
+  NoiseRows(noise, StreamKey(c, stream, rows.batch, rows.head), rows.first, rows.count, rows.width, gain, shift,
+            rows.values);
+}
+
+// The patterns in which Q and K are filled alike.
+void FillUnstructured(const Case& c, Stream stream, const Rows& rows) {
+  const int64_t half = c.score_gain / 2;
+  const float gain = PowerOfTwo(stream == Stream::kQ ? c.score_gain - half : half);
+  switch (c.scores) {
+    case Scores::kConstant: std::fill_n(rows.values, rows.count * rows.width, gain / 2); return;
+    case Scores::kOffset: return FillNoise(c, stream, rows, Noise::kNormal, gain, kOffset * gain);
+    case Scores::kUniform: return FillNoise(c, stream, rows, Noise::kUniform, gain);
+    case Scores::kUniformSigned: return FillNoise(c, stream, rows, Noise::kUniform, 2 * gain, -gain);
+    case Scores::kUniformWide: return FillNoise(c, stream, rows, Noise::kUniform, 2 * kWide * gain, -kWide * gain);
+    default: FillNoise(c, stream, rows, Noise::kNormal, gain);
+  }
+  for (int64_t r = 0; c.scores == Scores::kOutlier && r < rows.count; ++r) rows.Row(r)[0] *= kOutlier;
+}
+
+void FillQueries(const Case& c, const Rows& rows) {
+  if (IsCoded(c.scores)) {
+    const int64_t kv_head = c.storage.SharesHeads() ? 0 : rows.head * c.kv_heads / c.q_heads;
+    const uint64_t keys = StreamKey(c, Stream::kK, c.storage.SharesBatch() ? 0 : rows.batch, kv_head);
+    const auto gain = static_cast<float>(ScaleSign(c) * CodeSize(c));
+    for (int64_t r = 0; r < rows.count; ++r) {
+      NoiseRows(Noise::kSigns, keys, NeedleOf(c, rows, rows.first + r), 1, rows.width, gain, 0, rows.Row(r));
+    }
+  } else if (IsProfile(c.scores)) {
+    FillNoise(c, Stream::kQ, rows, Noise::kNormal, QuietNoise(c));
+    const auto share = static_cast<float>(ScaleSign(c) * QueryShare(c));
+    for (int64_t r = 0; r < rows.count; ++r) rows.Row(r)[0] = share;
+  } else {
+    FillUnstructured(c, Stream::kQ, rows);
+  }
+  constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
+  if (c.nan_q == NanQuery::kAll) std::fill_n(rows.values, rows.count * rows.width, kNan);
+  if (c.nan_q == NanQuery::kOne && rows.batch == 0 && rows.head == 0 && rows.first == 0) rows.values[0] = kNan;
+}
+
+void FillKeys(const Case& c, const Rows& rows) {
+  if (IsCoded(c.scores)) return FillNoise(c, Stream::kK, rows, Noise::kSigns, CodeSize(c));
+  if (!IsProfile(c.scores)) return FillUnstructured(c, Stream::kK, rows);
+  FillNoise(c, Stream::kK, rows, Noise::kNormal, QuietNoise(c));
+  const double per_score = PowerOfTwo(c.score_gain) / (QueryShare(c) * ScaleSize(c));
+  for (int64_t r = 0; r < rows.count; ++r)
+    rows.Row(r)[0] = static_cast<float>(ProfileScore(c, rows, rows.first + r) * per_score);
+}
+
+void FillValues(const Case& c, const Rows& rows) {
+  const float gain = PowerOfTwo(c.value_gain);
+  switch (c.values) {
+    case Values::kNormal: return FillNoise(c, Stream::kV, rows, Noise::kNormal, gain);
+    case Values::kLargeMean: return FillNoise(c, Stream::kV, rows, Noise::kNormal, gain, 16 * gain);
+    case Values::kUniform: return FillNoise(c, Stream::kV, rows, Noise::kUniform, gain);
+    case Values::kUniformSigned: return FillNoise(c, Stream::kV, rows, Noise::kUniform, 2 * gain, -gain);
+    case Values::kUniformWide: return FillNoise(c, Stream::kV, rows, Noise::kUniform, 2 * kWide * gain, -kWide * gain);
+    default: break;
+  }
+  for (int64_t r = 0; r < rows.count; ++r) {
+    const int64_t key = rows.first + r;
+    const bool negative = c.values == Values::kByLevel && !IsHighLevel(c, rows, key);
+    std::fill_n(rows.Row(r), rows.width, c.values == Values::kOneHot ? 0 : negative ? -gain : gain);
+    if (c.values != Values::kOneHot) continue;
+    const int64_t mark = (3 * rows.head + 5 * rows.batch + key / rows.width) % 8;
+    rows.Row(r)[(key + rows.head + rows.batch) % rows.width] = gain * (1 + static_cast<float>(mark) / 8);
+  }
+}
+
+Tensor Make(const Case& c, const std::vector<int64_t>& shape, void (*fill)(const Case&, const Rows&)) {
+  Tensor tensor = Tensor::Uninitialized(c.dtype, shape);
+  if (tensor.Count() == 0) return tensor;
+  const float limit = c.dtype == DType::kF16 ? 6e4F : 0x1p32F;  // Past these a correct kernel may overflow.
+  const int64_t length = shape[2], width = shape[3], step = std::clamp<int64_t>(4096 / width, 1, length);
+  std::vector<float> values(step * width);
+  for (int64_t b = 0; b < shape[0]; ++b) {
+    for (int64_t h = 0; h < shape[1]; ++h) {
+      for (int64_t first = 0; first < length; first += step) {
+        const Rows rows{b, h, first, std::min(step, length - first), width, values.data()};
+        fill(c, rows);
+        StoreRounded(rows.values, rows.count * width, limit, c.dtype, tensor.At(b, h, first));
+      }
+    }
+  }
+  return tensor;
+}
+
+Tensor MakeShared(const Case& c, int64_t width, void (*fill)(const Case&, const Rows&)) {
+  const std::vector<int64_t> shape = {c.storage.SharesBatch() ? 1 : c.batch, c.storage.SharesHeads() ? 1 : c.kv_heads,
+                                      c.kv_len, width};
+  return Make(c, shape, fill).Expanded(0, c.batch).Expanded(1, c.kv_heads);
+}
+
+}  // namespace
+
+uint64_t StreamKey(const Case& c, Stream stream, int64_t batch, int64_t head) {
+  return SubKey(SubKey(SubKey(Mix(c.seed), static_cast<int64_t>(stream)), batch), head);
+}
+
+Tensor MakeQueries(const Case& c) { return Make(c, {c.batch, c.q_heads, c.q_len, c.head_dim}, FillQueries); }
+Tensor MakeKeys(const Case& c) { return MakeShared(c, c.head_dim, FillKeys); }
+Tensor MakeValues(const Case& c) { return MakeShared(c, c.VDim(), FillValues); }
+
+double ScoreBound(const Case& c) {
+  if (c.recording != 0) return 0;
+  const double gain = PowerOfTwo(c.score_gain), width = static_cast<double>(c.head_dim);
+  if (IsCoded(c.scores)) return 1.1 * kCodeScore * gain;
+  if (IsProfile(c.scores)) return 1.1 * (c.scores == Scores::kNegative ? -kNegativeScore : kNeedleScore) * gain + 10;
+  const double noise = 24 + 7 * Root(c.head_dim);  // A sum of products of normal values stays below this.
+  double dot = width;
+  if (c.scores == Scores::kNormal) dot = noise;
+  if (c.scores == Scores::kOffset) dot = kOffset * kOffset * width + 2 * kOffset * noise;
+  if (c.scores == Scores::kOutlier) dot = 30 * kOutlier * kOutlier + noise;
+  if (c.scores == Scores::kUniformWide) dot = kWide * kWide * std::min(width, noise / 3);
+  return dot * gain * std::abs(Scale(c));
+}
+
+}  // namespace attnfuzz

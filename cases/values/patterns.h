@@ -1,0 +1,20 @@
+// The value patterns of Q, K and V. Their bits are part of the case format: a pattern, once released, never changes.
+#pragma once
+
+#include "cases/recipe/case.h"
+
+namespace attnfuzz {
+
+// Each tensor of a case draws its noise from its own stream.
+enum class Stream { kQ, kK, kV, kMask, kBlocks, kLevels, kNeedles };
+uint64_t StreamKey(const Case& c, Stream stream, int64_t batch, int64_t head);
+
+// Row-major [B, H, S, D], but for the axes that K and V share, which have stride 0.
+Tensor MakeQueries(const Case& c);
+Tensor MakeKeys(const Case& c);
+Tensor MakeValues(const Case& c);
+
+// An estimate from above of |q.k x scale|, without making the tensors. 0 for a recording, of which nothing is known.
+double ScoreBound(const Case& c);
+
+}  // namespace attnfuzz

@@ -1,0 +1,184 @@
+// attnfuzz export: cases as files, with their answer and budget, for a kernel that runs elsewhere.
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <limits>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "base/words.h"
+#include "cases/recipe/case_text.h"
+#include "cases/recipe/footprint.h"
+#include "cases/values/expand.h"
+#include "cli/flags/case_source.h"
+#include "cli/flags/oracle_flags.h"
+#include "cli/output/text.h"
+#include "harness/answer.h"
+#include "oracles/oracle.h"
+#include "recordings/cann.h"
+#include "recordings/numpy.h"
+#include "recordings/recording.h"
+#include "recordings/safetensors.h"
+
+namespace attnfuzz {
+namespace {
+
+namespace fs = std::filesystem;
+using nlohmann::json;
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity(), kNan = std::numeric_limits<double>::quiet_NaN();
+
+struct Flags {
+  std::string source, format = "safetensors", path;
+  OracleFlags oracle;
+
+  bool IsCann() const { return format == "cann"; }
+  bool IsFolder() const { return format != "safetensors"; }
+};
+
+struct Plan {
+  std::vector<std::pair<Case, fs::path>> targets;
+  std::map<std::string, int64_t> skipped;  // By reason.
+};
+
+struct Answer {
+  Output exact, budget;
+  Tensor row_budget;  // Shaped like the LSE.
+};
+
+Tensor Filled(const std::vector<int64_t>& shape, double value) {
+  const Tensor tensor = Tensor::Uninitialized(DType::kF64, shape);
+  std::fill_n(reinterpret_cast<double*>(tensor.data), tensor.Count(), value);
+  return tensor;
+}
+
+Tensor FilledRows(const Attention& a, double value) { return Filled({a.batch(), a.q_heads(), a.q.shape[2]}, value); }
+
+Output Filled(const Attention& a, double value) {
+  return {Filled({a.batch(), a.q_heads(), a.q.shape[2], a.v_dim()}, value), FilledRows(a, value)};
+}
+
+// The budget is infinite wherever nothing is asked: in padding, in undecided rows and in the LSE of an empty row.
+Answer AnswerOf(const Attention& attention, const Settings& settings) {
+  OracleOptions options = OracleOptionsOf(settings);
+  options.all_rows = true;
+  const Expected expected = Expect(attention, settings.allow, options);
+  const Answer answer{Filled(attention, 0), Filled(attention, kInfinity), FilledRows(attention, kInfinity)};
+  for (size_t n = 0; n < expected.rows.size(); ++n) {
+    const ExpectedRow& row = expected.rows[n];
+    const auto at = [&](const Tensor& tensor) {
+      return reinterpret_cast<double*>(tensor.At(row.batch, row.head, row.query));
+    };
+    for (int64_t d = 0; d < expected.v_dim; ++d) {
+      at(answer.exact.out)[d] = row.empty ? 0 : row.nan ? kNan : expected.out[n * expected.v_dim + d];
+      at(answer.budget.out)[d] = row.empty ? 0 : row.decided ? expected.budget[n * expected.v_dim + d] : kInfinity;
+    }
+    *at(answer.exact.lse) = row.empty ? -kInfinity : row.nan ? kNan : row.lse;
+    *at(answer.budget.lse) = row.decided ? row.lse_budget : kInfinity;
+    *at(answer.row_budget) = row.decided ? row.row_budget : kInfinity;
+  }
+  return answer;
+}
+
+void Write(const Case& c, const fs::path& path, const Flags& flags, const Settings& settings) {
+  std::error_code error;
+  if (const fs::path folder = flags.IsFolder() ? path : path.parent_path(); !folder.empty())
+    fs::create_directories(folder, error);
+  if (error) throw InputError(fmt::format("cannot write {}: {}", path.string(), error.message()));
+  const Call call = Expand(c);
+  const Answer answer = AnswerOf(call.attention, settings);
+  if (flags.IsCann()) return WriteCannFolder(path, c, call.attention, answer.exact);
+  Arrays arrays = ToArrays(c, call);
+  arrays.tensors["answer"] = AsRecorded(call, answer.exact.out);
+  arrays.tensors["answer_lse"] = AsRecorded(call, answer.exact.lse);
+  arrays.tensors["budget"] = AsRecorded(call, answer.budget.out);
+  arrays.tensors["budget_lse"] = AsRecorded(call, answer.budget.lse);
+  arrays.tensors["budget_row"] = AsRecorded(call, answer.row_budget);
+  if (settings.allow != 0) arrays.metadata["allow"] = fmt::to_string(fmt::join(AllowanceNames(settings.allow), ","));
+  (flags.IsFolder() ? WriteNpyFolder : WriteSafetensors)(path, arrays);
+}
+
+std::optional<std::string> Obstacle(const Case& c, const Flags& flags, const Settings& settings) {
+  if (!settings.only.Contains(c)) return "outside --only";
+  if (c.storage.invalid != Invalid::kNone) return "an invalid call has no answer";
+  if (c.batch == 0) return "a batch of 0 has nothing to record";
+  return flags.IsCann() ? CannObstacle(c) : std::nullopt;
+}
+
+void CheckFree(const fs::path& path, const Flags& flags) {
+  std::error_code error;  // Writing reports what is wrong with a path that cannot be examined.
+  if (!fs::exists(path, error) || (flags.IsFolder() && fs::is_directory(path, error) && fs::is_empty(path, error)))
+    return;
+  throw InputError(fmt::format("{} exists; remove it, or choose another path with -o", path.string()));
+}
+
+Plan MakePlan(const std::vector<Case>& cases, const Flags& flags, const Settings& settings) {
+  Plan plan;
+  std::set<uint64_t> seen;
+  for (const Case& c : cases) {
+    if (!seen.insert(CaseId(c)).second) continue;
+    if (const auto reason = Obstacle(c, flags, settings)) {
+      ++plan.skipped[*reason];
+      continue;
+    }
+    CheckMemory(c, Answered::kExported);
+    fs::path path = flags.path;
+    if (cases.size() > 1 || (!flags.IsFolder() && flags.path.ends_with('/')))
+      path /= IdText(CaseId(c)) + (flags.IsFolder() ? "" : ".safetensors");
+    CheckFree(path, flags);
+    plan.targets.emplace_back(c, path);
+  }
+  return plan;
+}
+
+std::string SkippedText(const Plan& plan) {
+  std::vector<std::string> reasons;
+  for (const auto& [reason, count] : plan.skipped) reasons.push_back(fmt::format("{} skipped: {}", count, reason));
+  return fmt::to_string(fmt::join(reasons, "; "));
+}
+
+ExitCode Run(const Flags& flags, const Context& context) {
+  if (flags.format != "safetensors" && flags.format != "npy" && !flags.IsCann()) {
+    throw InputError(fmt::format("--format is safetensors, npy or cann, not '{}'", flags.format));
+  }
+  if (flags.path.empty()) throw InputError("name the file or folder to write with -o");
+  Settings settings = flags.oracle.Resolve();
+  const NamedCases named = FindCases(flags.source, context.db);
+  SettingTexts stored = named.settings.empty() ? SettingTexts{} : Settings::ParseStored(named.settings);
+  for (const std::string& names : stored["allow"]) settings.allow |= ParseAllowances(names);
+  const Plan plan = MakePlan(named.cases, flags, settings);
+  if (plan.targets.empty()) throw InputError(fmt::format("no case can be exported. {}", SkippedText(plan)));
+  json files = json::array();
+  for (const auto& [c, path] : plan.targets) {
+    Write(c, path, flags, settings);
+    files.push_back({{"file", path.string()}, {"case_id", IdText(CaseId(c))}, {"case", CaseJson(c)}});
+    if (flags.IsCann()) files.back()["args"] = CannArgsOf(c).Text();
+    if (!context.json)
+      fmt::print("{}  {}\n", path.string(), flags.IsCann() ? CannArgsOf(c).Text() : Printable(Describe(c)));
+  }
+  if (context.json) {
+    PrintJson({{"files", files}, {"skipped", plan.skipped}});
+  } else if (plan.targets.size() > 1 || !plan.skipped.empty()) {
+    fmt::print("{} written{}{}\n", plan.targets.size(), plan.skipped.empty() ? "" : "; ", SkippedText(plan));
+  }
+  return kExitClean;
+}
+
+}  // namespace
+
+Action DefineExport(Command& command) {
+  auto& flags = command.Make<Flags>();
+  command.Positional("ID|CASE|SUITE", flags.source, Command::kRequired,
+                     "A stored id, a case, a file of cases, a suite or a recording");
+  command.Option("--format", flags.format, "F", "safetensors (the default), npy or cann");
+  command.Option("-o,--output", flags.path, "PATH", "The recording to write, or a folder for several");
+  flags.oracle.Define(command, {"allow", "only", "oracle"});
+  command.Examples({"attnfuzz export paged --format cann -o paged-data/"});
+  return [&](const Context& context) {
+    flags.format = Lower(flags.format);
+    return Run(flags, context);
+  };
+}
+
+}  // namespace attnfuzz

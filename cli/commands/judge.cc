@@ -1,0 +1,267 @@
+// attnfuzz judge: verdicts on outputs that were recorded elsewhere.
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "base/words.h"
+#include "cases/recipe/case_text.h"
+#include "cli/flags/oracle_flags.h"
+#include "cli/output/finding_text.h"
+#include "cli/output/text.h"
+#include "db/run_writer.h"
+#include "harness/answer.h"
+#include "harness/provenance.h"
+#include "harness/trial.h"
+#include "recordings/reader.h"
+#include "triage/fits.h"
+
+namespace attnfuzz {
+namespace {
+
+using nlohmann::json;
+
+constexpr const char* kUnnamedKernel = "recorded";
+
+struct Flags {
+  std::vector<std::string> paths, assignments;
+  std::string kernel, layout, scale, causal, lse_layout, commit;
+  ReadOptions read;
+  OracleFlags oracle;
+  bool sample = false;
+};
+
+// A recording that has been read once and found sound. It is read again to be judged, so only one is in memory.
+struct Item {
+  std::string file;
+  size_t entry;
+  Rules rules;
+};
+
+struct Plan {
+  ReadOptions read;
+  std::vector<Item> items;
+  std::vector<EntryInfo> entries;
+  std::vector<std::pair<std::string, const char*>> left_out;  // A file, and why.
+};
+
+ReadOptions ReadOptionsOf(const Flags& flags) {
+  ReadOptions options = flags.read;
+  for (const std::string& assignment : flags.assignments) {
+    const size_t equals = assignment.find('=');
+    if (equals == std::string::npos) throw InputError(fmt::format("--set takes NAME=VALUE, not '{}'", assignment));
+    options.overrides[assignment.substr(0, equals)] = assignment.substr(equals + 1);
+  }
+  for (const auto& [name, text] :
+       Metadata{{"kernel", flags.kernel}, {"layout", flags.layout}, {"scale", flags.scale}, {"causal", flags.causal}}) {
+    if (!text.empty()) options.overrides[name] = text;
+  }
+  if (const std::string axes = Lower(flags.lse_layout); !axes.empty()) {
+    if (axes != "th" && axes != "ht")
+      throw InputError(fmt::format("--lse-layout is TH or HT, not '{}'", flags.lse_layout));
+    options.lse_heads_first = axes == "ht";
+  }
+  return options;
+}
+
+Rules RulesOf(const Recording& recording, const Settings& settings) {
+  Rules rules{settings.texts.contains("allow") ? settings.allow : ParseAllowances(recording.allow)};
+  if (settings.empty_rows || !recording.empty_rows.empty()) {
+    rules.empty_rows = settings.empty_rows ? *settings.empty_rows : ParseEmptyRows(recording.empty_rows);
+  }
+  return rules;
+}
+
+// A kernel's entry lists every allowance that one of its recordings has.
+size_t AddToEntry(std::vector<EntryInfo>& entries, const std::string& kernel, Allowances allow) {
+  const size_t index = std::ranges::find(entries, kernel, &EntryInfo::kernel) - entries.begin();
+  if (index == entries.size()) entries.push_back({.kernel = kernel, .device = "recorded"});
+  entries[index].allow = fmt::to_string(fmt::join(AllowanceNames(ParseAllowances(entries[index].allow) | allow), ","));
+  return index;
+}
+
+Plan CheckRecordings(const Flags& flags, const Settings& settings) {
+  Plan plan{ReadOptionsOf(flags)};
+  std::vector<std::filesystem::path> files;
+  for (const std::string& path : flags.paths) {
+    const FoundRecordings found = FindRecordings(path);
+    files.insert(files.end(), found.recordings.begin(), found.recordings.end());
+    for (const std::filesystem::path& file : found.left_out)
+      plan.left_out.emplace_back(file, "is no part of a recording");
+  }
+  plan.read.several = files.size() > 1;
+  for (const std::filesystem::path& file : files) {
+    const Recording recording = ReadRecording(file, plan.read);
+    if (recording.had_dropout) {
+      plan.left_out.emplace_back(file, "has no output, as the call had dropout");
+      continue;
+    }
+    const Rules rules = Within(file.string(), [&] { return RulesOf(recording, settings); });
+    const std::string kernel = recording.kernel.empty() ? kUnnamedKernel : recording.kernel;
+    plan.items.push_back({file.string(), AddToEntry(plan.entries, kernel, rules.allow), rules});
+  }
+  if (plan.items.empty()) {
+    throw InputError(
+        "every call was captured with dropout, and so without its output; capture the model after eval(), or give the "
+        "calls to `attnfuzz replay`");
+  }
+  const Commit commit = settings.repo.empty() ? Commit{settings.commit} : CommitOf(settings, {});
+  for (EntryInfo& entry : plan.entries)
+    entry.commit_id = commit.id, entry.repo = commit.repo, entry.subject = commit.subject;
+  return plan;
+}
+
+struct Judged {
+  Result result;
+  std::vector<std::vector<std::string>> fits;  // Each smallest set of further allowances that explains its error.
+  bool zeros_are_right = true;                 // Or else an undecided verdict is one that cannot tell.
+};
+
+Judged JudgeRecording(const Recording& recording, const Rules& rules, const Settings& settings) {
+  const Attention& attention = recording.call.attention;
+  const Expected expected = Expect(attention, rules.allow, OracleOptionsOf(settings));
+  const Judgement judgement = Judge(attention, expected, recording.output, rules.empty_rows);
+  if (IsFailure(judgement.verdict) && !settings.exact && judgement.worst &&
+      judgement.worst->row < expected.rows.size()) {
+    Audit(attention, expected, judgement.worst->row);
+  }
+  Judged judged{{.output_hash = HashOutput(attention, recording.output)}};
+  judged.result.Add(0, judgement, expected, settings);
+  if (recording.damage) judged.result.verdict = Verdict::kMemory, judged.result.message = *recording.damage;
+  if (judged.result.IsBeyondBudget()) {
+    for (const Allowances added :
+         FittingAllowances(attention, expected, recording.output, judgement, OracleOptionsOf(settings)))
+      judged.fits.push_back(AllowanceNames(added));
+  }
+  const auto is_judged = [](const ExpectedRow& row) { return row.live || row.empty || row.nan; };
+  judged.zeros_are_right =
+      std::ranges::all_of(expected.rows, is_judged) && std::ranges::all_of(expected.out, std::logical_not());
+  return judged;
+}
+
+json ResultJson(const Item& item, const std::string& kernel, const Recording& recording, const Case& shape,
+                const Judged& judged) {
+  const Result& result = judged.result;
+  const Figures& figures = result.figures;
+  return {{"file", item.file},
+          {"kernel", kernel},
+          {"case", CaseJson(shape)},
+          {"description", Describe(shape)},
+          {"verdict", Name(result.verdict)},
+          {"ratio", figures.ratio},
+          {"row_ratio", figures.row_ratio},
+          {"rms", figures.rms},
+          {"bias", figures.bias},
+          {"max_error", figures.max_error},
+          {"lse_error", figures.lse_error},
+          {"sampled", result.sampled},
+          {"detail", result.Detail()},
+          {"fit_sets", judged.fits},
+          {"zeros_are_right", judged.zeros_are_right},
+          {"ignored", recording.ignored}};
+}
+
+Check CheckOf(const Item& item, const std::string& kernel, const Recording& recording, const Case& shape,
+              const Judged& judged) {
+  const Result& result = judged.result;
+  const Figures& figures = result.figures;
+  Check check{kernel, item.file};
+  std::string label = "pass", lines;
+  if (IsFailure(result.verdict)) {
+    check.state = Check::kFailed, label = Paint("FAIL", Colour::kRed);
+    check.message = Name(result.verdict);
+    if (result.verdict == Verdict::kOverBudget) check.message += fmt::format(", {:.5g}x", figures.ratio);
+    lines = fmt::format("  case    {}\n  worst   {}\n", Printable(Describe(shape)), result.Detail());
+    for (const auto& names : judged.fits)
+      lines += fmt::format("  {:<7} {}\n", &names == judged.fits.data() ? "fits" : "or", FitText(names));
+  } else if (result.verdict == Verdict::kUndecided) {
+    check.state = Check::kWarned, label = "undecided";
+    check.message = "proves nothing: f32 cannot resolve its scores, or zeros would pass";
+  } else {
+    check.message = fmt::format("{:.3g} of the budget, rms {:.3g}", figures.ratio, figures.rms);
+  }
+  if (result.sampled) lines += "  sampled: the other rows were only checked to be finite\n";
+  if (!recording.ignored.empty())
+    lines += fmt::format("  ignored {}\n", Printable(fmt::to_string(fmt::join(recording.ignored, ", "))));
+  check.text = fmt::format("{} {}  {}\n{}", label, Printable(item.file), check.message, lines);
+  return check;
+}
+
+ExitCode Run(const Flags& flags, const Context& context) {
+  Settings settings = flags.oracle.Resolve();
+  settings.commit = flags.commit;
+  settings.all_rows |= !flags.sample;  // No other case will show a fault in the rows that a sample misses.
+  const Plan plan = CheckRecordings(flags, settings);
+  const Database database(context.db, Database::kCreate);
+  RunWriter run(database, {.command = "judge", .machine = MachineKind(), .version = std::string(ProgramVersion())},
+                plan.entries);
+  json results = json::array();
+  int64_t failed = 0, undecided = 0;
+  for (const Item& item : plan.items) {
+    const Recording recording = ReadRecording(item.file, plan.read);
+    const Judged judged = JudgeRecording(recording, item.rules, settings);
+    const Result& result = judged.result;
+    const Case shape = CaseOf(recording);
+    run.AddJudged(item.entry, shape, HashInputs(recording.call.attention), item.file,
+                  {.verdict = result.verdict,
+                   .figures = result.figures,
+                   .output_hash = result.output_hash,
+                   .sampled = result.sampled});
+    run.FlushIfDue();
+    failed += IsFailure(result.verdict);
+    undecided += result.verdict == Verdict::kUndecided;
+    const std::string& kernel = plan.entries[item.entry].kernel;
+    results.push_back(ResultJson(item, kernel, recording, shape, judged));
+    const Check check = CheckOf(item, kernel, recording, shape, judged);
+    if (!context.json) fmt::print("{}", check.text);
+    if (context.checks != nullptr) context.checks->items.push_back(check);
+  }
+  run.Flush("finished");
+  std::vector<std::string> left_out;
+  for (const auto& [file, why] : plan.left_out) {
+    left_out.push_back(file);
+    if (!context.json) fmt::print("left out {}, which {}\n", Printable(file), why);
+  }
+  const std::string last_line = fmt::format(
+      "run {}: {} passed, {} failed, {} undecided{}", run.id(), std::ssize(results) - failed - undecided, failed,
+      undecided, left_out.empty() ? "" : fmt::format("; {} left out", Counted(std::ssize(left_out), "file")));
+  if (context.checks != nullptr) context.checks->headline = last_line;
+  context.json ? PrintJson({{"run", run.id()}, {"results", results}, {"left_out", left_out}})
+               : fmt::print("{}\n", last_line);
+  if (failed > 0) return kExitFound;
+  for (size_t n = 0; n < plan.entries.size(); ++n) {
+    if (run.totals(n).Count(Verdict::kPass) == 0)
+      throw InputError(fmt::format("nothing was decided on {}: every recording is undecided", plan.entries[n].kernel));
+  }
+  return kExitClean;
+}
+
+}  // namespace
+
+Action DefineJudge(Command& command) {
+  auto& flags = command.Make<Flags>();
+  command.Positionals("FILE|DIR", flags.paths, Command::kRequired, "Recordings, or folders of them");
+  command.Option("-k,--kernel", flags.kernel, "NAME",
+                 "The name to log. Like the flags below, it overrides the metadata");
+  command.Option("--layout", flags.layout, "L", "BHSD, BSHD or BSH");
+  command.Option("--scale", flags.scale, "X", "The factor of the scores");
+  command.Option("--causal", flags.causal, "RULE", "none, top_left or bottom_right");
+  command.Repeated("--set", flags.assignments, "NAME=VALUE", "Any other metadata, such as window_left=63");
+  command.Repeated("--ignore", flags.read.ignored, "NAME", "A tensor or metadata that the kernel never got");
+  command.Flag("--sample", flags.sample, "Judge a sample of a large call's rows, and only that the others are finite");
+  command.Option("--output", flags.read.output, "FILE",
+                 "The kernel's output: an .npy, or a raw file for a CANN folder");
+  command.Option("--lse", flags.read.lse, "FILE", "Its LSE, likewise");
+  command.Option("--lse-layout", flags.lse_layout, "TH|HT",
+                 "The axes of a raw LSE. Default: TH, but HT for golden_gpu_lse.bin");
+  command.Option("--cann", flags.read.cann, "ARGS", "The ten arguments of a CANN folder, in place of its args.txt");
+  command.Option("--commit", flags.commit, "ID", "The commit to log. Default: the HEAD of --repo, or none");
+  flags.oracle.Define(command, {"allow", "empty-rows", "max-rms", "track-only", "oracle", "all-rows", "repo"});
+  command.ReportsChecks();
+  command.Examples({"attnfuzz judge call.safetensors --causal top_left", "attnfuzz judge cann-data/ --output out.bin"});
+  return [&](const Context& context) { return Run(flags, context); };
+}
+
+}  // namespace attnfuzz

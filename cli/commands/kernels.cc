@@ -1,0 +1,67 @@
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <nlohmann/json.hpp>
+
+#include "cli/command.h"
+#include "cli/flags/config.h"
+#include "cli/output/text.h"
+#include "harness/catalog.h"
+
+namespace attnfuzz {
+namespace {
+
+// An adapter is usable if its library is in the Python that it would run in.
+std::vector<std::pair<BundledKernel, std::string>> WithTheirPython(const std::string& flag) {
+  const Config config = Config::Find(std::filesystem::current_path());
+  std::map<std::string, std::vector<BundledKernel>> by_python;
+  std::vector<std::pair<BundledKernel, std::string>> kernels;
+  for (const BundledKernel& kernel : BundledKernels()) {
+    const std::string python = !kernel.python  ? ""
+                               : !flag.empty() ? flag
+                                               : Settings::Parse(kernel.name, config.For(kernel.name)).python;
+    if (kernel.python && !by_python.contains(python)) by_python[python] = BundledKernels("", python);
+    kernels.emplace_back(
+        kernel.python ? *std::ranges::find(by_python[python], kernel.name, &BundledKernel::name) : kernel, python);
+  }
+  return kernels;
+}
+
+std::string Notes(const BundledKernel& kernel, const std::string& python) {
+  if (!kernel.usable && !kernel.python) return kernel.install;
+  if (!kernel.usable) return fmt::format("not in {}: {}, or name another --python", python, kernel.install);
+  std::vector<std::string> notes;
+  if (kernel.device == "cuda") notes.emplace_back("needs a GPU");
+  if (kernel.untried) notes.emplace_back("untried");
+  if (!kernel.allow.empty()) notes.push_back(fmt::format("allows {}", fmt::join(kernel.allow, ", ")));
+  return fmt::to_string(fmt::join(notes, "; "));
+}
+
+ExitCode ListKernels(const std::string& python_flag, const Context& context) {
+  nlohmann::json objects = nlohmann::json::array();
+  std::vector<std::vector<std::string>> rows = {{"kernel", "usable", "notes"}};
+  for (const auto& [kernel, python] : WithTheirPython(python_flag)) {
+    objects.push_back({{"kernel", kernel.name},
+                       {"usable", kernel.usable},
+                       {"needs_gpu", kernel.device == "cuda"},
+                       {"untried", kernel.untried},
+                       {"python", kernel.python ? nlohmann::json(python) : nlohmann::json()},
+                       {"install", kernel.usable ? nlohmann::json() : nlohmann::json(kernel.install)}});
+    rows.push_back({kernel.name, kernel.usable ? "yes" : "no", Notes(kernel, python)});
+  }
+  context.json ? PrintJson(objects) : PrintTable(rows);
+  return kExitClean;
+}
+
+}  // namespace
+
+Action DefineKernels(Command& command) {
+  auto& python = command.Make<std::string>();
+  command.Option("--python", python, "EXE", "The interpreter in which to look for the adapters' libraries");
+  command.Examples({"attnfuzz kernels --python .venv/bin/python"});
+  return [&](const Context& context) { return ListKernels(python, context); };
+}
+
+}  // namespace attnfuzz

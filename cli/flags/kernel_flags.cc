@@ -1,0 +1,86 @@
+#include "cli/flags/kernel_flags.h"
+
+#include <algorithm>
+#include <filesystem>
+
+#include "base/errors.h"
+#include "cli/flags/config.h"
+#include "harness/catalog.h"
+#include "harness/identity.h"
+
+namespace attnfuzz {
+namespace {
+
+Settings Parse(const std::string& kernel, const SettingTexts& texts, int threads) {
+  Settings settings = Settings::Parse(kernel, texts);
+  if (!texts.contains("threads")) settings.threads = threads;
+  settings.texts["project"] = ProjectOf(kernel, settings.folder);
+  return settings;
+}
+
+}  // namespace
+
+void KernelFlags::Define(Command& command) {
+  command.Repeated("-k,--kernel", kernels_, "K",
+                   "A bundled name or glob, FILE.py:FUNCTION, MODULE:FUNCTION or LIBRARY.so[:NAME]");
+  for (const SettingInfo& info : SettingInfos()) {
+    const std::string flag = "--" + info.name;
+    switch (info.kind) {
+      case SettingInfo::kSwitch: command.Flag(flag, switches_[info.name], info.help); break;
+      case SettingInfo::kList: command.Repeated(flag, lists_[info.name], info.value_name, info.help); break;
+      default: command.Option(flag, values_[info.name], info.value_name, info.help);
+    }
+  }
+}
+
+SettingTexts KernelFlags::Texts() const {
+  SettingTexts texts;
+  for (const SettingInfo& info : SettingInfos()) {
+    const std::string& name = info.name;
+    if (switches_.contains(name) && switches_.at(name)) texts[name] = {"true"};
+    if (lists_.contains(name) && !lists_.at(name).empty()) texts[name] = lists_.at(name);
+    if (!values_.contains(name) || values_.at(name).empty()) continue;
+    texts[name] = {info.kind == SettingInfo::kPath
+                       ? AbsoluteSetting(name, values_.at(name), std::filesystem::current_path())
+                       : values_.at(name)};
+  }
+  return texts;
+}
+
+std::vector<Settings> KernelFlags::Resolve(const std::vector<std::string>& fallback, int threads) const {
+  const Config config = Config::Find(std::filesystem::current_path());
+  const std::vector<std::string> patterns = HasKernels()               ? kernels_
+                                            : config.Kernels().empty() ? fallback
+                                                                       : config.Kernels();
+  if (patterns.empty()) throw InputError("name a kernel with -k; `attnfuzz kernels` lists the bundled ones");
+  std::vector<Settings> kernels;
+  const bool on_gpu = Settings::Parse("", Overlay(config.For(""), Texts())).device.starts_with("cuda");
+  for (const std::string& name : ExpandKernelNames(patterns, on_gpu)) {
+    Settings settings = Parse(name, Overlay(config.For(name), Texts()), threads);
+    const auto is_repeat = [&, file = KernelPlace(settings).AbsoluteName()](const Settings& other) {
+      return KernelPlace(other).AbsoluteName() == file;
+    };
+    if (std::ranges::none_of(kernels, is_repeat)) kernels.push_back(std::move(settings));
+  }
+  return kernels;
+}
+
+std::vector<Settings> KernelFlags::ResolveStored(const std::string& kernel, const std::string& stored,
+                                                 int threads) const {
+  SettingTexts remembered = Settings::ParseStored(stored);
+  // These were about that run, and not about how the kernel is called.
+  for (const char* name : {"commit", "known", "only", "no-corners"}) remembered.erase(name);
+  std::error_code missing;
+  if (!std::filesystem::is_directory(remembered["folder"].at(0), missing)) remembered.erase("folder");
+  const auto recalled = [&](const std::string& name) { return Parse(name, Overlay(remembered, Texts()), threads); };
+  if (!HasKernels()) return {recalled(kernel)};
+  std::vector<Settings> kernels = Resolve({}, threads);
+  for (Settings& settings : kernels) {
+    if (!IsSameKernel(kernel, stored, settings)) continue;
+    remembered["folder"] = {settings.folder};
+    settings = recalled(settings.kernel);
+  }
+  return kernels;
+}
+
+}  // namespace attnfuzz

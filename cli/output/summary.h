@@ -1,0 +1,12 @@
+// The end of a run.
+#pragma once
+
+#include "campaign/supervisor.h"
+#include "cli/command.h"
+
+namespace attnfuzz {
+
+// Prints the summary as text or JSON, and any error after it. Returns the run's exit code.
+ExitCode Conclude(const Plan& plan, const Summary& summary, const Context& context);
+
+}  // namespace attnfuzz

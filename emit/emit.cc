@@ -1,0 +1,278 @@
+#include "emit/emit.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "base/errors.h"
+#include "cases/recipe/case_text.h"
+#include "cases/recipe/restate.h"
+#include "cases/values/expand.h"
+#include "emit/script.h"
+#include "emit/source_text.h"
+#include "harness/interrupt.h"
+
+namespace attnfuzz {
+namespace {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+constexpr double kAnyFiniteError = 1e300;
+constexpr int64_t kMaxAnswerElements = 1 << 13;  // Doubles do not compress, so a larger answer is cut down.
+constexpr int64_t kFarBytes = int64_t{1} << 30;
+constexpr int64_t kMaxTries = 200, kSteadyFailures = 20, kMaxRepeats = 100'000, kDefaultHangSeconds = 30;
+constexpr double kTrySeconds = 2;
+
+struct Observation {
+  Result result;  // The first failure, if there was one.
+  int64_t runs = 0, failures = 0;
+};
+
+// Runs the case again and again in one worker, as the program would, to see whether it fails every time.
+Observation Observe(Trial& trial, Kernel& kernel, bool known_flaky) {
+  Observation seen;
+  for (const double deadline = Now() + kTrySeconds; seen.runs < kMaxTries && seen.failures < kSteadyFailures;) {
+    Result result = *trial.Run(kernel);
+    const Verdict verdict = result.verdict;
+    if (seen.failures == 0) seen.result = std::move(result);
+    ++seen.runs, seen.failures += IsFailure(verdict) ? 1 : 0;
+    if (verdict == Verdict::kCrash || verdict == Verdict::kHang) break;
+    if (Now() > deadline && (seen.failures > 0 || !known_flaky)) break;
+  }
+  return seen;
+}
+
+// Enough to see a flaky failure about twenty times.
+int64_t Repeats(const Observation& seen, const std::optional<Finding>& finding) {
+  const bool stored = finding && finding->reruns > 0;
+  if (!stored && (seen.failures == 0 || seen.failures == seen.runs)) return 1;
+  const int64_t runs = seen.runs + (stored ? finding->reruns : 0);
+  const int64_t failures = seen.failures + (stored ? finding->recurred : 0);
+  return std::clamp(20 * runs / std::max<int64_t>(failures, 1), kMaxTries, kMaxRepeats);
+}
+
+int64_t FirstPage(const Frame& frame, const Slot& slot) {
+  const Slot* table = frame.Find("block_table");
+  if (table == nullptr || frame.call().storage.page_order != PageOrder::kFar || !slot.name.ends_with("_cache"))
+    return 0;
+  const auto* pages = reinterpret_cast<const int32_t*>(table->tensor.data);
+  return std::accumulate(pages, pages + table->tensor.Count(), slot.tensor.shape[0] - 1,
+                         [](int64_t least, int64_t page) { return std::min(least, page); });
+}
+
+ScriptTensor TensorOf(const Frame& frame, const Slot& slot) {
+  ScriptTensor tensor{slot.name, slot.tensor, slot.offset, FirstPage(frame, slot)};
+  tensor.view.data = nullptr;
+  if (!slot.write || slot.tensor.Count() == 0) return tensor;
+  Tensor held = slot.tensor.Slice(0, tensor.first, slot.tensor.shape[0] - tensor.first);
+  for (int axis = 0; axis < held.rank; ++axis) held.shape[axis] = held.strides[axis] == 0 ? 1 : held.shape[axis];
+  tensor.values = held.As(held.dtype);
+  return tensor;
+}
+
+// Lays the call out as the harness does, and copies what it finds there.
+ScriptCall& AddCall(Script& script, Call call, ScriptCall::Role role) {
+  ScriptCall& added = script.calls.emplace_back(ScriptCall{role, std::move(call)});
+  Frame frame(added.call);
+  Arena arena;
+  frame.Write(arena.Reserve(frame.bytes()));
+  script.bytes = std::max(script.bytes, frame.bytes());
+  for (const Slot& slot : frame.slots()) {
+    added.tensors.push_back(TensorOf(frame, slot));
+    for (const Extent& extent : slot.extents) {
+      const bool adjoins = !added.extents.empty() && extent.begin <= added.extents.back() + 64;
+      if (!adjoins) added.extents.insert(added.extents.end(), {extent.begin, 0});
+      added.extents.back() = extent.begin + extent.size;
+    }
+  }
+  return added;
+}
+
+// The numbers of a query's rows in `out` and in `lse`, whose axes depend on the form.
+class RowNumbers {
+ public:
+  explicit RowNumbers(const Call& call) : attention_(call.attention) {
+    if (!IsPacked(call.storage.form)) return;
+    starts_ = {0};
+    for (int64_t b = 0; b < attention_.batch(); ++b) starts_.push_back(starts_.back() + attention_.QLen(b));
+  }
+
+  int64_t Out(const ExpectedRow& row) const {
+    if (!starts_.empty()) return (starts_[row.batch] + row.query) * attention_.q_heads() + row.head;
+    return (row.batch * attention_.q_heads() + row.head) * attention_.q.shape[2] + row.query;
+  }
+
+  int64_t Lse(const ExpectedRow& row) const {
+    return starts_.empty() ? Out(row) : row.head * starts_.back() + starts_[row.batch] + row.query;
+  }
+
+ private:
+  const Attention& attention_;
+  std::vector<int64_t> starts_;  // Empty unless the queries are packed.
+};
+
+// Every row of a small answer. Of a large one, the worst, then others that failed, then some spread evenly.
+std::set<size_t> ChooseRows(const Expected& expected, const Judgement& judgement, bool all) {
+  const size_t count = expected.rows.size();
+  const size_t room = all ? count : std::max<int64_t>(kMaxAnswerElements / std::max<int64_t>(expected.v_dim, 1), 4);
+  std::set<size_t> chosen;
+  if (judgement.worst && judgement.worst->row < count) chosen.insert(judgement.worst->row);
+  for (const size_t row : judgement.failed_rows) {
+    if (chosen.size() < room / 2) chosen.insert(row);
+  }
+  const size_t spread = count <= room ? count : room - chosen.size();
+  for (size_t n = 0; n < spread; ++n) chosen.insert(n * (count - 1) / std::max<size_t>(spread - 1, 1));
+  return chosen;
+}
+
+void AddUniformRow(ScriptAnswer& answer, int64_t row, int64_t width, double exact, double budget) {
+  answer.rows.push_back(row);
+  answer.exact.insert(answer.exact.end(), width, exact);
+  answer.budget.insert(answer.budget.end(), width, budget);
+}
+
+void AddRow(ScriptCall& call, const Expected& expected, size_t index, const RowNumbers& numbers, const Kernel& kernel) {
+  const ExpectedRow& row = expected.rows[index];
+  const EmptyRows empty_rows = kernel.rules().empty_rows;
+  const auto allowed = [&](double budget) {
+    return !row.decided ? kInfinity : kernel.settings().track_only ? kAnyFiniteError : budget;
+  };
+  if (row.nan && expected.v_dim > 0) call.nan_rows.push_back(numbers.Out(row));
+  if (row.empty && empty_rows != EmptyRows::kAny) {
+    AddUniformRow(call.out, numbers.Out(row), expected.v_dim, empty_rows == EmptyRows::kZero ? 0 : std::nan(""), 0);
+  }
+  if (!row.live) return;
+  call.out.rows.push_back(numbers.Out(row));
+  if (row.decided && row.row_budget < kInfinity && !kernel.settings().track_only) {
+    call.out.row_budget.resize(call.out.rows.size(), kInfinity);
+    call.out.row_budget.back() = row.row_budget;
+  }
+  for (size_t at = index * expected.v_dim; at < (index + 1) * expected.v_dim; ++at) {
+    call.out.exact.push_back(expected.out[at]);
+    call.out.budget.push_back(allowed(expected.budget[at]));
+  }
+  if (row.decided && kernel.descriptor().lse)
+    AddUniformRow(call.lse, numbers.Lse(row), 1, row.lse, allowed(row.lse_budget));
+}
+
+// --max-rms in the output's own units, by the ratio that the judge found between the two.
+double RmsLimit(const Expected& expected, const Output& output, double max_rms, double rms) {
+  double squares = 0, count = 0;
+  for (size_t n = 0; n < expected.rows.size(); ++n) {
+    const ExpectedRow& row = expected.rows[n];
+    for (int64_t d = 0; row.decided && d < expected.v_dim; ++d, ++count) {
+      squares += std::pow(output.out.Get(row.batch, row.head, row.query, d) - expected.out[n * expected.v_dim + d], 2);
+    }
+  }
+  return std::sqrt(squares / count) * max_rms / rms;
+}
+
+void AddAnswer(ScriptCall& call, Trial& trial, size_t step, const Kernel& kernel, const Result& result) {
+  const Expected& expected = trial.Answer(step, kernel.rules().allow, kernel);
+  Judgement judgement;
+  if (step < result.outputs.size()) {
+    judgement = Judge(trial.calls()[step].attention, expected, result.outputs[step], kernel.rules().empty_rows);
+  }
+  if (IsPastMaxRms(result.verdict, result.message) && step == result.step) {
+    call.rms_limit = RmsLimit(expected, result.outputs[step], *kernel.settings().max_rms, judgement.figures.rms);
+  }
+  const RowNumbers numbers(call.call);
+  const std::set<size_t> chosen = ChooseRows(expected, judgement, call.rms_limit || kernel.settings().all_rows);
+  call.partial = expected.sampled || chosen.size() < expected.rows.size();
+  for (const size_t index : chosen) AddRow(call, expected, index, numbers, kernel);
+  if (judgement.worst && judgement.worst->row == expected.rows.size()) {  // Not finite, and outside the sample.
+    const auto [b, h, i, d] = judgement.worst->index;
+    AddUniformRow(call.out, numbers.Out({b, h, i}), expected.v_dim, 0, kInfinity);
+  }
+  if (!call.out.row_budget.empty()) call.out.row_budget.resize(call.out.rows.size(), kInfinity);
+}
+
+void AddCalls(Script& script, Trial& trial, const Case& lowered, const Kernel& kernel, const Result& result) {
+  const Case& c = trial.c();
+  for (size_t n = 0; n < c.before.size(); ++n) {
+    for (const Call& call : ExpandSteps(c.before[n])) {
+      AddCall(script, LowerCall(call, c.before[n], lowered.before[n]), ScriptCall::kEarlier);
+    }
+  }
+  const bool invalid = c.storage.invalid != Invalid::kNone;
+  for (size_t step = 0; step < trial.calls().size(); ++step) {
+    ScriptCall& call = AddCall(script, LowerCall(trial.calls()[step], c, lowered),
+                               invalid ? ScriptCall::kInvalid : ScriptCall::kJudged);
+    if (invalid) break;
+    AddAnswer(call, trial, step, kernel, result);
+  }
+}
+
+// `kind` and `detail` are those of the fault that the program is to show.
+void ChooseFeatures(Script& script, Verdict kind, std::string_view detail) {
+  const auto need = [&](const char* feature, bool needed) {
+    if (needed) script.features.insert(feature);
+  };
+  const ScriptCall& last = script.calls.back();
+  const bool appends = last.call.storage.form == Form::kCache;
+  const bool unwritten = kind == Verdict::kMemory && detail.ends_with("unwritten");
+  need("unwritten", unwritten);
+  need("memory", (kind == Verdict::kMemory && !unwritten) || appends);
+  need("append", appends);
+  need("hang", kind == Verdict::kHang);
+  need("crash", kind == Verdict::kCrash);
+  need("exit", kind == Verdict::kCrash && !detail.starts_with("died of signal"));
+  need("refused", kind == Verdict::kRefused);
+  need("flaky", script.repeats > 1);
+  need("far", script.bytes > kFarBytes);
+  need("invalid", last.role == ScriptCall::kInvalid);
+  for (const ScriptCall& call : script.calls) {
+    need("nan-rows", !call.nan_rows.empty());
+    need("rms", call.rms_limit.has_value());
+    need("row-budget", !call.out.row_budget.empty());
+  }
+}
+
+std::vector<std::string> Heading(const Kernel& kernel, const Case& c, Verdict kind, const std::string& detail) {
+  std::vector<std::string> versions;
+  for (const auto& [name, version] : kernel.descriptor().versions) versions.push_back(name + " " + version);
+  std::vector<std::string> lines = {"kernel   " + kernel.name(), "case     " + CaseLine(c),
+                                    fmt::format("seen     {}{}{}", Name(kind), detail.empty() ? "" : ": ", detail)};
+  if (!versions.empty()) lines.push_back(fmt::format("with     {}", fmt::join(versions, ", ")));
+  if (const Allowances allow = kernel.rules().allow) {
+    lines.push_back(fmt::format("allowing {}", fmt::join(AllowanceNames(allow), ", ")));
+  }
+  std::ranges::transform(lines, lines.begin(), CommentText);
+  return lines;
+}
+
+}  // namespace
+
+Emitted Emit(Language language, const Settings& settings, const Case& c, const std::optional<Finding>& finding,
+             const std::string& file) {
+  const bool python = FindTarget(settings).python;
+  if (python != (language == Language::kPython)) {
+    throw InputError(fmt::format("{} is a {} kernel: use --emit {}", settings.kernel, python ? "Python" : "native",
+                                 python ? "python" : "cpp"));
+  }
+  Kernel kernel(settings);
+  Trial trial(WithParams(c, settings));
+  const Domain& domain = kernel.descriptor().domain;
+  const std::optional<Case> lowered = Lower(trial.c(), domain);
+  if (!lowered) {
+    throw InputError(
+        fmt::format("{} does not take this case: it needs {}", kernel.name(), domain.Broken(trial.c())->text));
+  }
+  Observation seen = Observe(trial, kernel, finding && finding->reruns > 0);
+  const Result& result = seen.result;
+  if (seen.failures > 0) trial.Confirm(kernel, result);
+
+  // The program for a fault that has gone still checks for it.
+  const bool recalled = seen.failures == 0 && finding;
+  const Verdict kind = recalled ? finding->kind : result.verdict;
+  const std::string detail = recalled ? finding->detail : result.Detail();
+  Script script{.heading = Heading(kernel, trial.c(), kind, detail), .repeats = Repeats(seen, finding)};
+  script.seconds = recalled ? kDefaultHangSeconds : result.ns / 1'000'000'000 + 1;
+  AddCalls(script, trial, *lowered, kernel, result);
+  ChooseFeatures(script, kind, detail);
+  return {python ? PythonProgram(script, kernel) : CppProgram(script, kernel, file), std::move(seen.result)};
+}
+
+}  // namespace attnfuzz

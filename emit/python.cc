@@ -1,0 +1,196 @@
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "base/errors.h"
+#include "base/words.h"
+#include "emit/script.h"
+#include "emit/source_text.h"
+
+namespace attnfuzz {
+namespace {
+
+constexpr std::string_view kTemplate =
+#include "emit/python.inc"
+    ;
+
+std::string Unpack(DType dtype, int64_t count) {
+  constexpr std::string_view kStructCodes = "fe-d?iqH";
+  return fmt::format("unpacked(\"<{}{}\",", count, kStructCodes[static_cast<int>(dtype)]);
+}
+
+// What Kernel::Source gives, in its parts.
+struct Source {
+  explicit Source(std::string_view text) : torch(text.starts_with("# arrays: torch\n")) {
+    const size_t head = text.find('\n') + 1, at = text.rfind(torch ? "\n@torch.no_grad()\ndef run(" : "\ndef run(");
+    if (at == std::string_view::npos) throw InternalError("the worker's source text does not define run");
+    preamble = text.substr(head, at - head);
+    run = text.substr(at + 1);
+  }
+
+  bool torch;
+  std::string preamble, run;
+};
+
+class Writer {
+ public:
+  Writer(const Script& script, Kernel& kernel) : script_(script), kernel_(kernel), features_(script.features) {}
+
+  std::string Program() {
+    std::string calls;
+    std::vector<std::string> names;
+    for (const ScriptCall& call : script_.calls) {
+      const std::string suffix = script_.calls.size() == 1 ? "" : fmt::format("_{}", names.size() + 1);
+      calls += CallText(call, suffix);
+      names.push_back("one_call" + suffix);
+    }
+    if (lists_.packed_any()) features_.insert("packed");
+    if (Has("invalid")) features_.erase("append");
+    if (Has("crash") || Has("hang")) features_.insert("faults");
+    if (!Has("invalid") && (Has("unwritten") || !kernel_.target().bundled)) features_.insert("perturb");
+    return FillTemplate(kTemplate, features_,
+                        {{"HEADING", fmt::format("# {}", fmt::join(script_.heading, "\n# "))},
+                         {"ENVIRONMENT", Environment()},
+                         {"KERNEL", fmt::format("{}\n\n\n{}", Trim(preamble_), fmt::join(runs_, "\n\n"))},
+                         {"BYTES", std::to_string(script_.bytes)},
+                         {"CALLS", calls},
+                         {"NAMES", fmt::format("[{}]", fmt::join(names, ", "))},
+                         {"REPEATS", std::to_string(script_.repeats)},
+                         {"SECONDS", std::to_string(script_.seconds)}});
+  }
+
+ private:
+  bool Has(const char* feature) const { return features_.contains(feature); }
+
+  // A fault may depend on how the work is shared among threads.
+  std::string Environment() const {
+    std::vector<std::string> lines;
+    for (const std::string_view name : {"OMP_NUM_THREADS", "ATTNFUZZ_THREADS"}) {
+      if (name.starts_with("ATTNFUZZ") && preamble_.find(name) == std::string::npos) continue;
+      lines.push_back(fmt::format(R"(os.environ.setdefault("{}", "{}"))", name, kernel_.settings().threads));
+    }
+    return fmt::format("{}", fmt::join(lines, "\n"));
+  }
+
+  // Returns the name of the function that makes the call. All calls share the imports, but a later one may bring
+  // helper functions of its own.
+  std::string AddSource(const Source& source, const std::string& suffix) {
+    if (source.torch) features_.insert("torch");
+    if (preamble_.empty()) preamble_ = source.preamble;
+    for (size_t at = source.preamble.find("\ndef "); at != std::string::npos;) {
+      const size_t next = source.preamble.find("\ndef ", at + 1);
+      const std::string function = source.preamble.substr(at, next - at);
+      if (preamble_.find(Trim(function)) == std::string::npos) preamble_ += '\n' + function;
+      at = next;
+    }
+    const auto [known, added] = run_names_.emplace(source.run, "run" + suffix);
+    if (added) runs_.push_back(std::string(source.run).insert(source.run.find("(t):"), suffix));
+    return known->second;
+  }
+
+  std::string TypeName(DType dtype) {
+    constexpr std::string_view kNames[] = {"float32", "float16", "bfloat16", "float64",
+                                           "bool",    "int32",   "int64",    "uint16"};
+    const std::string_view name = kNames[static_cast<int>(dtype)];
+    if (Has("torch")) return fmt::format("torch.{}", name);
+    if (dtype != DType::kBF16) return fmt::format("\"{}\"", name);
+    features_.insert("ml_dtypes");
+    return "ml_dtypes.bfloat16";
+  }
+
+  std::string Inputs(const ScriptCall& call, const std::string& extents, bool with_lse) {
+    std::string text = fmt::format("    fill_with_nan({})\n    return {{\n", extents);
+    for (const ScriptTensor& tensor : call.tensors) {
+      if (tensor.name == "lse" && !with_lse) continue;
+      const Tensor& view = tensor.view;
+      text += fmt::format("        \"{}\": strided({}, {}, [{}], [{}]{}{}),\n", tensor.name, tensor.at,
+                          TypeName(view.dtype), fmt::join(view.Shape(), ", "),
+                          fmt::join(view.strides.begin(), view.strides.begin() + view.rank, ", "),
+                          tensor.values ? ", " + lists_.List(tensor.values, 8) : "",
+                          tensor.values && tensor.first > 0 ? fmt::format(", first={}", tensor.first) : "");
+    }
+    return text + "    }\n";
+  }
+
+  std::string Compare(const char* name, const ScriptAnswer& answer, size_t indent) {
+    features_.insert("compare");
+    const int64_t width = std::ssize(answer.exact) / std::ssize(answer.rows);
+    std::string more = CountsFromZero(answer.rows) ? "" : fmt::format(", rows={}", lists_.List(answer.rows, indent));
+    if (!answer.row_budget.empty()) more += fmt::format(", row_budget={}", lists_.List(answer.row_budget, 1, indent));
+    if (!more.empty()) more += fmt::format(", width={}", width);
+    return fmt::format(R"(compare("{0}", {0}, exact={1}, budget={2}{3}))", name,
+                       lists_.List(answer.exact, width, indent), lists_.List(answer.budget, width, indent), more);
+  }
+
+  std::string Judged(const ScriptCall& call, const std::string& run, bool with_lse) {
+    std::string text = Has("unwritten") ? "    mark_unwritten(t[\"out\"])\n" : "";
+    if (Has("unwritten") && with_lse) text += "    mark_unwritten(t[\"lse\"])\n";
+    text += fmt::format("    out, lse = result_of({}, t)\n", run);
+    if (Has("unwritten")) text += "    expect_written(\"out\", out, t)\n";
+    if (Has("unwritten") && with_lse) text += "    if lse is not None:\n        expect_written(\"lse\", lse, t)\n";
+    if (call.partial) text += "    # The answer is given for some of the rows only.\n";
+    if (!call.out.exact.empty())
+      text += fmt::format("    {}{}\n", call.rms_limit ? "rms = " : "", Compare("out", call.out, 4));
+    if (call.rms_limit) {
+      text += fmt::format("    tell(rms <= {0}, f\"RMS error {{rms:.4g}}, limit {0:.4g}\")\n", *call.rms_limit);
+    }
+    if (!call.lse.exact.empty())
+      text += fmt::format("    if lse is not None:\n        {}\n", Compare("lse", call.lse, 8));
+    if (!call.nan_rows.empty()) text += fmt::format("    expect_nan(out, rows={})\n", lists_.List(call.nan_rows, 4));
+    return text;
+  }
+
+  // For a call whose result does not matter: the statements that follow a rejection and a return.
+  static std::string Attempt(const std::string& run, std::string_view rejected, std::string_view returned) {
+    return fmt::format("    try:\n        {}(t)\n    except Exception as error:\n        {}\n{}", run, rejected,
+                       returned.empty() ? "" : fmt::format("    else:\n        {}\n", returned));
+  }
+
+  // Puts a check of memory round the statements. A rejected call may leave anything in its cache.
+  std::string WatchingMemory(const ScriptCall& call, const std::string& inputs, const std::string& extents,
+                             const std::string& statements) const {
+    const bool invalid = call.role == ScriptCall::kInvalid;
+    std::vector<std::string> starts;
+    for (const ScriptTensor& tensor : call.tensors) starts.push_back(fmt::format("\"{}\": {}", tensor.name, tensor.at));
+    return fmt::format(
+        "    extents, free = {0}, [\"out\", \"lse\"{1}]\n{2}    want = snapshot(t, extents, free)\n    t = {3}()\n{4}"
+        "    expect_memory(want, snapshot(t, extents, free), {{{5}}})\n",
+        extents, invalid && Has("append") ? R"(, "k_cache", "v_cache")" : "",
+        !invalid && Has("append") ? "    append_to_cache(t)\n" : "", inputs, statements, fmt::join(starts, ", "));
+  }
+
+  std::string CallText(const ScriptCall& call, const std::string& suffix) {
+    const Source source(kernel_.Source(call.call));
+    const std::string run = AddSource(source, suffix), inputs = "tensors" + suffix;
+    const std::string extents = lists_.List(call.extents, 4);
+    const bool passes_lse = source.run.find("t[\"lse\"]") != std::string::npos;
+    std::string body;
+    if (call.role == ScriptCall::kEarlier) {
+      body = "    # An earlier call, which matters only for what it leaves behind.\n" +
+             Attempt(run, R"(print("an earlier call raised", repr(error)))", "");
+    } else if (call.role == ScriptCall::kInvalid) {
+      body = Attempt(run, R"(tell(True, f"the invalid call was rejected: {error!r}"))",
+                     R"(tell(False, "the call is invalid, but it returned without an error"))");
+    } else {
+      body = Judged(call, run, passes_lse);
+    }
+    if (call.role != ScriptCall::kEarlier && Has("memory")) body = WatchingMemory(call, inputs, extents, body);
+    return fmt::format("\n\ndef {0}():\n{1}\n\ndef one_call{2}():\n    t = {0}()\n{3}", inputs,
+                       Inputs(call, extents, passes_lse || Has("memory")), suffix, body);
+  }
+
+  const Script& script_;
+  Kernel& kernel_;
+  std::set<std::string> features_;
+  ListWriter lists_{{"[", "]", "nan", "inf", Unpack}};
+  std::string preamble_;
+  std::vector<std::string> runs_;
+  std::map<std::string, std::string> run_names_;  // By the function's text.
+};
+
+}  // namespace
+
+std::string PythonProgram(const Script& script, Kernel& kernel) { return Writer(script, kernel).Program(); }
+
+}  // namespace attnfuzz

@@ -1,0 +1,174 @@
+#include "emit/source_text.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <zlib.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "base/errors.h"
+#include "base/words.h"
+
+namespace attnfuzz {
+namespace {
+
+constexpr size_t kColumns = 120, kInlineColumns = 48, kStep = 4;
+constexpr int64_t kMaxLiteralCharacters = 2400;
+
+bool IsPrintable(char letter) { return letter >= ' ' && letter <= '~'; }
+
+std::string Deflated(const Tensor& values) {
+  const uLong size = values.Count() * SizeOf(values.dtype);
+  uLongf length = compressBound(size);
+  std::string bytes(length, '\0');
+  if (compress(reinterpret_cast<Bytef*>(bytes.data()), &length, reinterpret_cast<const Bytef*>(values.data), size) !=
+      Z_OK) {
+    throw InternalError("zlib cannot compress a tensor");
+  }
+  bytes.resize(length);
+  return bytes;
+}
+
+std::string Base64(std::string_view bytes) {
+  constexpr std::string_view kDigits = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
+  std::string text;
+  for (size_t at = 0; at < bytes.size(); at += 3) {
+    const size_t count = std::min<size_t>(bytes.size() - at, 3);
+    uint32_t group = 0;
+    for (size_t n = 0; n < count; ++n) group |= uint32_t{static_cast<uint8_t>(bytes[at + n])} << (16 - 8 * n);
+    for (size_t n = 0; n < 4; ++n) text += n <= count ? kDigits[group >> (18 - 6 * n) & 63] : '=';
+  }
+  return text;
+}
+
+template <typename T>
+Tensor Matrix(DType dtype, const std::vector<T>& values, int64_t width) {
+  width = std::max<int64_t>(width, 1);
+  Tensor matrix = Tensor::Zeros(dtype, {std::ssize(values) / width, width});
+  if (!values.empty()) std::memcpy(matrix.data, values.data(), values.size() * sizeof(T));
+  return matrix;
+}
+
+}  // namespace
+
+std::string CommentText(std::string_view text) {
+  std::string line;
+  for (const char letter : Trim(text)) {
+    line += IsPrintable(letter) ? std::string(1, letter) : fmt::format("\\x{:02x}", static_cast<uint8_t>(letter));
+  }
+  return line.ends_with('\\') || line.ends_with("?/") ? line + " ." : line;
+}
+
+std::string Quoted(std::string_view text) {
+  std::string literal = "\"";
+  for (const char letter : text) {
+    if (letter == '"' || letter == '\\' || letter == '?') literal += '\\';
+    literal += IsPrintable(letter) ? std::string(1, letter) : fmt::format("\\{:03o}", static_cast<uint8_t>(letter));
+  }
+  return literal + '"';
+}
+
+std::string Wrapped(const std::vector<std::string>& words, size_t indent) {
+  std::string text;
+  size_t column = 0;
+  for (const std::string& word : words) {
+    if (column > 0 && column + 1 + word.size() > kColumns) text += '\n', column = 0;
+    const size_t spaces = column == 0 ? indent : 1;
+    text.append(spaces, ' ').append(word);
+    column += spaces + word.size();
+  }
+  return text + '\n';
+}
+
+std::string FillTemplate(std::string_view text, const std::set<std::string>& features,
+                         const std::map<std::string, std::string>& values) {
+  std::string filled;
+  std::vector<bool> applies = {true};
+  while (!text.empty()) {
+    std::string_view line = text.substr(0, std::min(text.find('\n'), text.size() - 1) + 1);
+    text.remove_prefix(line.size());
+    if (line.starts_with("@if ")) {
+      const bool negated = line[4] == '!';
+      applies.push_back(applies.back() &&
+                        features.contains(std::string(Trim(line.substr(negated ? 5 : 4)))) != negated);
+    } else if (line.starts_with("@end")) {
+      applies.pop_back();
+    } else if (applies.back()) {
+      for (size_t begin = 0; (begin = line.find('@')) != std::string_view::npos;) {
+        const size_t end = line.find('@', begin + 1);
+        filled.append(line.substr(0, begin)).append(values.at(std::string(line.substr(begin + 1, end - begin - 1))));
+        line.remove_prefix(end + 1);
+      }
+      filled += line;
+    }
+  }
+  return filled;
+}
+
+std::string ListWriter::Number(DType dtype, double value) const {
+  if (std::isnan(value)) return syntax_.nan;
+  if (std::isinf(value)) return fmt::format("{}{}", value < 0 ? "-" : "", syntax_.infinity);
+  if (value == 0 && std::signbit(value)) return "-0.0";
+  std::string text = fmt::format("{}", value);
+  // Libraries round a literal to a 16-bit type either at once or by way of f32, so it has to survive both.
+  for (int digits = 3; dtype < DType::kF64 && text.size() > 7 && digits <= 9; ++digits) {
+    const double shorter = ParseNumber(fmt::format("{:.{}g}", value, digits)).value();
+    if (RoundTo(dtype, shorter) != value || RoundTo(dtype, RoundTo(DType::kF32, shorter)) != value) continue;
+    return fmt::format("{}", shorter);
+  }
+  return text;
+}
+
+std::optional<std::string> ListWriter::Literal(const Tensor& values, size_t indent) const {
+  if (3 * values.Count() > kMaxLiteralCharacters) return std::nullopt;
+  std::vector<std::string> numbers;
+  for (int64_t n = 0; n < values.Count(); ++n) {
+    numbers.push_back(Number(values.dtype, Load(values.dtype, values.data + n * SizeOf(values.dtype))));
+  }
+  const std::string flat = fmt::format("{}", fmt::join(numbers, ", "));
+  if (flat.size() <= kInlineColumns) return syntax_.open + flat + syntax_.close;
+  if (std::ssize(flat) > kMaxLiteralCharacters) return std::nullopt;
+
+  // A line breaks inside a row only if the row is too long for one.
+  std::vector<std::string> words;
+  const int64_t width = values.shape[values.rank - 1];
+  for (auto row = numbers.begin(); row != numbers.end(); row += width) {
+    const std::string whole = fmt::format("{},", fmt::join(row, row + width, ", "));
+    if (indent + kStep + whole.size() <= kColumns) {
+      words.push_back(whole);
+    } else {
+      std::transform(row, row + width, std::back_inserter(words),
+                     [](const std::string& number) { return number + ','; });
+    }
+  }
+  return fmt::format("{}\n{}{:{}}{}", syntax_.open, Wrapped(words, indent + kStep), "", indent, syntax_.close);
+}
+
+std::string ListWriter::List(const Tensor& values, size_t indent) {
+  if (const auto literal = Literal(values, indent)) return *literal;
+  packed_any_ = true;
+  const Tensor stored = values.dtype == DType::kBF16 ? values.As(DType::kF32) : values;  // Python's struct lacks bf16.
+  const std::string digits = Base64(Deflated(stored));
+  const size_t width = kColumns - indent - kStep - 2;
+  std::string text = syntax_.unpack(stored.dtype, stored.Count());
+  for (size_t at = 0; at < digits.size(); at += width) {
+    text += fmt::format("\n{:{}}\"{}\"", "", indent + kStep, digits.substr(at, width));
+  }
+  return text + fmt::format("\n{:{}})", "", indent);
+}
+
+std::string ListWriter::List(const std::vector<int64_t>& values, size_t indent) {
+  return List(Matrix(DType::kI64, values, 1), indent);
+}
+
+std::string ListWriter::List(const std::vector<double>& values, int64_t width, size_t indent) {
+  return List(Matrix(DType::kF64, values, width), indent);
+}
+
+bool CountsFromZero(const std::vector<int64_t>& rows) {
+  return rows.empty() || (std::ranges::is_sorted(rows) && rows.back() == std::ssize(rows) - 1);
+}
+
+}  // namespace attnfuzz

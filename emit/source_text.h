@@ -1,0 +1,57 @@
+// The pieces of source text that emitted Python and C++ share.
+#pragma once
+
+#include <map>
+#include <set>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "emit/script.h"
+
+namespace attnfuzz {
+
+// Any bytes as one line of ASCII that can neither end a comment nor continue it.
+std::string CommentText(std::string_view text);
+
+// Any bytes as a C++ string literal.
+std::string Quoted(std::string_view text);
+
+// The words in lines of up to 120 columns, each starting with `indent` spaces.
+std::string Wrapped(const std::vector<std::string>& words, size_t indent);
+
+// Keeps the lines between "@if FEATURE" or "@if !FEATURE" and its "@end" that apply, and replaces each @NAME@.
+// What it puts in is not read again.
+std::string FillTemplate(std::string_view text, const std::set<std::string>& features,
+                         const std::map<std::string, std::string>& values);
+
+// Writes lists of numbers that read back exactly: a literal if that is short, or else a call that unpacks them.
+class ListWriter {
+ public:
+  struct Syntax {
+    const char *open, *close, *nan, *infinity;
+    std::string (*unpack)(DType dtype, int64_t count);  // The call, up to its last argument: zlib's bytes in base64.
+  };
+
+  explicit ListWriter(Syntax syntax) : syntax_(syntax) {}
+
+  // `indent` is that of the line on which the list starts. A tensor is row-major.
+  std::string List(const Tensor& values, size_t indent);
+  std::string List(const std::vector<int64_t>& values, size_t indent);
+  std::string List(const std::vector<double>& values, int64_t width, size_t indent);
+
+  std::string Number(DType dtype, double value) const;
+
+  bool packed_any() const { return packed_any_; }
+
+ private:
+  std::optional<std::string> Literal(const Tensor& values, size_t indent) const;
+
+  Syntax syntax_;
+  bool packed_any_ = false;
+};
+
+// Whether distinct rows are 0, 1, 2, ..., which a program need not spell out.
+bool CountsFromZero(const std::vector<int64_t>& rows);
+
+}  // namespace attnfuzz

@@ -1,3 +1,0 @@
-#include "fuzz/targets/forms.h"
-
-const char* attnfuzz::TargetForms() { return ATTNFUZZ_FORMS; }

@@ -1,0 +1,1 @@
+"""Finding out by a few calls what a signature leaves open."""

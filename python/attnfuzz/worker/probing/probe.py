@@ -1,0 +1,256 @@
+"""Finds out, by a few calls, what a function's signature and declaration leave open.
+
+It picks the nearest reading and never judges: a kernel that is wrong here is fuzzed all the same. Types and shapes that
+the kernel declines stay in its domain too, since only the search can tell a limit from a fault.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import Any, Callable, NamedTuple
+
+from attnfuzz.declaration import LAYOUTS, Declaration
+from attnfuzz.worker import StartError
+from attnfuzz.worker.probing.backward import own_backward
+from attnfuzz.worker.probing.calls import Heads, Trial, distance
+from attnfuzz.worker.serving.arrays import Arrays
+from attnfuzz.worker.serving.caller import Caller
+from attnfuzz.worker.serving.failures import BadResult, is_out_of_memory, loses_device, one_line
+from attnfuzz.worker.serving.poison import Poisoner
+from attnfuzz.worker.signature.conventions import Reading
+from attnfuzz.worker.signature.roles import Roles
+
+# (heads, q_len, kv_len, head_dim), the most widely accepted first. Heads differ from lengths, so that axes show.
+_SHAPES = (
+    (2, 128, 128, 64),
+    (2, 128, 128, 128),
+    (2, 128, 128, 32),
+    (2, 128, 128, 16),
+    (2, 16, 16, 8),
+    (2, 1, 128, 64),
+    (2, 1, 128, 128),
+    (8, 256, 256, 64),
+    (1, 128, 128, 64),
+    (2, 128, 128, 256),
+    (2, 1024, 1024, 64),
+    (32, 128, 128, 128),
+)
+_FORMS_BY_CLARITY = ("dense", "padded", "packed", "cache", "paged", "sparse", "decode")
+_FLASH_ATTN_NAMES = ("softmax_scale", "window_size", "cache_seqlens", "cu_seqlens_q", "start_pos")
+_EXACT = 0.003  # As a distance. Rounding to bf16 stays far below it.
+_CLEARLY_NEARER = 0.01
+_ALIKE = 0.5  # A wrong layout gives about 1.
+
+
+class NoCallWorks(Exception):
+    """The text shows the first call tried and what it raised."""
+
+
+class DeviceLost(Exception):
+    """A call left the device unusable, so the worker must end as if it had crashed."""
+
+
+class _Outcome(NamedTuple):
+    trial: Trial
+    out: Heads | None  # None if it was malformed.
+    lse: str
+
+    def distance(self, causal: str) -> float:
+        return 2.0 if self.out is None else distance(self.out, self.trial.expected(causal))
+
+    def nearest(self) -> float:
+        """To attention in this layout, causal or not."""
+        return min(self.distance("none"), self.distance("top_left"))
+
+
+@dataclasses.dataclass
+class Probe:
+    function: Callable[..., Any]
+    roles: Roles
+    declared: Declaration
+    arrays: Arrays
+    dtypes: tuple[str, ...]
+    params: dict[str, Any]
+    announce: Callable[[Reading], None]  # Told, before each call, what to assume if the call never returns.
+
+    def __post_init__(self) -> None:
+        roles, declared = self.roles, self.declared
+        self._form = min(roles.forms, key=_FORMS_BY_CLARITY.index)
+        self._like_flash_attn = any(name in roles.of_name for name in _FLASH_ATTN_NAMES)
+        # PyTorch defines is_causal. Beside start_pos, where the queries start, that puts them at the last keys.
+        named = ("bottom_right" if "start_pos" in roles else "top_left",) if roles.name("causal") == "is_causal" else ()
+        self._alignments = declared.causal or named
+        self._failure = ""
+        causal = declared.causal or ("none",)
+        if "causal" in roles:
+            causal = self._causal(self._alignments or self._usual_alignment())
+        self.reading = Reading(
+            layouts=declared.layout or self._layouts()[:1],
+            causal=causal,
+            grouped=self._claims_grouping() if declared.grouped is None else declared.grouped,
+            lse=declared.lse or ("BHS" if "lse" in roles else "none"),
+        )
+
+    def _claims_grouping(self) -> bool:
+        return "enable_gqa" in self.roles or "kv_heads" in self.roles
+
+    def _causal(self, alignments: tuple[str, ...]) -> tuple[str, ...]:
+        return ("none", *alignments) if "causal" in self.roles else alignments
+
+    def _usual_alignment(self) -> tuple[str, ...]:
+        return ("bottom_right",) if self._like_flash_attn or self._form in ("decode", "cache") else ("top_left",)
+
+    def _layouts(self) -> tuple[str, ...]:
+        """The likeliest first."""
+        if self.declared.layout or {"packed", "paged"}.issuperset(self.roles.forms):
+            return self.declared.layout[:1] or ("BSHD",)
+        first = "BSH" if "q_heads" in self.roles else "BSHD" if self._like_flash_attn else "BHSD"
+        return tuple(sorted(LAYOUTS, key=lambda layout: layout != first))
+
+    def run(self, seeks_backward: bool) -> Reading:
+        declared = self.declared
+        open_causal = "causal" in self.roles and not self._alignments
+        open_grouped = declared.grouped is None and not self._claims_grouping()
+        is_settled = len(self._layouts()) == 1 and declared.lse and not open_causal and not open_grouped
+        base = None if is_settled and not seeks_backward else self._first_accepted()
+        if is_settled:
+            return self.reading if base is None else self._with_backward(base.trial)
+        if base is None:
+            if declared.domain is None:
+                raise NoCallWorks(self._failure)
+            self._learn(f"the probe found no call that works, so its conventions are guesses: {self._failure}")
+            return self.reading
+        self._learn_from(base)
+        if self.reading.causal == ("none",) and base.distance("top_left") < _EXACT < base.distance("none"):
+            self._learn("always causal", causal=self._usual_alignment())
+            open_causal = True
+        if open_causal:
+            self._find_alignment(base.trial)
+        elif "causal" in self.roles and not declared.causal:
+            self._learn(f"causal {self._alignments[0]}, as the name is_causal says")
+        if open_grouped:
+            self._find_grouping(base)
+        causal = base.trial.causal if base.trial.causal in self.reading.causal else self.reading.causal[-1]
+        self.reading = dataclasses.replace(self.reading, example=base.trial._replace(causal=causal).case_line())
+        return self._with_backward(base.trial) if seeks_backward else self.reading
+
+    def _with_backward(self, trial: Trial) -> Reading:
+        """Calls it once more, on inputs that want gradients."""
+        self.announce(self.reading)
+        torch, t = self.arrays.library, trial.tensors(self.arrays)
+        t.update({name: t[name].detach().requires_grad_() for name in "qkv" if name in t})
+        try:
+            with torch.enable_grad():
+                caller = Caller(self.function, self.roles, self.reading, self.arrays)
+                call = caller.prepare(t, trial.options(), self.params)
+                call.run()
+            return dataclasses.replace(self.reading, backward=own_backward(torch, call.out))
+        except Exception as error:
+            if loses_device(error):
+                raise DeviceLost(one_line(error)) from error
+            return self.reading  # It gives no gradients.
+
+    def _learn(self, note: str, **fields: Any) -> None:
+        self.reading = dataclasses.replace(self.reading, notes=(*self.reading.notes, note), **fields)
+
+    def _learn_from(self, base: _Outcome) -> None:
+        trial = base.trial
+        sizes = f"{trial.q_heads} heads, q_len {trial.q_len}, kv_len {trial.kv_len}, head_dim {trial.head_dim}"
+        self._learn(f"accepts {trial.dtype}, {sizes}", example=trial.case_line())
+        if not trial.packed and not self.declared.layout:
+            self._learn(f"layout {trial.layout}", layouts=(trial.layout,))
+        if self.reading.lse == "none" and not self.declared.lse and base.lse != "none":
+            self._learn(f"returns LSE as {base.lse}", lse=base.lse)
+
+    def _try(self, trial: Trial, if_lost: Reading) -> _Outcome | None:
+        """None if the function raised."""
+        self.announce(if_lost)
+        reading = dataclasses.replace(self.reading, lse=self.declared.lse or "BHS")
+        t, options = trial.tensors(self.arrays), trial.options()
+        call = Caller(self.function, self.roles, reading, self.arrays).prepare(t, options, self.params)
+        poisoner = Poisoner(self.arrays)  # Leftovers in an unwritten row could pass for another layout's answer.
+        poisoner.begin(t["out"])
+        try:
+            call.run()
+            call.store_out()
+        except BadResult:
+            return _Outcome(trial, None, "none")
+        except Exception as error:
+            if is_out_of_memory(error) and not self.arrays.on_host:  # That is no sign of what the function takes.
+                raise StartError(f"the device has no room for a small call: {one_line(error)}") from error
+            if loses_device(error):
+                raise DeviceLost(one_line(error)) from error
+            self._failure = self._failure or f"{trial.case_line()} raised {one_line(error)}"
+            return None
+        finally:
+            poisoner.end()
+        other = Caller(self.function, self.roles, dataclasses.replace(reading, lse="BSH"), self.arrays)
+        swapped = other.prepare(t, options, self.params)
+        swapped.lse = call.lse
+        lse = "BHS" if call.lse_fits() else "BSH" if swapped.lse_fits() else "none"
+        return _Outcome(trial, trial.observed(self.arrays, t["out"]), lse)
+
+    def _candidates(self) -> Iterator[Trial]:
+        """Without a layout."""
+        forms = sorted(self.roles.forms, key=_FORMS_BY_CLARITY.index)
+        pages = [(form, size) for form in forms for size in ((256, 16) if form == "paged" else (256,))]
+        for shape, (form, page_size), causal, dtype in itertools.product(
+            _SHAPES, pages, self.reading.causal[:2], self.dtypes
+        ):
+            heads, q_len, kv_len, head_dim = shape
+            q_len = 1 if form == "decode" else q_len
+            yield Trial(form, "", dtype, heads, heads, q_len, kv_len, head_dim, causal, page_size)
+
+    def _first_accepted(self) -> _Outcome | None:
+        """Tries each layout until it is accepted once, and stops at the first shape that gives a likeness."""
+        tells_heads = "q_heads" in self.roles or "head_dim" in self.roles or bool(self.declared.layout)
+        untried = list(self._layouts())
+        best: _Outcome | None = None
+        for candidate in self._candidates():
+            for layout in tuple(untried):
+                trial = candidate._replace(layout=layout)
+                if layout == "BSH" and not tells_heads:
+                    if best is not None:
+                        continue  # One head without an axis fits any function that broadcasts: a last resort.
+                    trial = trial._replace(q_heads=1, kv_heads=1)
+                likeliest = best.trial if best is not None and best.nearest() < _ALIKE else trial
+                layouts = self.declared.layout or (likeliest.layout,)
+                if_lost = dataclasses.replace(self.reading, layouts=layouts, example=likeliest.case_line())
+                if (outcome := self._try(trial, if_lost)) is None:
+                    continue
+                untried.remove(layout)
+                if best is None or outcome.nearest() < best.nearest() - _CLEARLY_NEARER:
+                    best = outcome
+                if best.nearest() < _EXACT:
+                    break
+            if best is not None and best.nearest() < _ALIKE:
+                break
+        return best
+
+    def _find_alignment(self, base: Trial) -> None:
+        usual = self._usual_alignment()[0]
+        short, long = base.kv_len, 2 * base.kv_len
+        lengths = [(short, long), (long, short)] if base.q_len == base.kv_len else [(base.q_len, base.kv_len)]
+        for q_len, kv_len in lengths[: 1 if base.form == "cache" else 2]:
+            trial = base._replace(q_len=q_len, kv_len=kv_len, causal=usual)
+            outcome = self._try(trial, dataclasses.replace(self.reading, example=trial.case_line()))
+            if outcome is not None:
+                nearest = min(usual, "top_left", "bottom_right", key=outcome.distance)
+                return self._learn(f"causal {nearest}", causal=self._causal((nearest,)))
+        self._learn(f"causal {usual}, a guess: it declined q_len != kv_len")
+
+    def _find_grouping(self, base: _Outcome) -> None:
+        """They work if each head gives what some head gave ungrouped. Whether it is the right one is for the search."""
+        trial = base.trial._replace(q_heads=2 * base.trial.q_heads)
+        if trial.layout == "BSH" and "q_heads" not in self.roles:
+            return
+        lost = (*self.reading.notes, "crashed or hung on grouped heads; declare grouped=True if it should take them")
+        outcome = self._try(trial, dataclasses.replace(self.reading, notes=lost))
+        if outcome is None or outcome.out is None or base.out is None:
+            return
+        if all(any(distance([head], [known]) < _CLEARLY_NEARER for known in base.out) for head in outcome.out):
+            self._learn("takes grouped heads", grouped=True)
+        else:
+            self._learn("returns something else for grouped heads; declare grouped=True if it should take them")

@@ -1,0 +1,1 @@
+"""Loading a kernel, and answering the harness's requests with it."""

@@ -1,0 +1,214 @@
+"""A Python function as a kernel: its descriptor, and its answer to each request."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import mmap
+import platform
+import reprlib
+import sys
+from typing import Any, Callable
+
+from attnfuzz.declaration import LAYOUTS, declaration_of
+from attnfuzz.worker import StartError
+from attnfuzz.worker.probing.calls import DTYPE_NAMES
+from attnfuzz.worker.probing.probe import DeviceLost, NoCallWorks, Probe
+from attnfuzz.worker.serving import protocol
+from attnfuzz.worker.serving.arrays import Tensors
+from attnfuzz.worker.serving.caller import Caller
+from attnfuzz.worker.serving.device import arrays_for
+from attnfuzz.worker.serving.failures import BadResult, DeviceFault, is_out_of_memory, reply_for
+from attnfuzz.worker.serving.loading import Target, adapters, version_of
+from attnfuzz.worker.serving.origin import OwnCode
+from attnfuzz.worker.serving.poison import Poisoner
+from attnfuzz.worker.serving.protocol import Reply, Request
+from attnfuzz.worker.serving.user_files import hash_of_sources, is_installed
+from attnfuzz.worker.signature.conventions import Reading, domain_text, unused_options, with_domain_read
+from attnfuzz.worker.signature.parameters import layers, parameters_of
+from attnfuzz.worker.signature.roles import Roles
+from attnfuzz.worker.signature.source import source_of
+
+_WRAPPER = """\
+Write a wrapper like this one, and name it with -k:
+
+    def attend(q, k, v, is_causal=False, scale=None):
+        # q is [batch, heads, q_len, head_dim]; k and v are [batch, heads, kv_len, head_dim].
+        return {function}({arguments})  # Shaped like q."""
+_LOGGED_LIBRARIES = ("triton", "flash_attn", "flashinfer", "jax", "ml_dtypes")
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """The part of the worker's argument that concerns one kernel."""
+
+    device: str = "cpu"
+    threads: int = 0
+    layout: str = ""
+    params: dict[str, Any] = dataclasses.field(default_factory=dict)
+    known: dict[str, Any] | None = None
+
+
+class Kernel:
+    def __init__(self, target: Target, settings: Settings, announce: Callable[[dict[str, Any]], None]) -> None:
+        """`announce` gets the best descriptor so far before each call of the probe. Raises StartError."""
+        self._target, self._device, self._params = target, settings.device, settings.params
+        self._own = OwnCode(target)
+        self._declare(settings)
+        self._arrays = arrays_for(self._declared.arrays, settings.device, settings.threads)
+        usual = ("f32", "f16", "bf16") if settings.device == "cpu" else ("f16", "bf16", "f32")
+        wanted = self._declared.dtypes or usual
+        self._dtypes = tuple(dtype for dtype in wanted if self._arrays.dtypes[DTYPE_NAMES[dtype]] is not None)
+        self._lacks_bf16 = len(self._dtypes) < len(wanted)
+        if not self._dtypes:
+            raise StartError(f"{target.name}: bf16 in NumPy needs ml_dtypes (pip install ml_dtypes)")
+        self._find_roles(settings.params)
+        self._sources = settings.known.get("sources", "") if settings.known else hash_of_sources()
+        if settings.known and "reading" in settings.known:
+            self.reading = Reading.from_json(settings.known["reading"])
+        else:
+            self.reading = self._probe(settings.params, lambda reading: announce(self._describe(reading)))
+            self._sources = hash_of_sources()  # With what its calls have imported.
+        self._caller = Caller(target.function, self._roles, self.reading, self._arrays)
+        self._poisoner = Poisoner(self._arrays)
+
+    def _declare(self, settings: Settings) -> None:
+        name, kind = self._target.name, settings.device.partition(":")[0]
+        try:
+            declared = with_domain_read(declaration_of(layers(self._target.function), kind))
+        except (TypeError, ValueError) as error:
+            raise StartError(f"{name}: {error}") from error
+        if declared.devices and kind not in declared.devices:
+            raise StartError(f"{name} does not run on {kind}: pass --device {' or '.join(declared.devices)}")
+        if settings.layout:
+            if settings.layout.upper() not in LAYOUTS:
+                raise StartError(f"--layout is one of {', '.join(LAYOUTS)}, not '{settings.layout}'")
+            if self._target.package is None:  # An adapter's layout is no guess.
+                declared = dataclasses.replace(declared, layout=(settings.layout.upper(),))
+        self._declared = declared
+
+    def _find_roles(self, params: dict[str, Any]) -> None:
+        name = self._target.name
+        try:
+            self._roles = roles = Roles(parameters_of(self._target.function), self._declared, params)
+        except StartError as error:
+            raise StartError(f"{name}: {error}") from error
+        if unfilled := roles.unfilled(params):
+            problem = f"nothing is known to pass for {', '.join(unfilled)}. Give a value with --param {unfilled[0]}=..."
+            raise self._needs_wrapper(problem)
+        if not roles.forms:
+            raise self._needs_wrapper("its parameters fit no form of attention; the first three are q, k and v")
+
+    def _needs_wrapper(self, problem: str) -> StartError:
+        known = {"q": "q", "k": "k", "v": "v", "causal": "is_causal", "scale": "scale"}
+        required = (p for p in self._roles.parameters if p.default is p.empty)
+        arguments = ", ".join(known.get(self._roles.of_name.get(p.name, ""), f"<{p.name}>") for p in required)
+        wrapper = _WRAPPER.format(function=self._target.attribute, arguments=arguments)
+        return StartError(f"{self._target.name}: {problem}\n{wrapper}")
+
+    def _probe(self, params: dict[str, Any], announce: Callable[[Reading], None]) -> Reading:
+        probe = Probe(self._target.function, self._roles, self._declared, self._arrays, self._dtypes, params, announce)
+        try:
+            return probe.run(seeks_backward=self._declared.arrays == "torch" and self._target.package is None)
+        except NoCallWorks as error:
+            device = " If it needs a GPU, pass --device cuda." if self._device == "cpu" else ""
+            raise self._needs_wrapper(f"no call works.{device} The first, {error}") from error
+
+    def descriptor(self) -> dict[str, Any]:
+        return {**self._describe(self.reading), **self._arrays.memory()}
+
+    def _unvaried(self) -> list[str]:
+        """The parameters that no case sets, with what they hold. The harness knows those of --param."""
+        values = {
+            p.name: 0.0 if p.default is p.empty else p.default
+            for p in self._roles.parameters
+            if self._roles.of_name.get(p.name, "dropout_p") == "dropout_p" and p.name not in self._params
+        }
+        for layer in layers(self._target.function):
+            values.update(layer.keywords if isinstance(layer, functools.partial) else {})
+        return [f"{name}={reprlib.repr(value)}" for name, value in values.items()]
+
+    def _describe(self, reading: Reading) -> dict[str, Any]:
+        target, declared = self._target, self._declared
+        libraries = [*declared.libraries, *([target.package] if target.package else [])]
+        versions = {name: version_of(name) for name in (*libraries, *_LOGGED_LIBRARIES) if name in sys.modules}
+        unused = unused_options(self._roles, declared, reading)
+        if target.package is not None:
+            unused = dict.fromkeys(unused, "the adapter does not take it")
+        if self._lacks_bf16:
+            unused["bf16"] = "NumPy needs the package ml_dtypes for it"
+        package = libraries[0] if target.package else target.module.__name__ if is_installed(target.file) else None
+        optional = {"version": package and version_of(package), "example": reading.example}
+        return {
+            "name": target.name,
+            "domain": domain_text(self._roles, declared, reading, self._dtypes),
+            "allow": list(declared.allow),
+            "empty_rows": declared.empty_rows,
+            "lse": reading.lse != "none",
+            "device": self._device,
+            "file": target.file,
+            "versions": {
+                "python": platform.python_version(),
+                **self._arrays.versions(),
+                **{name: version for name, version in versions.items() if version},
+            },
+            "compiles": declared.compiles,
+            "notes": [*declared.notes, *reading.notes],
+            "unused": unused,
+            "unvaried": self._unvaried(),
+            "backward": adapters()[target.name].get("backward", "") if target.package else reading.backward,
+            "sources": self._sources,
+            "reading": dataclasses.asdict(reading),
+            **{key: value for key, value in optional.items() if value},
+        }
+
+    def source(self, request: Request) -> str:
+        return source_of(self._target, self._roles, self.reading, self._declared.arrays, self._device, request)
+
+    def run(self, arena: mmap.mmap, request: Request) -> Reply:
+        self._out_of_memory = False
+        reply = self._answer(arena, request)
+        if reply.needs_restart:
+            return reply
+        try:
+            self._arrays.store()  # A call that was declined may have written where it must not, too.
+        except DeviceFault as error:
+            return reply_for(error, promised=True, own=self._own)
+        self._arrays.release(self._out_of_memory)
+        return reply if self._arrays.on_host else reply._replace(free_bytes=self._arrays.memory().get("free_bytes", -1))
+
+    def _answer(self, arena: mmap.mmap, request: Request) -> Reply:
+        t: Tensors = {}
+        try:
+            t = self._arrays.load(arena, request)
+            return self._call(t, request)
+        except Exception as error:
+            self._out_of_memory = is_out_of_memory(error)
+            invalid = bool(t) and _is_invalid(t, request)
+            if invalid and isinstance(error, BadResult):
+                return Reply(protocol.OK)  # It returned where it should have raised, and that is the finding.
+            reply = reply_for(error, promised=self._declared.domain is not None, own=self._own)
+            if invalid and reply.needs_restart:  # An error would count as the rejection that the call deserves.
+                raise DeviceLost(reply.message) from error
+            return reply._replace(status=protocol.REFUSED) if invalid else reply
+
+    def _call(self, t: Tensors, request: Request) -> Reply:
+        call = self._caller.prepare(t, request.options, request.params)
+        poisoned = request.repeats <= 1  # Repeats are for timing, which filling memory would disturb.
+        if poisoned:
+            self._poisoner.begin(t["out"])
+        try:
+            ns = call.run(request.repeats)
+        finally:
+            self._poisoner.end()
+        call.store_out()
+        return Reply(protocol.OK, "", ns, call.store_lse())
+
+
+def _is_invalid(t: Tensors, request: Request) -> bool:
+    """Whether the call breaks one of the rules that a case may break on purpose."""
+    if "block_table" in t or "cu_seqlens_q" in t:
+        return False
+    if "k_cache" in t:
+        return bool(request.options.max_kv_len > t["k_cache"].shape[2])
+    return bool(t["k"].shape[2] != t["v"].shape[2] or t["q"].shape[1] % max(t["k"].shape[1], 1))

@@ -1,0 +1,282 @@
+"""A call of the C ABI as a call of the function, in source text.
+
+Each argument is a small expression in `t`, the ABI's tensors, with a {placeholder} for each option. The worker compiles
+the expressions and a reproducer prints them, so the two cannot make different calls.
+"""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+from collections.abc import Collection
+from inspect import Parameter
+from typing import Any, Callable, NamedTuple
+
+from attnfuzz.declaration import ALIGNMENTS, FORMS, LAYOUTS
+from attnfuzz.worker import StartError
+from attnfuzz.worker.serving.protocol import Options
+from attnfuzz.worker.signature.conventions import Reading
+from attnfuzz.worker.signature.roles import Roles
+
+# Functions that the expressions may use. Like them, each works on both PyTorch's tensors and NumPy's arrays.
+HELPERS = {
+    "merge_heads": """
+def merge_heads(x):
+    batch, heads, tokens, size = x.shape
+    return x.swapaxes(1, 2).reshape(batch, tokens, heads * size)
+""",
+    "split_batch": """
+def split_batch(x, batch):
+    return x.reshape(batch, x.shape[0] // max(batch, 1), *x.shape[1:])
+""",
+    "cloned": """
+def cloned(x):
+    return x.clone() if hasattr(x, "clone") else x.copy()
+""",
+    "offsets": """
+def offsets(lengths, like):
+    sums = like * 0
+    sums[1:] = lengths.cumsum(0)
+    return sums
+""",
+}
+
+# Each placeholder's value, from the options `o`, the tensors' shapes `s` and the --param values `p`.
+_PLACEHOLDERS = {
+    **{name: f"o.{name}" for name in Options._fields},
+    "default_scale": "max(s['q'][-1], 1) ** -0.5",
+    "batch": "s.get('kv_lens', s['q'])[0]",
+    "left_or_none": "o.window_left if o.window_left >= 0 else None",
+    "right_or_none": "o.window_right if o.window_right >= 0 else None",
+    "total_q": "s['q'][0]",
+    "q_slots": "s['q'][2] if len(s['q']) == 4 else o.max_q_len",
+    "q_heads": "s['q'][1]",
+    "kv_heads": "s['k'][1] if 'k' in s else s['k_cache'][2 if 'block_table' in s else 1]",
+    "head_dim": "s['q'][-1]",
+    "last_slot": "o.max_kv_len - o.max_q_len",
+    "out_shape": "tuple(s['out'])",
+    "bshd_shape": "(s['out'][0], s['out'][2], s['out'][1], s['out'][-1])",
+}
+
+_SIDES = ("left", "right")
+
+# For a required parameter whose option the call does not use. Any other gets None.
+_NEUTRAL = {
+    "scale": "{default_scale}",
+    "enable_gqa": "False",
+    "dropout_p": "0.0",
+    "window_size": "(-1, -1)",
+    "window_left": "-1",
+    "window_right": "-1",
+    "return_lse": "False",
+}
+
+
+class Variant(NamedTuple):
+    """All about a call that changes the text of its expressions."""
+
+    form: str
+    layout: str
+    causal: str
+    window_align: str | None  # None without a window.
+    has_scale: bool
+    has_mask: bool
+    grouped: bool
+    params: tuple[str, ...]
+
+
+def variant_of(options: Options, shapes: dict[str, Any], params: Collection[str]) -> Variant:
+    windowed = options.window_left >= 0 or options.window_right >= 0
+    kv_heads = shapes["k"][1] if "k" in shapes else shapes["k_cache"][2 if "block_table" in shapes else 1]
+    return Variant(
+        FORMS[options.form],
+        LAYOUTS[options.layout],
+        ALIGNMENTS[options.causal],
+        ALIGNMENTS[options.window_align] if windowed else None,
+        bool(options.has_scale),
+        "mask" in shapes,
+        shapes["q"][1] != kv_heads,
+        tuple(params),
+    )
+
+
+class Compiled(NamedTuple):
+    arguments: Callable[..., tuple[tuple[Any, ...], dict[str, Any]]]  # Of (t, o, s, p).
+    expected_out: Callable[..., Any]  # Of (t, o, s): `out` with the shape in which the function returns it.
+    expected_lse: Callable[..., tuple[int, ...]]  # Of (o, s).
+    lse_in_place: Callable[..., Any]  # Of (t, o, s).
+    restore_out: Callable[..., Any]  # Of (out, o, s).
+    restore_lse: Callable[..., Any]  # Of (lse, o, s).
+
+
+class Binding:
+    """The expressions for one variant of call."""
+
+    def __init__(self, roles: Roles, reading: Reading, variant: Variant) -> None:
+        self._roles, self._reading, self._variant = roles, reading, variant
+        self._packed = variant.form in ("packed", "paged")
+        # flash_attn_with_kvcache takes pages, but its queries are [B, S, H, D].
+        self._batched = self._packed and "cu_seqlens_q" not in roles
+        self.positional, self.keywords = self._arguments({**self._tensors(), **self._lengths(), **self._options()})
+
+    def present(self, name: str) -> str:
+        """A tensor in the layout that the function takes."""
+        tensor = f't["{name}"]'
+        if self._packed:
+            return f"split_batch({tensor}, {{batch}})" if self._batched and name in ("q", "out") else tensor
+        return {"BHSD": "{}", "BSHD": "{}.swapaxes(1, 2)", "BSH": "merge_heads({})"}[self._variant.layout].format(
+            tensor
+        )
+
+    def restore_out(self) -> str:
+        """The function's `out` in the ABI's order."""
+        if self._packed:
+            return "out.reshape({out_shape})" if self._batched else "out"
+        orders = {"BHSD": "out", "BSHD": "out.swapaxes(1, 2)", "BSH": "out.reshape({bshd_shape}).swapaxes(1, 2)"}
+        return orders[self._variant.layout]
+
+    def lse_shape(self) -> str:
+        """The shape of the function's `lse`, give or take axes of size 1."""
+        axes = ["{q_heads}", "{total_q}" if self._packed and not self._batched else "{q_slots}"]
+        batch = [] if self._packed and not self._batched else ["{batch}"]
+        return f"({', '.join(batch + (axes[::-1] if self._reading.lse == 'BSH' else axes))})"
+
+    def present_lse(self) -> str:
+        """The ABI's `lse`, taken as a contiguous tensor with the axes in the function's order."""
+        return f't["lse"].reshape({self.lse_shape()})' if self._reorders_lse() else 't["lse"]'
+
+    def _reorders_lse(self) -> bool:
+        return self._reading.lse == "BSH" or self._batched
+
+    def restore_lse(self) -> str:
+        """The function's `lse` in the ABI's order. One that was written in place lies where that is to go."""
+        lse = "cloned(lse)" if "lse" in self._roles and self._reorders_lse() else "lse"
+        lse += f".reshape({self.lse_shape()})" + (".swapaxes(-1, -2)" if self._reading.lse == "BSH" else "")
+        return lse + (".swapaxes(0, 1).reshape({q_heads}, {total_q})" if self._batched else "")
+
+    def _tensors(self) -> dict[str, str]:
+        form = self._variant.form
+        values = {"q": self.present("q"), "out": self.present("out")}
+        if form not in ("decode", "paged"):
+            values.update(k=self.present("k"), v=self.present("v"))
+        if form in ("decode", "cache", "paged"):
+            for name in "kv":
+                values[f"{name}_cache" if "k_cache" in self._roles else name] = self.present(f"{name}_cache")
+        if self._variant.has_mask:
+            values["attn_mask"] = 't["mask"]'
+        if self._reading.lse != "none":
+            values["lse"] = self.present_lse()
+        if form == "paged":
+            values["block_table"] = 't["block_table"]'
+        if form == "sparse":
+            values.update(blocks='t["blocks"]', block_q="{block_q}", block_k="{block_k}")
+        return values
+
+    def _lengths(self) -> dict[str, str]:
+        form, roles = self._variant.form, self._roles
+        values = {"max_seqlen_q": "{max_q_len}", "max_seqlen_k": "{max_kv_len}"}
+        if form == "dense":
+            return values
+        values["kv_lens"] = 't["kv_lens"]'
+        # flash_attn counts the slots that were in use before the append.
+        values["cache_seqlens"] = 't["kv_lens"] - {max_q_len}' if form == "cache" else 't["kv_lens"]'
+        if form not in ("decode", "cache"):
+            values["q_lens"] = 't["q_lens"]'
+        elif roles.requires("start_pos") or not ("kv_lens" in roles or "cache_seqlens" in roles):
+            values["start_pos"] = "{start_pos}" if form == "cache" else "{last_slot}"
+        if self._packed:
+            values["cu_seqlens_q"] = 't["cu_seqlens_q"]'
+        if form == "packed":
+            values["cu_seqlens_k"] = 't["cu_seqlens_k"]'
+        elif form == "paged" and (roles.requires("cu_seqlens_k") or "kv_lens" not in roles):
+            values["cu_seqlens_k"] = 'offsets(t["kv_lens"], like=t["cu_seqlens_q"])'
+        if form == "packed":  # The offsets say it all, and an optional length may mean something else beside them.
+            optional = [role for role in ("q_lens", "kv_lens") if "cu_seqlens_k" in roles and not roles.requires(role)]
+            return {role: value for role, value in values.items() if role not in optional}
+        return values
+
+    def _options(self) -> dict[str, str]:
+        variant = self._variant
+        values = {name: f"{{{name}}}" for name in ("q_heads", "kv_heads", "head_dim")}
+        if len(self._reading.layouts) > 1 or self._roles.requires("layout") or self._roles.name("layout") != "layout":
+            values["layout"] = repr(variant.layout)
+        causal = variant.causal != "none"
+        takes_either = set(ALIGNMENTS[1:]) <= set(self._reading.causal)
+        values["causal"] = repr(variant.causal if causal and takes_either else causal)
+        if variant.has_scale:
+            values["scale"] = "{scale}"
+        if variant.grouped:
+            values["enable_gqa"] = "True"
+        if variant.window_align is not None:
+            left, right = (
+                f"{{{side}_or_none}}" if self._opens_with_none(side) else f"{{window_{side}}}" for side in _SIDES
+            )
+            values.update(window_left=left, window_right=right)
+            values.update(window_size=f"({left}, {right})", window_align=repr(variant.window_align))
+        if self._reading.lse != "none":
+            values["return_lse"] = "True"
+        return values
+
+    def _opens_with_none(self, side: str) -> bool:
+        """The default shows how it writes an open side. Where that is None, it may take -1 as a distance."""
+        both = self._roles.default("window_size")
+        pair = isinstance(both, (tuple, list)) and len(both) == len(_SIDES)
+        return (both[_SIDES.index(side)] if pair else self._roles.default(f"window_{side}")) is None
+
+    def _arguments(self, values: dict[str, str]) -> tuple[list[str], dict[str, str]]:
+        """Leaves out what has a default and no value here, so that the function's own default is tested."""
+        given = {name: f"{{p[{name}]}}" for name in self._variant.params}
+        for parameter in self._roles.parameters:
+            role = self._roles.of_name.get(parameter.name, "")
+            if role in values:
+                given[parameter.name] = values[role]
+            elif parameter.default is Parameter.empty:
+                given.setdefault(parameter.name, _NEUTRAL.get(role, "None"))
+        leading = [
+            parameter
+            for position, parameter in enumerate(self._roles.parameters)
+            if parameter.kind == Parameter.POSITIONAL_ONLY
+            or (position < 3 and parameter.kind != Parameter.KEYWORD_ONLY)
+        ]
+        while leading and leading[-1].name not in given:
+            leading.pop()
+        return [given.pop(p.name, "") or _default_text(p) for p in leading], given
+
+    def compile(self) -> Compiled:
+        names: dict[str, Any] = {name: f"({source})" for name, source in _PLACEHOLDERS.items()}
+        names["p"] = {name: f"p[{name!r}]" for name in self._variant.params}
+        positional = "".join(f"{argument}, " for argument in self.positional)
+        keywords = "".join(f"{name!r}: {argument}, " for name, argument in self.keywords.items())
+        scope: dict[str, Any] = {}
+        exec("".join(HELPERS.values()), scope)
+        sources = (
+            f"lambda t, o, s, p: (({positional}), {{{{{keywords}}}}})",
+            f"lambda t, o, s: {self.present('out')}",
+            f"lambda o, s: {self.lse_shape()}",
+            f"lambda t, o, s: {self.present_lse()}",
+            f"lambda out, o, s: {self.restore_out()}",
+            f"lambda lse, o, s: {self.restore_lse()}",
+        )
+        return Compiled(*(eval(source.format_map(names), scope) for source in sources))
+
+
+def _default_text(parameter: Parameter) -> str:
+    """The default of a parameter that must be passed because a later one is, and neither takes a keyword."""
+    text = literal(parameter.default)
+    with contextlib.suppress(ValueError, SyntaxError):
+        if text.startswith("float(") or ast.literal_eval(text) == parameter.default:
+            return text.replace("{", "{{").replace("}", "}}")
+    raise StartError(f"cannot pass the default of '{parameter.name}' by position: wrap the function")
+
+
+def literal(value: object) -> str:
+    text = repr(value)
+    return f'float("{text}")' if text in ("nan", "inf", "-inf") else text
+
+
+def literals(options: Options, shapes: dict[str, Any], params: dict[str, Any]) -> dict[str, Any]:
+    """What to put in an expression's placeholders to print it for one call."""
+    values: dict[str, Any] = {
+        name: literal(eval(source, {"o": options, "s": shapes})) for name, source in _PLACEHOLDERS.items()
+    }
+    return {**values, "p": {name: literal(value) for name, value in params.items()}}

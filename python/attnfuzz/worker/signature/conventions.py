@@ -1,0 +1,136 @@
+"""How to read a function where its parameters' names do not tell, and the domain that follows."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from typing import Any
+
+from attnfuzz.declaration import ALIGNMENTS, FORMS, LAYOUTS, Declaration
+from attnfuzz.worker.signature.roles import Roles
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    layouts: tuple[str, ...] = ("BHSD",)
+    causal: tuple[str, ...] = ("none",)  # Every value that a case may have.
+    grouped: bool = False
+    lse: str = "none"
+    example: str = ""  # A case that the kernel accepted.
+    notes: tuple[str, ...] = ()
+    backward: str = ""  # What has a backward pass of its own.
+
+    @staticmethod
+    def from_json(value: dict[str, Any]) -> Reading:
+        fields: dict[str, Any] = {name: tuple(item) if isinstance(item, list) else item for name, item in value.items()}
+        return Reading(**fields)
+
+
+def _own_clauses(domain: str) -> dict[str, str]:
+    """The fields that have an equality to themselves in a domain's text, with what they equal."""
+    tight = re.sub(r"\s*([=!<>|,])\s*", r"\1", domain)
+    clauses = re.split(r"[\s;]+|,(?=\w+[=!<>%])", tight)
+    found = (re.fullmatch(r"(\w+)==?([^|]+)", clause) for clause in clauses)
+    return {match[1].lower(): match[2] for match in found if match}
+
+
+def with_domain_read(declared: Declaration) -> Declaration:
+    """Takes what the raw domain says of forms, layouts and the like as declared, so that the two cannot disagree."""
+    clauses = _own_clauses(declared.domain or "")
+
+    def words(field: str, known: tuple[str, ...]) -> tuple[str, ...]:
+        given = clauses.get(field, "").lower().split(",")
+        return tuple(word for word in known if word.lower() in given or given == ["any"])
+
+    return dataclasses.replace(
+        declared,
+        forms=declared.forms or words("form", FORMS),
+        layout=declared.layout or words("layout", LAYOUTS),
+        dtypes=declared.dtypes or words("dtype", ("f32", "f16", "bf16")),
+        causal=declared.causal or words("causal", ALIGNMENTS[1:]),
+        masks=declared.masks or words("mask", ("bool", "additive")),
+        grouped=clauses["grouped"] != "no" if "grouped" in clauses else declared.grouped,
+    )
+
+
+def _option_clauses(roles: Roles, declared: Declaration, reading: Reading) -> list[str]:
+    clauses = ["scale=any"] if "scale" in roles else []
+    if "attn_mask" in roles:
+        masks = declared.masks or (("additive",) if roles.name("attn_mask") == "attn_bias" else ("bool", "additive"))
+        clauses += [f"mask=none,{','.join(masks)}", "mask_broadcast=any"]
+        if "none" in reading.causal and len(reading.causal) > 1 and not declared.mask_with_causal:
+            clauses.append("mask=none|causal=none")
+    if "window_size" in roles or "window_left" in roles or "window_right" in roles:
+        clauses.append("window=any")
+        if "window_size" not in roles:
+            clauses += [f"{side}=-1" for side in ("window_left", "window_right") if side not in roles]
+        if "window_align" not in roles:
+            clauses.append(f"window_align={'top_left' if reading.causal[-1] == 'top_left' else 'bottom_right'}")
+    return clauses
+
+
+def _form_clauses(roles: Roles, declared: Declaration, reading: Reading) -> list[str]:
+    """What a function cannot be told, it is not given."""
+    clauses = []
+    if roles.forms != ("dense",):
+        if "q_lens" not in roles:
+            told = [form for form in ("packed", "paged") if form in roles.forms and "cu_seqlens_q" in roles]
+            clauses.append("|".join(["ragged_q=no", *(f"form={form}" for form in told)]))
+        if not any(role in roles for role in ("kv_lens", "cache_seqlens", "cu_seqlens_k")):
+            clauses.append("ragged_kv=no")
+    if "paged" in roles.forms and not declared.strides:
+        # Shared pages are ordinary. A pool that spans gigabytes is not, for a function that may copy it whole.
+        clauses += ["kv_shared=any", "kv_shared=none|form=paged", "page_order!=far"]
+    if "sparse" in roles.forms:
+        clauses += [f"{size}=128" for size in ("block_q", "block_k") if size not in roles]
+    if "BSH" in reading.layouts and "q_heads" not in roles and "head_dim" not in roles and not declared.layout:
+        clauses.append("q_heads=1")
+    return clauses
+
+
+def _storage_clauses(roles: Roles, declared: Declaration, reading: Reading) -> list[str]:
+    clauses = []
+    if declared.strides:
+        tensors = ["q", "k", "v", *["mask"] * ("attn_mask" in roles), *["out"] * ("out" in roles)]
+        clauses += [f"{tensor}_{kind}=any" for tensor in tensors for kind in ("strides", "offset")]
+        clauses += ["kv_shared=any", "mask_expand=any"]
+        if "out" in roles and "BSH" in reading.layouts:  # Merging the heads of any other would give it a copy to write.
+            clauses.append("layout!=BSH|out_strides=contiguous")
+    opted = {"own_v_dim": declared.own_v_dim, "empty": declared.zero_sizes, "invalid": declared.invalid}
+    return clauses + [f"{field}=any" for field, wanted in opted.items() if wanted]
+
+
+def domain_text(roles: Roles, declared: Declaration, reading: Reading, dtypes: tuple[str, ...]) -> str:
+    """In the opt-in syntax of --only. The declared domain replaces what is said here of the same field."""
+    clauses = [
+        f"form={','.join(roles.forms)}",
+        f"layout={','.join(reading.layouts)}",
+        f"dtype={','.join(dtypes)}",
+        f"causal={','.join(reading.causal)}",
+        *["grouped=any"] * reading.grouped,
+        *_option_clauses(roles, declared, reading),
+        *_form_clauses(roles, declared, reading),
+        *_storage_clauses(roles, declared, reading),
+    ]
+    replaced = _own_clauses(declared.domain or "").keys() - {"dtype"}
+    kept = [clause for clause in clauses if replaced.isdisjoint(_own_clauses(clause))]
+    return " ".join([*kept, declared.domain or ""]).strip()
+
+
+def unused_options(roles: Roles, declared: Declaration, reading: Reading) -> dict[str, str]:
+    """Why the kernel never gets each option that it does not."""
+    named = _own_clauses(declared.domain or "")
+    windows = ("window_size", "window_left", "window_right")
+    reasons = {
+        "mask": "attn_mask" not in roles and "no parameter named attn_mask",
+        "causal": reading.causal == ("none",) and "no parameter named is_causal or causal",
+        "scale": "scale" not in roles and "no parameter named scale, softmax_scale or sm_scale",
+        "window": not any(role in roles for role in windows) and "no parameter window_size that takes (left, right)",
+        "grouped": not reading.grouped
+        and ("declared so" if declared.grouped is False else "no enable_gqa, and the probe did not see them work"),
+        "own_v_dim": not declared.own_v_dim and "needs @attnfuzz.kernel(own_v_dim=True)",
+        "strides": not declared.strides and "needs @attnfuzz.kernel(strides=True)",
+        "empty": not declared.zero_sizes and "needs @attnfuzz.kernel(zero_sizes=True)",
+        "invalid": not declared.invalid and "needs @attnfuzz.kernel(invalid=True)",
+    }
+    return {option: why for option, why in reasons.items() if why and not any(f.endswith(option) for f in named)}

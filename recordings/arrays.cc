@@ -1,0 +1,137 @@
+#include "recordings/arrays.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <nlohmann/json.hpp>
+
+#include "base/json_text.h"
+#include "base/limits.h"
+#include "base/words.h"
+
+namespace attnfuzz {
+namespace {
+
+static_assert(std::endian::native == std::endian::little);
+
+std::optional<DType> DecodedType(const Encoding& encoding) {
+  const int64_t size = encoding.size;
+  if (size != 1 && size != 2 && size != 4 && size != 8) return std::nullopt;
+  switch (encoding.kind) {
+    case Encoding::kFloat:
+      if (size == 1) return std::nullopt;
+      return size == 2 ? DType::kF16 : size == 4 ? DType::kF32 : DType::kF64;
+    case Encoding::kBrainFloat: return size == 2 ? std::optional(DType::kBF16) : std::nullopt;
+    case Encoding::kBool: return size == 1 ? std::optional(DType::kBool) : std::nullopt;
+    case Encoding::kSigned: return size <= 4 ? DType::kI32 : DType::kI64;
+    case Encoding::kUnsigned: return size == 2 ? DType::kU16 : DType::kI64;
+  }
+  return std::nullopt;
+}
+
+// Puts the bytes of each element in this machine's order, and extends an integer to its wider type.
+void DecodeElements(const Encoding& encoding, std::string_view data, const Tensor& tensor) {
+  const int64_t size = encoding.size, wide = SizeOf(tensor.dtype);
+  if (size == wide && !encoding.big_endian && encoding.kind != Encoding::kBool) {
+    std::ranges::copy(data, reinterpret_cast<char*>(tensor.data));
+    return;
+  }
+  for (int64_t n = 0; n < tensor.Count(); ++n) {
+    std::byte* element = tensor.data + n * wide;
+    std::memcpy(element, data.data() + n * size, size);
+    if (encoding.big_endian) std::reverse(element, element + size);
+    if (encoding.kind == Encoding::kBool) *element = std::byte{*element != std::byte{0}};
+    const bool negative = encoding.kind == Encoding::kSigned && element[size - 1] >= std::byte{0x80};
+    std::memset(element + size, negative ? 0xFF : 0, wide - size);
+  }
+}
+
+Tensor Decode(const Encoding& encoding, DType dtype, std::string_view data) {
+  std::vector<int64_t> shape = encoding.shape.empty() ? std::vector<int64_t>{1} : encoding.shape;
+  if (encoding.column_major) std::ranges::reverse(shape);
+  Tensor tensor = Tensor::Uninitialized(dtype, shape);
+  DecodeElements(encoding, data, tensor);
+  if (!encoding.column_major) return tensor;
+  for (int axis = 0; axis < tensor.rank / 2; ++axis) tensor = tensor.Transposed(axis, tensor.rank - 1 - axis);
+  return tensor.As(dtype);
+}
+
+}  // namespace
+
+std::string PlainName(std::string_view name) {
+  std::string plain = Lower(Trim(name));
+  std::ranges::replace_if(plain, [](char letter) { return letter == '-' || letter == ' '; }, '_');
+  return plain;
+}
+
+int64_t ByteCount(const std::vector<int64_t>& shape, int64_t element_size) {
+  const bool empty = std::ranges::count(shape, 0) > 0;
+  const int64_t limit = empty ? limits::kEmptySpan : limits::kTensorBytes / std::max<int64_t>(element_size, 1);
+  int64_t span = 1;
+  for (const int64_t size : shape) {
+    if (size < 0 || size > limit / span) {
+      throw InputError(fmt::format("the shape [{}] is past the limit of {}",
+                                   Excerpt(fmt::to_string(fmt::join(shape, ", "))),
+                                   empty ? "2^24 for the other axes of an empty array" : "8 GiB for an array"));
+    }
+    span *= std::max<int64_t>(size, 1);
+  }
+  return empty ? 0 : span * element_size;
+}
+
+void Encoding::CheckSize(size_t bytes) const {
+  const int64_t expected = ByteCount(shape, size);
+  if (bytes == static_cast<size_t>(expected)) return;
+  throw InputError(fmt::format("it has {} bytes of data, but the shape [{}] of {}-byte elements needs {}", bytes,
+                               Excerpt(fmt::to_string(fmt::join(shape, ", "))), size, expected));
+}
+
+void Arrays::Add(std::string_view name, const Encoding& encoding, std::string_view data) {
+  const std::string plain = PlainName(name);
+  encoding.CheckSize(data.size());
+  const std::optional<DType> dtype = DecodedType(encoding);
+  if (!dtype) {
+    unreadable[plain] = fmt::format("has {}-byte elements of a type that attnfuzz does not read", encoding.size);
+  } else if (encoding.shape.size() > kMaxRank) {
+    unreadable[plain] = fmt::format("has {} axes, and the most is {}", encoding.shape.size(), kMaxRank);
+  } else {
+    CheckRoom(static_cast<double>(ByteCount(encoding.shape, SizeOf(*dtype))) * (encoding.column_major ? 2 : 1));
+    const Tensor tensor = Decode(encoding, *dtype, data);
+    if (encoding.shape.empty())
+      return AddText(name, *dtype == DType::kBool ? fmt::to_string(tensor.Get(0) != 0) : fmt::to_string(tensor.Get(0)));
+    if (!tensors.emplace(plain, tensor).second) throw InputError(fmt::format("two arrays are named '{}'", plain));
+  }
+}
+
+void Arrays::CheckRoom(double bytes) const {
+  for (const auto& [name, tensor] : tensors) bytes += static_cast<double>(tensor.Count() * SizeOf(tensor.dtype));
+  CheckMemory("the recording", bytes);
+}
+
+void Arrays::AddText(std::string_view name, const std::string& text) {
+  const auto [entry, added] = metadata.emplace(PlainName(name), text);
+  if (!added && entry->second != text) {
+    throw InputError(fmt::format("{} is given twice, as '{}' and as '{}'", entry->first, entry->second, text));
+  }
+}
+
+void Arrays::AddMetadata(const nlohmann::json& object) {
+  if (!object.is_object()) throw InputError(R"(the metadata must be a JSON object, such as {"causal":"top_left"})");
+  for (const auto& [name, value] : object.items()) {
+    if (value.is_null()) continue;
+    std::vector<std::string> entries;
+    for (const auto& entry : value.is_array() ? value : nlohmann::json::array({value}))
+      entries.push_back(ScalarText(entry));
+    AddText(name, fmt::to_string(fmt::join(entries, ",")));
+  }
+}
+
+void Arrays::AddMetadataText(std::string_view json_text) {
+  CheckBytes("the metadata", json_text.size(), limits::kHeaderBytes);
+  AddMetadata(Trim(json_text).starts_with('{') ? ParseJson(json_text) : nlohmann::json());
+}
+
+}  // namespace attnfuzz

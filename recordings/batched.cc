@@ -1,0 +1,146 @@
+// Recordings of the forms that keep a batch axis.
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "recordings/sequences.h"
+
+namespace attnfuzz {
+namespace {
+
+using Shape = std::vector<int64_t>;
+
+// [B, S, H * D] as [B, H, S, D]. One of the two sizes in `shape` must be known.
+Tensor SplitHeads(Contents& contents, const std::string& name, const Shape& shape) {
+  const bool both = shape[1] != kAnySize && shape[3] != kAnySize;
+  Tensor tensor = contents.Shaped(name, {shape[0], shape[2], both ? shape[1] * shape[3] : kAnySize}, "[B, S, H * D]");
+  const int64_t merged = tensor.shape[2], known = std::max(shape[1], shape[3]);
+  if (known <= 0 || merged % known != 0) {
+    throw InputError(
+        fmt::format("{} has shape {}, but its last axis should be a multiple of {}", name, tensor.ShapeText(), known));
+  }
+  const int64_t heads = shape[1] != kAnySize ? shape[1] : merged / known,
+                width = shape[3] != kAnySize ? shape[3] : merged / known;
+  tensor.rank = 4;
+  tensor.shape = {tensor.shape[0], heads, tensor.shape[1], width};
+  tensor.strides = {tensor.strides[0], width, tensor.strides[1], 1};
+  return tensor;
+}
+
+// A tensor in the recording's layout as a view [B, H, S, D], whose sizes must match `shape`.
+Tensor Batched(Contents& contents, const std::string& name, Layout layout, const Shape& shape) {
+  if (layout == Layout::kBHSD) return contents.Shaped(name, shape, "[B, H, S, D] in layout BHSD");
+  if (layout == Layout::kBSH && contents.Get(name).rank == 3) return SplitHeads(contents, name, shape);
+  return contents.Shaped(name, {shape[0], shape[2], shape[1], shape[3]}, "[B, S, H, D] in layout BSHD")
+      .Transposed(1, 2);
+}
+
+Tensor ReadQueries(Contents& contents, Layout layout) {
+  Shape shape(4, kAnySize);
+  if (layout == Layout::kBSH && contents.Get("q").rank == 3) {
+    const std::optional<double> heads = contents.Setting("q_heads");
+    if (!heads) throw InputError("layout BSH needs the metadata q_heads, to split the last axis");
+    shape[1] = static_cast<int64_t>(*heads);
+  }
+  Tensor q = Batched(contents, "q", layout, shape);
+  CheckInputType("q", q, q);
+  return q;
+}
+
+Shape CacheLengths(Contents& contents, const Attention& a, bool appends) {
+  const int64_t capacity = a.k.shape[2], tokens = appends ? a.q.shape[2] : 0;
+  const std::optional<double> start = contents.Setting("start_pos");
+  const int64_t end = start ? static_cast<int64_t>(*start) + a.q.shape[2] : capacity;
+  if (end > capacity)
+    throw InputError(fmt::format("start_pos and the new tokens need {} slots, but the cache has {}", end, capacity));
+  if (!contents.Has("kv_lens")) {
+    if (appends && !start) throw InputError("form cache needs the tensor kv_lens or the metadata start_pos");
+    return Shape(a.batch(), end);
+  }
+  Shape lengths = contents.Indices("kv_lens", a.batch(), capacity, "the slots in k_cache");
+  for (const int64_t length : lengths) {
+    if (length < tokens)
+      throw InputError(fmt::format("kv_lens has {}, but it counts the {} appended tokens too", length, tokens));
+    if (start && length != end)
+      throw InputError(fmt::format("kv_lens has {}, but start_pos and the new tokens make {}", length, end));
+  }
+  return lengths;
+}
+
+std::optional<std::string> CacheDamage(const std::string& name, const Tensor& got, const Tensor& want,
+                                       const Attention& a) {
+  if (HashElements(got) == HashElements(want)) return std::nullopt;
+  const int64_t width = want.shape[3], slots = want.shape[2], heads = want.shape[1];
+  for (int64_t n = 0; n < want.Count(); ++n) {
+    const int64_t b = n / width / slots / heads, h = n / width / slots % heads, j = n / width % slots, d = n % width;
+    const double is = got.Get(b, h, j, d), should = want.Get(b, h, j, d);
+    if (is == should || (std::isnan(is) && std::isnan(should))) continue;  // Saving may change the bits of a NaN.
+    const bool appended = j < a.KvLen(b) && j >= a.KvLen(b) - a.q.shape[2];
+    return fmt::format("{}[{},{},{},{}] {}: it is {:.6g}, not {:.6g}", name, b, h, j, d,
+                       appended ? "is wrong after the append" : "was changed", is, should);
+  }
+  return std::nullopt;
+}
+
+// Makes the append that the kernel was to make, and compares the cache that the kernel left, if that was recorded.
+void Append(Contents& contents, Recording& recording, const std::string& name, Tensor& cache) {
+  const Attention& a = recording.call.attention;
+  const Layout layout = recording.call.storage.layout;
+  const int64_t tokens = a.q.shape[2];
+  const Tensor added = Batched(contents, name, layout, {a.batch(), cache.shape[1], tokens, cache.shape[3]});
+  CheckInputType(name, added, a.q);
+  cache = cache.As(cache.dtype);
+  for (int64_t b = 0; b < a.batch(); ++b)
+    Copy(added.Slice(0, b, 1), cache.Slice(0, b, 1).Slice(2, a.KvLen(b) - tokens, tokens));
+  if (!contents.Has(name + "_cache_after")) return;
+  const Tensor after = Batched(contents, name + "_cache_after", layout, cache.Shape());
+  CheckInputType(name + "_cache_after", after, a.q);
+  if (!recording.damage) recording.damage = CacheDamage(name + "_cache", after, cache, a);
+}
+
+void ReadCache(Contents& contents, Recording& recording) {
+  Attention& a = recording.call.attention;
+  const bool appends = recording.call.storage.form == Form::kCache;
+  a.kv_lens = CacheLengths(contents, a, appends);
+  if (appends) {
+    Append(contents, recording, "k", a.k);
+    Append(contents, recording, "v", a.v);
+  }
+  recording.call.storage.capacity = a.k.shape[2];
+  const int64_t longest = a.kv_lens.empty() ? 0 : std::ranges::max(a.kv_lens);
+  a.k = a.k.Slice(2, 0, longest);
+  a.v = a.v.Slice(2, 0, longest);
+}
+
+}  // namespace
+
+void ReadBatched(Contents& contents, Recording& recording) {
+  Attention& a = recording.call.attention;
+  const Form form = recording.call.storage.form;
+  const Layout layout = recording.call.storage.layout;
+  const bool cached = form == Form::kDecode || form == Form::kCache;
+  const std::string k = cached ? "k_cache" : "k", v = cached ? "v_cache" : "v";
+  a.q = ReadQueries(contents, layout);
+  a.k = Batched(contents, k, layout, {a.batch(), kAnySize, kAnySize, a.head_dim()});
+  a.v = Batched(contents, v, layout, {a.batch(), a.kv_heads(), a.k.shape[2], kAnySize});
+  CheckInputType(k, a.k, a.q);
+  CheckInputType(v, a.v, a.q);
+  if (cached) {
+    ReadCache(contents, recording);
+  } else if (form != Form::kDense) {
+    if (contents.Has("q_lens")) a.q_lens = contents.Indices("q_lens", a.batch(), a.q.shape[2], "the rows of q");
+    if (contents.Has("kv_lens")) a.kv_lens = contents.Indices("kv_lens", a.batch(), a.k.shape[2], "the rows of k");
+  }
+
+  if (!contents.Has("out")) return;
+  Shape rows = {a.batch(), a.q_heads(), a.q.shape[2]};
+  recording.output.out = Batched(contents, "out", layout, {rows[0], rows[1], rows[2], a.v_dim()});
+  if (!contents.Has("lse")) return;
+  if (contents.Get("lse").rank == 4) rows.push_back(1);
+  recording.output.lse = contents.Shaped("lse", rows, rows.size() == 4 ? "[B, H, Sq, 1]" : "[B, H, Sq]");
+  recording.output.lse.rank = 3;
+  recording.output.lse.strides[3] = 0;
+}
+
+}  // namespace attnfuzz

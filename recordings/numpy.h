@@ -1,0 +1,36 @@
+// NumPy's files: an .npy holds one array, and an .npz is a zip archive of them. The readers throw InputError.
+// NumPy has no bf16. Two-byte void elements, which ml_dtypes writes, are read as bf16, and bf16 is written as uint16.
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <string_view>
+
+#include "recordings/arrays.h"
+
+namespace attnfuzz {
+
+inline constexpr std::string_view kNpyMagic = "\x93NUMPY";
+
+// Adds the array under `name`. Strings become metadata.
+void ParseNpy(std::string_view bytes, std::string_view name, Arrays& arrays);
+
+Arrays ParseNpz(std::string_view bytes);
+
+// A file of which only the start need be in memory, until its header has been checked against its size.
+struct LazyFile {
+  std::string_view start;  // At least the longest header, or else all of it.
+  size_t size = 0;
+  std::function<std::string_view()> whole;
+};
+
+// A folder or archive consists of NAME.npy files and an optional metadata.json. Other files are left alone.
+bool IsNumpyMember(const std::filesystem::path& file);
+void ParseNumpyMember(const std::filesystem::path& path, const LazyFile& file, Arrays& arrays);
+
+Arrays ReadNpyFolder(const std::filesystem::path& folder);
+
+// The folder must exist.
+void WriteNpyFolder(const std::filesystem::path& folder, const Arrays& arrays);
+
+}  // namespace attnfuzz

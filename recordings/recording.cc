@@ -1,0 +1,237 @@
+#include "recordings/recording.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/limits.h"
+#include "base/words.h"
+#include "cases/recipe/case_text.h"
+#include "cases/recipe/fields.h"
+#include "cases/recipe/footprint.h"
+#include "cases/values/expand.h"
+#include "recordings/names.h"
+#include "recordings/sequences.h"
+
+namespace attnfuzz {
+namespace {
+
+constexpr const char* kBitsHint = "; if these are the bits of 16-bit floats, give the metadata dtype, such as bf16";
+
+Form FormOf(Contents& contents, Layout layout) {
+  if (const auto form = contents.Setting("form")) return static_cast<Form>(*form);
+  if (contents.Has("block_table")) return Form::kPaged;
+  if (contents.Has("k_cache") || contents.Has("v_cache"))
+    return contents.Has("k") || contents.Has("v") ? Form::kCache : Form::kDecode;
+  if (contents.Has("cu_seqlens_q") || contents.Has("cu_seqlens_k")) return Form::kPacked;
+  if (contents.Has("blocks")) return Form::kSparse;
+  if (!contents.Has("q_lens") && !contents.Has("kv_lens")) return Form::kDense;
+  return contents.Get("q").rank == 3 && layout != Layout::kBSH ? Form::kPacked : Form::kPadded;
+}
+
+void CheckSizes(const Attention& a, const Output& output) {
+  if (a.kv_heads() == 0 ? a.q_heads() != 0 : a.q_heads() % a.kv_heads() != 0) {
+    throw InputError(fmt::format("the {} heads of q cannot be split evenly over the {} of k; is the layout right?",
+                                 a.q_heads(), a.kv_heads()));
+  }
+  const double scores = static_cast<double>(a.batch() * a.q_heads() * a.q.shape[2]) * static_cast<double>(a.k.shape[2]);
+  if (scores > limits::kScores)
+    throw InputError(fmt::format("the call has {:.3g} scores, and the limit is 2^42", scores));
+  if (!output.out) return;
+  for (const auto& [name, tensor] : {std::pair{"out", &output.out}, {"lse", &output.lse}}) {
+    if (!IsFloat(tensor->dtype))
+      throw InputError(fmt::format("{} holds {}, not floats{}", name, Name(tensor->dtype), kBitsHint));
+  }
+  if (output.out.dtype != a.dtype() && SizeOf(output.out.dtype) <= SizeOf(a.dtype())) {
+    throw InputError(
+        fmt::format("out is {}, but should be {} like q, or wider", Name(output.out.dtype), Name(a.dtype())));
+  }
+}
+
+Causal ReadCausal(const Contents& contents, const Attention& a) {
+  const std::string word = Lower(contents.Text("causal").value_or(""));
+  if (word == "0" || word == "no") return Causal::kNone;
+  if (word != "true" && word != "1" && word != "yes")
+    return static_cast<Causal>(contents.Setting("causal").value_or(0));
+  for (int64_t b = 0; b < a.batch(); ++b) {
+    if (a.QLen(b) == a.KvLen(b)) continue;
+    throw InputError(
+        fmt::format("causal '{}' is ambiguous with {} queries and {} keys: say top_left (as in PyTorch) or "
+                    "bottom_right (as in flash_attn)",
+                    word, a.QLen(b), a.KvLen(b)));
+  }
+  return Causal::kTopLeft;
+}
+
+void ReadOptions(const Contents& contents, Attention& a) {
+  a.scale = contents.Setting("scale");
+  a.causal = ReadCausal(contents, a);
+  a.window_left = static_cast<int64_t>(contents.Setting("window_left").value_or(-1));
+  if (a.causal != Causal::kNone) return;
+  a.window_right = static_cast<int64_t>(contents.Setting("window_right").value_or(-1));
+  if (a.HasWindow() && contents.Setting("window_align").value_or(0) != 0) a.window_align = Causal::kTopLeft;
+}
+
+// Missing axes are added in front, as in PyTorch. The mask of a cache may span all its slots.
+Tensor ReadMask(Contents& contents, const Call& call) {
+  const Attention& a = call.attention;
+  const Tensor& given = contents.Get("mask");
+  if (!IsFloat(given.dtype) && given.dtype != DType::kBool) {
+    throw InputError(
+        "mask holds integers, which could mean either polarity; save it as bool (True attends) or as floats to add");
+  }
+  Tensor mask = given;
+  std::rotate(mask.shape.begin(), mask.shape.begin() + given.rank, mask.shape.end());
+  std::rotate(mask.strides.begin(), mask.strides.begin() + given.rank, mask.strides.end());
+  mask.rank = 4;
+  if (call.storage.capacity > 1 && mask.shape[3] == call.storage.capacity) mask = mask.Slice(3, 0, a.k.shape[2]);
+  const int64_t full[] = {a.batch(), a.q_heads(), a.q.shape[2], a.k.shape[2]};
+  if (!std::ranges::equal(mask.shape, full, [](int64_t size, int64_t wanted) { return size == 1 || size == wanted; })) {
+    throw InputError(fmt::format("mask has shape {}, which does not broadcast to [B, H, Sq, Sk] = [{}, {}, {}, {}]",
+                                 given.ShapeText(), full[0], full[1], full[2], full[3]));
+  }
+  return mask;
+}
+
+void CopyBlockList(const Tensor& from, const Tensor& to, int64_t b, int64_t h, int64_t row) {
+  double previous = -1;
+  for (int64_t n = 0; n < from.shape[3]; ++n) {
+    const double given = from.Get(b, h, row, n), block = given == -1 ? kNoBlock : given;
+    if (block != kNoBlock && (block <= previous || block >= static_cast<double>(from.shape[3]))) {
+      throw InputError(
+          fmt::format("blocks[{},{},{},{}] is {}, but each row should list blocks below {} in rising order, then "
+                      "padding of 65535 or -1",
+                      b, h, row, n, given, from.shape[3]));
+    }
+    Store(DType::kU16, to.At(b, h, row, n), previous = block);
+  }
+}
+
+void ReadBlocks(Contents& contents, Attention& a) {
+  a.block_q = static_cast<int64_t>(contents.Setting("block_q").value_or(0));
+  a.block_k = static_cast<int64_t>(contents.Setting("block_k").value_or(0));
+  if (a.block_q == 0 || a.block_k == 0) throw InputError("form sparse needs the metadata block_q and block_k");
+  const int64_t rows = (a.q.shape[2] + a.block_q - 1) / a.block_q, columns = (a.k.shape[2] + a.block_k - 1) / a.block_k;
+  if (columns >= kNoBlock) throw InputError(fmt::format("there are {} key blocks, and the limit is 65534", columns));
+  const Tensor given = contents.Shaped("blocks", {a.batch(), a.q_heads(), rows, columns},
+                                       "[B, H, ceil(Sq / block_q), ceil(Sk / block_k)]");
+  CheckIntegers("blocks", given);
+  a.blocks = Tensor::Uninitialized(DType::kU16, given.Shape());
+  for (int64_t n = 0; columns > 0 && n < a.batch() * a.q_heads() * rows; ++n) {
+    CopyBlockList(given, a.blocks, n / rows / a.q_heads(), n / rows % a.q_heads(), n % rows);
+  }
+}
+
+std::optional<Case> ReadExportedCase(const Contents& contents, const Attention& a) {
+  const std::optional<std::string> text = contents.Text("attnfuzz_case");
+  if (!text) return std::nullopt;
+  const Case c = Within("attnfuzz_case", [&] { return ParseCase(*text); });
+  // The sizes come first, so that a small file cannot ask for a large case.
+  double mask = a.mask ? 1 : 0;
+  for (const int64_t size : a.mask.shape) mask *= static_cast<double>(std::max<int64_t>(size, 1));
+  const bool alike = std::array{c.batch, c.q_heads, c.q_len, c.head_dim} == a.q.shape &&
+                     std::array{c.batch, c.kv_heads, c.kv_len, c.VDim()} == a.v.shape && MaskElements(c) <= mask &&
+                     (c.storage.form != Form::kSparse || (c.block_q == a.block_q && c.block_k == a.block_k)) &&
+                     c.storage.invalid == Invalid::kNone && c.recording == 0;
+  return alike && HashInputs(Expand(c).attention) == HashInputs(a) ? std::optional(c) : std::nullopt;
+}
+
+}  // namespace
+
+void CheckInputType(const std::string& name, const Tensor& tensor, const Tensor& q) {
+  if (tensor.dtype > DType::kBF16) {
+    throw InputError(fmt::format(
+        "{} is {}, but attention is judged in f16, bf16 or f32{}", name, Name(tensor.dtype),
+        IsFloat(tensor.dtype) ? "; save the inputs in the kernel's type, or give the metadata dtype" : kBitsHint));
+  }
+  if (tensor.dtype != q.dtype)
+    throw InputError(fmt::format("{} is {}, but q is {}", name, Name(tensor.dtype), Name(q.dtype)));
+}
+
+Recording ToRecording(Arrays arrays, const Metadata& overrides, Parts parts) {
+  std::vector<std::string> ignored;
+  Arrays known = KnownArrays(arrays, overrides, ignored);
+  if (parts == Parts::kAll) RefuseUnmodelled(arrays);
+  const auto maker = arrays.metadata.find("kernel");
+  const bool had_dropout = maker != arrays.metadata.end() && maker->second == "captured" &&
+                           !known.tensors.contains("out") && !known.unreadable.contains("out");
+  arrays = std::move(known);
+  if (parts == Parts::kInputs) arrays.tensors.erase("out"), arrays.tensors.erase("lse");
+  Contents contents(std::move(arrays));
+  Recording recording{.kernel = contents.Text("kernel").value_or(""),
+                      .allow = contents.Text("allow").value_or(""),
+                      .empty_rows = contents.Text("empty_rows").value_or(""),
+                      .ignored = ignored,
+                      .had_dropout = had_dropout};
+  Attention& a = recording.call.attention;
+  Storage& storage = recording.call.storage;
+  storage.layout = static_cast<Layout>(contents.Setting("layout").value_or(0));
+  storage.form = FormOf(contents, storage.layout);
+  const bool packed = IsPacked(storage.form);
+  (packed ? ReadPacked : ReadBatched)(contents, recording);
+  if (parts == Parts::kAll && !had_dropout) contents.Get("out");  // Throws if it is missing.
+  CheckSizes(a, recording.output);
+  if (std::ranges::count(a.q_lens, a.q.shape[2]) == a.batch()) a.q_lens.clear();
+  if (std::ranges::count(a.kv_lens, a.k.shape[2]) == a.batch()) a.kv_lens.clear();
+
+  ReadOptions(contents, a);
+  if (!packed && contents.Has("mask")) a.mask = ReadMask(contents, recording.call);
+  if (storage.form == Form::kSparse) ReadBlocks(contents, a);
+  contents.CheckAllUsed(GetField("form").Text(static_cast<double>(storage.form)));
+  recording.exported_from = ReadExportedCase(contents, a);
+  return recording;
+}
+
+uint64_t HashInputs(const Attention& a) {
+  const auto whole = [](auto value) { return static_cast<int64_t>(value); };
+  const int64_t options[] = {whole(a.dtype()),
+                             a.batch(),
+                             a.q_heads(),
+                             a.kv_heads(),
+                             a.head_dim(),
+                             a.v_dim(),
+                             whole(a.causal),
+                             a.window_left,
+                             a.window_right,
+                             whole(a.window_align),
+                             a.block_q,
+                             a.block_k,
+                             std::bit_cast<int64_t>(a.Scale())};
+  uint64_t hash = HashBytes(options, sizeof options);
+  if (a.mask) hash = HashElements(a.mask, HashBytes(a.mask.shape.data(), sizeof a.mask.shape, hash));
+  hash = HashElements(a.blocks, hash);
+  for (int64_t b = 0; b < a.batch(); ++b) {
+    hash = HashElements(a.q.Slice(0, b, 1).Slice(2, 0, a.QLen(b)), hash);
+    for (const Tensor* keys : {&a.k, &a.v}) hash = HashElements(keys->Slice(0, b, 1).Slice(2, 0, a.KvLen(b)), hash);
+  }
+  return hash;
+}
+
+Case CaseOf(const Recording& recording) {
+  if (recording.exported_from) return *recording.exported_from;
+  const Attention& a = recording.call.attention;
+  Case c{.dtype = a.dtype(),
+         .batch = a.batch(),
+         .q_heads = a.q_heads(),
+         .kv_heads = a.kv_heads(),
+         .q_len = a.q_lens.empty() ? a.q.shape[2] : std::ranges::max(a.q_lens),
+         .kv_len = a.kv_lens.empty() ? a.k.shape[2] : std::ranges::max(a.kv_lens),
+         .head_dim = a.head_dim(),
+         .causal = a.causal,
+         .scale = a.scale ? std::optional(static_cast<float>(*a.scale)) : std::nullopt,
+         .v_dim = a.v_dim(),
+         .q_lens = a.q_lens,
+         .kv_lens = a.kv_lens,
+         .window_left = a.window_left,
+         .window_right = a.window_right,
+         .window_align = a.window_align,
+         .storage = recording.call.storage};
+  if (c.storage.form == Form::kDecode && c.q_len != 1) c.storage.form = Form::kPadded;
+  if (a.mask) c.mask = a.mask.dtype == DType::kBool ? MaskKind::kBool : MaskKind::kAdditive;
+  if (a.blocks) c.block_q = a.block_q, c.block_k = a.block_k;
+  Normalize(c);
+  return c;
+}
+
+}  // namespace attnfuzz

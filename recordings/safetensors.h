@@ -1,0 +1,17 @@
+// The safetensors format: the length of a JSON header, the header, and the tensors' bytes.
+#pragma once
+
+#include <filesystem>
+#include <string_view>
+
+#include "recordings/arrays.h"
+
+namespace attnfuzz {
+
+// Throws InputError.
+Arrays ParseSafetensors(std::string_view bytes);
+
+void WriteSafetensors(const std::filesystem::path& path, const Arrays& arrays);
+std::string SafetensorsBytes(const Arrays& arrays);
+
+}  // namespace attnfuzz

@@ -1,0 +1,335 @@
+#include "search/draws.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "cases/recipe/fields.h"
+
+namespace attnfuzz {
+namespace {
+
+constexpr int64_t kMaxKeys = 1 << 20, kMaxRows = 1 << 17, kMaxHeadDim = 576;
+constexpr int64_t kGridLimit = 1 << 16;  // Where a 16-bit index, or an axis of a launch grid, ends.
+
+// A multiple of a tile of 8 to 1,024, or next to one.
+int64_t TileEdge(Random& random, int64_t high) {
+  const int64_t tile = std::min<int64_t>(int64_t{8} << random.Between(0, 7),
+                                         std::bit_floor(static_cast<uint64_t>(std::max<int64_t>(high, 1))));
+  return std::clamp<int64_t>(tile * random.LogUpTo(high / tile) + random.Between(-1, 1), 1, std::max<int64_t>(high, 1));
+}
+
+int64_t Length(Random& random, int64_t high) {
+  return high > 8 && random.Chance(0.5) ? TileEdge(random, high) : random.LogUpTo(high);
+}
+
+// In the top octaves of what can be afforded, often next to a power of two, where index types and launch grids end.
+int64_t Stretched(Random& random, int64_t high) {
+  const int64_t top = std::max<int64_t>(high >> random.Between(0, 2), 1);
+  const auto power = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(top)));
+  if (random.Chance(0.3)) return std::max<int64_t>(power + random.Between(-1, 1), 1);
+  const int64_t size = random.Between(top / 2 + 1, top), tile = std::min(int64_t{8} << random.Between(0, 7), power);
+  return random.Chance(0.5) ? size : std::max<int64_t>(size / tile * tile + random.Between(-1, 1), 1);
+}
+
+int64_t HeadDim(Random& random) {
+  if (random.Chance(0.4)) return random.OneOf<int64_t>({8, 16, 32, 64, 64, 128, 128, 256});
+  if (random.Chance(0.3)) return 8 * random.Between(1, 32);
+  return random.Chance(0.7) ? random.LogUpTo(40) : random.Between(1, 264);
+}
+
+// The largest value of a size that keeps the case within `max_work`.
+int64_t Affordable(Case& c, int64_t& size, int64_t limit, double max_work) {
+  const int64_t before = size;
+  const bool with_kv_heads = &size == &c.q_heads && c.kv_heads == c.q_heads;
+  const auto work_at = [&](int64_t value) {
+    size = value;
+    if (with_kv_heads) c.kv_heads = value;
+    return Work(c);
+  };
+  const double one = work_at(1), each = std::max(work_at(2) - one, 1.0);
+  work_at(before);
+  return static_cast<int64_t>(std::clamp(1 + (max_work - one) / each, 1.0, static_cast<double>(limit)));
+}
+
+std::vector<int64_t> Lengths(Random& random, int64_t batch, int64_t longest) {
+  std::vector<int64_t> lengths(std::min<int64_t>(batch, 8));
+  for (int64_t& length : lengths) length = random.Chance(0.5) ? random.Between(1, longest) : Length(random, longest);
+  return lengths;
+}
+
+// A key at which something may change: an end, a tile's edge, or anywhere.
+int64_t KeyPosition(const Case& c, Random& random) {
+  const int64_t last = std::max<int64_t>(c.kv_len - 1, 0);
+  switch (random.Between(0, 3)) {
+    case 0: return std::min(TileEdge(random, c.kv_len), last);
+    case 1: return last - std::min(random.LogUpTo(c.kv_len) - 1, last);
+    default: return random.Between(0, last);
+  }
+}
+
+void DrawCausal(Case& c, Random& random) { c.causal = random.OneOf({Causal::kTopLeft, Causal::kBottomRight}); }
+
+void DrawScale(Case& c, Random& random) {
+  const double usual = 1 / std::sqrt(std::max<double>(static_cast<double>(c.head_dim), 1));
+  const double choice = random.Unit();
+  double scale = usual * (0.25 + 2 * random.Unit());
+  if (choice < 0.15) scale = random.OneOf({1.0, 0.5, 0.125, 2.0});
+  if (choice > 0.7) scale = std::ldexp(1 + random.Unit(), static_cast<int>(random.Between(-16, 15)));
+  if (choice > 0.85) scale = random.Chance(0.4) ? 0 : -usual * (0.25 + 2 * random.Unit());
+  c.scale = static_cast<float>(scale);
+}
+
+void DrawGroups(Case& c, Random& random) {
+  const int64_t group = random.OneOf<int64_t>({2, 2, 3, 4, 4, 5, 7, 8, 16});
+  c.kv_heads = c.q_heads > 16 ? c.q_heads / group + 1 : random.OneOf<int64_t>({1, 2, 2, 3, 4});
+  c.q_heads = c.kv_heads * group;
+}
+
+void DrawWindow(Case& c, Random& random) {
+  const auto width = [&] { return random.Chance(0.1) ? 0 : Length(random, c.kv_len + 1); };
+  c.window_left = random.Chance(0.85) ? width() : -1;
+  c.window_right = c.window_left < 0 || random.Chance(0.5) ? width() : -1;
+  c.window_align = random.OneOf({Causal::kTopLeft, Causal::kBottomRight});
+}
+
+void DrawMask(Case& c, Random& random) {
+  c.mask = random.OneOf({MaskKind::kBool, MaskKind::kAdditive});
+  c.mask_dtype = random.Chance(0.7) ? MaskType::kSame : random.OneOf({MaskType::kF32, MaskType::kF32, MaskType::kF16});
+  c.mask_broadcast = random.Chance(0.4) ? 0 : random.Between(1, 15);
+  c.storage.mask_expand = random.Chance(0.3);
+  if ((c.mask_broadcast & 1) != 0 && c.batch == 1 && random.Chance(0.5)) c.batch = 2;
+  DrawMaskValues(c, random);
+}
+
+std::array<Placement*, 5> Placements(Case& c) {
+  return {&c.storage.q, &c.storage.k, &c.storage.v, &c.storage.out, &c.storage.mask};
+}
+
+void DrawStrides(Case& c, Random& random) {
+  using enum Strides;
+  const auto style = [&] { return random.OneOf({kTransposed, kTransposed, kPadded, kPadded, kPaddedOdd, kInner}); };
+  const Strides common = style();
+  const bool alike = random.Chance(0.25);
+  for (Placement* placement : Placements(c))
+    placement->strides = alike ? common : random.Chance(0.4) ? style() : kContiguous;
+}
+
+void DrawFar(Case& c, Random& random) {
+  random.Among(Placements(c))->strides = random.OneOf({Strides::kFar, Strides::kFarther});
+  if (c.batch == 1 && random.Chance(0.5)) c.batch = random.Between(2, 3);
+}
+
+void DrawOffsets(Case& c, Random& random) {
+  for (Placement* placement : Placements(c)) placement->offset = random.Chance(0.4) ? random.Between(1, 7) : 0;
+}
+
+void DrawEmpty(Case& c, Random& random) {
+  if (c.storage.form != Form::kDense && random.Chance(0.7)) {
+    c.batch = std::max<int64_t>(c.batch, 2);
+    const bool keys = random.Chance(0.6);
+    std::vector<int64_t>& lengths = keys ? c.kv_lens : c.q_lens;
+    lengths = Lengths(random, c.batch, keys ? c.kv_len : c.q_len);
+    lengths[random.Between(0, std::ssize(lengths) - 1)] = 0;
+  } else {
+    *random.OneOf({&c.batch, &c.q_heads, &c.q_len, &c.kv_len, &c.kv_len, &c.head_dim, &c.v_dim}) = 0;
+  }
+}
+
+void DrawInvalid(Case& c, Random& random) {
+  const bool cache = c.storage.form == Form::kCache || c.storage.form == Form::kDecode;
+  Steer(c, GetField("invalid"),
+        cache ? static_cast<double>(Invalid::kPastCapacity) : static_cast<double>(random.Between(1, 2)));
+  if (cache && random.Chance(0.5)) c.storage.capacity = random.Between(1, c.kv_len - 1);
+}
+
+void DrawMagnitudes(Case& c, Random& random) {
+  if (random.Chance(0.65)) {
+    c.score_gain = random.Chance(0.6)   ? random.Between(-4, 8)
+                   : random.Chance(0.6) ? random.Between(7, 14)
+                                        : random.Between(12, 36);
+    if (random.Chance(0.3)) c.scores = Scores::kNegative;
+  } else {
+    const bool half = c.dtype == DType::kF16;
+    c.value_gain = random.Chance(0.6) ? random.Between(4, half ? 15 : 30) : -random.Between(6, half ? 22 : 40);
+    if (c.value_gain > 0 &&
+        random.Chance(0.5)) {  // Flat attention over large values of one sign overflows a narrow sum.
+      c.scores = Scores::kConstant;
+      c.values = random.OneOf({Values::kConstant, Values::kLargeMean, Values::kUniform});
+    }
+  }
+}
+
+// An earlier call that may leave state behind: the same shape with one thing changed, or with NaN in it.
+void DrawEarlierCall(Case& c, Random& random) {
+  c.before.clear();
+  Case earlier = c;
+  switch (random.Between(0, 5)) {
+    case 0:
+    case 1: DrawScale(earlier, random); break;
+    case 2: DrawStrides(earlier, random); break;
+    case 3: earlier.nan_q = NanQuery::kAll; break;
+    case 4: earlier.causal = c.causal == Causal::kNone ? Causal::kTopLeft : Causal::kNone; break;
+    default: NudgeShape(earlier, random);
+  }
+  if (random.Chance(0.7)) earlier.seed = c.seed + 1;
+  c.before = {earlier};
+}
+
+}  // namespace
+
+void DrawShape(Case& c, Random& random, double max_work) {
+  c.batch = c.q_heads = c.kv_heads = c.q_len = c.kv_len = 1;
+  c.head_dim = HeadDim(random);
+  const bool decode = c.storage.form == Form::kDecode;
+  const double choice = random.Unit();
+  if (choice < 0.4) {  // Long keys. The other sizes stay small, or the keys could not be long.
+    if (random.Chance(0.6)) c.head_dim = random.OneOf<int64_t>({1, 2, 4, 8, 8, 16});
+    if (!decode && random.Chance(0.6)) c.q_len = random.LogUpTo(8);
+    if (random.Chance(0.3)) c.batch = random.Between(2, 3);
+    if (random.Chance(0.2)) c.q_heads = c.kv_heads = 2;
+    c.kv_len = Stretched(random, Affordable(c, c.kv_len, kMaxKeys, max_work));
+  } else if (choice < (max_work > 1e7 ? 0.6 : 0.5)) {
+    int64_t& size = *random.OneOf({&c.batch, &c.q_heads, decode ? &c.batch : &c.q_len});
+    c.head_dim = random.LogUpTo(8);
+    c.kv_len = random.LogUpTo(4);
+    const int64_t affordable = Affordable(c, size, kMaxRows, max_work);
+    size = 2 * affordable > kGridLimit && random.Chance(0.6) ? kGridLimit + random.Between(-1, 1)
+                                                             : Stretched(random, affordable);
+    c.kv_heads = c.q_heads;
+  } else {
+    c.batch = random.Chance(0.5) ? 1 : random.LogUpTo(6);
+    c.q_heads = c.kv_heads = random.Chance(0.5) ? 1 : random.LogUpTo(max_work > 1e7 ? 32 : 6);
+    const auto side =
+        static_cast<int64_t>(std::sqrt(max_work / static_cast<double>(c.batch * c.q_heads * (2 * c.head_dim + 32))));
+    c.q_len = decode ? 1 : random.Chance(0.4) ? Stretched(random, side + 1) : Length(random, 2 * side + 2);
+    const int64_t keys = Affordable(c, c.kv_len, kMaxKeys, max_work);
+    c.kv_len = !decode && random.Chance(0.3) ? c.q_len
+               : random.Chance(0.4)          ? Stretched(random, keys)
+                                             : Length(random, keys + 1);
+  }
+  // A cache is often filled up to a tile's edge before the append.
+  if (c.storage.form == Form::kCache && (c.kv_len < c.q_len || random.Chance(0.5))) c.kv_len += c.q_len;
+}
+
+void NudgeShape(Case& c, Random& random) {
+  static const std::vector<const Field*> kSizes = [] {
+    std::vector<const Field*> sizes;
+    for (const char* name : {"batch", "q_heads", "kv_heads", "q_len", "q_len", "kv_len", "kv_len", "kv_len", "head_dim",
+                             "head_dim", "window_left", "page_size", "block_q", "block_k", "mask_size", "capacity"}) {
+      sizes.push_back(&GetField(name));
+    }
+    return sizes;
+  }();
+  const Field* field = random.Among(kSizes);
+  while (!field->AppliesTo(c) || field->get(c) < 0) field = random.Among(kSizes);
+  const auto size = static_cast<int64_t>(field->get(c));
+  int64_t next = 0;
+  switch (random.Between(0, 5)) {
+    case 0: next = size + random.OneOf({-1, 1}); break;
+    case 1: next = size + random.Between(-8, 8); break;
+    case 2: next = random.OneOf({size * 2, size / 2, size * 3}); break;
+    case 3: next = random.OneOf({c.q_len, c.kv_len}) + random.Between(-1, 1); break;
+    default: next = field->name == "head_dim" ? HeadDim(random) : Length(random, 4 * size + 64);
+  }
+  Steer(c, *field,
+        static_cast<double>(std::clamp<int64_t>(next, 1, field->name == "head_dim" ? kMaxHeadDim : kMaxKeys)));
+}
+
+void FitWork(Case& c, Random& random, double max_work, const int64_t* keep) {
+  for (int attempt = 0; attempt < 200 && Work(c) > max_work; ++attempt) {
+    int64_t* size =
+        random.OneOf({&c.batch, &c.kv_heads, &c.q_len, &c.kv_len, &c.head_dim, &c.v_dim, &c.storage.page_size});
+    const bool is_small = *size <= (size == &c.head_dim || size == &c.storage.page_size ? 8 : 2);
+    if (*size <= 1 || (attempt < 30 && (size == keep || is_small))) continue;
+    if (size == &c.kv_heads) c.q_heads = c.q_heads / c.kv_heads * (c.kv_heads / 2);
+    if (size == &c.kv_len) c.storage.capacity /= 2;
+    *size /= 2;
+    c.before.clear();
+  }
+  // Or a case with a million heads in one group would stay large at every limit, and its kin would crowd out the small.
+  while (c.kv_heads > 0 && c.q_heads >= 2 * c.kv_heads && Work(c) > max_work)
+    c.q_heads = c.q_heads / c.kv_heads / 2 * c.kv_heads;
+}
+
+void DrawFormOptions(Case& c, Random& random) {
+  Storage& storage = c.storage;
+  if (storage.form == Form::kDense) return;
+  const bool varied = random.Chance(storage.form == Form::kCache || storage.form == Form::kSparse ? 0.3 : 0.75);
+  if (varied && c.batch == 1 && random.Chance(0.6)) c.batch = random.Between(2, 4);
+  c.kv_lens = varied ? Lengths(random, c.batch, c.kv_len) : std::vector<int64_t>();
+  c.q_lens = varied && random.Chance(0.7) ? Lengths(random, c.batch, c.q_len) : std::vector<int64_t>();
+  if (varied && c.q_len == c.kv_len && random.Chance(0.5)) c.q_lens = c.kv_lens;
+  storage.fill = random.OneOf({Fill::kLoud, Fill::kNan});
+  storage.capacity = random.Chance(0.25) ? 0 : c.kv_len + random.LogUpTo(c.kv_len + 16);
+  storage.page_size = random.Chance(0.75) ? int64_t{1} << random.Between(0, 8) : random.LogUpTo(300);
+  storage.page_order = random.Chance(0.06)  ? PageOrder::kFar
+                       : random.Chance(0.7) ? PageOrder::kShuffled
+                                            : PageOrder::kInOrder;
+  c.steps.clear();
+  while (storage.form == Form::kCache && c.steps.size() < 3 && random.Chance(0.25))
+    c.steps.push_back(random.LogUpTo(c.q_len + 2));
+  if (storage.form != Form::kSparse) return;
+  const auto block = [&](int64_t length) {
+    const int64_t size = std::max<int64_t>(length / random.LogUpTo(24), 1);
+    return random.Chance(0.7) ? static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(size))) : size;
+  };
+  c.block_q = block(c.q_len), c.block_k = block(c.kv_len);
+  c.sparsity = random.OneOf({0.0, 0.3, 0.5, 0.5, 0.7, 0.9, 1.0});
+  c.frame = random.Chance(0.2) ? 1 : 0;
+}
+
+void DrawValues(Case& c, Random& random) {
+  using enum Scores;
+  c.seed = random.Between(0, 0x7FFF);
+  c.score_gain = c.value_gain = 0, c.recording = 0;
+  // Among many keys, only a dominant one shows what happens to it.
+  if (random.Chance(c.kv_len > 64 ? 0.6 : 0.25)) {
+    c.scores = random.OneOf(
+        {kNeedleFirst, kNeedleLast, kNeedleLast, kNeedleAt, kNeedleAt, kNeedleDiagonal, kNeedleEdges, kNeedleRandom});
+  } else {
+    c.scores =
+        random.Chance(0.35) ? kNormal : static_cast<Scores>(random.Between(0, static_cast<int64_t>(kUniformWide)));
+  }
+  c.needle = KeyPosition(c, random);
+  if (c.scores == kNeedleDiagonal) {  // On the last key that a query sees, or on the first that it does not.
+    c.needle =
+        random.OneOf({int64_t{0}, int64_t{1}, -c.window_left, -c.window_left - 1, c.window_right, c.window_right + 1});
+  }
+  c.values = random.Chance(0.4)   ? Values::kNormal
+             : random.Chance(0.4) ? Values::kOneHot
+                                  : static_cast<Values>(random.Between(0, static_cast<int64_t>(Values::kUniformWide)));
+  if (c.scores == kTwoLevel && random.Chance(0.5)) c.values = Values::kByLevel;
+  if (random.Chance(0.25)) DrawMagnitudes(c, random);
+  c.nan_q = random.Chance(0.03) ? random.OneOf({NanQuery::kOne, NanQuery::kAll}) : NanQuery::kNone;
+}
+
+void DrawMaskValues(Case& c, Random& random) {
+  const MaskPattern last = c.mask == MaskKind::kBool ? MaskPattern::kHiddenRow : MaskPattern::kConstant;
+  c.mask_pattern = random.Chance(0.2) ? MaskPattern::kRandom
+                                      : static_cast<MaskPattern>(random.Between(0, static_cast<int64_t>(last)));
+  c.mask_size = std::max<int64_t>(KeyPosition(c, random), 1);
+  c.mask_hidden =
+      random.OneOf({MaskHidden::kInfinity, MaskHidden::kInfinity, MaskHidden::kMinus1e4, MaskHidden::kLowest});
+}
+
+std::span<const Option> Options() {
+  static constexpr Option kOptions[] = {
+      {0.4, DrawCausal},
+      {0.3, DrawScale},
+      {0.25, DrawGroups},
+      {0.1, [](Case& c, Random& random) { c.v_dim = HeadDim(random); }},
+      {0.15, DrawWindow},
+      {0.3, DrawMask},
+      {0.2, [](Case& c, Random& random) { c.storage.layout = random.OneOf({Layout::kBSHD, Layout::kBSH}); }},
+      {0.15, DrawStrides},
+      {0.02, DrawFar},
+      {0.06, DrawOffsets},
+      {0.08, [](Case& c, Random& random) { c.storage.kv_shared = static_cast<Shared>(random.Between(1, 3)); }},
+      {0.03, DrawEmpty},
+      {0.015, DrawInvalid},
+      {0.03, DrawEarlierCall},
+  };
+  return kOptions;
+}
+
+}  // namespace attnfuzz

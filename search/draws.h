@@ -1,0 +1,37 @@
+// The single choices that make up a case. Each redraws one aspect of it in place, and may leave it unnormalized.
+#pragma once
+
+#include <span>
+
+#include "base/random.h"
+#include "cases/recipe/case.h"
+
+namespace attnfuzz {
+
+// All sizes at once, with one axis stretched as far as `max_work` lets it.
+void DrawShape(Case& c, Random& random, double max_work);
+
+// One size, a little or a lot.
+void NudgeShape(Case& c, Random& random);
+
+// Halves sizes until the case is within `max_work`, sparing `keep` for as long as it can.
+void FitWork(Case& c, Random& random, double max_work, const int64_t* keep = nullptr);
+
+// The options of the case's form: lengths, capacity, pages, blocks.
+void DrawFormOptions(Case& c, Random& random);
+
+// The seed and the patterns of Q, K and V.
+void DrawValues(Case& c, Random& random);
+
+// What a mask holds, but not its shape or type.
+void DrawMaskValues(Case& c, Random& random);
+
+struct Option {
+  double chance;  // In a case with an ordinary number of options.
+  void (*draw)(Case&, Random&);
+};
+
+// The last one adds an earlier call, which copies the rest of the case.
+std::span<const Option> Options();
+
+}  // namespace attnfuzz

@@ -1,0 +1,68 @@
+#include "search/feedback.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/errors.h"
+#include "base/words.h"
+
+namespace attnfuzz {
+namespace {
+
+template <typename... Parts>
+uint64_t Key(uint64_t key, Parts... parts) {
+  ((key = SubKey(key, static_cast<int64_t>(parts))), ...);
+  return key;
+}
+
+int64_t Octave(int64_t size) { return static_cast<int64_t>(std::bit_width(static_cast<uint64_t>(size))); }
+
+// Octaves up to a half, then ever finer steps toward 1.
+int64_t RatioStep(double ratio) {
+  if (ratio < 0.5) return std::max(std::ilogb(ratio + 1e-30), -12);
+  return std::min(-std::ilogb(std::max(1 - ratio, 1e-3)), 8);
+}
+
+}  // namespace
+
+Feedback Feedback::Parse(const std::string& text) {
+  Feedback feedback{false, false, false};
+  for (const std::string& name : Split(Lower(text), ", ")) {
+    if (name == "none") continue;
+    if (name != "error" && name != "shape" && name != "edges") {
+      throw InputError(fmt::format("--feedback takes error, shape, edges or none, not '{}'", name));
+    }
+    (name == "error" ? feedback.error : name == "shape" ? feedback.shape : feedback.edges) = true;
+  }
+  return feedback;
+}
+
+void Feedback::Reward(std::span<uint8_t> counters, size_t kernel, const Case& c, const Result& result) const {
+  const std::span<uint8_t> own = counters.first(counters.size() / 2), paths = counters.last(counters.size() / 2);
+  const auto mark = [&](uint64_t key) { own[key % own.size()] = 1; };
+  if (error && result.verdict == Verdict::kPass) {
+    // All the steps below count as reached too, so only a higher one is news.
+    const uint64_t kind = Key(kernel, c.dtype, Octave(c.kv_len) / 3, c.mask != MaskKind::kNone);
+    for (int64_t step = RatioStep(result.figures.ratio); step >= -12; --step) mark(Key(kind, step));
+    for (int64_t step = RatioStep(result.figures.row_ratio); result.figures.row_ratio > 0 && step >= -12; --step)
+      mark(Key(~kind, step));
+  }
+  if (shape) {
+    for (const Field& field : Fields()) {
+      if (!field.Is(Field::kOptIn) || field.Is(Field::kReal) || field.IsDefault(c)) continue;
+      mark(Key(&field - Fields().data(), field.get(c), c.storage.form));
+    }
+    int axis = 0;
+    for (const int64_t size : {c.batch, c.q_heads, c.q_len, c.kv_len, c.head_dim}) {
+      mark(Key(1000 + axis++, Octave(size), std::min<int64_t>((size + 1) % 16, 3)));
+    }
+  }
+  // A loop's count only repeats what the sizes say, so an edge is either hit or not.
+  for (const uint32_t hit : edges ? std::span(result.coverage) : std::span<const uint32_t>()) {
+    paths[((hit >> 8) + kernel * 7919) % paths.size()] = 1;
+  }
+}
+
+}  // namespace attnfuzz

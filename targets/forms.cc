@@ -1,0 +1,3 @@
+#include "targets/forms.h"
+
+const char* attnfuzz::TargetForms() { return ATTNFUZZ_FORMS; }

@@ -1,0 +1,123 @@
+#include "triage/causes.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <set>
+
+#include "triage/needs.h"
+#include "triage/regions.h"
+
+namespace attnfuzz {
+namespace {
+
+// Which form a failure needs is left to its region, which may hold several.
+std::set<std::string> Stems(const auto& features) {
+  std::set<std::string> stems;
+  for (const std::string& feature : features) stems.insert(feature.starts_with("form=") ? "form" : feature);
+  return stems;
+}
+
+// The features that another failure must share to have the same cause. Beside an option, a type, a second head or an
+// exact size is more often what made the fault visible than what it is about.
+std::set<std::string> Essence(const Finding& finding) {
+  std::set<std::string> essence(finding.features.begin(), finding.features.end());
+  const auto is_incidental = [](const std::string& feature) {
+    return feature == "dtype" || feature == "batch" || feature == "q_heads" || feature == "order of lengths" ||
+           IsNarrowFeature(feature);
+  };
+  const auto is_option = [&](const std::string& feature) {
+    const Field* field = FindField(feature);
+    return !is_incidental(feature) && (field == nullptr || !field->words.empty() || feature == "scale");
+  };
+  if (std::ranges::any_of(essence, is_option)) std::erase_if(essence, is_incidental);
+  if (essence.size() > 1 && std::ranges::any_of(essence, is_option)) essence.erase("large scores");
+  return essence;
+}
+
+}  // namespace
+
+bool KindExplains(Verdict found, Verdict seen) {
+  return found == seen || ((found == Verdict::kNonfinite || found == Verdict::kOverBudget) && IsNumeric(seen));
+}
+
+bool GoesByMessage(Verdict kind, std::string_view detail) {
+  return kind == Verdict::kError || kind == Verdict::kRefused || IsPastMaxRms(kind, detail);
+}
+
+bool IsAlike(Verdict kind, std::string_view detail, const Result& result) {
+  if (!KindExplains(kind, result.verdict) || IsPastMaxRms(kind, detail) != IsPastMaxRms(result.verdict, result.message))
+    return false;
+  return (kind != Verdict::kError && kind != Verdict::kRefused) || Signature(detail) == Signature(result.message);
+}
+
+std::string Signature(std::string_view message) {
+  std::string signature;
+  for (const char letter : message.substr(0, message.find(kRaisedAt))) {
+    if (std::isalpha(static_cast<unsigned char>(letter)) != 0) signature += letter;
+  }
+  return signature;
+}
+
+bool Subsumes(const Finding& general, const Finding& special) {
+  if (general.id == special.id) return true;
+  if (general.known || special.known) return false;
+  if (IsPastMaxRms(general.kind, general.detail) != IsPastMaxRms(special.kind, special.detail)) return false;
+  if (general.kind == Verdict::kError) return false;  // Its id stands for its message.
+  if (!general.fits.empty() || !special.fits.empty())
+    return !general.fits.empty() && !special.fits.empty() && general.fits[0] == special.fits[0];
+  if (!KindExplains(general.kind, special.kind) || (general.corner && !special.corner)) return false;
+  if (!general.minimal && general.features.empty()) return false;
+  const Domain region = Domain::Parse(general.region);
+  // A case may have an exact size or remainder by chance, as 1,025 has that of 65.
+  if (!general.features.empty() && std::ranges::none_of(general.features, IsNarrowFeature) &&
+      region.Contains(special.c))
+    return true;
+  if (!std::ranges::includes(Stems(special.features), Stems(Essence(general)))) return false;
+  // One option's values stand for each other, and the size at which a fault starts to show depends on the values.
+  return std::ranges::all_of(region.clauses(),
+                             [&](const Clause& clause) {
+                               const Term& term = clause.terms[0];
+                               if (term.field->name == "form") return clause.Holds(special.c);
+                               const bool bounds = IsLowerBound(term) && term.ranges[0].low > kSmallLength &&
+                                                   !term.field->Is(Field::kDerived);
+                               return !bounds || 2 * term.field->get(special.c) >= term.ranges[0].low;
+                             }) &&
+         (!general.features.empty() || region.Contains(special.c));
+}
+
+std::string FindingId(const Finding& finding, const std::string& kernel) {
+  // What a fitting failure needs is an accident of where the search met it.
+  const std::set<std::string> names = finding.fits.empty() ? Essence(finding) : Stems(finding.fits.front());
+  return ShortId(fmt::format("{}\n{}\n{}", kernel, Name(finding.kind), fmt::join(names, "\n")));
+}
+
+std::string ShortId(std::string_view text) { return fmt::format("{:08x}", HashBytes(text.data(), text.size()) >> 32); }
+
+void SetReach(Finding& finding, std::string reach) {
+  finding.reach = std::move(reach);
+  if (finding.kind == Verdict::kError)
+    finding.leave_out = LeavingOut(Domain::Parse(finding.reach), finding.c.storage.form);
+}
+
+void JoinFinding(std::vector<Finding>& findings, Finding finding) {
+  for (auto other = findings.begin(); other != findings.end();) {
+    const bool theirs = Subsumes(*other, finding), ours = Subsumes(finding, *other);
+    if (!theirs && !ours) {
+      ++other;
+      continue;
+    }
+    const auto rank = [](const Finding& f) { return std::tuple(f.corner, !f.minimal, f.kind != Verdict::kOverBudget); };
+    const bool better = rank(finding) != rank(*other) ? rank(finding) < rank(*other) : Simpler(finding.c, other->c);
+    if (!ours || (theirs && !better)) std::swap(finding, *other);
+    finding.count += other->count, finding.error = std::max(finding.error, other->error);
+    SetReach(finding, Widened(Domain::Parse(finding.reach), Domain::Parse(other->reach)));
+    other = findings.erase(other);
+  }
+  findings.push_back(std::move(finding));
+}
+
+}  // namespace attnfuzz

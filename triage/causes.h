@@ -1,0 +1,43 @@
+// Telling whether two failures have one cause, from what each needs.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "cases/recipe/domain.h"
+#include "db/finding.h"
+#include "harness/trial.h"
+
+namespace attnfuzz {
+
+// Whether `special` is taken to be `general`'s fault again, with more needs. Both are of one kernel.
+bool Subsumes(const Finding& general, const Finding& special);
+
+// Whether a failure of kind `seen` can come from the fault behind a finding of kind `found`.
+bool KindExplains(Verdict found, Verdict seen);
+
+// Whether failures of this kind are told apart by their messages.
+bool GoesByMessage(Verdict kind, std::string_view detail);
+
+// Whether `result` may be the failure of that kind and detail again, wherever it shows.
+bool IsAlike(Verdict kind, std::string_view detail, const Result& result);
+
+// The message of an exception may end with this, and then with the line that raised it.
+inline constexpr std::string_view kRaisedAt = "; raised at ";
+
+// A message without its numbers and its place, to group those that differ only in them.
+std::string Signature(std::string_view message);
+
+// An id that survives a new seed or a smaller case. `kernel` is the name that the kernel's ids come from.
+std::string FindingId(const Finding& finding, const std::string& kernel);
+
+// Eight digits of a hash.
+std::string ShortId(std::string_view text);
+
+// Sets `reach`, and for an error `leave_out` with it.
+void SetReach(Finding& finding, std::string reach);
+
+// Adds a finding to a list, joining it with any of the same cause.
+void JoinFinding(std::vector<Finding>& findings, Finding finding);
+
+}  // namespace attnfuzz

@@ -1,0 +1,171 @@
+#include "triage/fits.h"
+
+#include <algorithm>
+#include <bit>
+#include <functional>
+
+#include "cases/recipe/case_text.h"
+#include "triage/needs.h"
+
+namespace attnfuzz {
+namespace {
+
+constexpr int kMaxNames = 3, kNeighbours = 160, kCompiledShapes = 4, kSizedNeighbours = 24;
+constexpr double kSearchWork = 4e9;
+
+// The other rules are about other rows, and have findings of their own.
+bool HasWrongValues(const Result& result) { return result.IsBeyondBudget() || result.verdict == Verdict::kNonfinite; }
+
+// The sets of so many allowances that have none of `declared`.
+std::vector<Allowances> SetsBeside(Allowances declared, int count) {
+  std::vector<Allowances> sets;
+  for (Allowances allow = 0; allow <= kEveryAllowance; ++allow) {
+    if ((allow & declared) == 0 && std::popcount(allow) == count) sets.push_back(allow);
+  }
+  return sets;
+}
+
+// The allowances that would change no budget of this output.
+Allowances Idle(const Attention& attention, const Output& output) {
+  return (attention.dtype() == DType::kF32 ? 0 : kTf32) | (output.lse ? 0 : kRoundedSum | kLowLse);
+}
+
+// A reading, and how it has fared on the failing neighbours.
+struct Candidate {
+  // One error may be of another size by chance, and one that needs next to no rounding is smaller.
+  bool IsRefuted() const { return over_budget || larger > kSizedNeighbours / 8 || 2 * smaller > sized; }
+
+  Reading reading;
+  double ratios = 0;  // Their sum: a tighter budget gives a higher one.
+  bool over_budget = false;
+  int sized = 0, larger = 0, smaller = 0;
+};
+
+void Try(Candidate& candidate, Trial& trial, const Kernel& kernel, const Result& seen, const Reading& base) {
+  const Reading& reading = candidate.reading;
+  const Result again = Rejudge(trial, kernel, seen, base | reading).result;
+  candidate.over_budget |= again.IsBeyondBudget();
+  candidate.ratios += std::min(again.figures.ratio, 1.0);
+  if (reading.allow == 0 || candidate.over_budget || candidate.sized == kSizedNeighbours) return;
+  const ErrorSize size = SizeAgainst(trial, kernel, seen, base | Reading{0, reading.conventions}, reading.allow);
+  ++candidate.sized, candidate.larger += size == ErrorSize::kLarger, candidate.smaller += size == ErrorSize::kSmaller;
+}
+
+std::vector<Reading> Candidates(Trial& trial, const Kernel& kernel, const Result& result, const Reading& base,
+                                int names) {
+  std::vector<Reading> candidates, conventions = ConventionsFor(trial.c(), result);
+  conventions.emplace_back();
+  const Allowances declared = kernel.rules().allow | base.allow;
+  for (const Reading& convention : conventions) {
+    if ((convention.conventions & base.conventions) != 0) continue;
+    // No allowance excuses overflow, or a value in a row that sees nothing.
+    if (!convention && !result.IsBeyondBudget()) continue;
+    if (HasWrongValues(Rejudge(trial, kernel, result, base | convention | Reading{kEveryAllowance}).result)) continue;
+    for (const Allowances allow : SetsBeside(declared, names - std::popcount(convention.conventions))) {
+      const Rejudged again = Rejudge(trial, kernel, result, base | convention | Reading{allow});
+      if (HasWrongValues(again.result) || (!result.IsBeyondBudget() && again.result.verdict == result.verdict))
+        continue;
+      // An allowance may leave the rows undecided, and then the size of their error is the evidence.
+      if (convention && !again.keeps_rows) continue;
+      if (allow == 0 || SizeAgainst(trial, kernel, result, base | convention, allow) != ErrorSize::kLarger)
+        candidates.push_back(convention | Reading{allow});
+    }
+  }
+  return candidates;
+}
+
+// Other values in the same shape, and then in shapes a little larger. The options stay, so that other faults stay away.
+std::vector<Case> Neighbours(const Case& c, const Generator& generator, bool compiles) {
+  std::vector<Case> cases = Revealers(c);
+  Random random(CaseId(c));
+  Case shape = c;
+  for (double work = 0; cases.size() < kNeighbours && work < kSearchWork; work += Work(shape)) {
+    if (cases.size() >= kNeighbours / 4 && cases.size() % (compiles ? kNeighbours / kCompiledShapes : 2) == 0) {
+      shape = c;
+      shape.q_len += random.LogUpTo(8) - 1, shape.kv_len += random.LogUpTo(24) - 1;
+      if (random.Chance(0.3)) shape.kv_len = shape.q_len = std::min<int64_t>(shape.kv_len, shape.q_len + 32);
+      if (c.head_dim < 8) shape.head_dim = random.OneOf<int64_t>({c.head_dim, 8, 16, 24, 32});
+      if (!generator.domain().Project(shape, random)) shape = c;
+    }
+    std::optional<Case> next = generator.Revalue(shape, random);
+    cases.push_back(next && next->nan_q == NanQuery::kNone ? *next : shape);
+  }
+  return cases;
+}
+
+// A convention holds for the whole kernel. So it is no explanation if some case that passes now would fail under it.
+void DropContradicted(std::vector<Reading>& candidates, Kernel& kernel, const Case& c, const Reading& base,
+                      const Generator& generator) {
+  Random random(CaseId(c));
+  const auto has_convention = [](const Reading& reading) { return reading.conventions != 0; };
+  for (int n = 0;
+       n < (kernel.compiles() ? kCompiledShapes : kNeighbours) && std::ranges::any_of(candidates, has_convention);
+       ++n) {
+    const std::optional<Case> other = n % 2 == 0 ? generator.Draw(random, 1e5) : generator.Mutate(c, random, 1e5);
+    if (!other || IsCorner(*other, 0)) continue;
+    Trial trial(*other);
+    const std::optional<Result> seen = trial.Run(kernel, {.patience = Patience::kShort});
+    if (seen && (seen->verdict == Verdict::kCrash || seen->verdict == Verdict::kHang)) return;
+    if (!seen || Rejudge(trial, kernel, *seen, base).result.verdict != Verdict::kPass) continue;
+    std::erase_if(candidates, [&](const Reading& reading) {
+      return has_convention(reading) && Rejudge(trial, kernel, *seen, base | reading).result.IsBeyondBudget();
+    });
+  }
+}
+
+}  // namespace
+
+Fits FindFits(Kernel& kernel, const Case& c, const Result& result, const Reading& base, const Generator& generator,
+              const std::function<bool(const Case&)>& known) {
+  if (!result.message.empty() || result.verdict == Verdict::kNanHidden || !c.before.empty()) return {};
+  Trial trial(c);
+  for (int names = 1; names <= kMaxNames; ++names) {
+    std::vector<Reading> candidates = Candidates(trial, kernel, result, base, names);
+    DropContradicted(candidates, kernel, c, base, generator);
+    std::vector<Candidate> alive;
+    for (const Reading& reading : candidates) alive.push_back({reading});
+    Fits fits;
+    for (const Case& neighbour : alive.empty() ? std::vector<Case>() : Neighbours(c, generator, kernel.compiles())) {
+      if (alive.empty() || !generator.domain().Contains(neighbour) || known(neighbour)) continue;
+      Trial next(neighbour);
+      const std::optional<Result> seen = next.Run(kernel);
+      if (seen && (seen->verdict == Verdict::kCrash || seen->verdict == Verdict::kHang)) break;
+      if (!seen || !HasWrongValues(*seen)) continue;
+      for (Candidate& candidate : alive) Try(candidate, next, kernel, *seen, base);
+      std::erase_if(alive, std::mem_fn(&Candidate::over_budget));
+      if (!fits.over_budget && Rejudge(next, kernel, *seen, base).result.verdict == Verdict::kOverBudget)
+        fits.over_budget = neighbour;
+    }
+    std::erase_if(alive, std::mem_fn(&Candidate::IsRefuted));
+    if (alive.empty()) continue;
+    std::ranges::sort(alive, {}, [](const Candidate& candidate) {
+      return std::tuple(-candidate.ratios, candidate.reading.conventions, candidate.reading.allow);
+    });
+    for (const Candidate& candidate : alive) fits.readings.push_back(candidate.reading);
+    return fits;
+  }
+  return {};
+}
+
+std::vector<Allowances> FittingAllowances(const Attention& attention, const Expected& expected, const Output& output,
+                                          const Judgement& judgement, const OracleOptions& options) {
+  const auto size = [&](Allowances added) {
+    return CompareWithRounding(attention, expected, output, judgement, expected.allow | added);
+  };
+  if (!IsBeyondBudget(judgement.verdict) || size(kEveryAllowance) == ErrorSize::kLarger) return {};
+  std::vector<std::pair<double, Allowances>> fitting;  // The tightest budget gives the highest ratio.
+  for (int names = 1; names <= kMaxNames && fitting.empty(); ++names) {
+    for (const Allowances added : SetsBeside(expected.allow | Idle(attention, output), names)) {
+      if (size(added) != ErrorSize::kAlike) continue;
+      const Judgement again =
+          Judge(attention, Expect(attention, expected.allow | added, options), output, EmptyRows::kAny);
+      if (!IsBeyondBudget(again.verdict)) fitting.emplace_back(-again.figures.ratio, added);
+    }
+  }
+  std::ranges::sort(fitting);
+  std::vector<Allowances> sets;
+  for (const auto& [ratio, added] : fitting) sets.push_back(added);
+  return sets;
+}
+
+}  // namespace attnfuzz

@@ -1,0 +1,27 @@
+// Which other reading a failure is consistent with. That is evidence of its cause, and no proof.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "search/generator.h"
+#include "triage/reading.h"
+
+namespace attnfuzz {
+
+struct Fits {
+  std::vector<Reading> readings;    // Every smallest one, the tightest first.
+  std::optional<Case> over_budget;  // A neighbour that they also explain, and that fails with finite values.
+};
+
+// The readings that, added to `base`, leave no failed row beyond its budget, and under which a short search around the
+// case finds none either. An allowance must also cause errors of the size seen. The search skips the cases that `known`
+// puts down to other faults.
+Fits FindFits(Kernel& kernel, const Case& c, const Result& result, const Reading& base, const Generator& generator,
+              const std::function<bool(const Case&)>& known);
+
+// Likewise for one output that cannot be made again: every smallest set of allowances to add to those of `expected`.
+std::vector<Allowances> FittingAllowances(const Attention& attention, const Expected& expected, const Output& output,
+                                          const Judgement& judgement, const OracleOptions& options);
+
+}  // namespace attnfuzz

@@ -1,0 +1,155 @@
+#include "triage/known.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <nlohmann/json.hpp>
+#include <sstream>
+
+#include "base/errors.h"
+#include "base/json_text.h"
+#include "base/limits.h"
+#include "base/words.h"
+#include "db/lookup.h"
+#include "harness/identity.h"
+#include "recordings/arrays.h"
+#include "triage/causes.h"
+#include "triage/regions.h"
+
+namespace attnfuzz {
+namespace {
+
+using nlohmann::json;
+
+constexpr double kErrorMargin = 4;  // An entry covers errors up to this many times its own.
+constexpr std::string_view kSeparators = " \t:,;#";
+constexpr const char* kAdvice = "`attnfuzz findings --as-known` prints the lines";
+
+std::string_view PastSeparators(std::string_view text) {
+  return text.substr(std::min(text.find_first_not_of(kSeparators), text.size()));
+}
+
+KnownEntry ParseEntry(const json& object) {
+  const std::vector<std::string> keys = {"kernel", "kind", "region", "error", "fits", "message"};
+  for (const auto& [key, value] : object.items()) {
+    if (std::ranges::count(keys, key) == 0)
+      throw InputError(fmt::format("unknown key '{}'{}", Excerpt(key), Suggestion(key, keys)));
+  }
+  const auto member = [&](const char* key, bool (json::*is_right)() const noexcept, const char* what) -> const json& {
+    if (!object.contains(key) || !(object[key].*is_right)())
+      throw InputError(fmt::format("'{}' must be {}; {}", key, what, kAdvice));
+    return object[key];
+  };
+  const auto text = [&](const char* key) { return member(key, &json::is_string, "a string").get<std::string>(); };
+
+  const std::optional<Verdict> kind = ParseVerdict(Lower(text("kind")));
+  if (!kind || *kind < Verdict::kRefused)
+    throw InputError(fmt::format("'{}' is no kind of failure", Excerpt(text("kind"))));
+  KnownEntry entry{.kernel = text("kernel"), .kind = *kind, .region = Domain::Parse(text("region"))};
+  if (IsNumeric(*kind)) entry.error = member("error", &json::is_number, "a number");
+  if (object.contains("message") || GoesByMessage(*kind, "")) entry.message = text("message");
+  if (object.contains("fits")) entry.fits = Reading::FromNames(Split(text("fits"), ", ")).Names();
+  return entry;
+}
+
+}  // namespace
+
+bool KnownEntry::Covers(Trial& trial, const Kernel& tested, const Result& failure) const {
+  // A convention shows as any wrong number, and a fault that breaks only rows here may break an element elsewhere.
+  const bool any_number = !fits.empty() || (kind == Verdict::kInaccurate && !IsPastMaxRms(kind, message));
+  if (!IsAlike(any_number ? Verdict::kOverBudget : kind, message, failure)) return false;
+  if (IsNumeric(kind) && !(failure.error.excess <= kErrorMargin * error)) return false;
+  if (!HoldsAny(region, Views(trial.c(), tested.descriptor().domain))) return false;
+  return fits.empty() || !IsFailure(Rejudge(trial, tested, failure, Reading::FromNames(fits)).result.verdict);
+}
+
+void KnownFindings::ReadLine(std::string_view text, const std::string& place) {
+  const std::string_view id = text.substr(0, std::min(text.find_first_of(kSeparators), text.find('{')));
+  if (!LooksLikeId(id) || id.size() < 6)
+    throw InputError(fmt::format("expected a finding's id, not '{}'; {}", Excerpt(id.empty() ? text : id), kAdvice));
+  const std::string_view rest = PastSeparators(text.substr(id.size()));
+  if (!rest.starts_with('{')) return bare_.push_back({place, Lower(id), std::string(rest)});
+
+  const size_t end = std::min(JsonEnd(rest), rest.size());
+  KnownEntry entry = ParseEntry(ParseJson(rest.substr(0, end)));
+  const std::string_view reason = PastSeparators(rest.substr(end));
+  entry.id = Lower(id), entry.reason = reason.empty() ? "no reason given" : reason;
+  for (const KnownEntry& other : entries_) {
+    if (other.id == entry.id && other.kernel != entry.kernel)
+      throw InputError(fmt::format("{} is listed for {} already; give this line another id", entry.id, other.kernel));
+  }
+  ids_.push_back(entry.id);
+  entries_.push_back(std::move(entry));
+}
+
+KnownFindings KnownFindings::Read(const std::string& path) {
+  KnownFindings known;
+  CheckFileBytes(path, limits::kKnownBytes);
+  std::string contents = ReadTextFile(path);
+  if (contents.find('\n') == std::string::npos) std::ranges::replace(contents, '\r', '\n');
+  std::istringstream lines(contents);
+  int number = 0;
+  for (std::string line; ++number, std::getline(lines, line);) {
+    const std::string_view text = Trim(line);
+    if (text.empty() || text.starts_with('#')) continue;
+    const std::string place = fmt::format("{}, line {}", path, number);
+    Within(place, [&] { known.ReadLine(text, place); });
+  }
+  return known;
+}
+
+KnownFindings KnownFindings::Of(const Settings& settings) {
+  if (settings.known.empty()) return {};
+  KnownFindings known = Read(settings.known);
+  const KernelPlace place(settings);
+  const std::string folder = std::filesystem::path(settings.known).parent_path();
+  std::erase_if(known.entries_, [&](const KnownEntry& entry) { return !place.HasName(entry.kernel, folder); });
+  return known;
+}
+
+const KnownEntry* KnownFindings::Covering(Trial& trial, const Kernel& kernel, const Result& failure) const {
+  const auto found =
+      std::ranges::find_if(entries_, [&](const KnownEntry& entry) { return entry.Covers(trial, kernel, failure); });
+  return found == entries_.end() ? nullptr : &*found;
+}
+
+std::optional<std::string> KnownFindings::Reason(const std::string& id) const {
+  const auto found = std::ranges::find(entries_, id, &KnownEntry::id);
+  return found == entries_.end() ? std::nullopt : std::optional(found->reason);
+}
+
+bool KnownFindings::Lists(const std::string& id) const { return std::ranges::count(ids_, id) > 0; }
+
+KnownFindings::Advice KnownFindings::OnBareIds(const std::vector<Finding>& findings) const {
+  Advice advice;
+  for (const BareId& bare : bare_) {
+    const auto found =
+        std::ranges::find_if(findings, [&](const Finding& finding) { return finding.id.starts_with(bare.id); });
+    advice.complete &= found != findings.end();
+    advice.text += fmt::format("{}{}: the id {} alone does not say which failures it covers",
+                               advice.text.empty() ? "" : "\n", bare.place, bare.id);
+    advice.text += found == findings.end()
+                       ? fmt::format(", and no finding has it. Delete the line; {} of those that are open", kAdvice)
+                       : fmt::format(". Replace the line with this one, from `attnfuzz findings --as-known`:\n{}",
+                                     Trim(KnownLine(*found) + " " + bare.reason));
+  }
+  return advice;
+}
+
+std::string KnownLine(const Finding& finding) {
+  nlohmann::ordered_json object = {{"kernel", KernelPlace(finding.kernel, finding.settings).PortableName()},
+                                   {"kind", Name(finding.kind)},
+                                   {"region", finding.reach}};
+  if (IsNumeric(finding.kind)) object["error"] = ParseNumber(fmt::format("{:.2g}", finding.error)).value();
+  if (!finding.fits.empty()) object["fits"] = fmt::to_string(fmt::join(finding.fits.front(), ","));
+  if (GoesByMessage(finding.kind, finding.detail))
+    object["message"] = finding.detail.substr(0, finding.detail.find(kRaisedAt));
+  return finding.id + " " + object.dump(-1, ' ', false, json::error_handler_t::replace);
+}
+
+bool FailsRun(const Finding& finding, const Settings& settings) {
+  return !finding.known && (!finding.corner || settings.strict);
+}
+
+}  // namespace attnfuzz

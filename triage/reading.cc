@@ -1,0 +1,177 @@
+#include "triage/reading.h"
+#include "harness/answer.h"
+
+#include <algorithm>
+#include <limits>
+#include <numbers>
+
+namespace attnfuzz {
+namespace {
+
+struct Convention {
+  std::string_view name, meaning;
+  bool (*applies)(const Case&, const Result&);
+  void (*apply)(Attention&, Output&);
+};
+
+bool HasWindow(const Case& c, const Result&) { return c.HasWindow(); }
+
+bool IsAligned(const Case& c, Causal align) {
+  return c.causal == align || (c.causal == Causal::kNone && c.HasWindow() && c.window_align == align);
+}
+
+template <Causal kAlign>
+void Realign(Attention& a, Output&) {
+  a.window_align = kAlign;
+  if (a.causal != Causal::kNone) a.causal = kAlign;
+}
+
+template <int kChange>
+void Rewindow(Attention& a, Output&) {
+  for (int64_t* side : {&a.window_left, &a.window_right}) {
+    if (*side >= 0) *side = std::max<int64_t>(*side + kChange, 0);
+  }
+}
+
+void InvertMask(Attention& a, Output&) {
+  if (!a.mask || a.mask.dtype != DType::kBool) return;
+  a.mask = a.mask.As(DType::kBool);
+  std::for_each_n(a.mask.data, a.mask.Count(), [](std::byte& shown) { shown = std::byte{shown == std::byte{0}}; });
+}
+
+void InterleaveHeads(Attention& a, Output&) {
+  for (Tensor* source : {&a.k, &a.v}) {
+    const Tensor each = Tensor::Uninitialized(a.dtype(), {a.batch(), a.q_heads(), source->shape[2], source->shape[3]});
+    for (int64_t h = 0; h < a.q_heads(); ++h) Copy(source->Slice(1, h % source->shape[1], 1), each.Slice(1, h, 1));
+    *source = each;
+  }
+}
+
+void NaturalLse(Attention&, Output& output) {
+  if (!output.lse) return;
+  output.lse = output.lse.As(DType::kF64);
+  std::for_each_n(reinterpret_cast<double*>(output.lse.data), output.lse.Count(),
+                  [](double& lse) { lse *= std::numbers::ln2; });
+}
+
+bool CanSwapAxes(const Attention& a) {
+  return a.q.shape == a.k.shape && !a.mask && !a.blocks && a.q_lens.empty() && a.kv_lens.empty();
+}
+
+void SwapAxes(Attention& a, Output& output) {
+  if (!CanSwapAxes(a)) return;
+  for (Tensor* tensor : {&a.q, &a.k, &a.v, &output.out}) *tensor = tensor->Transposed(1, 2);
+  output.lse = {};
+}
+
+constexpr Convention kConventions[] = {
+    {"top_left", "causal is aligned top_left: query i sees keys 0 to i",
+     [](const Case& c, const Result&) { return IsAligned(c, Causal::kBottomRight); }, Realign<Causal::kTopLeft>},
+    {"bottom_right", "causal is aligned bottom_right: the last query sees the last key",
+     [](const Case& c, const Result&) { return IsAligned(c, Causal::kTopLeft); }, Realign<Causal::kBottomRight>},
+    {"narrower-window", "the window is one key narrower", HasWindow, Rewindow<-1>},
+    {"wider-window", "the window is one key wider", HasWindow, Rewindow<1>},
+    {"inverted-mask", "True in the mask hides a key",
+     [](const Case& c, const Result&) { return c.mask == MaskKind::kBool; }, InvertMask},
+    {"interleaved-heads", "query head h reads key head h % kv_heads",
+     [](const Case& c, const Result&) { return c.kv_heads > 1 && c.kv_heads < c.q_heads; }, InterleaveHeads},
+    {"lse-base-2", "LSE is a logarithm to base 2",
+     [](const Case&, const Result& result) { return !result.outputs.empty() && result.outputs[0].lse; }, NaturalLse},
+    {"unit-scale", "the default scale is 1", [](const Case& c, const Result&) { return !c.scale; },
+     [](Attention& a, Output&) { a.scale = a.scale.value_or(1); }},
+    {"other-layout", "heads and tokens are swapped: see --layout",
+     [](const Case& c, const Result&) {
+       return c.q_len == c.kv_len && c.q_heads == c.kv_heads && c.mask == MaskKind::kNone;
+     },
+     SwapAxes},
+};
+constexpr size_t kConventionCount = std::size(kConventions);
+
+bool Has(const Reading& reading, size_t convention) { return ((reading.conventions >> convention) & 1) != 0; }
+
+// One call of a result, as a reading has it.
+struct Reread {
+  Reread(Trial& trial, const Kernel& kernel, const Result& result, const Reading& reading, size_t step)
+      : attention(trial.calls()[step].attention), output(result.outputs[step]) {
+    for (size_t n = 0; n < kConventionCount; ++n) {
+      if (Has(reading, n)) kConventions[n].apply(attention, output);
+    }
+    expected = ExpectFor(kernel, attention, kernel.rules().allow | reading.allow);
+    judgement = Judge(attention, expected, output, kernel.rules().empty_rows);
+  }
+
+  Attention attention;
+  Output output;
+  Expected expected;
+  Judgement judgement;
+};
+
+}  // namespace
+
+std::vector<std::string> Reading::Names() const {
+  std::vector<std::string> names;
+  for (size_t n = 0; n < kConventionCount; ++n) {
+    if (Has(*this, n)) names.emplace_back(kConventions[n].name);
+  }
+  for (std::string& name : AllowanceNames(allow)) names.push_back(std::move(name));
+  return names;
+}
+
+Reading Reading::FromNames(const std::vector<std::string>& names) {
+  Reading reading;
+  for (const std::string& name : names) {
+    const auto* convention = std::ranges::find(kConventions, name, &Convention::name);
+    reading = reading | (convention == std::end(kConventions) ? Reading{ParseAllowances(name)}
+                                                              : Reading{0, 1U << (convention - kConventions)});
+  }
+  return reading;
+}
+
+std::vector<Reading> ConventionsFor(const Case& c, const Result& result) {
+  std::vector<Reading> readings;
+  for (size_t n = 0; n < kConventionCount; ++n) {
+    if (kConventions[n].applies(c, result)) readings.push_back({0, 1U << n});
+  }
+  return readings;
+}
+
+std::string_view ExplainConvention(std::string_view name) {
+  const auto* convention = std::ranges::find(kConventions, name, &Convention::name);
+  return convention == std::end(kConventions) ? "" : convention->meaning;
+}
+
+Rejudged Rejudge(Trial& trial, const Kernel& kernel, const Result& result, const Reading& reading) {
+  Rejudged rejudged{result};
+  if (!reading || !result.message.empty() || result.outputs.empty()) return rejudged;
+  const Rules& rules = kernel.rules();
+  Result& again = rejudged.result;
+  again.verdict = Verdict::kUndecided;
+  again.figures = {};
+  for (size_t step = 0; step < result.outputs.size() && !IsFailure(again.verdict); ++step) {
+    const Reread reread(trial, kernel, result, reading, step);
+    const Expected& expected = reread.expected;
+    again.Add(step, reread.judgement, expected, kernel.settings());
+    again.error = result.error;
+
+    const Expected& own = trial.Answer(step, rules.allow, kernel);
+    if (own.rows.size() != expected.rows.size()) continue;
+    for (const size_t row :
+         Judge(trial.calls()[step].attention, own, result.outputs[step], rules.empty_rows).failed_rows) {
+      if (row < own.rows.size() && own.rows[row].decided)
+        rejudged.keeps_rows &= expected.rows[row].decided || expected.rows[row].empty;
+    }
+  }
+  return rejudged;
+}
+
+ErrorSize SizeAgainst(Trial& trial, const Kernel& kernel, const Result& result, const Reading& reading,
+                      Allowances added) {
+  for (size_t step = 0; step < result.outputs.size(); ++step) {
+    const Reread r(trial, kernel, result, reading, step);
+    if (IsBeyondBudget(r.judgement.verdict))
+      return CompareWithRounding(r.attention, r.expected, r.output, r.judgement, r.expected.allow | added);
+  }
+  return ErrorSize::kAlike;
+}
+
+}  // namespace attnfuzz

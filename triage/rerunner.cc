@@ -1,0 +1,144 @@
+#include "triage/rerunner.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "cases/recipe/case_text.h"
+#include "triage/causes.h"
+
+namespace attnfuzz {
+namespace {
+
+constexpr int64_t kReruns = 40, kSteadyReruns = 6;
+constexpr double kConfirmEffort = 1.5e11;
+
+}  // namespace
+
+bool IsDoubtful(const Result& result) {
+  return result.verdict == Verdict::kHang || result.message.starts_with("died of signal 9 ");
+}
+
+Reproducer::Reproducer(Kernel& kernel, const KnownFindings& known, Reading reading, const Result& failure,
+                       double max_effort, std::function<bool()> out_of_time)
+    : kernel_(kernel),
+      known_(known),
+      reading_(reading),
+      failure_(failure),
+      max_effort_(max_effort),
+      first_overhead_(kernel.overhead()),
+      out_of_time_(std::move(out_of_time)) {}
+
+std::optional<Result> Reproducer::RunOnce(const Case& c, Patience patience) {
+  Trial trial(c);
+  work_ += trial.work();
+  const std::optional<Result> own = trial.Run(kernel_, {.patience = patience});
+  verdicts_[CaseId(c)] = own ? own->verdict : Verdict::kRefused;
+  if (!own || own->verdict < Verdict::kRefused || known_.Covering(trial, kernel_, *own) != nullptr) return std::nullopt;
+  Result result = Rejudge(trial, kernel_, *own, reading_).result;
+  // Only long rows of noise have a budget of their own, so a smaller case shows such a fault in an element.
+  const bool sharper = failure_.IsBeyondBudget() && result.verdict == Verdict::kOverBudget;
+  if (result.verdict != failure_.verdict && !sharper) return std::nullopt;
+  // The text of a hang holds only its time, and that of a crash may hold anything after the signal.
+  const auto cause = [](const Result& r) {
+    return Signature(r.verdict == Verdict::kCrash ? r.message.substr(0, r.message.find(" after")) : r.message);
+  };
+  if (cause(result) != cause(failure_)) return std::nullopt;
+  if (patience == Patience::kLong) trial.Confirm(kernel_, *own);
+  return result;
+}
+
+std::optional<Result> Reproducer::Run(const Case& c, Patience patience) {
+  std::optional<Result> result;
+  for (int64_t n = 0; !result && n < tries_; ++n) result = RunOnce(c, patience);
+  return result;
+}
+
+bool Reproducer::FailsFresh(const Case& c) {
+  kernel_.Restart();
+  const std::optional<Result> result = Run(c, Patience::kLong);
+  if (result) failure_ = *result, confirmed_ = c;
+  return result.has_value();
+}
+
+std::optional<Case> Reproducer::Confirm(const Case& c, const std::vector<Case>& history) {
+  if (IsDoubtful(failure_)) return confirmed_ = c;
+  const auto affordable = [&] { return effort() < kConfirmEffort && !out_of_time_(); };
+  const bool at_once = FailsFresh(c);
+  if (at_once && failure_.verdict == Verdict::kCrash) return c;
+
+  int64_t reruns = 0, recurred = 0;
+  for (; reruns < kReruns && affordable() && !(at_once && recurred == reruns && reruns >= kSteadyReruns); ++reruns) {
+    const std::optional<Result> result = RunOnce(c, Patience::kLong);
+    if (result) ++recurred, failure_ = *result;
+  }
+  reruns_ = reruns + 1;
+  if (at_once && recurred == 0) restart_ = reruns > 0;  // Only a worker's first call fails.
+  if (recurred > 0 && recurred < reruns) tries_ = std::clamp<int64_t>(5 * reruns / recurred, 8, 2 * kReruns);
+  if (!at_once && recurred == reruns && recurred > 0) {  // The case leaves behind what makes it fail.
+    Case twice = c;
+    twice.before.push_back(c);
+    Normalize(twice);
+    if (FailsFresh(twice)) return twice;
+    tries_ = 2;
+  }
+  if (at_once || recurred > 0) return c;
+
+  for (size_t count = 1; !history.empty() && affordable(); count *= 16) {
+    Case later = c;
+    later.before.clear();
+    for (auto earlier = history.end() - std::min(count, history.size()); earlier != history.end(); ++earlier) {
+      later.before.insert(later.before.end(), earlier->before.begin(), earlier->before.end());
+      later.before.push_back(*earlier);
+    }
+    later.before.insert(later.before.end(), c.before.begin(), c.before.end());
+    Normalize(later);
+    if (FailsFresh(later)) return later;
+    if (count >= history.size()) break;
+  }
+  return std::nullopt;
+}
+
+ShrinkProblem Reproducer::Problem(std::function<bool(const Case&)> allowed, double share) {
+  const double limit = effort() + share * max_effort_;
+  const auto fails = [this](const Case& c) {
+    if (restart_) kernel_.Restart();
+    return Run(c, failure_.verdict == Verdict::kHang ? Patience::kShort : Patience::kUsual).has_value();
+  };
+  return {std::move(allowed),
+          fails,
+          [this, limit] { return effort() > limit || out_of_time_(); },
+          kernel_.settings().params,
+          kernel_.compiles(),
+          [this](const Case& c) { return verdicts_.at(CaseId(c)); }};
+}
+
+bool Reproducer::Recurs(const Case& c) {
+  if (!c.before.empty() || failure_.verdict == Verdict::kCrash || failure_.verdict == Verdict::kHang) return false;
+  for (int n = 0; n < kSteadyReruns; ++n) {
+    if (!RunOnce(c, Patience::kUsual)) return false;
+  }
+  return true;
+}
+
+std::optional<Shrunk> Reproducer::TryShrink(const Case& c, const std::function<bool(const Case&)>& allowed) {
+  const Shrunk shrunk = Minimize(c, Problem(allowed, 1));
+  return shrunk.c == confirmed_ || FailsFresh(shrunk.c) ? std::optional(shrunk) : std::nullopt;
+}
+
+Shrunk Reproducer::Shrink(const Case& c, const std::function<bool(const Case&)>& allowed) {
+  // Restarting Python for every candidate takes seconds, so that is tried only if the quick way misleads.
+  restart_ |= !c.before.empty() && !kernel_.target().python;
+  std::optional<Shrunk> shrunk = TryShrink(c, allowed);
+  if (!shrunk && !std::exchange(restart_, true)) shrunk = TryShrink(c, allowed);
+  return shrunk.value_or(Shrunk{c, false});
+}
+
+Reproducer::Recurrence Reproducer::Count(const Case& c) {
+  Recurrence recurrence;
+  for (; tries_ > 1 && recurrence.reruns < 100 && !out_of_time_(); ++recurrence.reruns) {
+    recurrence.recurred += RunOnce(c, Patience::kUsual).has_value();
+  }
+  return recurrence;
+}
+
+}  // namespace attnfuzz

@@ -1,0 +1,463 @@
+#include "triage/triage.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "cases/recipe/case_text.h"
+#include "cases/recipe/restate.h"
+#include "cases/values/patterns.h"
+#include "harness/entry.h"
+#include "harness/interrupt.h"
+#include "triage/causes.h"
+#include "triage/error_map.h"
+#include "triage/needs.h"
+#include "triage/regions.h"
+
+namespace attnfuzz {
+namespace {
+
+constexpr int kMaxRounds = 3;
+constexpr size_t kHistory = 256, kMaxWaiting = 16, kMaxRegions = 32;
+constexpr double kFailureShare = 0.05;  // Of all effort, for the failures of one finding.
+constexpr double kWasteShare = 0.3;     // Likewise for shrinking failures that turn out to be known.
+
+// One rule broken, or one message, is one cause wherever it shows.
+bool HasNoRegion(const Finding& finding) {
+  return finding.kind == Verdict::kEmptyRow || finding.kind == Verdict::kNanHidden ||
+         GoesByMessage(finding.kind, finding.detail);
+}
+
+// A call that did not return has no scores to go by.
+bool IsCornerFailure(const Case& c, const Result& failure) {
+  return IsCorner(c, failure.outputs.empty() ? ScoreBound(c) : failure.max_score);
+}
+
+bool HasFits(const Finding& finding) { return !finding.fits.empty() && !finding.known; }
+
+bool IsNoNews(const Finding& failure, const Finding& listed) {
+  return listed.kind == failure.kind && !listed.known && (failure.corner || !listed.corner);
+}
+
+bool IsUnconfirmed(const Finding& finding) { return finding.reruns > 0 && finding.recurred == 0; }
+
+double MaxScore(const Case& c, const Kernel& kernel) {
+  if (c.storage.invalid != Invalid::kNone) return 0;
+  Trial trial(c);
+  return trial.Answer(trial.calls().size() - 1, 0, kernel).max_score;
+}
+
+}  // namespace
+
+Triage::Triage(Kernel& kernel, std::string code, TriageOptions options)
+    : kernel_(kernel),
+      options_(std::move(options)),
+      code_(std::move(code)),
+      generator_(kernel.descriptor().domain & kernel.settings().only, kernel.settings().params) {}
+
+std::vector<Finding> Triage::Findings() const {
+  std::vector<Finding> findings;
+  for (const Cause& cause : causes_) findings.push_back(cause.finding);
+  if (pending_) findings.push_back(*pending_);
+  for (const auto& [failure, pinned] : waiting_) {
+    if (std::ranges::none_of(findings, std::bind_front(IsNoNews, std::cref(failure)))) findings.push_back(failure);
+  }
+  return findings;
+}
+
+void Triage::Remember(const Case& c, double effort) {
+  effort_ += effort;
+  history_.push_back(c);
+  if (history_.size() > kHistory + 1) history_.pop_front();
+}
+
+Triage::Cause* Triage::Explaining(const Case& c, const Result& result) {
+  const std::vector<Case> views = Views(c, kernel_.descriptor().domain);
+  for (const bool same_kind : {true, false}) {
+    for (Cause& cause : causes_) {
+      const Finding& finding = cause.finding;
+      if ((same_kind && finding.kind != result.verdict) || !IsAlike(finding.kind, finding.detail, result)) continue;
+      if (!finding.fits.empty() || finding.known || IsUnconfirmed(finding)) continue;
+      if (finding.corner && !IsCornerFailure(c, result)) continue;
+      const auto contains = [&](const Domain& region) { return HoldsAny(region, views); };
+      if (HasNoRegion(finding) || std::ranges::any_of(cause.regions, contains)) return &cause;
+    }
+  }
+  return nullptr;
+}
+
+bool Triage::Knows(Trial& trial, const Result& result) {
+  return options_.known.Covering(trial, kernel_, result) != nullptr || Explaining(trial.c(), result) != nullptr;
+}
+
+// What an entry of --known does not cover must not go by its id.
+void Triage::SetId(Finding& finding) const {
+  finding.id = FindingId(finding, options_.id_name);
+  while (options_.known.Lists(finding.id)) finding.id = ShortId(finding.id);
+}
+
+void Triage::Extend(Cause& cause, const Case& c, const Result& result) const {
+  Finding& finding = cause.finding;
+  finding.error = std::max(finding.error, result.error.total);
+  if (cause.reach.Contains(c) || HoldsAny(cause.reach, Views(c, kernel_.descriptor().domain))) return;
+  SetReach(finding, Widened(cause.reach, c));
+  cause.reach = Domain::Parse(finding.reach);
+}
+
+void Triage::Count(Cause& cause, const Trial& trial, const Result& result, bool pinned) {
+  ++cause.finding.count;
+  cause.finding.corner &= !pinned;
+  if (!cause.finding.known) Extend(cause, trial.c(), result);
+  const bool restarts = result.verdict == Verdict::kCrash || result.verdict == Verdict::kHang;
+  cause.effort +=
+      trial.work() + (restarts ? kernel_.RestartOverhead(result.verdict == Verdict::kHang) : kernel_.CallOverhead());
+}
+
+// The entry has explained these failures already, so the simplest one stands for them unshrunk.
+void Triage::CountKnown(const KnownEntry& entry, const Trial& trial, const Result& result, bool pinned) {
+  const auto cause = std::ranges::find(causes_, entry.id, [](const Cause& other) { return other.finding.id; });
+  if (cause != causes_.end()) {
+    Count(*cause, trial, result, pinned);
+    if (cause->finding.minimal || Work(trial.c()) > Work(cause->finding.c) / 2) return;
+  }
+  Finding finding = Unshrunk(trial.c(), result, pinned);
+  finding.id = entry.id, finding.known = entry.reason, finding.error = entry.error;
+  if (!entry.fits.empty()) finding.fits = {entry.fits};
+  SetReach(finding, finding.region = entry.region.Text());
+  if (cause == causes_.end()) return void(Add(std::move(finding)));
+  finding.count = cause->finding.count;
+  cause->finding = std::move(finding);
+}
+
+// A failure that passes under the present reading counts under the first fitting finding that covers it alone.
+void Triage::CountFitting(Trial& trial, const Result& own, bool pinned) {
+  const auto has_fits = [](const Cause& cause) { return HasFits(cause.finding); };
+  const auto fitting = [&](const Cause& cause) {
+    return has_fits(cause) &&
+           !IsFailure(Rejudge(trial, kernel_, own, Reading::FromNames(cause.finding.fits.front())).result.verdict);
+  };
+  auto cause = std::ranges::count_if(causes_, has_fits) > 1 ? std::ranges::find_if(causes_, fitting) : causes_.end();
+  if (cause == causes_.end()) cause = std::ranges::find_if(causes_, has_fits);
+  if (!cause->finding.corner || IsCornerFailure(trial.c(), own)) return Count(*cause, trial, own, pinned);
+  // It was first met in a corner, but needs none.
+  const int64_t count = cause->finding.count;
+  causes_.erase(cause);
+  UpdateReading();
+  Report(trial, own, pinned);
+  if (!causes_.empty()) causes_.back().finding.count += count;
+}
+
+void Triage::UpdateReading() {
+  reading_ = {};
+  for (const Cause& cause : causes_) {
+    if (HasFits(cause.finding)) reading_ = reading_ | Reading::FromNames(cause.finding.fits.front());
+  }
+}
+
+// A failure that the present reading does not cover may still tell two tied readings apart.
+bool Triage::SwitchReading(Trial& trial, const Result& result) {
+  for (Cause& cause : causes_) {
+    if (cause.finding.known || cause.finding.corner) continue;
+    auto remaining = cause.finding.fits;
+    std::erase_if(remaining, [&](const auto& names) {
+      return IsFailure(Rejudge(trial, kernel_, result, Reading::FromNames(names)).result.verdict);
+    });
+    if (remaining.empty()) continue;
+    cause.finding.fits = remaining;
+    Count(cause, trial, result, false);
+    SetId(cause.finding);
+    UpdateReading();
+    options_.changed();
+    return true;
+  }
+  return false;
+}
+
+void Triage::Report(Trial& trial, const Result& own, bool pinned) {
+  if (const KnownEntry* entry = options_.known.Covering(trial, kernel_, own))
+    return CountKnown(*entry, trial, own, pinned);
+  if (own.reruns > 0) {  // It does not depend on its case, so there is nothing to shrink.
+    pending_ = Unshrunk(trial.c(), own, true);
+    pending_->recurred = own.recurred;
+    SetReach(*pending_, "");
+    return KeepUnexplained({"flaky"}, own.reruns);
+  }
+  const Result result = Rejudge(trial, kernel_, own, reading_).result;
+  if (result.verdict < Verdict::kRefused) return CountFitting(trial, own, pinned);
+  if (Cause* cause = Explaining(trial.c(), result)) return Count(*cause, trial, result, pinned);
+  if (result.IsBeyondBudget() && SwitchReading(trial, own)) return;
+  trial.Confirm(kernel_, own);
+  if (wasted_ <= kWasteShare * effort_) {
+    return Investigate(trial.c(), result, pinned, {history_.begin(), history_.end() - !history_.empty()});
+  }
+  // A finding that was cut short has no reliable region. Until there is effort to spare, its kind stands for one.
+  for (Cause& cause : causes_) {
+    const Finding& finding = cause.finding;
+    if (!finding.minimal && !finding.corner && !finding.known && finding.kind == result.verdict)
+      return Count(cause, trial, result, pinned);
+  }
+  Postpone(trial.c(), result, pinned);
+}
+
+// The cheapest failures wait their turn, and one of each kind. The rest are most likely more of the latest cause.
+void Triage::Postpone(const Case& c, const Result& failure, bool pinned) {
+  const size_t listed = Findings().size();
+  waiting_.emplace_back(Unshrunk(c, failure, pinned), pinned);
+  if (Findings().size() > listed) options_.changed();
+  if (waiting_.size() <= kMaxWaiting) return;
+  waiting_.erase(std::ranges::max_element(waiting_, {}, [&](const auto& entry) {
+    const auto covers = [&](const auto& other) { return &other != &entry && IsNoNews(entry.first, other.first); };
+    return std::pair(std::ranges::any_of(waiting_, covers), Work(entry.first.c));
+  }));
+  if (!causes_.empty()) ++causes_.back().finding.count;
+}
+
+void Triage::Finish() {
+  while (!waiting_.empty() && !options_.out_of_time()) {
+    const auto [failure, pinned] = waiting_.back();
+    waiting_.pop_back();
+    wasted_ = 0;
+    Trial trial(failure.c);
+    if (const auto result = trial.Run(kernel_); result && IsFailure(result->verdict)) {
+      Report(trial, *result, pinned);
+    } else if (std::ranges::none_of(Findings(), std::bind_front(IsNoNews, std::cref(failure)))) {
+      pending_ = failure;
+      KeepUnexplained({"flaky"}, 1);
+    }
+  }
+}
+
+Finding Triage::Describe(const Case& c, const Result& failure) const {
+  const bool reread = reading_ && failure.message.empty();
+  const std::string under = reread ? fmt::format(" (read with {})", fmt::join(reading_.Names(), ", ")) : "";
+  return {.kernel = kernel_.name(),
+          .kind = failure.verdict,
+          .ratio = OutcomeOf(failure).figures.ratio,
+          .c = c,
+          .detail = failure.Detail() + under,
+          .settings = kernel_.settings().Stored(),
+          .code = code_,
+          .error = failure.error.total,
+          .count = 1};
+}
+
+void Triage::AddFits(Finding& finding, const std::function<bool(const Case&)>& known,
+                     std::optional<Case>* over_budget) {
+  if (!IsNumeric(finding.kind)) return;
+  Trial trial(finding.c);
+  std::optional<Result> result = trial.Run(kernel_);
+  if (!result || !IsFailure(result->verdict)) return;
+  if (finding.reruns > 0) return;
+  const Fits fits = FindFits(kernel_, finding.c, *result, reading_, generator_, known);
+  for (const Reading& reading : fits.readings) finding.fits.push_back(reading.Names());
+  if (over_budget != nullptr) *over_budget = fits.over_budget;
+}
+
+Finding Triage::Unshrunk(const Case& c, const Result& failure, bool pinned) const {
+  Finding finding = Describe(c, failure);
+  finding.minimal = false;
+  finding.corner = !pinned && IsCornerFailure(c, failure);
+  finding.id = ShortId(options_.id_name + "\n" + CaseLine(c));
+  SetReach(finding, RegionAround(c));
+  return finding;
+}
+
+void Triage::Announce(const Case& c, const Result& failure, bool pinned) {
+  pending_ = Unshrunk(c, failure, pinned);
+  options_.changed();
+}
+
+void Triage::KeepUnexplained(std::vector<std::string> features, int64_t reruns) {
+  Finding finding = *std::exchange(pending_, std::nullopt);
+  finding.features = std::move(features), finding.reruns = reruns;
+  SetId(finding);
+  Add(std::move(finding));
+}
+
+Triage::Allowed Triage::Candidates(const Case& first) const {
+  // They stay as native as the first case was, and within --only if it did.
+  const Domain& native = kernel_.descriptor().domain;
+  const Domain only = kernel_.settings().only.Without({"earlier_calls"});
+  return [&native, lowered = !native.Contains(first), only = only.Contains(first) ? only : Domain()](const Case& c) {
+    return (lowered ? Lower(c, native).has_value() : native.Contains(c)) && only.Contains(c);
+  };
+}
+
+void Triage::Investigate(Case c, const Result& failure, bool pinned, const std::vector<Case>& history) {
+  const auto out_of_time = [this, end = Now() + options_.max_seconds] { return options_.out_of_time() || Now() > end; };
+  Reproducer reproducer(kernel_, options_.known, reading_, failure, options_.max_effort, out_of_time);
+  const Allowed valid = Candidates(c), known = [&](const Case& other) { return Explaining(other, failure) != nullptr; };
+  // A failure outside the corners must not shrink into one, where it would be a mere warning.
+  bool ordinary = !IsCornerFailure(c, failure);
+  const Allowed allowed = [&](const Case& other) {
+    return valid(other) && !(ordinary && IsCorner(other, 0)) && !known(other);
+  };
+  Announce(c, failure, pinned);
+
+  std::optional<Shrunk> shrunk;
+  if (options_.max_effort > 0 && reproducer.Recurs(c)) shrunk = reproducer.TryShrink(c, allowed);
+  if (!shrunk) {
+    const std::optional<Case> confirmed = reproducer.Confirm(c, history);
+    if (!confirmed) {
+      wasted_ += reproducer.effort();
+      return KeepUnexplained({"flaky"}, reproducer.reruns());
+    }
+    Announce(c = *confirmed, failure, pinned);
+    ordinary = !IsCornerFailure(c, failure);  // It may have gained earlier calls.
+    if (options_.max_effort == 0)
+      return KeepUnexplained({}, 0);  // With nothing to tell causes apart by, each kind is one.
+    shrunk = reproducer.Shrink(c, allowed);
+  }
+
+  // If the first case lacks what the small one needs, shrinking has slid to another fault. Then go back for this one,
+  // and list it first.
+  for (int round = 1;; ++round) {
+    const bool has_region = Explain(reproducer, c, *shrunk, valid, pinned || ordinary);
+    if (round > 1 && causes_.size() >= static_cast<size_t>(round))
+      std::rotate(causes_.end() - round, causes_.end() - 1, causes_.end());
+    if (!has_region || round == kMaxRounds || known(c) || out_of_time()) break;
+    shrunk = reproducer.Shrink(c, allowed);
+  }
+  Cause* cause = Explaining(c, failure);
+  Extend(cause != nullptr ? *cause : causes_.back(), c, failure);
+  effort_ += reproducer.effort();
+}
+
+bool Triage::Explain(Reproducer& reproducer, const Case& first, const Shrunk& shrunk, const Allowed& valid,
+                     bool pinned) {
+  Finding finding = Describe(shrunk.c, reproducer.failure());
+  const auto [reruns, recurred] = reproducer.Count(shrunk.c);
+  finding.reruns = reruns, finding.recurred = std::max<int64_t>(recurred, reruns > 0), finding.minimal = shrunk.minimal;
+  FindNeeds(finding, MaxScore(shrunk.c, kernel_), reproducer.Problem(valid, 0.5));
+  finding.corner &= !pinned;
+  SetReach(finding, finding.region);
+  // The smallest case has bland values, which make the least of a fault.
+  for (const Case& louder : IsNumeric(finding.kind) ? Revealers(shrunk.c) : std::vector<Case>()) {
+    const std::optional<Result> result = valid(louder) ? Trial(louder).Run(kernel_) : std::nullopt;
+    if (result && IsAlike(finding.kind, finding.detail, *result))
+      finding.error = std::max(finding.error, result->error.total);
+  }
+  std::optional<Case> plainer;
+  AddFits(finding, [&](const Case& other) { return Explaining(other, reproducer.failure()) != nullptr; }, &plainer);
+  if (!finding.fits.empty() && finding.kind != Verdict::kOverBudget && plainer) {
+    // A convention shows more plainly in a wrong value than in the empty rows that it leads to.
+    Trial trial(*plainer);
+    const Result result = Rejudge(trial, kernel_, trial.Run(kernel_).value(), reading_).result;
+    if (result.verdict == Verdict::kOverBudget) return Investigate(*plainer, result, pinned, {}), false;
+  }
+  if (finding.kind == Verdict::kError || finding.kind == Verdict::kRefused) {
+    const std::string signature = Signature(finding.detail);
+    finding.features = {"message " + IdText(HashBytes(signature.data(), signature.size()))};
+  }
+  SetId(finding);
+  options_.ask_others(finding);
+  if (Trial trial(first); reproducer.failure().message.empty())
+    finding.error_map = ErrorMap(trial, kernel_, trial.Run(kernel_).value());
+  const bool has_region = finding.fits.empty() && !HasNoRegion(finding) && shrunk.minimal;
+  pending_.reset();
+  const bool is_new = Add(std::move(finding));
+  if (!is_new || !shrunk.minimal) wasted_ += reproducer.effort();
+  return is_new && has_region;
+}
+
+// Returns whether it is a new cause.
+bool Triage::Add(Finding finding) {
+  Cause cause{std::move(finding)};
+  if (cause.finding.minimal || !cause.finding.region.empty())
+    cause.regions.push_back(Domain::Parse(cause.finding.region));
+  bool is_new = true;
+  for (auto other = causes_.begin(); other != causes_.end();) {
+    std::vector<Finding> joined = {other->finding};
+    JoinFinding(joined, cause.finding);
+    if (joined.size() > 1) {
+      ++other;
+      continue;
+    }
+    is_new = false;
+    cause.finding = joined.front();
+    cause.effort += other->effort;
+    cause.regions.insert(cause.regions.end(), other->regions.begin(), other->regions.end());
+    other = causes_.erase(other);
+  }
+  cause.regions.resize(std::min(cause.regions.size(), kMaxRegions));
+  cause.reach = Domain::Parse(cause.finding.reach);
+  if (cause.finding.fits.empty()) cause.outside = Outside(Domain::Parse(cause.finding.region));
+  causes_.push_back(std::move(cause));
+  UpdateReading();
+  options_.changed();
+  return is_new;
+}
+
+void Triage::ReportUnshrunk(Trial& trial, const Result& result) {
+  trial.Confirm(kernel_, result);
+  Finding finding = Describe(trial.c(), result);
+  finding.id = IdText(CaseId(trial.c()));
+  finding.minimal = false;
+  AddFits(finding, [](const Case&) { return false; });
+  options_.ask_others(finding);
+  causes_.push_back({std::move(finding)});
+  options_.changed();
+}
+
+bool Triage::Adopt(Finding finding, Trial& trial, const Result& own, int64_t count) {
+  const KnownEntry* entry = options_.known.Covering(trial, kernel_, own);
+  if (entry != nullptr ? entry->id != finding.id : options_.known.Lists(finding.id)) return false;
+  const Result result = finding.fits.empty() && entry == nullptr ? Rejudge(trial, kernel_, own, reading_).result : own;
+  if (!IsAlike(finding.kind, finding.detail, result)) return false;
+  if (!finding.fits.empty()) {
+    const Reading reading = Reading::FromNames(finding.fits.front());
+    if (Rejudge(trial, kernel_, own, reading_ | reading).result.IsBeyondBudget()) return false;
+    const Reading rest = reading_ | Reading{0, reading.conventions};
+    if (reading.allow != 0 && SizeAgainst(trial, kernel_, own, rest, reading.allow) == ErrorSize::kLarger) return false;
+  }
+  trial.Confirm(kernel_, own);
+  if (entry != nullptr) {
+    finding.known = entry->reason, finding.error = entry->error;
+    SetReach(finding, entry->region.Text());
+  } else {  // What was seen of other code says nothing of this.
+    finding.error = std::max(finding.code == code_ ? finding.error : 0, own.error.total);
+    SetReach(finding, finding.code == code_ ? finding.reach : finding.region);
+  }
+  finding.ratio = OutcomeOf(result).figures.ratio, finding.detail = result.Detail();
+  finding.kernel = kernel_.name(), finding.settings = kernel_.settings().Stored(), finding.code = code_;
+  finding.count = count, finding.fixed = false;
+  finding.corner = IsCorner(finding.c, MaxScore(finding.c, kernel_));  // A replay may have stored it as none.
+  Add(std::move(finding));
+  return true;
+}
+
+const std::string& Triage::Steering() {
+  bool changed = false;
+  for (Cause& cause : causes_) {
+    const bool avoided = !cause.outside.empty() && cause.effort > kFailureShare * effort_;
+    changed |= std::exchange(cause.avoided, avoided) != avoided;
+  }
+  if (changed || causes_.empty()) steering_.clear();
+  for (const Cause& cause : causes_) {
+    if (changed && cause.avoided) steering_ += cause.outside + " ";
+  }
+  return steering_;
+}
+
+bool Triage::Avoids(const Case& c) const {
+  return std::ranges::any_of(causes_, [&](const Cause& cause) {
+    return cause.effort > kFailureShare * effort_ && !cause.regions.empty() && cause.regions.front().Contains(c);
+  });
+}
+
+std::vector<std::string> Triage::Exclusions() const {
+  std::vector<std::string> clauses;
+  for (const Cause& cause : causes_) {
+    for (const Domain& region : cause.regions) {
+      const std::string outside = Outside(region);
+      if (!outside.empty() && std::ranges::count(clauses, outside) == 0) clauses.push_back(outside);
+    }
+  }
+  std::ranges::sort(clauses, {},
+                    [](const std::string& clause) { return std::pair(std::ranges::count(clause, '|'), clause); });
+  return clauses;
+}
+
+}  // namespace attnfuzz
