@@ -38,8 +38,8 @@ class Checker : public json::json_sax_t {
   }
 
   bool key(string_t& name) override {
-    if (!keys_.back().insert(Lower(name)).second)
-      throw InputError(fmt::format("the field '{}' is given twice", Excerpt(Lower(name))));
+    if (!keys_.back().insert(Lowercase(name)).second)
+      throw InputError(fmt::format("the field '{}' is given twice", Excerpt(Lowercase(name))));
     if (keys_.back().size() > limits::kMembers)
       throw InputError(fmt::format("a JSON object is past the limit of {} fields", limits::kMembers));
     return true;

@@ -58,7 +58,7 @@ size_t EditDistance(std::string_view a, std::string_view b) {
   return row.back();
 }
 
-std::string Lower(std::string_view text) {
+std::string Lowercase(std::string_view text) {
   std::string lower(text);
   for (char& letter : lower) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
   return lower;
@@ -90,12 +90,12 @@ std::optional<double> ParseNumber(std::string_view text) {
 }
 
 std::string Suggestion(std::string_view word, std::span<const std::string> known) {
-  const std::string lower = Lower(word.substr(0, 100));
+  const std::string lower = Lowercase(word.substr(0, 100));
   const std::string* best = nullptr;
   size_t nearest = std::max<size_t>(2, lower.size() / 3) + 1;
   for (const std::string& candidate : known) {
     const bool part = lower.size() >= 3 && candidate.find(lower) != std::string::npos;
-    const size_t distance = std::min(EditDistance(lower, Lower(candidate)), part ? 2 : nearest);
+    const size_t distance = std::min(EditDistance(lower, Lowercase(candidate)), part ? 2 : nearest);
     if (distance < nearest) nearest = distance, best = &candidate;
   }
   return best != nullptr ? fmt::format("; did you mean '{}'?", *best) : "";

@@ -9,7 +9,7 @@
 
 namespace attnfuzz {
 
-std::string Lower(std::string_view text);
+std::string Lowercase(std::string_view text);
 std::string_view Trim(std::string_view text);
 
 // The trimmed, non-empty pieces between any of `separators`.

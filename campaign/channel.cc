@@ -22,25 +22,25 @@ Channel::Channel() {
   reader_ = FileDescriptor(ends[0]), writer_ = FileDescriptor(ends[1]);
   fcntl(ends[0], F_SETFL, O_NONBLOCK);
   fcntl(ends[0], F_SETPIPE_SZ, kPipeBytes);
-  std::tie(readers_bell_, writers_bell_) = SocketPair();
+  std::tie(readers_wakeup_, writers_wakeup_) = SocketPair();
 }
 
 void Channel::AwaitSaved() {
   char byte = 0;
-  send(writers_bell_.get(), &byte, 1, MSG_NOSIGNAL);
-  for (pollfd answer = {writers_bell_.get(), POLLIN}; !WasInterrupted();) {
+  send(writers_wakeup_.get(), &byte, 1, MSG_NOSIGNAL);
+  for (pollfd answer = {writers_wakeup_.get(), POLLIN}; !WasInterrupted();) {
     if (poll(&answer, 1, kPollMs) <= 0) continue;
     if (recv(answer.fd, &byte, 1, 0) != 1) DieWithDescendants();
     return;
   }
 }
 
-bool Channel::TakeRing() const {
+bool Channel::TakeSaveRequest() const {
   char byte = 0;
-  return recv(bell(), &byte, 1, MSG_DONTWAIT) == 1;
+  return recv(wakeup(), &byte, 1, MSG_DONTWAIT) == 1;
 }
 
-void Channel::Release() const { send(bell(), "", 1, MSG_DONTWAIT | MSG_NOSIGNAL); }
+void Channel::Release() const { send(wakeup(), "", 1, MSG_DONTWAIT | MSG_NOSIGNAL); }
 
 void Channel::Send(Message type, std::string_view text) {
   buffer_.clear();

@@ -34,8 +34,8 @@ class Channel {
   Channel();
 
   // After the fork, each side closes the other's end.
-  void BecomeWriter() { reader_ = FileDescriptor(), readers_bell_ = FileDescriptor(); }
-  void BecomeReader() { writer_ = FileDescriptor(), writers_bell_ = FileDescriptor(); }
+  void BecomeWriter() { reader_ = FileDescriptor(), readers_wakeup_ = FileDescriptor(); }
+  void BecomeReader() { writer_ = FileDescriptor(), writers_wakeup_ = FileDescriptor(); }
 
   void Send(Message type, std::string_view text);
   void Send(Message type, const ResultHeader& header, std::string_view text);
@@ -44,18 +44,18 @@ class Channel {
   void AwaitSaved();
 
   // Readable while the job waits in AwaitSaved, and once it has ended.
-  int bell() const { return readers_bell_.get(); }
+  int wakeup() const { return readers_wakeup_.get(); }
 
   // Whether the job has begun to wait since the last call. If so, Receive has all that it sent, and Release must
   // follow.
-  bool TakeRing() const;
+  bool TakeSaveRequest() const;
   void Release() const;
 
   // Hands over the messages that have come, without waiting. Returns how many bytes that was.
   size_t Receive(const std::function<void(Message, std::string_view)>& handle);
 
  private:
-  FileDescriptor reader_, writer_, readers_bell_, writers_bell_;
+  FileDescriptor reader_, writer_, readers_wakeup_, writers_wakeup_;
   std::string buffer_;
 };
 

@@ -25,7 +25,7 @@ constexpr size_t kMaxOthers = 8;
 
 }  // namespace
 
-Job::Job(const Plan& plan, const std::vector<Inheritance>& inherited, const std::vector<KnownFindings>& known,
+Job::Job(const RunPlan& plan, const std::vector<Inheritance>& inherited, const std::vector<KnownFindings>& known,
          const JobShare& share, Channel& channel)
     : plan_(plan),
       inherited_(inherited),
@@ -35,7 +35,7 @@ Job::Job(const Plan& plan, const std::vector<Inheritance>& inherited, const std:
       random_(share.seed),
       deadline_(share.deadline) {}
 
-void Job::Run(const Plan& plan, const std::vector<Inheritance>& inherited, const std::vector<KnownFindings>& known,
+void Job::Run(const RunPlan& plan, const std::vector<Inheritance>& inherited, const std::vector<KnownFindings>& known,
               const JobShare& share, Channel& channel) {
   // Tensors of a few megabytes come and go with every case. Returning them to the system each time costs more than the
   // rest.

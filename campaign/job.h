@@ -31,11 +31,11 @@ inline constexpr int kJobInterrupted = 10, kJobFoundFirst = 11;
 class Job {
  public:
   // Never returns, since libFuzzer's driver does not. Errors go down the channel.
-  [[noreturn]] static void Run(const Plan& plan, const std::vector<Inheritance>& inherited,
+  [[noreturn]] static void Run(const RunPlan& plan, const std::vector<Inheritance>& inherited,
                                const std::vector<KnownFindings>& known, const JobShare& share, Channel& channel);
 
   // For the search.
-  const Plan& plan() const { return plan_; }
+  const RunPlan& plan() const { return plan_; }
   const std::vector<Inheritance>& inherited() const { return inherited_; }
   std::vector<std::unique_ptr<Subject>>& subjects() { return subjects_; }
   Random& random() { return random_; }
@@ -51,7 +51,7 @@ class Job {
   [[noreturn]] void Finish();
 
  private:
-  Job(const Plan& plan, const std::vector<Inheritance>& inherited, const std::vector<KnownFindings>& known,
+  Job(const RunPlan& plan, const std::vector<Inheritance>& inherited, const std::vector<KnownFindings>& known,
       const JobShare& share, Channel& channel);
 
   void Load();
@@ -63,7 +63,7 @@ class Job {
   void AskOthers(Finding& finding);
   [[noreturn]] void Exit(int code);
 
-  const Plan& plan_;
+  const RunPlan& plan_;
   const std::vector<Inheritance>& inherited_;
   const std::vector<KnownFindings>& known_;
   JobShare share_;

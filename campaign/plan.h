@@ -12,7 +12,7 @@
 
 namespace attnfuzz {
 
-struct Plan {
+struct RunPlan {
   std::string command;  // For the log.
   std::string database;
   std::vector<Settings> kernels;

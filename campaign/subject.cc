@@ -51,7 +51,7 @@ void Subject::CheckSearchable(Random& random) {
     const Generator generator(domain, kernel_.settings().params);
     for (int attempt = 0; attempt < 8; ++attempt) {
       const std::optional<Case> c = generator.Draw(random, 1e6);
-      if (c && Lower(*c, native)) return true;
+      if (c && Restate(*c, native)) return true;
     }
     return false;
   };
@@ -60,14 +60,14 @@ void Subject::CheckSearchable(Random& random) {
     throw InputError(fmt::format(
         "no case satisfies --only '{}' within this machine's memory and a search's limit of 2^36 multiply-adds",
         only.Text()));
-  // --only may ask for what reaches the kernel only when lowered.
-  std::vector<std::string_view> lowerable;
+  // --only may ask for what reaches the kernel only when restated.
+  std::vector<std::string_view> restatable;
   for (const Clause& clause : only.clauses()) {
     for (const std::string_view name : {"causal", "window", "form", "layout"}) {
-      if (clause.terms[0].field->name == name) lowerable.push_back(name);
+      if (clause.terms[0].field->name == name) restatable.push_back(name);
     }
   }
-  searchable_ = native.Without(lowerable) & only;
+  searchable_ = native.Without(restatable) & only;
   if (takes_some(searchable_)) return;
   std::string reason = native.Text();
   for (const Clause& clause : native.clauses()) {
@@ -117,9 +117,9 @@ void Subject::CountCovered(const Case& c) {
 
 void Subject::ShrinkRefusal(Refusal& refusal, const Result& result) {
   const KnownFindings none;
-  Reproducer reproducer(kernel_, none, {}, result, kRefusalEffort, out_of_time_);
+  Rerunner rerunner(kernel_, none, {}, result, kRefusalEffort, out_of_time_);
   const auto allowed = [&](const Case& c) { return !Objection(kernel_, c); };
-  refusal.example = Minimize(refusal.example, reproducer.Problem(allowed, 1)).c;
+  refusal.example = Minimize(refusal.example, rerunner.Problem(allowed, 1)).c;
 }
 
 // A doubtful failure stands if a fresh worker repeats it. One hang that does not may be the machine's stall, but the

@@ -52,7 +52,7 @@ struct Tally {
 
 class Campaign {
  public:
-  explicit Campaign(const Plan& plan) : plan_(plan), stalls_(plan.kernels.size()), tallies_(plan.kernels.size()) {
+  explicit Campaign(const RunPlan& plan) : plan_(plan), stalls_(plan.kernels.size()), tallies_(plan.kernels.size()) {
     for (const Settings& settings : plan.kernels) {
       known_.push_back(KnownFindings::Of(settings));
       if (!plan.shrink) known_.back() = {};  // A rerun fails whenever its case does.
@@ -191,12 +191,12 @@ class Campaign {
       if (job.pid < 0) continue;
       if (stop_time_ && Now() > *stop_time_ + kStopSeconds) kill(job.pid, SIGKILL);
       int status = 0;
-      const bool ended = waitpid(job.pid, &status, WNOHANG) == job.pid, rang = job.channel.TakeRing();
+      const bool ended = waitpid(job.pid, &status, WNOHANG) == job.pid, asked = job.channel.TakeSaveRequest();
       const auto handle = [&](Message type, std::string_view text) { Handle(job, type, text); };
-      if (has_room || ended || rang) received += job.channel.Receive(handle);
+      if (has_room || ended || asked) received += job.channel.Receive(handle);
       while (ended && job.channel.Receive(handle) > 0) {
       }
-      if (rang) waiting.push_back(&job.channel);
+      if (asked) waiting.push_back(&job.channel);
       if (ended) Ended(job, status);
     }
     if (!waiting.empty() && writer_) {
@@ -209,15 +209,15 @@ class Campaign {
     return true;
   }
 
-  // Waiting on the bells, and not on the pipes, lets a job write many results without waking anyone.
+  // Waiting on the wakeups, and not on the pipes, lets a job write many results without waking anyone.
   void Sleep() const {
-    std::vector<pollfd> bells;
+    std::vector<pollfd> wakeups;
     for (const RunningJob& job : jobs_) {
-      if (job.pid > 0) bells.push_back({job.channel.bell(), POLLIN});
+      if (job.pid > 0) wakeups.push_back({job.channel.wakeup(), POLLIN});
     }
-    poll(bells.data(), bells.size(), kSleepMs);
-    // A job closes its bell a little before it can be reaped.
-    if (std::ranges::any_of(bells, [](const pollfd& bell) { return (bell.revents & POLLHUP) != 0; })) usleep(500);
+    poll(wakeups.data(), wakeups.size(), kSleepMs);
+    // A job closes its wakeup a little before it can be reaped.
+    if (std::ranges::any_of(wakeups, [](const pollfd& wakeup) { return (wakeup.revents & POLLHUP) != 0; })) usleep(500);
   }
 
   std::vector<pid_t> LivingJobs() const {
@@ -340,7 +340,7 @@ class Campaign {
                                   plan_.runs ? drawn / static_cast<double>(*plan_.runs) : 0));
   }
 
-  const Plan& plan_;
+  const RunPlan& plan_;
   std::vector<KnownFindings> known_;
   std::vector<Inheritance> inherited_;
   std::vector<Finding> stored_;
@@ -358,7 +358,7 @@ class Campaign {
 };
 
 // Only a worker can tell a GPU's memory, or where a plugin runs, so one is started to ask.
-int JobsThatFit(const Plan& plan) {
+int JobsThatFit(const RunPlan& plan) {
   int jobs = plan.jobs, on_gpus = 0;
   for (const Settings& settings : plan.kernels) {
     const Target target = FindTarget(settings);
@@ -378,9 +378,9 @@ int64_t Summary::Cases() const {
   return cases;
 }
 
-Summary RunCampaign(const Plan& plan, const std::function<void(const Summary&)>& progress) {
+Summary RunCampaign(const RunPlan& plan, const std::function<void(const Summary&)>& progress) {
   try {
-    Plan fitted = plan;
+    RunPlan fitted = plan;
     if (plan.fits_jobs) fitted.jobs = JobsThatFit(plan);
     Summary summary = Campaign(fitted).Run(progress);
     if (fitted.jobs < plan.jobs) {

@@ -30,6 +30,6 @@ struct Summary {
 };
 
 // `progress` is called a few times a second. Throws InputError, having changed nothing, if the run cannot begin.
-Summary RunCampaign(const Plan& plan, const std::function<void(const Summary&)>& progress);
+Summary RunCampaign(const RunPlan& plan, const std::function<void(const Summary&)>& progress);
 
 }  // namespace attnfuzz

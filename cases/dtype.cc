@@ -44,7 +44,7 @@ std::optional<DType> ParseDType(std::string_view text) {
       {"fp16", kF16}, {"float16", kF16}, {"half", kF16},    {"bf16", kBF16}, {"bfloat16", kBF16}, {"f64", kF64},
       {"fp64", kF64}, {"float64", kF64}, {"double", kF64},  {"bool", kBool}, {"i32", kI32},       {"int32", kI32},
       {"i64", kI64},  {"int64", kI64},   {"u16", kU16},     {"uint16", kU16}};
-  const std::string lower = Lower(Trim(text));
+  const std::string lower = Lowercase(Trim(text));
   const auto found = kSpellings.find(lower.substr(lower.rfind('.') + 1));
   return found == kSpellings.end() ? std::nullopt : std::optional(found->second);
 }

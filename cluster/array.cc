@@ -40,7 +40,7 @@ Array Array::Read(const std::string& folder) {
     const json object = json::parse(ReadTextFile(array.PlanFile()));
     array.tasks = object.at("tasks"), array.save_seconds = object.at("save_seconds");
     array.feedback = object.at("feedback");
-    Plan& plan = array.plan;
+    RunPlan& plan = array.plan;
     plan.command = "fuzz", plan.search = true, plan.database = object.at("database");
     plan.jobs = object.at("jobs"), plan.seed = object.at("seed");
     plan.effort = object.at("effort"), plan.first = object.at("first");

@@ -25,7 +25,7 @@ struct Array {
 
   // For each task. `database` is where the results end up, `jobs` is 0 for the cores that Slurm grants, `seed` is the
   // first task's, `room` is a task's share, and `pinned` is left to the task.
-  Plan plan;
+  RunPlan plan;
   std::string feedback;  // As --feedback gave it.
 
   nlohmann::json Json() const;

@@ -51,14 +51,14 @@ bool AppliesToMerge(std::string_view option) {
          IsTimeLimit(option);
 }
 
-double TaskMinutes(const Plan& plan) { return std::ceil(plan.seconds.value_or(0) / 60) + kSpareMinutes; }
+double TaskMinutes(const RunPlan& plan) { return std::ceil(plan.seconds.value_or(0) / 60) + kSpareMinutes; }
 
 // A job without a limit gets the partition's default, which may be minutes. The tasks' limit is one that the partition
 // allows, so Slurm may lower a longer one as far as that.
 void AddMergeTime(std::vector<std::string>& command, const Array& array) {
   constexpr double kCoreBytesPerSecond = 1e6, kMergedBytesPerSecond = 1e7,
                    kUsualCores = 16;  // All err on the slow side.
-  const Plan& plan = array.plan;
+  const RunPlan& plan = array.plan;
   auto bytes = static_cast<double>(plan.room.shipped_bytes.value());
   if (plan.seconds)
     bytes = std::min(bytes, *plan.seconds * (plan.jobs > 0 ? plan.jobs : kUsualCores) * kCoreBytesPerSecond);
@@ -135,7 +135,7 @@ bool Cancel(const JobId& job) {
 }
 
 bool NeedsGpu(const Settings& settings, const Target& target, const std::string& error) {
-  const std::string text = Lower(fmt::format("{} {} {}", settings.device, target.device, error));
+  const std::string text = Lowercase(fmt::format("{} {} {}", settings.device, target.device, error));
   return std::ranges::any_of(std::array{"cuda", "gpu", "nvidia"},
                              [&](const char* word) { return text.find(word) != std::string::npos; });
 }
@@ -160,7 +160,7 @@ BatchJob TasksJob(const Array& array, const SbatchOptions& options) {
                Script(array, options, "--task"),
                {"sbatch", "--parsable", "--job-name=attnfuzz", fmt::format("--array=0-{}", array.tasks - 1),
                 "--requeue", "--open-mode=append", "--output=" + Pattern(array.folder) + "/logs/task-%a.log"}};
-  const Plan& plan = array.plan;
+  const RunPlan& plan = array.plan;
   if (plan.seconds) job.command.push_back(fmt::format("--time={:.0f}", TaskMinutes(plan)));
   if (plan.jobs > 0) job.command.push_back(fmt::format("--cpus-per-task={}", plan.jobs * plan.kernels.front().threads));
   for (const std::string& option : options.tasks) AddOption(job.command, option);

@@ -97,8 +97,8 @@ int GrantedCores() {
   return UsableCores();
 }
 
-Plan WhatIsLeft(const Array& array, int64_t task, const TaskProgress& done) {
-  Plan plan = array.plan;
+RunPlan WhatIsLeft(const Array& array, int64_t task, const TaskProgress& done) {
+  RunPlan plan = array.plan;
   // An attempt that was stopped at its very end still gets a moment, so that the task is seen to finish.
   if (plan.seconds) *plan.seconds = std::max(*plan.seconds - done.seconds, std::min(*plan.seconds, 1.0));
   if (plan.runs) *plan.runs = std::max<int64_t>(*plan.runs - done.drawn, 1);
@@ -143,14 +143,14 @@ int ShipUntilItEnds(pid_t child, Shipper& shipper, double save_seconds) {
 
 }  // namespace
 
-int RunTask(const Array& array, int64_t task, const std::function<int(Plan)>& search) {
+int RunTask(const Array& array, int64_t task, const std::function<int(RunPlan)>& search) {
   CatchInterrupts();
   Scratch scratch;
   const TaskProgress done = Inherit(array, task, scratch.DatabasePath());
   if (done.status == "finished") return fmt::print("task {} has already finished\n", task), 0;
   if (WasInterrupted()) throw Interrupted();
   const auto [attempt, destination] = ClaimAttempt(array.TaskFolder(task));
-  Plan plan = WhatIsLeft(array, task, done);
+  RunPlan plan = WhatIsLeft(array, task, done);
   plan.database = scratch.DatabasePath();
   plan.seed += attempt * array.tasks + task;
   fmt::print("task {}, attempt {} on {}: seed {}{}\n", task, attempt, HostName(), plan.seed,

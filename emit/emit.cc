@@ -189,16 +189,16 @@ void AddAnswer(ScriptCall& call, Trial& trial, size_t step, const Kernel& kernel
   if (!call.out.row_budget.empty()) call.out.row_budget.resize(call.out.rows.size(), kInfinity);
 }
 
-void AddCalls(Script& script, Trial& trial, const Case& lowered, const Kernel& kernel, const Result& result) {
+void AddCalls(Script& script, Trial& trial, const Case& restated, const Kernel& kernel, const Result& result) {
   const Case& c = trial.c();
   for (size_t n = 0; n < c.before.size(); ++n) {
     for (const Call& call : ExpandSteps(c.before[n])) {
-      AddCall(script, LowerCall(call, c.before[n], lowered.before[n]), ScriptCall::kEarlier);
+      AddCall(script, RestateCall(call, c.before[n], restated.before[n]), ScriptCall::kEarlier);
     }
   }
   const bool invalid = c.storage.invalid != Invalid::kNone;
   for (size_t step = 0; step < trial.calls().size(); ++step) {
-    ScriptCall& call = AddCall(script, LowerCall(trial.calls()[step], c, lowered),
+    ScriptCall& call = AddCall(script, RestateCall(trial.calls()[step], c, restated),
                                invalid ? ScriptCall::kInvalid : ScriptCall::kJudged);
     if (invalid) break;
     AddAnswer(call, trial, step, kernel, result);
@@ -255,8 +255,8 @@ Emitted Emit(Language language, const Settings& settings, const Case& c, const s
   Kernel kernel(settings);
   Trial trial(WithParams(c, settings));
   const Domain& domain = kernel.descriptor().domain;
-  const std::optional<Case> lowered = Lower(trial.c(), domain);
-  if (!lowered) {
+  const std::optional<Case> restated = Restate(trial.c(), domain);
+  if (!restated) {
     throw InputError(
         fmt::format("{} does not take this case: it needs {}", kernel.name(), domain.Broken(trial.c())->text));
   }
@@ -270,7 +270,7 @@ Emitted Emit(Language language, const Settings& settings, const Case& c, const s
   const std::string detail = recalled ? finding->detail : result.Detail();
   Script script{.heading = Heading(kernel, trial.c(), kind, detail), .repeats = Repeats(seen, finding)};
   script.seconds = recalled ? kDefaultHangSeconds : result.ns / 1'000'000'000 + 1;
-  AddCalls(script, trial, *lowered, kernel, result);
+  AddCalls(script, trial, *restated, kernel, result);
   ChooseFeatures(script, kind, detail);
   return {python ? PythonProgram(script, kernel) : CppProgram(script, kernel, file), std::move(seen.result)};
 }

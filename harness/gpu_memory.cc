@@ -20,7 +20,7 @@ int GpuMemory::JobsThatFit(int kernels) const {
 bool SaysOutOfMemory(std::string_view message) {
   constexpr std::array kWords = {"out of memory",     "outofmemory",        "out_of_memory",        "_alloc_failed",
                                  "allocation_failed", "resource_exhausted", "errormemoryallocation"};
-  const std::string text = Lower(message);
+  const std::string text = Lowercase(message);
   return std::ranges::any_of(kWords, [&](const char* word) { return text.find(word) != std::string::npos; });
 }
 

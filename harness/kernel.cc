@@ -224,10 +224,11 @@ Response Kernel::Exchange(Frame& frame, const std::string& request, double limit
   Response response{
       .ns = reply.ns, .waited = received.seconds, .coverage = std::vector<uint32_t>(reply.coverage_count)};
   for (uint32_t& hit : response.coverage) TakeBytes(rest, hit);
-  if (reply.mishap != protocol::Mishap::kNone) {
+  if (reply.device_error != protocol::DeviceError::kNone) {
     worker_.reset();
-    if (reply.mishap == protocol::Mishap::kFault) return {Response::kCrash, fmt::format("died of {}", rest)};
-    if (reply.mishap == protocol::Mishap::kNoRoom) return {Response::kNoRoom, NotCalled("the case's tensors")};
+    if (reply.device_error == protocol::DeviceError::kFault) return {Response::kCrash, fmt::format("died of {}", rest)};
+    if (reply.device_error == protocol::DeviceError::kNoRoom)
+      return {Response::kNoRoom, NotCalled("the case's tensors")};
     if (fresh) throw InputError(fmt::format("cannot copy a case to the GPU for {}: {}", name(), rest));
     return in_fresh_worker();
   }

@@ -23,7 +23,7 @@ double Positive(const std::string& text, std::string_view name) {
 
 // Numbers, booleans and null stay what they are, in JSON's or Python's spelling. Anything else is a string.
 std::string ParamValue(const std::string& text) {
-  if (text == "True" || text == "False") return Lower(text);
+  if (text == "True" || text == "False") return Lowercase(text);
   if (text == "None") return "null";
   const json value = json::parse(text.starts_with('[') || text.starts_with('{') ? "" : text, nullptr, false);
   return (value.is_discarded() ? json(text) : value).dump(-1, ' ', false, json::error_handler_t::replace);
@@ -57,8 +57,8 @@ void Apply(Settings& settings, const std::string& name, const std::string& text)
   if (name == "no-corners" && text == "true") settings.only = settings.only & Domain::Parse(name);
   if (name == "param") AddParam(settings, text);
   if (name == "oracle") {
-    settings.exact = Lower(text) == "exact";
-    if (!settings.exact && Lower(text) != "fast")
+    settings.exact = Lowercase(text) == "exact";
+    if (!settings.exact && Lowercase(text) != "fast")
       throw InputError(fmt::format("--oracle is fast or exact, not '{}'", text));
   }
 }
@@ -123,7 +123,7 @@ SettingTexts Settings::ParseStored(const std::string& stored) { return json::par
 double ParseDuration(const std::string& text, std::string_view what) {
   const std::map<std::string, double> units = {{"", 1},   {"ms", 1e-3}, {"s", 1},    {"sec", 1},
                                                {"m", 60}, {"min", 60},  {"h", 3600}, {"d", 86400}};
-  const std::string lower = Lower(Trim(text));
+  const std::string lower = Lowercase(Trim(text));
   double seconds = 0;
   for (size_t at = 0; at < lower.size() && seconds >= 0;) {
     const size_t unit = std::min(lower.find_first_not_of("0123456789. ", at), lower.size());
@@ -144,7 +144,7 @@ int64_t ParseSize(const std::string& text, std::string_view what) {
     units[prefix] = units[prefix + "b"] = std::pow(1000, power);
     units[prefix + "i"] = units[prefix + "ib"] = std::pow(1024, power++);
   }
-  const std::string lower = Lower(Trim(text));
+  const std::string lower = Lowercase(Trim(text));
   const size_t end = lower.find_last_of("0123456789. ") + 1;
   const auto count = ParseNumber(lower.substr(0, end));
   const auto unit = units.find(lower.substr(end));

@@ -32,7 +32,7 @@ Verdict VerdictOf(Response::Kind kind) {
 
 }  // namespace
 
-std::optional<std::pair<Verdict, std::string>> Conduct(const Response& response, bool invalid) {
+std::optional<std::pair<Verdict, std::string>> VerdictByBehavior(const Response& response, bool invalid) {
   if (response.kind == Response::kNoRoom) return std::pair(Verdict::kRefused, response.message);
   const bool returned = response.kind == Response::kReturned;
   const bool declined = response.kind == Response::kRefused || (invalid && response.kind == Response::kError);
@@ -79,8 +79,8 @@ std::string Result::Detail() const {
 std::optional<std::string> Objection(const Kernel& kernel, const Case& c) {
   if (const Clause* clause = kernel.settings().only.Broken(c)) return "--only " + clause->text;
   const Domain& native = kernel.descriptor().domain;
-  if (Lower(c, native)) return std::nullopt;
-  // Name a clause that lowering could not have met, if there is one.
+  if (Restate(c, native)) return std::nullopt;
+  // Name a clause that restating could not have met, if there is one.
   const Domain rigid = native.Without({"causal", "window", "layout"});
   return "it needs " + (rigid.Contains(c) ? native : rigid).Broken(c)->text;
 }
@@ -141,21 +141,21 @@ void Trial::JudgeStep(const Kernel& kernel, size_t step, Response& response, Res
 }
 
 std::optional<Result> Trial::Run(Kernel& kernel, const CallOptions& options) {
-  const std::optional<Case> lowered = Lower(case_, kernel.descriptor().domain);
-  if (!lowered) return std::nullopt;
+  const std::optional<Case> restated = Restate(case_, kernel.descriptor().domain);
+  if (!restated) return std::nullopt;
   CheckMemory(case_, kernel.settings().all_rows ? Answered::kAll : Answered::kSample);
   const auto invoke = [&](const Call& call, const Case& c, const Case& as) {
     const auto& params = kernel.settings().params;
     if (c == as && params.empty() && c.params.empty()) return kernel.Invoke(call, work_, options);
-    Call restated = LowerCall(call, c, as);
-    for (const auto& [name, values] : params) restated.params.emplace(name, values.front());
-    return kernel.Invoke(restated, work_, options);
+    Call sent = RestateCall(call, c, as);
+    for (const auto& [name, values] : params) sent.params.emplace(name, values.front());
+    return kernel.Invoke(sent, work_, options);
   };
 
   Result result;
   for (size_t n = 0; n < case_.before.size(); ++n) {
     for (const Call& call : ExpandSteps(case_.before[n])) {
-      const Response response = invoke(call, case_.before[n], lowered->before[n]);
+      const Response response = invoke(call, case_.before[n], restated->before[n]);
       if (response.kind != Response::kCrash && response.kind != Response::kHang) continue;
       return Result{.verdict = VerdictOf(response.kind),
                     .ns = response.ns,
@@ -164,12 +164,12 @@ std::optional<Result> Trial::Run(Kernel& kernel, const CallOptions& options) {
     }
   }
   for (size_t step = 0; step < calls().size(); ++step) {
-    Response response = invoke(calls()[step], case_, *lowered);
+    Response response = invoke(calls()[step], case_, *restated);
     result.ns += response.ns, result.waited = std::max(result.waited, response.waited);
     result.coverage = std::move(response.coverage);
-    if (auto conduct = Conduct(response, case_.storage.invalid != Invalid::kNone)) {
+    if (auto behavior = VerdictByBehavior(response, case_.storage.invalid != Invalid::kNone)) {
       if (!IsFailure(result.verdict))
-        std::tie(result.verdict, result.message, result.step) = std::tuple_cat(*conduct, std::tuple(step));
+        std::tie(result.verdict, result.message, result.step) = std::tuple_cat(*behavior, std::tuple(step));
       result.no_room = response.kind == Response::kNoRoom;
       break;
     }

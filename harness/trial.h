@@ -57,7 +57,7 @@ class Trial {
   const std::vector<Call>& calls();
   const Expected& Answer(size_t step, Allowances allow, const Kernel& kernel);
 
-  // Empty if the case lies outside the kernel's domain even when lowered. Ignores --only.
+  // Empty if the case lies outside the kernel's domain even when restated. Ignores --only.
   std::optional<Result> Run(Kernel& kernel, const CallOptions& options = {});
 
   // Recomputes the row that failed in multiprecision, if a row did. Throws InternalError if the oracles differ.
@@ -84,7 +84,7 @@ class Trial {
 std::optional<std::string> Objection(const Kernel& kernel, const Case& c);
 
 // The verdict on a call that has no output to judge, or whose output does not matter, with its message.
-std::optional<std::pair<Verdict, std::string>> Conduct(const Response& response, bool invalid);
+std::optional<std::pair<Verdict, std::string>> VerdictByBehavior(const Response& response, bool invalid);
 
 // Continues a hash with the bits of an output. Rows past a sequence's length may hold anything, so they are left out.
 uint64_t HashOutput(const Attention& attention, const Output& output, uint64_t hash = 0);

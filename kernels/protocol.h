@@ -30,7 +30,7 @@
 //   backward   Python: what has a backward pass of its own, if anything does
 //   sources    Python: a hash of the modules that it has loaded, apart from installed ones
 //   free_bytes, total_bytes   The memory of a GPU, if it tells
-//   reading    Python: what the probe found, for the worker's own use when it comes back inside `known`
+//   conventions  Python: what the probe found, for the worker's own use when it comes back inside `known`
 // Ahead of the hello, a Python worker sends {"probing": its best descriptor so far} before each call of its probe. If
 // it then dies or stalls, the harness restarts it with that descriptor as `known`, so that the fault becomes a finding.
 // Then it answers each Request with one Reply until the socket closes. A message is a u32 length and that many bytes.
@@ -69,7 +69,7 @@ struct Request {
 };
 
 // What went wrong on the device, whatever the kernel returned. The text of the reply names the CUDA error.
-enum class Mishap : uint16_t {
+enum class DeviceError : uint16_t {
   kNone,
   kFault,   // The kernel's work killed the context, as an illegal access does.
   kNoRoom,  // The frame does not fit. The kernel was not called.
@@ -81,7 +81,7 @@ struct Reply {
   int32_t status;  // An attnfuzz_status.
   uint8_t wrote_lse;
   uint8_t needs_restart;  // The worker cannot be trusted with another call, as after a CUDA error.
-  Mishap mishap;
+  DeviceError device_error;
   int64_t ns;  // The time of the call alone.
   int64_t coverage_count;
   int64_t free_bytes = -1;  // Of a GPU, after the call.

@@ -274,12 +274,12 @@ class BlockOracle {
   void Weigh() {
     for (int64_t lane = 0; lane < span_; lane += kLanes) underflow_.Set(lane, Formula::Underflow(c_, shift_.At(lane)));
     const std::vector<ScoredChunk>& chunks = memory_.chunks;
-    bool calm = IsCalm();
+    bool simple = HasNoSpecialCases();
     for (size_t n = 0; n < chunks.size(); ++n) {
       bool matters = false;
       for (int64_t lane = 0; lane < span_; lane += kLanes) {
-        if (chunks[n].open) calm = calm && WeighCalmColumn(chunks[n], lane);
-        matters |= (chunks[n].open && calm) || WeighColumn(chunks[n], lane);
+        if (chunks[n].open) simple = simple && WeighSimpleColumn(chunks[n], lane);
+        matters |= (chunks[n].open && simple) || WeighColumn(chunks[n], lane);
       }
       const Bytes next = n + 1 < chunks.size() ? chunks[n + 1].bytes : Bytes();
       if (matters) products_.Add(chunks[n].keys, tile_, error_tile_, next);
@@ -292,15 +292,15 @@ class BlockOracle {
   // Whether the open chunks need none of WeighColumn's special cases. No key dominates. Scores within 40 of zero and
   // at most 2^24 keys keep each weight above 2^-140, where WeightError adds only Rounding. With a small score error,
   // its error is then in Encode's range.
-  bool IsCalm() {
-    bool calm = !c_.Has(kPrescale) && !c_.Has(kLowSums);
-    for (int r = 0; r < block_.count; ++r) calm &= top_[r] == kInfinity && max_dot_[r] < 40 && keys_[r] <= 0x1p24;
-    return calm;
+  bool HasNoSpecialCases() {
+    bool simple = !c_.Has(kPrescale) && !c_.Has(kLowSums);
+    for (int r = 0; r < block_.count; ++r) simple &= top_[r] == kInfinity && max_dot_[r] < 40 && keys_[r] <= 0x1p24;
+    return simple;
   }
 
   // As WeighColumn, in two thirds of the instructions. Returns false, having added nothing, if a score's error is not
   // small. Small ones cannot make T too coarse.
-  HWY_NOINLINE bool WeighCalmColumn(const ScoredChunk& chunk, int64_t lane) {
+  HWY_NOINLINE bool WeighSimpleColumn(const ScoredChunk& chunk, int64_t lane) {
     const Column column = ColumnOf(chunk, lane);
     const Vector keys = keys_.At(lane), underflow = underflow_.At(lane);
     Vector unrounded_sum = Of(0), moved = Of(0), largest_error = Of(0);

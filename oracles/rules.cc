@@ -19,7 +19,7 @@ constexpr std::array<std::string_view, 3> kEmptyRowsNames = {"zero", "nan", "any
 
 template <size_t kCount>
 int IndexOf(std::string_view text, const std::array<std::string_view, kCount>& names, std::string_view what) {
-  std::string word = Lower(Trim(text));
+  std::string word = Lowercase(Trim(text));
   std::replace(word.begin(), word.end(), '_', '-');
   const auto found = std::find(names.begin(), names.end(), word);
   if (found != names.end()) return static_cast<int>(found - names.begin());

@@ -62,7 +62,7 @@ Tensor Decode(const Encoding& encoding, DType dtype, std::string_view data) {
 }  // namespace
 
 std::string PlainName(std::string_view name) {
-  std::string plain = Lower(Trim(name));
+  std::string plain = Lowercase(Trim(name));
   std::ranges::replace_if(plain, [](char letter) { return letter == '-' || letter == ' '; }, '_');
   return plain;
 }

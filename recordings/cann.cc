@@ -101,7 +101,7 @@ CannArgs CannArgs::Parse(std::string_view text) {
   if (words.size() != names.size())
     throw InputError(fmt::format("found {} arguments, but expected 10: {}", words.size(), kArguments));
   const auto number = [&](int n, double least, double most) {
-    const std::string lower = Lower(words[n]);
+    const std::string lower = Lowercase(words[n]);
     const Field field{.name = names[n], .min = least, .max = most};
     return static_cast<int64_t>(field.Parse(most == 1 && lower == "true"    ? "1"
                                             : most == 1 && lower == "false" ? "0"

@@ -58,7 +58,7 @@ std::optional<std::string> Contents::Text(const std::string& name) const {
 }
 
 std::optional<double> Contents::Setting(const std::string& name) const {
-  const std::string text = Text(name).value_or(""), lower = Lower(text);
+  const std::string text = Text(name).value_or(""), lower = Lowercase(text);
   if (lower.empty() || lower == "none" || lower == "null" || lower == "default") return std::nullopt;
   return GetField(name).Parse(text);
 }

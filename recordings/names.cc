@@ -145,7 +145,7 @@ void Override(Arrays& arrays, const std::string& name, const std::string& text) 
 
 void RefuseUnmodelled(const Arrays& arrays) {
   for (const auto& [name, text] : arrays.metadata) {
-    const std::string word = Lower(Trim(text));
+    const std::string word = Lowercase(Trim(text));
     const Unmodelled* option = UnmodelledOption(name);
     const bool is_off = word.empty() || word == "none" || word == "null" || word == "false" || word == "no";
     if (option != nullptr && !is_off && ParseNumber(word) != option->neutral) Refuse(name, *option);
@@ -174,7 +174,7 @@ Arrays KnownArrays(Arrays arrays, const Metadata& overrides, std::vector<std::st
       ignored.push_back(name);
     } else if (!known->is_tensor) {
       kept.AddText(name, std::string(Trim(text)));
-    } else if (!arrays.tensors.contains(name) && Lower(text) != "none") {
+    } else if (!arrays.tensors.contains(name) && Lowercase(text) != "none") {
       throw InputError(fmt::format("{} must be a tensor with at least one axis, not the metadata '{}'", name, text));
     }
   }

@@ -147,12 +147,12 @@ LazyFile AtHand(std::string_view bytes) {
 void ParseNpy(std::string_view bytes, std::string_view name, Arrays& arrays) { AddNpy(AtHand(bytes), name, arrays); }
 
 bool IsNumpyMember(const fs::path& file) {
-  const std::string name = Lower(file.filename().string());
+  const std::string name = Lowercase(file.filename().string());
   return !name.starts_with('.') && (name.ends_with(".npy") || name == kMetadataFile);
 }
 
 void ParseNumpyMember(const fs::path& path, const LazyFile& file, Arrays& arrays) {
-  if (Lower(path.filename().string()) != kMetadataFile) return AddNpy(file, path.stem().string(), arrays);
+  if (Lowercase(path.filename().string()) != kMetadataFile) return AddNpy(file, path.stem().string(), arrays);
   CheckBytes("the metadata", file.size, limits::kHeaderBytes);
   arrays.AddMetadataText(DecodeText(file.whole(), "the file"));
 }

@@ -26,12 +26,12 @@ bool Exists(const fs::path& path) {
   return fs::exists(path, reported_on_reading);
 }
 
-std::string Extension(const fs::path& path) { return Lower(path.extension().string()); }
+std::string Extension(const fs::path& path) { return Lowercase(path.extension().string()); }
 bool IsCannFolder(const fs::path& path) { return Exists(path / "q.bin") || Exists(path / "q_seqlen.bin"); }
 
 // An .npy beside archives is a stray file or an output, unless it is Q.
 bool IsNpyFolder(const std::vector<fs::path>& entries) {
-  const auto is_q = [](const fs::path& file) { return Lower(file.filename().string()) == "q.npy"; };
+  const auto is_q = [](const fs::path& file) { return Lowercase(file.filename().string()) == "q.npy"; };
   const auto is_other = [](const fs::path& file) { return IsRecordingFile(file) || IsFolder(file); };
   return std::ranges::any_of(entries, is_q) ||
          (std::ranges::any_of(entries, IsNumpyMember) && std::ranges::none_of(entries, is_other));

@@ -50,7 +50,7 @@ void CheckSizes(const Attention& a, const Output& output) {
 }
 
 Causal ReadCausal(const Contents& contents, const Attention& a) {
-  const std::string word = Lower(contents.Text("causal").value_or(""));
+  const std::string word = Lowercase(contents.Text("causal").value_or(""));
   if (word == "0" || word == "no") return Causal::kNone;
   if (word != "true" && word != "1" && word != "yes")
     return static_cast<Causal>(contents.Setting("causal").value_or(0));

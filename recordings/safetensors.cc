@@ -34,7 +34,8 @@ constexpr TypeName kTypes[] = {
 
 const TypeName* FindType(const std::string& name) {
   if (const auto dtype = ParseDType(name)) return &kTypes[static_cast<int>(*dtype)];
-  const auto* found = std::ranges::find(kTypes, Lower(name), [](const TypeName& type) { return Lower(type.name); });
+  const auto* found =
+      std::ranges::find(kTypes, Lowercase(name), [](const TypeName& type) { return Lowercase(type.name); });
   return found == std::end(kTypes) ? nullptr : found;
 }
 

@@ -275,7 +275,7 @@ void DrawFormOptions(Case& c, Random& random) {
   };
   c.block_q = block(c.q_len), c.block_k = block(c.kv_len);
   c.sparsity = random.OneOf({0.0, 0.3, 0.5, 0.5, 0.7, 0.9, 1.0});
-  c.frame = random.Chance(0.2) ? 1 : 0;
+  c.edge_blocks = random.Chance(0.2) ? 1 : 0;
 }
 
 void DrawValues(Case& c, Random& random) {

@@ -29,7 +29,7 @@ int64_t RatioStep(double ratio) {
 
 Feedback Feedback::Parse(const std::string& text) {
   Feedback feedback{false, false, false};
-  for (const std::string& name : Split(Lower(text), ", ")) {
+  for (const std::string& name : Split(Lowercase(text), ", ")) {
     if (name == "none") continue;
     if (name != "error" && name != "shape" && name != "edges") {
       throw InputError(fmt::format("--feedback takes error, shape, edges or none, not '{}'", name));

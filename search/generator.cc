@@ -114,7 +114,7 @@ std::optional<Case> Generator::Revalue(const Case& parent, Random& random) const
 
 double SizeShares::NextLimit() {
   constexpr double kLimits[kSizes] = {2e5, 3e6, 1e8, 2e9}, kShares[kSizes] = {0.3, 0.35, 0.25, 0.1};
-  // A size starts one case in debt, so that a run begins with small ones.
+  // Each size counts as having spent half of its limit already, so that a run begins with small cases.
   const auto due = [&](size_t size) { return (spent_[size] + slowness_ * kLimits[size] / 2) / kShares[size]; };
   for (size_t size = 0; size < kSizes; ++size) current_ = due(size) < due(current_) ? size : current_;
   return kLimits[current_];

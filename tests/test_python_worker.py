@@ -12,7 +12,7 @@ import pytest
 
 import attnfuzz
 from attnfuzz.worker import StartError
-from attnfuzz.worker.probing.calls import Trial
+from attnfuzz.worker.probing.calls import ProbeCall
 from attnfuzz.worker.serving import protocol
 from attnfuzz.worker.serving.failures import one_line
 from attnfuzz.worker.serving.kernel import Kernel, Settings
@@ -21,7 +21,7 @@ from attnfuzz.worker.serving.loading import adapters, load
 torch = pytest.importorskip("torch", reason="the Python worker's tests need PyTorch")
 
 KERNELS = Path(__file__).parent / "kernels"
-PLAIN = Trial("dense", "BHSD", "f32", q_heads=2, kv_heads=2, q_len=3, kv_len=5, head_dim=4)
+PLAIN = ProbeCall("dense", "BHSD", "f32", q_heads=2, kv_heads=2, q_len=3, kv_len=5, head_dim=4)
 
 
 @pytest.fixture(autouse=True)

@@ -76,7 +76,7 @@ std::vector<Reading> Candidates(Trial& trial, const Kernel& kernel, const Result
 
 // Other values in the same shape, and then in shapes a little larger. The options stay, so that other faults stay away.
 std::vector<Case> Neighbours(const Case& c, const Generator& generator, bool compiles) {
-  std::vector<Case> cases = Revealers(c);
+  std::vector<Case> cases = WithRevealingValues(c);
   Random random(CaseId(c));
   Case shape = c;
   for (double work = 0; cases.size() < kNeighbours && work < kSearchWork; work += Work(shape)) {

@@ -43,7 +43,7 @@ KnownEntry ParseEntry(const json& object) {
   };
   const auto text = [&](const char* key) { return member(key, &json::is_string, "a string").get<std::string>(); };
 
-  const std::optional<Verdict> kind = ParseVerdict(Lower(text("kind")));
+  const std::optional<Verdict> kind = ParseVerdict(Lowercase(text("kind")));
   if (!kind || *kind < Verdict::kRefused)
     throw InputError(fmt::format("'{}' is no kind of failure", Excerpt(text("kind"))));
   KnownEntry entry{.kernel = text("kernel"), .kind = *kind, .region = Domain::Parse(text("region"))};
@@ -69,12 +69,12 @@ void KnownFindings::ReadLine(std::string_view text, const std::string& place) {
   if (!LooksLikeId(id) || id.size() < 6)
     throw InputError(fmt::format("expected a finding's id, not '{}'; {}", Excerpt(id.empty() ? text : id), kAdvice));
   const std::string_view rest = PastSeparators(text.substr(id.size()));
-  if (!rest.starts_with('{')) return bare_.push_back({place, Lower(id), std::string(rest)});
+  if (!rest.starts_with('{')) return bare_.push_back({place, Lowercase(id), std::string(rest)});
 
   const size_t end = std::min(JsonEnd(rest), rest.size());
   KnownEntry entry = ParseEntry(ParseJson(rest.substr(0, end)));
   const std::string_view reason = PastSeparators(rest.substr(end));
-  entry.id = Lower(id), entry.reason = reason.empty() ? "no reason given" : reason;
+  entry.id = Lowercase(id), entry.reason = reason.empty() ? "no reason given" : reason;
   for (const KnownEntry& other : entries_) {
     if (other.id == entry.id && other.kernel != entry.kernel)
       throw InputError(fmt::format("{} is listed for {} already; give this line another id", entry.id, other.kernel));

@@ -153,7 +153,7 @@ class Minimizer {
     if (TryCase(c)) return true;
     Normalize(c);
     if (!reveal || !reveal_ || !Simpler(c, best_, problem_.params) || !problem_.allowed(c)) return false;
-    return std::ranges::any_of(Revealers(c), [&](const Case& revealing) { return TryCase(revealing); });
+    return std::ranges::any_of(WithRevealingValues(c), [&](const Case& revealing) { return TryCase(revealing); });
   }
 
   void TrySizes(int64_t size, int64_t least, const Resize& resize) {
@@ -346,7 +346,7 @@ class Minimizer {
 
   void SimplifyValues() {
     Try([](Case& c) { c.scores = {}, c.values = {}, c.score_gain = c.value_gain = c.seed = 0; }, true);
-    for (const auto gain : {&Case::score_gain, &Case::value_gain, &Case::needle, &Case::frame}) {
+    for (const auto gain : {&Case::score_gain, &Case::value_gain, &Case::needle, &Case::edge_blocks}) {
       const int64_t sign = Current().*gain < 0 ? -1 : 1;
       TrySizes(sign * (Current().*gain), 0, [&](Case& c, int64_t size) { c.*gain = sign * size; });
     }
@@ -378,7 +378,7 @@ bool Simpler(const Case& a, const Case& b, const ParamChoices& params) {
 
 Shrunk Minimize(const Case& failing, const ShrinkProblem& problem) { return Minimizer(failing, problem).Run(); }
 
-std::vector<Case> Revealers(const Case& c) {
+std::vector<Case> WithRevealingValues(const Case& c) {
   std::vector<Case> cases;
   const auto add = [&](Scores scores, Values values, int64_t seed) {
     Case& revealing = cases.emplace_back(c);

@@ -31,6 +31,6 @@ struct Shrunk {
 Shrunk Minimize(const Case& failing, const ShrinkProblem& problem);
 
 // The case with each of a few patterns of values that between them show most faults.
-std::vector<Case> Revealers(const Case& c);
+std::vector<Case> WithRevealingValues(const Case& c);
 
 }  // namespace attnfuzz

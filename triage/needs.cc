@@ -182,7 +182,7 @@ class Analysis {
     const auto fails = [&](const Case& other) {
       return problem_.allowed(other) && !problem_.exhausted() && problem_.fails(other);
     };
-    return reveal && std::ranges::any_of(Revealers(c), fails);
+    return reveal && std::ranges::any_of(WithRevealingValues(c), fails);
   }
 
   std::optional<Case> With(const Field& field, double value) const {

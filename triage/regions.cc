@@ -70,7 +70,7 @@ bool IsLowerBound(const Term& term) {
 std::vector<Case> Views(const Case& c, const Domain& native) {
   constexpr int64_t kMaxSequences = 8;
   std::vector<Case> views = {c};
-  if (!native.Contains(c)) views.push_back(Lower(c, native).value_or(c));
+  if (!native.Contains(c)) views.push_back(Restate(c, native).value_or(c));
   for (int64_t b = 0; (!c.q_lens.empty() || !c.kv_lens.empty()) && b < std::min(c.batch, kMaxSequences); ++b) {
     Case& sequence = views.emplace_back(c);
     if (!c.q_lens.empty()) sequence.q_len = c.q_lens[b];

@@ -18,8 +18,8 @@ bool IsDoubtful(const Result& result) {
   return result.verdict == Verdict::kHang || result.message.starts_with("died of signal 9 ");
 }
 
-Reproducer::Reproducer(Kernel& kernel, const KnownFindings& known, Reading reading, const Result& failure,
-                       double max_effort, std::function<bool()> out_of_time)
+Rerunner::Rerunner(Kernel& kernel, const KnownFindings& known, Reading reading, const Result& failure,
+                   double max_effort, std::function<bool()> out_of_time)
     : kernel_(kernel),
       known_(known),
       reading_(reading),
@@ -28,7 +28,7 @@ Reproducer::Reproducer(Kernel& kernel, const KnownFindings& known, Reading readi
       first_overhead_(kernel.overhead()),
       out_of_time_(std::move(out_of_time)) {}
 
-std::optional<Result> Reproducer::RunOnce(const Case& c, Patience patience) {
+std::optional<Result> Rerunner::RunOnce(const Case& c, Patience patience) {
   Trial trial(c);
   work_ += trial.work();
   const std::optional<Result> own = trial.Run(kernel_, {.patience = patience});
@@ -47,20 +47,20 @@ std::optional<Result> Reproducer::RunOnce(const Case& c, Patience patience) {
   return result;
 }
 
-std::optional<Result> Reproducer::Run(const Case& c, Patience patience) {
+std::optional<Result> Rerunner::Run(const Case& c, Patience patience) {
   std::optional<Result> result;
   for (int64_t n = 0; !result && n < tries_; ++n) result = RunOnce(c, patience);
   return result;
 }
 
-bool Reproducer::FailsFresh(const Case& c) {
+bool Rerunner::FailsFresh(const Case& c) {
   kernel_.Restart();
   const std::optional<Result> result = Run(c, Patience::kLong);
   if (result) failure_ = *result, confirmed_ = c;
   return result.has_value();
 }
 
-std::optional<Case> Reproducer::Confirm(const Case& c, const std::vector<Case>& history) {
+std::optional<Case> Rerunner::Confirm(const Case& c, const std::vector<Case>& history) {
   if (IsDoubtful(failure_)) return confirmed_ = c;
   const auto affordable = [&] { return effort() < kConfirmEffort && !out_of_time_(); };
   const bool at_once = FailsFresh(c);
@@ -98,7 +98,7 @@ std::optional<Case> Reproducer::Confirm(const Case& c, const std::vector<Case>& 
   return std::nullopt;
 }
 
-ShrinkProblem Reproducer::Problem(std::function<bool(const Case&)> allowed, double share) {
+ShrinkProblem Rerunner::Problem(std::function<bool(const Case&)> allowed, double share) {
   const double limit = effort() + share * max_effort_;
   const auto fails = [this](const Case& c) {
     if (restart_) kernel_.Restart();
@@ -112,7 +112,7 @@ ShrinkProblem Reproducer::Problem(std::function<bool(const Case&)> allowed, doub
           [this](const Case& c) { return verdicts_.at(CaseId(c)); }};
 }
 
-bool Reproducer::Recurs(const Case& c) {
+bool Rerunner::Recurs(const Case& c) {
   if (!c.before.empty() || failure_.verdict == Verdict::kCrash || failure_.verdict == Verdict::kHang) return false;
   for (int n = 0; n < kSteadyReruns; ++n) {
     if (!RunOnce(c, Patience::kUsual)) return false;
@@ -120,12 +120,12 @@ bool Reproducer::Recurs(const Case& c) {
   return true;
 }
 
-std::optional<Shrunk> Reproducer::TryShrink(const Case& c, const std::function<bool(const Case&)>& allowed) {
+std::optional<Shrunk> Rerunner::TryShrink(const Case& c, const std::function<bool(const Case&)>& allowed) {
   const Shrunk shrunk = Minimize(c, Problem(allowed, 1));
   return shrunk.c == confirmed_ || FailsFresh(shrunk.c) ? std::optional(shrunk) : std::nullopt;
 }
 
-Shrunk Reproducer::Shrink(const Case& c, const std::function<bool(const Case&)>& allowed) {
+Shrunk Rerunner::Shrink(const Case& c, const std::function<bool(const Case&)>& allowed) {
   // Restarting Python for every candidate takes seconds, so that is tried only if the quick way misleads.
   restart_ |= !c.before.empty() && !kernel_.target().python;
   std::optional<Shrunk> shrunk = TryShrink(c, allowed);
@@ -133,7 +133,7 @@ Shrunk Reproducer::Shrink(const Case& c, const std::function<bool(const Case&)>&
   return shrunk.value_or(Shrunk{c, false});
 }
 
-Reproducer::Recurrence Reproducer::Count(const Case& c) {
+Rerunner::Recurrence Rerunner::Count(const Case& c) {
   Recurrence recurrence;
   for (; tries_ > 1 && recurrence.reruns < 100 && !out_of_time_(); ++recurrence.reruns) {
     recurrence.recurred += RunOnce(c, Patience::kUsual).has_value();

@@ -13,15 +13,15 @@
 namespace attnfuzz {
 
 // A hang may be a stall, and a kill may come from outside. Such a failure counts only once a fresh worker has repeated
-// it, which is before a Reproducer gets it.
+// it, which is before a Rerunner gets it.
 bool IsDoubtful(const Result& result);
 
-class Reproducer {
+class Rerunner {
  public:
   // `failure` is how the case failed under `reading`. `out_of_time` may end the work before the effort is spent. A
   // failure that `known` covers is another one.
-  Reproducer(Kernel& kernel, const KnownFindings& known, Reading reading, const Result& failure, double max_effort,
-             std::function<bool()> out_of_time);
+  Rerunner(Kernel& kernel, const KnownFindings& known, Reading reading, const Result& failure, double max_effort,
+           std::function<bool()> out_of_time);
 
   // The case that fails so in a fresh worker: `c` itself, or `c` after some of the calls in `history`, the latest last.
   // Learns on the way whether the failure is flaky.

@@ -280,14 +280,14 @@ Triage::Allowed Triage::Candidates(const Case& first) const {
   // They stay as native as the first case was, and within --only if it did.
   const Domain& native = kernel_.descriptor().domain;
   const Domain only = kernel_.settings().only.Without({"earlier_calls"});
-  return [&native, lowered = !native.Contains(first), only = only.Contains(first) ? only : Domain()](const Case& c) {
-    return (lowered ? Lower(c, native).has_value() : native.Contains(c)) && only.Contains(c);
+  return [&native, restated = !native.Contains(first), only = only.Contains(first) ? only : Domain()](const Case& c) {
+    return (restated ? Restate(c, native).has_value() : native.Contains(c)) && only.Contains(c);
   };
 }
 
 void Triage::Investigate(Case c, const Result& failure, bool pinned, const std::vector<Case>& history) {
   const auto out_of_time = [this, end = Now() + options_.max_seconds] { return options_.out_of_time() || Now() > end; };
-  Reproducer reproducer(kernel_, options_.known, reading_, failure, options_.max_effort, out_of_time);
+  Rerunner rerunner(kernel_, options_.known, reading_, failure, options_.max_effort, out_of_time);
   const Allowed valid = Candidates(c), known = [&](const Case& other) { return Explaining(other, failure) != nullptr; };
   // A failure outside the corners must not shrink into one, where it would be a mere warning.
   bool ordinary = !IsCornerFailure(c, failure);
@@ -297,50 +297,49 @@ void Triage::Investigate(Case c, const Result& failure, bool pinned, const std::
   Announce(c, failure, pinned);
 
   std::optional<Shrunk> shrunk;
-  if (options_.max_effort > 0 && reproducer.Recurs(c)) shrunk = reproducer.TryShrink(c, allowed);
+  if (options_.max_effort > 0 && rerunner.Recurs(c)) shrunk = rerunner.TryShrink(c, allowed);
   if (!shrunk) {
-    const std::optional<Case> confirmed = reproducer.Confirm(c, history);
+    const std::optional<Case> confirmed = rerunner.Confirm(c, history);
     if (!confirmed) {
-      wasted_ += reproducer.effort();
-      return KeepUnexplained({"flaky"}, reproducer.reruns());
+      wasted_ += rerunner.effort();
+      return KeepUnexplained({"flaky"}, rerunner.reruns());
     }
     Announce(c = *confirmed, failure, pinned);
     ordinary = !IsCornerFailure(c, failure);  // It may have gained earlier calls.
     if (options_.max_effort == 0)
       return KeepUnexplained({}, 0);  // With nothing to tell causes apart by, each kind is one.
-    shrunk = reproducer.Shrink(c, allowed);
+    shrunk = rerunner.Shrink(c, allowed);
   }
 
   // If the first case lacks what the small one needs, shrinking has slid to another fault. Then go back for this one,
   // and list it first.
   for (int round = 1;; ++round) {
-    const bool has_region = Explain(reproducer, c, *shrunk, valid, pinned || ordinary);
+    const bool has_region = Explain(rerunner, c, *shrunk, valid, pinned || ordinary);
     if (round > 1 && causes_.size() >= static_cast<size_t>(round))
       std::rotate(causes_.end() - round, causes_.end() - 1, causes_.end());
     if (!has_region || round == kMaxRounds || known(c) || out_of_time()) break;
-    shrunk = reproducer.Shrink(c, allowed);
+    shrunk = rerunner.Shrink(c, allowed);
   }
   Cause* cause = Explaining(c, failure);
   Extend(cause != nullptr ? *cause : causes_.back(), c, failure);
-  effort_ += reproducer.effort();
+  effort_ += rerunner.effort();
 }
 
-bool Triage::Explain(Reproducer& reproducer, const Case& first, const Shrunk& shrunk, const Allowed& valid,
-                     bool pinned) {
-  Finding finding = Describe(shrunk.c, reproducer.failure());
-  const auto [reruns, recurred] = reproducer.Count(shrunk.c);
+bool Triage::Explain(Rerunner& rerunner, const Case& first, const Shrunk& shrunk, const Allowed& valid, bool pinned) {
+  Finding finding = Describe(shrunk.c, rerunner.failure());
+  const auto [reruns, recurred] = rerunner.Count(shrunk.c);
   finding.reruns = reruns, finding.recurred = std::max<int64_t>(recurred, reruns > 0), finding.minimal = shrunk.minimal;
-  FindNeeds(finding, MaxScore(shrunk.c, kernel_), reproducer.Problem(valid, 0.5));
+  FindNeeds(finding, MaxScore(shrunk.c, kernel_), rerunner.Problem(valid, 0.5));
   finding.corner &= !pinned;
   SetReach(finding, finding.region);
   // The smallest case has bland values, which make the least of a fault.
-  for (const Case& louder : IsNumeric(finding.kind) ? Revealers(shrunk.c) : std::vector<Case>()) {
+  for (const Case& louder : IsNumeric(finding.kind) ? WithRevealingValues(shrunk.c) : std::vector<Case>()) {
     const std::optional<Result> result = valid(louder) ? Trial(louder).Run(kernel_) : std::nullopt;
     if (result && IsAlike(finding.kind, finding.detail, *result))
       finding.error = std::max(finding.error, result->error.total);
   }
   std::optional<Case> plainer;
-  AddFits(finding, [&](const Case& other) { return Explaining(other, reproducer.failure()) != nullptr; }, &plainer);
+  AddFits(finding, [&](const Case& other) { return Explaining(other, rerunner.failure()) != nullptr; }, &plainer);
   if (!finding.fits.empty() && finding.kind != Verdict::kOverBudget && plainer) {
     // A convention shows more plainly in a wrong value than in the empty rows that it leads to.
     Trial trial(*plainer);
@@ -353,12 +352,12 @@ bool Triage::Explain(Reproducer& reproducer, const Case& first, const Shrunk& sh
   }
   SetId(finding);
   options_.ask_others(finding);
-  if (Trial trial(first); reproducer.failure().message.empty())
+  if (Trial trial(first); rerunner.failure().message.empty())
     finding.error_map = ErrorMap(trial, kernel_, trial.Run(kernel_).value());
   const bool has_region = finding.fits.empty() && !HasNoRegion(finding) && shrunk.minimal;
   pending_.reset();
   const bool is_new = Add(std::move(finding));
-  if (!is_new || !shrunk.minimal) wasted_ += reproducer.effort();
+  if (!is_new || !shrunk.minimal) wasted_ += rerunner.effort();
   return is_new && has_region;
 }
 

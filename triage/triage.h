@@ -83,7 +83,7 @@ class Triage {
   void KeepUnexplained(std::vector<std::string> features, int64_t reruns);
   Allowed Candidates(const Case& first) const;
   // Makes a finding of a shrunk case. Returns whether that is a new cause with a region of its own.
-  bool Explain(Reproducer& reproducer, const Case& first, const Shrunk& shrunk, const Allowed& valid, bool pinned);
+  bool Explain(Rerunner& rerunner, const Case& first, const Shrunk& shrunk, const Allowed& valid, bool pinned);
   Finding Describe(const Case& c, const Result& failure) const;
   void AddFits(Finding& finding, const std::function<bool(const Case&)>& known,
                std::optional<Case>* over_budget = nullptr);

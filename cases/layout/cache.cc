@@ -10,7 +10,7 @@ void AddCache(Frame& frame, const std::string& name, const Tensor& source, Place
   const Attention& a = frame.call().attention;
   const Storage& storage = frame.call().storage;
   const int64_t capacity = storage.capacity > 0 ? storage.capacity : source.shape[2], tokens = a.q.shape[2];
-  Frame::Plan plan{name + "_cache", source.dtype, source.Shape(), AxisOrder(storage.layout), placement};
+  Frame::SlotLayout plan{name + "_cache", source.dtype, source.Shape(), AxisOrder(storage.layout), placement};
   plan.shape[2] = capacity;
   Slot& cache =
       frame.Add(plan, [&, holds](const Tensor& to) { CopySequences(source, a.kv_lens, to, storage.fill, holds); });

@@ -6,7 +6,7 @@ namespace {
 
 void AddKeys(Frame& frame, const char* name, const Tensor& source, Placement placement, Holds holds) {
   const Call& call = frame.call();
-  Frame::Plan plan{name, source.dtype, source.Shape(), AxisOrder(call.storage.layout), placement};
+  Frame::SlotLayout plan{name, source.dtype, source.Shape(), AxisOrder(call.storage.layout), placement};
   if (call.storage.invalid == Invalid::kKvMismatch && holds == Holds::kValues) ++plan.shape[2];
   plan.expanded = plan.shape;
   if (source.Count() > 0 && call.storage.SharesBatch()) plan.shape[0] = 1;

@@ -118,13 +118,13 @@ Frame::Frame(const Call& call) : call_(call) {
   }
 }
 
-Slot& Frame::Add(const Plan& plan, Slot::Writer write) {
-  Tensor tensor{.dtype = plan.dtype, .rank = static_cast<int>(plan.shape.size())};
-  std::ranges::copy(plan.shape, tensor.shape.begin());
-  const int far = SetStrides(tensor, plan.order, plan.placement.strides);
-  const int64_t size = SizeOf(plan.dtype);
+Slot& Frame::Add(const SlotLayout& layout, Slot::Writer write) {
+  Tensor tensor{.dtype = layout.dtype, .rank = static_cast<int>(layout.shape.size())};
+  std::ranges::copy(layout.shape, tensor.shape.begin());
+  const int far = SetStrides(tensor, layout.order, layout.placement.strides);
+  const int64_t size = SizeOf(layout.dtype);
   Slot slot{
-      .name = plan.name, .offset = bytes_ + kGuardBytes + plan.placement.offset * size, .write = std::move(write)};
+      .name = layout.name, .offset = bytes_ + kGuardBytes + layout.placement.offset * size, .write = std::move(write)};
 
   const auto cover = [&](int64_t first, int64_t span) {
     const int64_t begin = slot.offset + first * size - kGuardBytes, end = begin + span * size + 2 * kGuardBytes;
@@ -134,17 +134,17 @@ Slot& Frame::Add(const Plan& plan, Slot::Writer write) {
       slot.extents.push_back({begin, end - begin});
     }
   };
-  if (!plan.used.empty() && tensor.Count() > 0) {
-    for (const int64_t index : plan.used) cover(index * tensor.strides[0], Span(tensor.Slice(0, 0, 1)));
+  if (!layout.used.empty() && tensor.Count() > 0) {
+    for (const int64_t index : layout.used) cover(index * tensor.strides[0], Span(tensor.Slice(0, 0, 1)));
   } else if (far >= 0) {
     for (int64_t index = 0; index < tensor.shape[far]; ++index)
       cover(index * tensor.strides[far], Span(tensor.Slice(far, 0, 1)));
   } else {
     cover(0, Span(tensor));
   }
-  slot.has_gaps = Span(tensor) != tensor.Count() || !plan.used.empty();
+  slot.has_gaps = Span(tensor) != tensor.Count() || !layout.used.empty();
   bytes_ = RoundUp(slot.offset + Span(tensor) * size + kGuardBytes, kAlignment);
-  for (int axis = 0; axis < std::ssize(plan.expanded); ++axis) tensor = tensor.Expanded(axis, plan.expanded[axis]);
+  for (int axis = 0; axis < std::ssize(layout.expanded); ++axis) tensor = tensor.Expanded(axis, layout.expanded[axis]);
   slot.tensor = tensor;
   return slots_.emplace_back(std::move(slot));
 }

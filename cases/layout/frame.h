@@ -58,7 +58,7 @@ class Frame {
 
   // For the forms: adds a tensor whose axes lie in memory in `order`, outermost first. `shape` has size 1 on the axes
   // that `expanded` then repeats by stride 0.
-  struct Plan {
+  struct SlotLayout {
     std::string name;
     DType dtype;
     std::vector<int64_t> shape;
@@ -68,7 +68,7 @@ class Frame {
     std::vector<int64_t>
         used;  // If not empty, only these indices of axis 0 hold anything, and the rest take no memory.
   };
-  Slot& Add(const Plan& plan, Slot::Writer write = {});
+  Slot& Add(const SlotLayout& layout, Slot::Writer write = {});
 
  private:
   uint64_t Hash(const Slot& slot) const;

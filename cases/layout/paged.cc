@@ -54,7 +54,8 @@ void AddPool(Frame& frame, const char* name, const Tensor& source, Placement pla
              const std::shared_ptr<const Pages>& pages) {
   const Call& call = frame.call();
   const int64_t size = call.storage.page_size;
-  Frame::Plan plan{name, source.dtype, {pages->used.back() + 1, size, source.shape[1], source.shape[3]}, {}, placement};
+  Frame::SlotLayout plan{
+      name, source.dtype, {pages->used.back() + 1, size, source.shape[1], source.shape[3]}, {}, placement};
   if (call.storage.page_order == PageOrder::kFar) {
     plan.used = pages->used;
     if (placement.strides >= Strides::kFar) plan.placement.strides = Strides::kContiguous;

@@ -91,8 +91,8 @@ struct Case {
   int64_t mask_broadcast = 0;  // Bit n is set if axis n of [B, H, Sq, Sk] is broadcast.
 
   int64_t block_q = 128, block_k = 128;
-  double sparsity = 0;  // The share of each row's key blocks that is dropped.
-  int64_t frame = 0;    // This many blocks along each edge are always kept.
+  double sparsity = 0;      // The share of each row's key blocks that is dropped.
+  int64_t edge_blocks = 0;  // This many blocks along each edge are always kept.
 
   Scores scores = Scores::kNormal;
   int64_t score_gain = 0;  // The scores are multiplied by 2^score_gain.

@@ -127,7 +127,7 @@ Case FromJson(const json& object, bool is_earlier) {
   std::vector<std::string> given;
   std::optional<double> start_pos;
   for (const auto& [key, value] : object.items()) {
-    std::string name = Lower(Trim(key));
+    std::string name = Lowercase(Trim(key));
     std::ranges::replace(name, '-', '_');
     if (std::ranges::count(given, name) > 0) throw InputError(fmt::format("the field '{}' is given twice", name));
     if (name == "q_lens" || name == "kv_lens" || name == "steps") {

@@ -49,7 +49,7 @@ Term ParseTerm(const std::string& text) {
     throw InputError("expected a form such as dtype=f16, kv_len=1..4096, kv_len%128=0, contiguous or plain" +
                      Suggestion(text, sets));
   }
-  const std::string left = Lower(text.substr(0, begin)), relation = text.substr(begin, end - begin),
+  const std::string left = Lowercase(text.substr(0, begin)), relation = text.substr(begin, end - begin),
                     right = text.substr(end);
   const bool equality = relation == "=" || relation == "==" || relation == "!=";
   if (!equality && relation != "<" && relation != "<=" && relation != ">" && relation != ">=") {
@@ -67,12 +67,12 @@ Term ParseTerm(const std::string& text) {
     }
     term.modulus = static_cast<int64_t>(modulus);
   }
-  if (field.words.empty() && term.modulus == 0) term.other = FindField(Lower(right));
+  if (field.words.empty() && term.modulus == 0) term.other = FindField(Lowercase(right));
   if (term.other != nullptr) {
     if (!whole || term.other->Is(Field::kReal) || !term.other->words.empty())
       throw InputError("only sizes can be compared");
     term.ranges = {Bounded(relation, 0, true)};
-  } else if (Lower(right) == "any") {
+  } else if (Lowercase(right) == "any") {
     term.ranges = {{-kInfinity, kInfinity}, {std::nan(""), std::nan("")}};
   } else if (equality) {
     Field remainder = field;
@@ -113,7 +113,7 @@ std::string AtDefault(const Field& field) { return field.name + "=" + field.Text
 
 // The clauses that a named set or a field of every tensor stands for. Empty for an ordinary clause.
 std::vector<std::string> Expansion(const std::string& clause) {
-  const std::string lower = Lower(clause);
+  const std::string lower = Lowercase(clause);
   if (lower == "contiguous") return {"strides=contiguous", "offsets=0", "kv_shared=none|form=paged", "mask_expand=no"};
   if (lower == "no-corners") {
     // The lengths are the longest, so a batch may still hold an empty sequence.
@@ -225,7 +225,7 @@ Domain Domain::ParseDeclared(std::string_view text) {
     };
     if (field.Is(Field::kOptIn) && std::ranges::none_of(domain.clauses_, names_it)) domain.Add(AtDefault(field));
   }
-  std::erase_if(domain.clauses_, [](const Clause& clause) { return Lower(clause.text).ends_with("=any"); });
+  std::erase_if(domain.clauses_, [](const Clause& clause) { return Lowercase(clause.text).ends_with("=any"); });
   return domain;
 }
 

@@ -186,7 +186,7 @@ void AddVisibilityFields(std::vector<Field>& fields) {
            .max = limits::kLength,
            .applies = IsSparse,
            .needs = "form sparse and fewer than 65535 key blocks"},
-          {.name = "frame", MEMBER(frame), .max = limits::kLength, .applies = IsSparse, .needs = "form sparse"},
+          {.name = "frame", MEMBER(edge_blocks), .max = limits::kLength, .applies = IsSparse, .needs = "form sparse"},
           {.name = "sparsity",
            .get = [](const Case& c) { return c.sparsity; },
            .set = [](Case& c, double x) { c.sparsity = x + 0.0; },

@@ -16,7 +16,7 @@ namespace {
 
 // Other spellings of a word, as people and libraries write them.
 std::string Respell(const Field& field, std::string_view text) {
-  std::string word = Lower(Trim(text));
+  std::string word = Lowercase(Trim(text));
   if (const auto dtype = ParseDType(word); dtype && field.name.ends_with("dtype")) return std::string(Name(*dtype));
   if (field.words.front() == "no")
     return word == "true" || word == "1" ? "yes" : word == "false" || word == "0" ? "no" : word;
@@ -50,12 +50,12 @@ std::string Field::Text(double value) const {
 double Field::Parse(std::string_view text) const {
   if (!words.empty()) {
     const std::string word = Respell(*this, text);
-    const auto found = std::ranges::find(words, word, Lower);
+    const auto found = std::ranges::find(words, word, Lowercase);
     if (found != words.end()) return static_cast<double>(found - words.begin());
     throw InputError(fmt::format("{} is one of {}, not '{}'{}", name, fmt::join(words, ", "), Excerpt(text),
                                  Suggestion(word, words)));
   }
-  if (name == "scale" && Lower(text) == "default") return std::numeric_limits<double>::quiet_NaN();
+  if (name == "scale" && Lowercase(text) == "default") return std::numeric_limits<double>::quiet_NaN();
   const auto value = ParseNumber(text);
   if (!value || (!Is(kReal) && *value != std::floor(*value))) {
     throw InputError(

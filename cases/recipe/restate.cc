@@ -79,7 +79,7 @@ std::optional<Case> InSomeLayout(Case c, const Domain& domain) {
 }
 
 std::optional<Case> InSomeForm(const Case& c, const Domain& domain) {
-  if (auto lowered = InSomeLayout(c, domain)) return lowered;
+  if (auto restated = InSomeLayout(c, domain)) return restated;
   static const Field& kForm = GetField("form");
   if (domain.Allows(kForm, kForm.get(c))) return std::nullopt;
   for (const Form form : OtherForms(c)) {
@@ -87,17 +87,17 @@ std::optional<Case> InSomeForm(const Case& c, const Domain& domain) {
     moved.storage.form = form;
     for (const int64_t page_size : {16, 128, 256}) {
       moved.storage.page_size = page_size;
-      if (auto lowered = InSomeLayout(moved, domain)) return lowered;
+      if (auto restated = InSomeLayout(moved, domain)) return restated;
       if (form != Form::kPaged) break;
     }
   }
   return std::nullopt;
 }
 
-Tensor FoldMask(const Attention& attention, const Case& lowered) {
-  std::vector<int64_t> shape = MaskShape(lowered);
+Tensor FoldMask(const Attention& attention, const Case& restated) {
+  std::vector<int64_t> shape = MaskShape(restated);
   shape[2] = attention.q.shape[2], shape[3] = attention.k.shape[2];
-  Tensor mask = Tensor::Uninitialized(MaskDType(lowered), shape);
+  Tensor mask = Tensor::Uninitialized(MaskDType(restated), shape);
   std::vector<double> bias(shape[3]);
   for (int64_t row = 0; attention.batch() * attention.q_heads() > 0 && row < shape[0] * shape[1] * shape[2]; ++row) {
     const int64_t b = row / shape[2] / shape[1], h = row / shape[2] % shape[1], i = row % shape[2];
@@ -110,42 +110,42 @@ Tensor FoldMask(const Attention& attention, const Case& lowered) {
 
 }  // namespace
 
-std::optional<Case> Lower(const Case& c, const Domain& domain) {
+std::optional<Case> Restate(const Case& c, const Domain& domain) {
   if (domain.Contains(c)) return c;
   if (!c.before.empty()) {
     Case last = c;
     last.before.clear();
-    std::optional<Case> lowered = Lower(last, domain);
+    std::optional<Case> restated = Restate(last, domain);
     for (const Case& earlier : c.before) {
-      const auto call = lowered ? Lower(earlier, domain) : std::nullopt;
+      const auto call = restated ? Restate(earlier, domain) : std::nullopt;
       if (!call) return std::nullopt;
-      lowered->before.push_back(*call);
+      restated->before.push_back(*call);
     }
-    return domain.Contains(*lowered) ? lowered : std::nullopt;
+    return domain.Contains(*restated) ? restated : std::nullopt;
   }
   for (const auto restate : {SameVisibility, Folded}) {
-    for (const Case& restated : restate(c)) {
-      if (auto lowered = InSomeForm(restated, domain)) return lowered;
+    for (const Case& candidate : restate(c)) {
+      if (auto restated = InSomeForm(candidate, domain)) return restated;
     }
   }
   return std::nullopt;
 }
 
-Call LowerCall(const Call& call, const Case& c, const Case& lowered) {
+Call RestateCall(const Call& call, const Case& c, const Case& restated) {
   Call result = call;
-  result.storage = lowered.storage;
-  if (lowered.storage.form == c.storage.form) result.storage.capacity = call.storage.capacity;  // A step's own.
+  result.storage = restated.storage;
+  if (restated.storage.form == c.storage.form) result.storage.capacity = call.storage.capacity;  // A step's own.
   Attention& attention = result.attention;
-  attention.causal = lowered.causal;
-  const bool dropped_rule = (c.causal != Causal::kNone && lowered.causal == Causal::kNone) ||
-                            c.HasWindow() != lowered.HasWindow() ||
-                            (c.storage.form == Form::kSparse && lowered.storage.form != Form::kSparse);
-  const bool new_mask = lowered.mask != c.mask || lowered.mask_broadcast != c.mask_broadcast;
+  attention.causal = restated.causal;
+  const bool dropped_rule = (c.causal != Causal::kNone && restated.causal == Causal::kNone) ||
+                            c.HasWindow() != restated.HasWindow() ||
+                            (c.storage.form == Form::kSparse && restated.storage.form != Form::kSparse);
+  const bool new_mask = restated.mask != c.mask || restated.mask_broadcast != c.mask_broadcast;
   // One query that sits at the last key loses nothing with its causal rule.
   const bool idle_rule =
       c.causal == Causal::kBottomRight && c.q_len == 1 && c.steps.empty() && !c.HasWindow() && !call.attention.blocks;
-  if (lowered.mask != MaskKind::kNone && (new_mask || (dropped_rule && !idle_rule))) {
-    attention.mask = FoldMask(call.attention, lowered);
+  if (restated.mask != MaskKind::kNone && (new_mask || (dropped_rule && !idle_rule))) {
+    attention.mask = FoldMask(call.attention, restated);
     attention.window_left = attention.window_right = -1;
     attention.blocks = {};
     attention.block_q = attention.block_k = 0;

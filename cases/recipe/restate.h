@@ -10,10 +10,10 @@ namespace attnfuzz {
 
 // The case as a kernel with this domain gets it: `c` itself if possible, or else in the kernel's own layout or form,
 // with a window, a block list or a causal rule folded into a dense mask. The result describes the call that the kernel
-// sees, but only LowerCall can make its tensors.
-std::optional<Case> Lower(const Case& c, const Domain& domain);
+// sees, but only RestateCall can make its tensors.
+std::optional<Case> Restate(const Case& c, const Domain& domain);
 
-// `call` comes from `c`, or from one of its steps, and `lowered` from Lower(c, ...).
-Call LowerCall(const Call& call, const Case& c, const Case& lowered);
+// `call` comes from `c`, or from one of its steps, and `restated` from Restate(c, ...).
+Call RestateCall(const Call& call, const Case& c, const Case& restated);
 
 }  // namespace attnfuzz

@@ -29,15 +29,15 @@ TEST(Attention, ShowsTheKeysOfHandWorkedRows) {
   EXPECT_EQ(Seen(R"("form":"padded","kv_lens":[2,6],"causal":"bottom_right")", 0), "..");
 }
 
-// The call has just the options that the lowered case announces, and each row means what it did.
-void ExpectSameMeaning(const Call& call, const Case& c, const Case& lowered) {
-  SCOPED_TRACE(CaseLine(c) + " as " + CaseLine(lowered));
-  const Call result = LowerCall(call, c, lowered);
+// The call has just the options that the restated case announces, and each row means what it did.
+void ExpectSameMeaning(const Call& call, const Case& c, const Case& restated) {
+  SCOPED_TRACE(CaseLine(c) + " as " + CaseLine(restated));
+  const Call result = RestateCall(call, c, restated);
   const Attention &before = call.attention, &after = result.attention;
-  ASSERT_TRUE(after.causal == lowered.causal && after.window_left == lowered.window_left);
-  ASSERT_EQ(static_cast<bool>(after.blocks), lowered.storage.form == Form::kSparse);
-  ASSERT_EQ(static_cast<bool>(after.mask), lowered.mask != MaskKind::kNone);
-  if (after.mask) ASSERT_EQ(after.mask.dtype, MaskDType(lowered));
+  ASSERT_TRUE(after.causal == restated.causal && after.window_left == restated.window_left);
+  ASSERT_EQ(static_cast<bool>(after.blocks), restated.storage.form == Form::kSparse);
+  ASSERT_EQ(static_cast<bool>(after.mask), restated.mask != MaskKind::kNone);
+  if (after.mask) ASSERT_EQ(after.mask.dtype, MaskDType(restated));
   for (int64_t b = 0; b < before.batch(); ++b) {
     for (int64_t h = 0; h < before.q_heads(); ++h) {
       for (int64_t i = 0; i < before.QLen(b); ++i) ASSERT_EQ(BiasRow(after, b, h, i), BiasRow(before, b, h, i));
@@ -45,7 +45,7 @@ void ExpectSameMeaning(const Call& call, const Case& c, const Case& lowered) {
   }
 }
 
-TEST(Lower, KeepsTheMeaningOfEveryRow) {
+TEST(Restate, KeepsTheMeaningOfEveryRow) {
   const std::string any = "scale=any grouped=any own_v_dim=any strides=any offsets=any empty=any kv_shared=any ";
   Random random(4);
   for (const char* text :
@@ -57,21 +57,21 @@ TEST(Lower, KeepsTheMeaningOfEveryRow) {
     int restated = 0;
     for (int n = 0; n < 2500 && !HasFailure(); ++n) {
       const Case c = DrawCase(random);
-      const std::optional<Case> lowered = Lower(c, domain);
-      if (!lowered || *lowered == c) continue;
+      const std::optional<Case> restated = Restate(c, domain);
+      if (!restated || *restated == c) continue;
       ++restated;
-      ASSERT_TRUE(domain.Contains(*lowered));
-      for (const Call& call : ExpandSteps(c)) ExpectSameMeaning(call, c, *lowered);
+      ASSERT_TRUE(domain.Contains(*restated));
+      for (const Call& call : ExpandSteps(c)) ExpectSameMeaning(call, c, *restated);
     }
     EXPECT_GT(restated, 0) << text;
   }
 }
 
-TEST(Lower, DeclinesWhatNoRestatingCanGive) {
+TEST(Restate, DeclinesWhatNoRestatingCanGive) {
   const Domain domain = Domain::ParseDeclared("dtype=f16 causal=none,top_left");
-  EXPECT_FALSE(Lower(ParseCase("{}"), domain));
-  EXPECT_FALSE(Lower(ParseCase(R"({"dtype":"f16","q_len":2,"kv_len":3,"causal":"bottom_right"})"), domain));
-  EXPECT_TRUE(Lower(ParseCase(R"({"dtype":"f16","q_len":3,"kv_len":3,"causal":"bottom_right"})"), domain));
+  EXPECT_FALSE(Restate(ParseCase("{}"), domain));
+  EXPECT_FALSE(Restate(ParseCase(R"({"dtype":"f16","q_len":2,"kv_len":3,"causal":"bottom_right"})"), domain));
+  EXPECT_TRUE(Restate(ParseCase(R"({"dtype":"f16","q_len":3,"kv_len":3,"causal":"bottom_right"})"), domain));
 }
 
 }  // namespace

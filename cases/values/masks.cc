@@ -91,15 +91,17 @@ Tensor MakeBlocks(const Case& c) {
   Tensor blocks = Tensor::Uninitialized(DType::kU16, {c.batch, c.q_heads, rows, columns});
   if (blocks.Count() == 0) return blocks;
   const int64_t wanted = std::llround((1 - c.sparsity) * static_cast<double>(columns));
-  const auto in_frame = [&](int64_t index, int64_t count) { return index < c.frame || index >= count - c.frame; };
+  const auto at_edge = [&](int64_t index, int64_t count) {
+    return index < c.edge_blocks || index >= count - c.edge_blocks;
+  };
   for (int64_t n = 0; n < c.batch * c.q_heads * rows; ++n) {
     const int64_t b = n / rows / c.q_heads, h = n / rows % c.q_heads, row = n % rows;
     const uint64_t key = SubKey(StreamKey(c, Stream::kBlocks, b, h), row);
     const std::span list(reinterpret_cast<uint16_t*>(blocks.At(b, h, row)), columns);
-    const int64_t kept = in_frame(row, rows) ? columns : std::clamp(2 * c.frame, wanted, columns);
+    const int64_t kept = at_edge(row, rows) ? columns : std::clamp(2 * c.edge_blocks, wanted, columns);
     std::iota(list.begin(), list.end(), 0);
     std::ranges::sort(list, {},
-                      [&](uint16_t block) { return std::pair(!in_frame(block, columns), SubKey(key, block)); });
+                      [&](uint16_t block) { return std::pair(!at_edge(block, columns), SubKey(key, block)); });
     std::ranges::sort(list.first(kept));
     std::ranges::fill(list.subspan(kept), kNoBlock);
   }

@@ -105,7 +105,7 @@ Action DefineCompletion(Command& command) {
   command.Examples({R"sh(eval "$(attnfuzz completion bash)")sh", "attnfuzz completion fish | source"});
   return [&](const Context& context) {
     if (!arguments.line.empty()) return Complete(command.AllSyntax(), arguments.line);
-    const auto script = kScripts.find(Lower(arguments.shell));
+    const auto script = kScripts.find(Lowercase(arguments.shell));
     if (script == kScripts.end())
       throw InputError(fmt::format("the shell is bash, zsh or fish, not '{}'", arguments.shell));
     context.json ? PrintJson({{"shell", script->first}, {"script", script->second}}) : fmt::print("{}", script->second);

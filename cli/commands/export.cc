@@ -37,7 +37,7 @@ struct Flags {
   bool IsFolder() const { return format != "safetensors"; }
 };
 
-struct Plan {
+struct Exports {
   std::vector<std::pair<Case, fs::path>> targets;
   std::map<std::string, int64_t> skipped;  // By reason.
 };
@@ -113,13 +113,13 @@ void CheckFree(const fs::path& path, const Flags& flags) {
   throw InputError(fmt::format("{} exists; remove it, or choose another path with -o", path.string()));
 }
 
-Plan MakePlan(const std::vector<Case>& cases, const Flags& flags, const Settings& settings) {
-  Plan plan;
+Exports ListExports(const std::vector<Case>& cases, const Flags& flags, const Settings& settings) {
+  Exports exports;
   std::set<uint64_t> seen;
   for (const Case& c : cases) {
     if (!seen.insert(CaseId(c)).second) continue;
     if (const auto reason = Obstacle(c, flags, settings)) {
-      ++plan.skipped[*reason];
+      ++exports.skipped[*reason];
       continue;
     }
     CheckMemory(c, Answered::kExported);
@@ -127,14 +127,14 @@ Plan MakePlan(const std::vector<Case>& cases, const Flags& flags, const Settings
     if (cases.size() > 1 || (!flags.IsFolder() && flags.path.ends_with('/')))
       path /= IdText(CaseId(c)) + (flags.IsFolder() ? "" : ".safetensors");
     CheckFree(path, flags);
-    plan.targets.emplace_back(c, path);
+    exports.targets.emplace_back(c, path);
   }
-  return plan;
+  return exports;
 }
 
-std::string SkippedText(const Plan& plan) {
+std::string SkippedText(const Exports& exports) {
   std::vector<std::string> reasons;
-  for (const auto& [reason, count] : plan.skipped) reasons.push_back(fmt::format("{} skipped: {}", count, reason));
+  for (const auto& [reason, count] : exports.skipped) reasons.push_back(fmt::format("{} skipped: {}", count, reason));
   return fmt::to_string(fmt::join(reasons, "; "));
 }
 
@@ -147,10 +147,10 @@ ExitCode Run(const Flags& flags, const Context& context) {
   const NamedCases named = FindCases(flags.source, context.db);
   SettingTexts stored = named.settings.empty() ? SettingTexts{} : Settings::ParseStored(named.settings);
   for (const std::string& names : stored["allow"]) settings.allow |= ParseAllowances(names);
-  const Plan plan = MakePlan(named.cases, flags, settings);
-  if (plan.targets.empty()) throw InputError(fmt::format("no case can be exported. {}", SkippedText(plan)));
+  const Exports exports = ListExports(named.cases, flags, settings);
+  if (exports.targets.empty()) throw InputError(fmt::format("no case can be exported. {}", SkippedText(exports)));
   json files = json::array();
-  for (const auto& [c, path] : plan.targets) {
+  for (const auto& [c, path] : exports.targets) {
     Write(c, path, flags, settings);
     files.push_back({{"file", path.string()}, {"case_id", IdText(CaseId(c))}, {"case", CaseJson(c)}});
     if (flags.IsCann()) files.back()["args"] = CannArgsOf(c).Text();
@@ -158,9 +158,9 @@ ExitCode Run(const Flags& flags, const Context& context) {
       fmt::print("{}  {}\n", path.string(), flags.IsCann() ? CannArgsOf(c).Text() : Printable(Describe(c)));
   }
   if (context.json) {
-    PrintJson({{"files", files}, {"skipped", plan.skipped}});
-  } else if (plan.targets.size() > 1 || !plan.skipped.empty()) {
-    fmt::print("{} written{}{}\n", plan.targets.size(), plan.skipped.empty() ? "" : "; ", SkippedText(plan));
+    PrintJson({{"files", files}, {"skipped", exports.skipped}});
+  } else if (exports.targets.size() > 1 || !exports.skipped.empty()) {
+    fmt::print("{} written{}{}\n", exports.targets.size(), exports.skipped.empty() ? "" : "; ", SkippedText(exports));
   }
   return kExitClean;
 }
@@ -176,7 +176,7 @@ Action DefineExport(Command& command) {
   flags.oracle.Define(command, {"allow", "only", "oracle"});
   command.Examples({"attnfuzz export paged --format cann -o paged-data/"});
   return [&](const Context& context) {
-    flags.format = Lower(flags.format);
+    flags.format = Lowercase(flags.format);
     return Run(flags, context);
   };
 }

@@ -11,7 +11,7 @@ Action DefineFuzz(Command& command) {
   command.Examples({"attnfuzz fuzz -k mine.py:attention --time 5m",
                     "attnfuzz fuzz -k torch.flash -k torch.math --only dtype=f16 --time 8h"});
   return [&](const Context& context) {
-    Plan plan = flags.Resolve(context);
+    RunPlan plan = flags.Resolve(context);
     plan.pinned = NightlySuite(plan);
     return Conclude(plan, RunWithProgress(plan), context);
   };

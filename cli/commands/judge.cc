@@ -40,7 +40,7 @@ struct Item {
   Rules rules;
 };
 
-struct Plan {
+struct Checked {
   ReadOptions read;
   std::vector<Item> items;
   std::vector<EntryInfo> entries;
@@ -58,7 +58,7 @@ ReadOptions ReadOptionsOf(const Flags& flags) {
        Metadata{{"kernel", flags.kernel}, {"layout", flags.layout}, {"scale", flags.scale}, {"causal", flags.causal}}) {
     if (!text.empty()) options.overrides[name] = text;
   }
-  if (const std::string axes = Lower(flags.lse_layout); !axes.empty()) {
+  if (const std::string axes = Lowercase(flags.lse_layout); !axes.empty()) {
     if (axes != "th" && axes != "ht")
       throw InputError(fmt::format("--lse-layout is TH or HT, not '{}'", flags.lse_layout));
     options.lse_heads_first = axes == "ht";
@@ -82,35 +82,35 @@ size_t AddToEntry(std::vector<EntryInfo>& entries, const std::string& kernel, Al
   return index;
 }
 
-Plan CheckRecordings(const Flags& flags, const Settings& settings) {
-  Plan plan{ReadOptionsOf(flags)};
+Checked CheckRecordings(const Flags& flags, const Settings& settings) {
+  Checked checked{ReadOptionsOf(flags)};
   std::vector<std::filesystem::path> files;
   for (const std::string& path : flags.paths) {
     const FoundRecordings found = FindRecordings(path);
     files.insert(files.end(), found.recordings.begin(), found.recordings.end());
     for (const std::filesystem::path& file : found.left_out)
-      plan.left_out.emplace_back(file, "is no part of a recording");
+      checked.left_out.emplace_back(file, "is no part of a recording");
   }
-  plan.read.several = files.size() > 1;
+  checked.read.several = files.size() > 1;
   for (const std::filesystem::path& file : files) {
-    const Recording recording = ReadRecording(file, plan.read);
+    const Recording recording = ReadRecording(file, checked.read);
     if (recording.had_dropout) {
-      plan.left_out.emplace_back(file, "has no output, as the call had dropout");
+      checked.left_out.emplace_back(file, "has no output, as the call had dropout");
       continue;
     }
     const Rules rules = Within(file.string(), [&] { return RulesOf(recording, settings); });
     const std::string kernel = recording.kernel.empty() ? kUnnamedKernel : recording.kernel;
-    plan.items.push_back({file.string(), AddToEntry(plan.entries, kernel, rules.allow), rules});
+    checked.items.push_back({file.string(), AddToEntry(checked.entries, kernel, rules.allow), rules});
   }
-  if (plan.items.empty()) {
+  if (checked.items.empty()) {
     throw InputError(
         "every call was captured with dropout, and so without its output; capture the model after eval(), or give the "
         "calls to `attnfuzz replay`");
   }
   const Commit commit = settings.repo.empty() ? Commit{settings.commit} : CommitOf(settings, {});
-  for (EntryInfo& entry : plan.entries)
+  for (EntryInfo& entry : checked.entries)
     entry.commit_id = commit.id, entry.repo = commit.repo, entry.subject = commit.subject;
-  return plan;
+  return checked;
 }
 
 struct Judged {
@@ -193,14 +193,14 @@ ExitCode Run(const Flags& flags, const Context& context) {
   Settings settings = flags.oracle.Resolve();
   settings.commit = flags.commit;
   settings.all_rows |= !flags.sample;  // No other case will show a fault in the rows that a sample misses.
-  const Plan plan = CheckRecordings(flags, settings);
+  const Checked checked = CheckRecordings(flags, settings);
   const Database database(context.db, Database::kCreate);
   RunWriter run(database, {.command = "judge", .machine = MachineKind(), .version = std::string(ProgramVersion())},
-                plan.entries);
+                checked.entries);
   json results = json::array();
   int64_t failed = 0, undecided = 0;
-  for (const Item& item : plan.items) {
-    const Recording recording = ReadRecording(item.file, plan.read);
+  for (const Item& item : checked.items) {
+    const Recording recording = ReadRecording(item.file, checked.read);
     const Judged judged = JudgeRecording(recording, item.rules, settings);
     const Result& result = judged.result;
     const Case shape = CaseOf(recording);
@@ -212,7 +212,7 @@ ExitCode Run(const Flags& flags, const Context& context) {
     run.FlushIfDue();
     failed += IsFailure(result.verdict);
     undecided += result.verdict == Verdict::kUndecided;
-    const std::string& kernel = plan.entries[item.entry].kernel;
+    const std::string& kernel = checked.entries[item.entry].kernel;
     results.push_back(ResultJson(item, kernel, recording, shape, judged));
     const Check check = CheckOf(item, kernel, recording, shape, judged);
     if (!context.json) fmt::print("{}", check.text);
@@ -220,7 +220,7 @@ ExitCode Run(const Flags& flags, const Context& context) {
   }
   run.Flush("finished");
   std::vector<std::string> left_out;
-  for (const auto& [file, why] : plan.left_out) {
+  for (const auto& [file, why] : checked.left_out) {
     left_out.push_back(file);
     if (!context.json) fmt::print("left out {}, which {}\n", Printable(file), why);
   }
@@ -231,9 +231,10 @@ ExitCode Run(const Flags& flags, const Context& context) {
   context.json ? PrintJson({{"run", run.id()}, {"results", results}, {"left_out", left_out}})
                : fmt::print("{}\n", last_line);
   if (failed > 0) return kExitFound;
-  for (size_t n = 0; n < plan.entries.size(); ++n) {
+  for (size_t n = 0; n < checked.entries.size(); ++n) {
     if (run.totals(n).Count(Verdict::kPass) == 0)
-      throw InputError(fmt::format("nothing was decided on {}: every recording is undecided", plan.entries[n].kernel));
+      throw InputError(
+          fmt::format("nothing was decided on {}: every recording is undecided", checked.entries[n].kernel));
   }
   return kExitClean;
 }

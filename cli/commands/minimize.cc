@@ -15,7 +15,7 @@ struct Arguments {
 };
 
 ExitCode MinimizeCase(const Arguments& arguments, const Context& context) {
-  Plan plan = RerunPlan("minimize", FindCases(arguments.source, context.db), arguments.kernels, context);
+  RunPlan plan = RerunPlan("minimize", FindCases(arguments.source, context.db), arguments.kernels, context);
   plan.effort = static_cast<double>(arguments.effort.value_or(10));
   Summary summary = RunWithProgress(plan);
   for (KernelReport& kernel : summary.kernels) {

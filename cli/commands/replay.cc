@@ -15,7 +15,7 @@ struct Arguments {
 };
 
 ExitCode Replay(const Arguments& arguments, const Context& context) {
-  Plan plan{.command = "replay", .database = context.db, .pinned = arguments.cases.Resolve(context.db)};
+  RunPlan plan{.command = "replay", .database = context.db, .pinned = arguments.cases.Resolve(context.db)};
   plan.jobs = static_cast<int>(std::min<int64_t>(arguments.jobs.value_or(1), std::ssize(plan.pinned)));
   // One thread by default: a kernel's bits may depend on the number, and runs on different machines should compare.
   plan.kernels = arguments.kernels.Resolve({}, 1);

@@ -24,7 +24,7 @@ struct Arguments {
 };
 
 // A stored finding that fails as it did keeps its id and its explanation.
-void Recognize(const Finding& stored, Plan& plan, Summary& summary) {
+void Recognize(const Finding& stored, RunPlan& plan, Summary& summary) {
   for (size_t n = 0; n < summary.kernels.size(); ++n) {
     KernelReport& kernel = summary.kernels[n];
     if (!IsSameKernel(stored.kernel, stored.settings, plan.kernels[n])) continue;
@@ -48,7 +48,7 @@ void Recognize(const Finding& stored, Plan& plan, Summary& summary) {
 }
 
 Language ParseLanguage(const std::string& text) {
-  const std::string word = Lower(text);
+  const std::string word = Lowercase(text);
   if (word == "python" || word == "py") return Language::kPython;
   if (word == "cpp" || word == "c++") return Language::kCpp;
   throw InputError(fmt::format("--emit takes python or cpp, not '{}'", text));
@@ -97,7 +97,7 @@ ExitCode EmitProgram(const Arguments& arguments, const Context& context) {
   return kExitClean;
 }
 
-ExitCode Rerun(Plan& plan, const NamedCases& named, const Context& context) {
+ExitCode Rerun(RunPlan& plan, const NamedCases& named, const Context& context) {
   Summary summary = RunWithProgress(plan);
   if (named.finding) Recognize(*named.finding, plan, summary);
   // Whenever its case fails, so does repro.
@@ -114,7 +114,7 @@ ExitCode Repro(const Arguments& arguments, const Context& context) {
   if (!arguments.emit.empty()) return EmitProgram(arguments, context);
   if (!arguments.output.empty()) throw InputError("-o names the program that --emit writes: add --emit python or cpp");
   const NamedCases named = FindCases(arguments.source, context.db);
-  Plan plan = RerunPlan("repro", named, arguments.kernels, context);
+  RunPlan plan = RerunPlan("repro", named, arguments.kernels, context);
   plan.shrink = false;
   return UnderSanitizer(arguments.sanitize, plan, [&] { return Rerun(plan, named, context); });
 }

@@ -110,7 +110,7 @@ ExitCode Work(const std::string& folder, const Context& context) {
   if (index < 0 || index >= static_cast<double>(array.tasks) || index != std::floor(index))
     throw InputError(fmt::format("--task needs SLURM_ARRAY_TASK_ID, from 0 to {}", array.tasks - 1));
   const std::vector<Case> pinned = index == 0 ? NightlySuite(array.plan) : std::vector<Case>();
-  return static_cast<ExitCode>(RunTask(array, static_cast<int64_t>(index), [&](Plan plan) {
+  return static_cast<ExitCode>(RunTask(array, static_cast<int64_t>(index), [&](RunPlan plan) {
     plan.pinned = pinned;
     // This process has no `main` to report to.
     return ReportingErrors([&] { return Conclude(plan, RunWithProgress(plan), {array.plan.database, context.json}); });

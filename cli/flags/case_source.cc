@@ -53,7 +53,7 @@ NamedCases FromCases(const std::string& argument, const std::string& database) {
   if (Trim(argument).starts_with('{')) return {{ParseCase(argument)}};
   if (Trim(argument).starts_with('[')) return FromText(argument, "the argument");
   const std::vector<std::string> suites = Suites();
-  if (std::ranges::count(suites, Lower(argument)) > 0) return {ReadSuite(Lower(argument))};
+  if (std::ranges::count(suites, Lowercase(argument)) > 0) return {ReadSuite(Lowercase(argument))};
   if (LooksLikeId(argument)) return FromDatabase(argument, database);
   throw InputError(fmt::format("'{}' is not a case in JSON, a file, a folder, an id or a suite ({}){}", argument,
                                fmt::join(suites, ", "), Suggestion(argument, suites)));
@@ -85,7 +85,7 @@ std::vector<Case> ReadSuite(const std::string& name) {
 
 NamedCases FindCases(const std::string& argument, const std::string& database) {
   std::error_code missing;
-  const bool is_suite = std::ranges::count(Suites(), Lower(argument)) > 0;
+  const bool is_suite = std::ranges::count(Suites(), Lowercase(argument)) > 0;
   if (IsRecordingFile(argument) || (fs::is_directory(argument, missing) && !is_suite)) return FromRecordings(argument);
   NamedCases named = FromCases(argument, database);
   for (const Case& c : named.cases) RequireRecordings(c, database);

@@ -39,7 +39,7 @@ std::vector<std::string> Texts(const toml::node& node) {
 
 void ReadSetting(SettingTexts& settings, std::string name, const toml::node& node, const fs::path& file) {
   try {
-    name = Lower(name);
+    name = Lowercase(name);
     std::ranges::replace(name, '_', '-');
     const auto info = std::ranges::find(SettingInfos(), name, &SettingInfo::name);
     if (info == SettingInfos().end()) {
@@ -69,7 +69,7 @@ void ReadKernel(std::map<uint32_t, std::pair<std::string, SettingTexts>>& by_lin
   SettingTexts settings;
   for (const auto& [key, value] : *node.as_table()) {
     const std::string name(key.str());
-    if (kernel.empty() || (value.is_table() && Lower(name) != "param")) {
+    if (kernel.empty() || (value.is_table() && Lowercase(name) != "param")) {
       ReadKernel(by_line, kernel.empty() ? name : kernel + "." + name, value, file);
     } else {
       ReadSetting(settings, name, value, file);
@@ -123,7 +123,7 @@ Config Config::Find(const std::string& folder) {
   const toml::table table = ReadToml(file);
   std::map<uint32_t, std::pair<std::string, SettingTexts>> by_line;
   for (const auto& [key, node] : table) {
-    const std::string name = Lower(key.str());
+    const std::string name = Lowercase(key.str());
     name == "kernel" || name == "kernels" ? ReadKernel(by_line, "", node, file)
                                           : ReadSetting(config.common_, name, node, file);
   }

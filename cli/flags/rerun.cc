@@ -2,8 +2,9 @@
 
 namespace attnfuzz {
 
-Plan RerunPlan(const std::string& command, const NamedCases& named, const KernelFlags& flags, const Context& context) {
-  Plan plan{.command = command, .database = context.db, .pinned = named.cases};
+RunPlan RerunPlan(const std::string& command, const NamedCases& named, const KernelFlags& flags,
+                  const Context& context) {
+  RunPlan plan{.command = command, .database = context.db, .pinned = named.cases};
   plan.kernels =
       named.kernel.empty() ? flags.Resolve({"cpu.*"}, 1) : flags.ResolveStored(named.kernel, named.settings, 1);
   if (named.finding && named.finding->reruns > 0) plan.tries = static_cast<int>(TriesFor(*named.finding));

@@ -7,6 +7,7 @@
 namespace attnfuzz {
 
 // The plan that runs named cases once more: on the kernels of the flags, or else on the one that a stored id remembers.
-Plan RerunPlan(const std::string& command, const NamedCases& named, const KernelFlags& flags, const Context& context);
+RunPlan RerunPlan(const std::string& command, const NamedCases& named, const KernelFlags& flags,
+                  const Context& context);
 
 }  // namespace attnfuzz

@@ -13,7 +13,7 @@ void DefineSanitize(Command& command, std::string& tool) {
                "other tools");
 }
 
-ExitCode UnderSanitizer(const std::string& tool, Plan& plan, const std::function<ExitCode()>& run) {
+ExitCode UnderSanitizer(const std::string& tool, RunPlan& plan, const std::function<ExitCode()>& run) {
   if (tool.empty()) return run();
   const SanitizerLogs logs(tool);
   for (Settings& settings : plan.kernels) settings.sanitizer = logs.sanitizer();

@@ -28,8 +28,8 @@ void SearchFlags::Define(Command& command) {
   kernels.Define(command);
 }
 
-Plan SearchFlags::Resolve(const Context& context) const {
-  Plan plan{.command = "fuzz", .database = context.db, .search = true, .runs = runs, .first = first};
+RunPlan SearchFlags::Resolve(const Context& context) const {
+  RunPlan plan{.command = "fuzz", .database = context.db, .search = true, .runs = runs, .first = first};
   plan.seed = seed.value_or(std::random_device()() % 1'000'000'000);
   plan.effort = static_cast<double>(effort.value_or(1));
   if (!feedback.empty()) plan.feedback = Feedback::Parse(feedback);
@@ -41,7 +41,7 @@ Plan SearchFlags::Resolve(const Context& context) const {
   return plan;
 }
 
-std::vector<Case> NightlySuite(const Plan& plan) {
+std::vector<Case> NightlySuite(const RunPlan& plan) {
   return plan.seconds >= kNightlySeconds && !plan.runs ? ReadSuite("drift") : std::vector<Case>();
 }
 

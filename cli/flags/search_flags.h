@@ -18,10 +18,10 @@ struct SearchFlags {
   void Define(Command& command);
 
   // Without pinned cases. Throws InputError.
-  Plan Resolve(const Context& context) const;
+  RunPlan Resolve(const Context& context) const;
 };
 
 // A long search replays the suite `drift` first, so that nights compare. Empty for a short one.
-std::vector<Case> NightlySuite(const Plan& plan);
+std::vector<Case> NightlySuite(const RunPlan& plan);
 
 }  // namespace attnfuzz

@@ -45,7 +45,7 @@ void Show(const std::string& text) {
   if (poll(&errors, 1, 0) == 1 && errors.revents == POLLOUT) std::fputs(text.c_str(), stderr);
 }
 
-Summary RunWithProgress(const Plan& plan) {
+Summary RunWithProgress(const RunPlan& plan) {
   CatchInterrupts();
   SurviveClosedStreams();
   const bool live = isatty(STDERR_FILENO) != 0;

@@ -70,7 +70,7 @@ json KernelJson(const KernelReport& kernel) {
           {"notes", kernel.notes}};
 }
 
-json SummaryJson(const Plan& plan, const Summary& summary, const Context& context) {
+json SummaryJson(const RunPlan& plan, const Summary& summary, const Context& context) {
   json findings = json::array(), kernels = json::array();
   for (const auto& [finding, settings] : OrderedFindings(plan, summary)) {
     findings.push_back(FindingJson(*finding));
@@ -98,7 +98,7 @@ bool HasHungUp() {
 }
 
 // Why a run with no failing finding still says nothing good of a kernel.
-std::optional<std::string> Doubt(const Plan& plan, const Summary& summary, const KernelReport& kernel) {
+std::optional<std::string> Doubt(const RunPlan& plan, const Summary& summary, const KernelReport& kernel) {
   const Totals& totals = kernel.totals;
   const std::string& name = kernel.entry.kernel;
   if (kernel.unjudged > 0) {
@@ -128,7 +128,7 @@ std::optional<std::string> Doubt(const Plan& plan, const Summary& summary, const
 }
 
 // A kernel that has a failing finding needs no check of its own.
-void AddChecks(const Plan& plan, const Summary& summary, const Context& context) {
+void AddChecks(const RunPlan& plan, const Summary& summary, const Context& context) {
   context.checks->headline = LastLine(plan, summary);
   for (size_t n = 0; n < summary.kernels.size(); ++n) {
     const KernelReport& kernel = summary.kernels[n];
@@ -146,7 +146,7 @@ void AddChecks(const Plan& plan, const Summary& summary, const Context& context)
 
 }  // namespace
 
-ExitCode Conclude(const Plan& plan, const Summary& summary, const Context& context) {
+ExitCode Conclude(const RunPlan& plan, const Summary& summary, const Context& context) {
   if (context.checks != nullptr) AddChecks(plan, summary, context);
   try {
     context.json ? PrintJson(SummaryJson(plan, summary, context))

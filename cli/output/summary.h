@@ -7,6 +7,6 @@
 namespace attnfuzz {
 
 // Prints the summary as text or JSON, and any error after it. Returns the run's exit code.
-ExitCode Conclude(const Plan& plan, const Summary& summary, const Context& context);
+ExitCode Conclude(const RunPlan& plan, const Summary& summary, const Context& context);
 
 }  // namespace attnfuzz

@@ -103,7 +103,7 @@ std::string KernelText(const KernelReport& kernel) {
   return text;
 }
 
-std::vector<std::pair<const Finding*, const Settings*>> OrderedFindings(const Plan& plan, const Summary& summary) {
+std::vector<std::pair<const Finding*, const Settings*>> OrderedFindings(const RunPlan& plan, const Summary& summary) {
   std::vector<std::pair<const Finding*, const Settings*>> findings;
   for (int rank = 0; rank < 3; ++rank) {
     for (size_t n = 0; n < summary.kernels.size(); ++n) {
@@ -129,7 +129,7 @@ std::string ReproCommand(const Finding& finding, const Settings& settings) {
   return command;
 }
 
-std::string LastLine(const Plan& plan, const Summary& summary) {
+std::string LastLine(const RunPlan& plan, const Summary& summary) {
   int64_t failing = 0, others = 0;
   for (const auto& [finding, settings] : OrderedFindings(plan, summary))
     ++(FailsRun(*finding, *settings) ? failing : others);
@@ -150,7 +150,7 @@ std::string SamplingText(const Sampling& sampling) {
       kWorstPasses);
 }
 
-std::string SummaryText(const Plan& plan, const Summary& summary, const std::string& database) {
+std::string SummaryText(const RunPlan& plan, const Summary& summary, const std::string& database) {
   std::string text;
   for (const auto& [finding, settings] : OrderedFindings(plan, summary)) {
     text += FindingText(*finding, database, settings->strict);

@@ -111,8 +111,8 @@ class Timer {
   void Use(const Call& call, Expected expected) {
     const Case& c = measurement_.c;
     attention_ = call.attention, expected_ = std::move(expected), right_hash_.reset();
-    const Case lowered = Lower(c, kernel_.descriptor().domain).value();
-    call_ = lowered == c ? call : LowerCall(call, c, lowered);
+    const Case restated = Restate(c, kernel_.descriptor().domain).value();
+    call_ = restated == c ? call : RestateCall(call, c, restated);
     call_.params = WithParams(c, kernel_.settings()).params;
   }
 
@@ -149,8 +149,8 @@ class Timer {
   std::optional<double> TimeCall() {
     const Response response = kernel_.Invoke(call_, work_, {Patience::kLong, measurement_.calls});
     if (response.kind == Response::kNoRoom) return Stop(Measurement::kSkipped, response.message), std::nullopt;
-    if (const auto conduct = Conduct(response, false)) {
-      Fail({.verdict = conduct->first, .ns = -1}, conduct->second);
+    if (const auto behavior = VerdictByBehavior(response, false)) {
+      Fail({.verdict = behavior->first, .ns = -1}, behavior->second);
       return std::nullopt;
     }
     return IsRight(response.output) ? std::optional(static_cast<double>(response.ns) / measurement_.calls)

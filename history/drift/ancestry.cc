@@ -50,7 +50,7 @@ std::optional<Key> GitKey(const Ranks& ranks, const std::string& commit_id) {
 
 // 2.9.1 < 2.10.0.dev5 < 2.10.0a0 < 2.10.0rc1 < 2.10.0 = 2.10.0+cpu < 2.10.0.post1.
 std::optional<Key> VersionKey(const std::string& commit_id) {
-  std::string text = Lower(commit_id.substr(0, commit_id.find('+')));
+  std::string text = Lowercase(commit_id.substr(0, commit_id.find('+')));
   if (text.starts_with('v')) text.erase(0, 1);
   const size_t end = std::min(text.find_first_not_of("0123456789."), text.size());
   const std::vector<std::string> numbers = Split(text.substr(0, end), ".");

@@ -26,12 +26,12 @@ struct Pair {
 };
 
 // One metric of one pair.
-struct Reading {
+struct Measurement {
   double before, after;
   Move move;
 };
 
-using Read = std::function<std::optional<Reading>(const Pair&)>;
+using Read = std::function<std::optional<Measurement>(const Pair&)>;
 
 double Median(std::vector<double> values) {
   std::ranges::sort(values);
@@ -46,34 +46,34 @@ double LeastError(const Pair& pair, bool unsteady) {
   return !unsteady ? kLeast : pair.after->c->dtype == DType::kF32 ? kLeastUnsteadyF32 : kLeastUnsteady;
 }
 
-Reading ReadRms(const Figures& a, const Figures& b, double least) {
+Measurement ReadRms(const Figures& a, const Figures& b, double least) {
   // Below 1, the error of correct rounding, the answer happens to be exact and a ratio means nothing.
-  return Reading{a.rms, b.rms, {std::log(std::max(b.rms, 1.0) / std::max(a.rms, 1.0)), 0.02, least}};
+  return Measurement{a.rms, b.rms, {std::log(std::max(b.rms, 1.0) / std::max(a.rms, 1.0)), 0.02, least}};
 }
 
 // A bias is signed and mostly near zero, so its own ratio is noise. It counts by what it adds to the rms error.
-Reading ReadBias(const Figures& a, const Figures& b, double least) {
+Measurement ReadBias(const Figures& a, const Figures& b, double least) {
   const double old_square = a.bias * a.bias, new_square = b.bias * b.bias;
   const double scatter = std::max((a.rms * a.rms - old_square + b.rms * b.rms - new_square) / 2, 0.25);
-  return Reading{a.bias, b.bias, {std::log((scatter + new_square) / (scatter + old_square)) / 2, 0.02, least}};
+  return Measurement{a.bias, b.bias, {std::log((scatter + new_square) / (scatter + old_square)) / 2, 0.02, least}};
 }
 
 // This is the worst of a few roundings in f32, so it is coarse, and may be zero.
-Reading ReadLse(const Figures& a, const Figures& b, double least) {
+Measurement ReadLse(const Figures& a, const Figures& b, double least) {
   constexpr double kSpacing = 0x1p-23;
   const double size = std::log((b.lse_error + kSpacing) / (a.lse_error + kSpacing));
-  return Reading{a.lse_error, b.lse_error, {size, 0.2, least > kLeast ? kLeastUnsteadyF32 : 0.05}};
+  return Measurement{a.lse_error, b.lse_error, {size, 0.2, least > kLeast ? kLeastUnsteadyF32 : 0.05}};
 }
 
-std::optional<Reading> ReadError(const Pair& pair, decltype(ReadRms) read, bool unsteady) {
+std::optional<Measurement> ReadError(const Pair& pair, decltype(ReadRms) read, bool unsteady) {
   if (!pair.Judged()) return std::nullopt;
   const Outcome &a = *pair.before->outcome, &b = *pair.after->outcome;
   // Such a case is reported by its verdict, and its figures would drown all others.
   if (IsFailure(a.verdict) != IsFailure(b.verdict)) return std::nullopt;
-  Reading reading = read(a.figures, b.figures, LeastError(pair, unsteady));
-  if (!std::isfinite(reading.before + reading.after + reading.move.size)) return std::nullopt;
-  if (pair.Identical()) reading.move.size = 0;
-  return reading;
+  Measurement measurement = read(a.figures, b.figures, LeastError(pair, unsteady));
+  if (!std::isfinite(measurement.before + measurement.after + measurement.move.size)) return std::nullopt;
+  if (pair.Identical()) measurement.move.size = 0;
+  return measurement;
 }
 
 // Other work only ever adds time, so the fastest tenth of the repetitions tells the most.
@@ -103,12 +103,12 @@ std::optional<BenchPair> BenchOf(const Pair& pair) {
                             PaceOf(*pair.before, &Repetition::calibration_ns).ns)};
 }
 
-std::optional<Reading> ReadBench(const Pair& pair) {
+std::optional<Measurement> ReadBench(const Pair& pair) {
   const std::optional<BenchPair> b = BenchOf(pair);
   if (!b) return std::nullopt;
   constexpr double kBetweenStarts = 0.02;  // Repetitions share a process, and so its luck with memory.
   const double noise = std::hypot(b->before.spread / 3, b->after.spread / 3, kBetweenStarts);
-  return Reading{b->before.ns, b->after.ns, {std::log(b->after.ns / b->before.ns) - b->machine, noise}};
+  return Measurement{b->before.ns, b->after.ns, {std::log(b->after.ns / b->before.ns) - b->machine, noise}};
 }
 
 // A busy machine slows all of a run's cases together, and no kernel follows the calibration exactly.
@@ -127,11 +127,11 @@ NoiseModel BenchNoise(const std::vector<Pair>& pairs) {
 // One call with no calibration: on a busy machine, a whole run may take twice as long as the one before.
 constexpr NoiseModel kReplayNoise{.shared = 0.9};
 
-std::optional<Reading> ReadCall(const Pair& pair) {
+std::optional<Measurement> ReadCall(const Pair& pair) {
   if (!pair.Judged() || pair.before->outcome->verdict != pair.after->outcome->verdict) return std::nullopt;
   const auto a = static_cast<double>(pair.before->outcome->ns), b = static_cast<double>(pair.after->outcome->ns);
   if (a <= 0 || b <= 0 || pair.after->outcome->verdict == Verdict::kRefused) return std::nullopt;
-  return Reading{a, b, {std::log(b / a), 0.5}};
+  return Measurement{a, b, {std::log(b / a), 0.5}};
 }
 
 // With the same output, these differ only if the rules did.
@@ -172,13 +172,13 @@ class Comparer {
 
   // Returns the number of cases that have the figure.
   int64_t Figure(const std::string& metric, const Read& read, const NoiseModel& model) {
-    readings_.clear();
+    measurements_.clear();
     std::vector<std::optional<Move>> moves;
     bool any = false;
     for (const Pair& pair : pairs_) {
-      const std::optional<Reading>& reading = readings_.emplace_back(read(pair));
-      moves.push_back(reading ? std::optional(reading->move) : std::nullopt);
-      any = any || (reading && std::abs(reading->move.size) > std::max(kLeast, model.shared));
+      const std::optional<Measurement>& measurement = measurements_.emplace_back(read(pair));
+      moves.push_back(measurement ? std::optional(measurement->move) : std::nullopt);
+      any = any || (measurement && std::abs(measurement->move.size) > std::max(kLeast, model.shared));
     }
     if (any) {
       const std::vector<Shift> shifts = FindShifts(Slices(), moves, model);
@@ -229,9 +229,9 @@ class Comparer {
   void AddShift(const std::string& metric, const Shift& shift, double low, double high) {
     std::vector<size_t> indices = shift.cases.Indices();
     std::vector<double> before, after;
-    for (const size_t i : indices) before.push_back(readings_[i]->before), after.push_back(readings_[i]->after);
+    for (const size_t i : indices) before.push_back(measurements_[i]->before), after.push_back(measurements_[i]->after);
     // The example comes from the quarter that moved furthest.
-    std::ranges::sort(indices, {}, [&](size_t i) { return -readings_[i]->move.size * shift.mean; });
+    std::ranges::sort(indices, {}, [&](size_t i) { return -measurements_[i]->move.size * shift.mean; });
     indices.resize((indices.size() + 3) / 4);
     Change& change = Add(metric, *shift.slice, indices);
     change.factor = std::exp(shift.mean), change.low = std::exp(low), change.high = std::exp(high);
@@ -246,7 +246,7 @@ class Comparer {
     for (size_t i = 0; i < pairs_.size(); ++i) {
       const Case& c = *pairs_[i].after->c;
       const bool steady = static_cast<double>(c.batch * c.q_heads) * static_cast<double>(c.q_len * c.VDim()) >= 1024;
-      if (steady && readings_[i] && readings_[i]->move.size * direction > std::log(3)) jumped.Add(i);
+      if (steady && measurements_[i] && measurements_[i]->move.size * direction > std::log(3)) jumped.Add(i);
     }
     for (const Shift& shift : shifts) {
       if (shift.mean * direction > std::log(1.25)) jumped = jumped.Without(shift.cases);
@@ -254,7 +254,7 @@ class Comparer {
     for (const Slice* slice : Cover(Slices(), jumped)) {
       const CaseSet cases = jumped & slice->members;
       std::vector<double> sizes;
-      for (const size_t i : cases.Indices()) sizes.push_back(readings_[i]->move.size);
+      for (const size_t i : cases.Indices()) sizes.push_back(measurements_[i]->move.size);
       AddShift("rms", {slice, cases, Median(sizes), 0}, std::ranges::min(sizes), std::ranges::max(sizes));
       jumped = jumped.Without(cases);
     }
@@ -263,7 +263,7 @@ class Comparer {
   std::string kernel_;
   std::vector<Pair> pairs_;
   std::vector<Slice> slices_;
-  std::vector<std::optional<Reading>> readings_;  // Of the metric in hand.
+  std::vector<std::optional<Measurement>> measurements_;  // Of the metric in hand.
   std::vector<Change> changes_;
 };
 

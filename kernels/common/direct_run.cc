@@ -14,7 +14,7 @@
 namespace attnfuzz::kernel {
 namespace {
 
-Trial TryCall(const attnfuzz_kernel& kernel, const Call& call) {
+DirectRun TryCall(const attnfuzz_kernel& kernel, const Call& call) {
   Frame frame(call);
   void* memory =
       mmap(nullptr, frame.bytes(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -83,14 +83,14 @@ Case Draw(Random& random) {
 
 }  // namespace
 
-Trial Try(const attnfuzz_kernel& kernel, const Case& c) {
+DirectRun Try(const attnfuzz_kernel& kernel, const Case& c) {
   for (const Case& earlier : c.before) Try(kernel, earlier);
-  Trial trial;
+  DirectRun run;
   for (const Call& call : ExpandSteps(c)) {
-    trial = TryCall(kernel, call);
-    if (IsFailure(trial.verdict)) break;
+    run = TryCall(kernel, call);
+    if (IsFailure(run.verdict)) break;
   }
-  return trial;
+  return run;
 }
 
 Case DrawCase(uint64_t seed, double max_work) {

@@ -9,14 +9,14 @@
 
 namespace attnfuzz::kernel {
 
-struct Trial {
+struct DirectRun {
   Verdict verdict = Verdict::kUndecided;
   double ratio = 0;
   std::string detail;
 };
 
 // Runs the earlier calls, then each step up to the first that fails. A rejected invalid call passes.
-Trial Try(const attnfuzz_kernel& kernel, const Case& c);
+DirectRun Try(const attnfuzz_kernel& kernel, const Case& c);
 
 // A normalized case of at most this much Work.
 Case DrawCase(uint64_t seed, double max_work);

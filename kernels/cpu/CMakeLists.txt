@@ -16,6 +16,6 @@ attnfuzz_plugin(cpu USES cpu_kernels)
 attnfuzz_benchmark(flash_benchmark SOURCES flash_benchmark.cc USES cpu_kernels kernels)
 
 if(ATTNFUZZ_TESTS)
-  attnfuzz_library(kernel_trial SOURCES ../common/direct_run.cc USES kernels oracles) # The zoo's test uses it too.
+  attnfuzz_library(direct_run SOURCES ../common/direct_run.cc USES kernels oracles) # The zoo's test uses it too.
 endif()
-attnfuzz_test(cpu_test SOURCES cpu_test.cc USES cpu_kernels kernel_trial)
+attnfuzz_test(cpu_test SOURCES cpu_test.cc USES cpu_kernels direct_run)

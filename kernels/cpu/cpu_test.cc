@@ -26,11 +26,11 @@ void ExpectSeededCasesPass(const attnfuzz_kernel& kernel, uint64_t first_seed, i
   for (int n = 0; n < count; ++n) {
     Case c = DrawCase(first_seed + n, 3e6);
     c.params["num_splits"] = std::to_string(n % 9);
-    const Trial trial = Try(kernel, c);
-    ASSERT_LE(trial.verdict, Verdict::kUndecided)
-        << kernel.name << ": " << Name(trial.verdict) << " " << trial.ratio << " " << trial.detail << "\n"
+    const DirectRun run = Try(kernel, c);
+    ASSERT_LE(run.verdict, Verdict::kUndecided)
+        << kernel.name << ": " << Name(run.verdict) << " " << run.ratio << " " << run.detail << "\n"
         << CaseLine(c);
-    if (trial.verdict == Verdict::kPass) ++decided, forms.insert(c.storage.form);
+    if (run.verdict == Verdict::kPass) ++decided, forms.insert(c.storage.form);
   }
   EXPECT_EQ(forms.size(), 7U);
   EXPECT_GT(decided, count / 2);
@@ -81,9 +81,9 @@ TEST(CpuKernels, PassHardCases) {
 
 TEST(CpuKernels, SplitRefusesABadNumberOfSplits) {
   for (const char* value : {"-1", "129", "2.5", "\"many\"", "99999999999999999999"}) {
-    const Trial trial = Try(Named("split"), {.params = {{"num_splits", value}}});
-    EXPECT_EQ(trial.verdict, Verdict::kRefused) << value;
-    EXPECT_EQ(trial.detail, "num_splits must be a whole number from 0 to 128");
+    const DirectRun run = Try(Named("split"), {.params = {{"num_splits", value}}});
+    EXPECT_EQ(run.verdict, Verdict::kRefused) << value;
+    EXPECT_EQ(run.detail, "num_splits must be a whole number from 0 to 128");
   }
 }
 

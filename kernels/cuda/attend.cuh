@@ -12,7 +12,7 @@ class Block {
  public:
   static constexpr int kKeys = Tiles<kDim>::kKeys;
 
-  __device__ __forceinline__ Block(const Plan& plan, const Assignment& work)
+  __device__ __forceinline__ Block(const LaunchPlan& plan, const Assignment& work)
       : plan_(plan), work_(work), rows_(plan, work), share_(work.Share(kKeys)) {}
 
   __device__ __forceinline__ void Run() {
@@ -65,14 +65,14 @@ class Block {
     rows_.template AddValues<kWhole>(tiles(), count);
   }
 
-  const Plan& plan_;
+  const LaunchPlan& plan_;
   const Assignment& work_;
   WarpRows<kBf16, kDim> rows_;
   const Positions share_;
 };
 
 template <bool kBf16, int kDim, bool kZoo>
-__global__ void __launch_bounds__(kThreads) Attend(const __grid_constant__ Plan plan) {
+__global__ void __launch_bounds__(kThreads) Attend(const __grid_constant__ LaunchPlan plan) {
   const Assignment work(plan);
   if (work.rows > 0) Block<kBf16, kDim, kZoo>(plan, work).Run();
 }

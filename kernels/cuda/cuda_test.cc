@@ -33,11 +33,11 @@ void ExpectSeededCasesPass(const attnfuzz_kernel& kernel, uint64_t first_seed, i
     c.params["num_splits"] = std::to_string(n % 5);
     Normalize(c);
     setenv("CUDA_EMULATOR_SEED", std::to_string(n).c_str(), 1);
-    const Trial trial = Try(kernel, c);
-    ASSERT_LE(trial.verdict, Verdict::kUndecided)
-        << kernel.name << ": " << Name(trial.verdict) << " " << trial.ratio << " " << trial.detail << "\n"
+    const DirectRun run = Try(kernel, c);
+    ASSERT_LE(run.verdict, Verdict::kUndecided)
+        << kernel.name << ": " << Name(run.verdict) << " " << run.ratio << " " << run.detail << "\n"
         << CaseLine(c);
-    if (trial.verdict == Verdict::kPass) ++decided, forms.insert(c.storage.form);
+    if (run.verdict == Verdict::kPass) ++decided, forms.insert(c.storage.form);
   }
   EXPECT_EQ(forms.size(), 7U);
   EXPECT_GT(decided, count / 2);

@@ -47,7 +47,7 @@ __global__ void Append(const __grid_constant__ Problem p) {
   }
 }
 
-__device__ void MergeRow(const Plan& plan, int64_t b, int64_t head, int64_t i) {
+__device__ void MergeRow(const LaunchPlan& plan, int64_t b, int64_t head, int64_t i) {
   const Problem& p = plan.p;
   const float* partials = plan.Partial(b, head, i);
   const int64_t step = plan.PartialFloats(), end = plan.splits * step;
@@ -69,7 +69,7 @@ __device__ void MergeRow(const Plan& plan, int64_t b, int64_t head, int64_t i) {
 }
 
 // A warp for each query of each head.
-__global__ void Merge(const __grid_constant__ Plan plan, int64_t queries) {
+__global__ void Merge(const __grid_constant__ LaunchPlan plan, int64_t queries) {
   const Problem& p = plan.p;
   for (int64_t n = FirstWarp(); n < p.batch * p.heads * queries; n += Warps()) {
     const int64_t i = n % queries, head = n / queries % p.heads, b = n / queries / p.heads;
@@ -117,8 +117,8 @@ float* Scratch(int64_t floats) {
 }
 
 // For a call that has a query and a head.
-Plan MakePlan(const Problem& p, int64_t queries, const Recipe& recipe) {
-  Plan plan = {p, recipe.fault, IsChunked(p.q), IsChunked(p.k), IsChunked(p.v), IsChunked(p.out)};
+LaunchPlan MakePlan(const Problem& p, int64_t queries, const Recipe& recipe) {
+  LaunchPlan plan = {p, recipe.fault, IsChunked(p.q), IsChunked(p.k), IsChunked(p.v), IsChunked(p.out)};
   plan.tile_heads = p.blocks ? 1 : p.Group();
   const int64_t rows = queries * plan.tile_heads, head_groups = p.heads / plan.tile_heads;
   plan.band_rows = p.blocks ? std::min(p.options.block_q, rows) : rows;
@@ -139,7 +139,7 @@ void LaunchWarps(void (*kernel)(Parameters...), int64_t warps, cudaStream_t stre
   if (blocks > 0) Check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 
-void LaunchAttention(const Plan& plan, const Variant& variant, cudaStream_t stream) {
+void LaunchAttention(const LaunchPlan& plan, const Variant& variant, cudaStream_t stream) {
   // Only x can count past 65,535.
   const unsigned per_group = plan.tiles * plan.splits, groups = plan.head_groups * static_cast<unsigned>(plan.p.batch);
   const dim3 grid = plan.fault == Fault::kHeadsInGridY ? dim3(per_group, groups) : dim3(per_group * groups);
@@ -156,7 +156,7 @@ void Run(const attnfuzz_call& call, const Recipe& recipe) {
   if (std::max(p.head_dim, p.v_dim) > recipe.widest_head) Refuse("the head size is beyond the kernel's domain");
   const auto stream = static_cast<cudaStream_t>(call.stream);
   const int64_t queries = CheckLengthsOnHost(p, stream), rows = p.batch * p.heads * queries;
-  const Plan plan = rows > 0 ? MakePlan(p, queries, recipe) : Plan{};
+  const LaunchPlan plan = rows > 0 ? MakePlan(p, queries, recipe) : LaunchPlan{};
 
   if (p.new_k) LaunchWarps(Append, p.batch * p.kv_heads * queries, stream, p);
   if (rows > 0) LaunchAttention(plan, recipe.choose(p), stream);

@@ -11,7 +11,7 @@ namespace attnfuzz::kernel::gpu {
 
 // An instance of the attention kernel.
 struct Variant {
-  void (*kernel)(Plan);
+  void (*kernel)(LaunchPlan);
   int shared_bytes;
 };
 

@@ -14,7 +14,7 @@ inline constexpr int64_t kMostKeys = 1 << 30;
 // The mistakes of the zoo. The bundled kernels are compiled without them.
 enum class Fault { kNone, kMissingBarrier, kStorePastRow, kStaleValueRows, kHeadsInGridY };
 
-struct Plan {
+struct LaunchPlan {
   Problem p;
   Fault fault;
 
@@ -52,7 +52,7 @@ struct Positions {
 // index, except in the sparse form, where the kept blocks stand end to end.
 class Assignment {
  public:
-  __device__ explicit Assignment(const Plan& plan) : plan_(plan) {
+  __device__ explicit Assignment(const LaunchPlan& plan) : plan_(plan) {
     const Problem& p = plan.p;
     unsigned rest = blockIdx.y * gridDim.x + blockIdx.x;
     const unsigned tile = plan.tiles - 1 - rest % plan.tiles;  // The last rows see most keys, so they start first.
@@ -117,7 +117,7 @@ class Assignment {
     return low * BlockKeys() + (low < entries && kept_[low] == block ? key % BlockKeys() : 0);
   }
 
-  const Plan& plan_;
+  const LaunchPlan& plan_;
   int first_head_;
   int64_t first_row_;
   const uint16_t* kept_ = nullptr;

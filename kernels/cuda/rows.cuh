@@ -32,7 +32,7 @@ class WarpRows {
  public:
   static constexpr int kKeys = Tiles<kDim>::kKeys;
 
-  __device__ __forceinline__ WarpRows(const Plan& plan, const Assignment& work) : plan_(plan), work_(work) {
+  __device__ __forceinline__ WarpRows(const LaunchPlan& plan, const Assignment& work) : plan_(plan), work_(work) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = Min(Row(half), work.rows - 1);
@@ -175,7 +175,7 @@ class WarpRows {
     }
   }
 
-  const Plan& plan_;
+  const LaunchPlan& plan_;
   const Assignment& work_;
   Positions visible_[2];
   const char* mask_rows_[2];

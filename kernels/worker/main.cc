@@ -75,8 +75,8 @@ std::string RunOnDevice(const attnfuzz_kernel& kernel, cuda::Device& device, Dec
     device.Download();
     reply.free_bytes = device.FreeAndTotal().first;
   } catch (const cuda::Error& error) {
-    using enum protocol::Mishap;
-    reply.mishap = called ? kFault : error.code() == cuda::kOutOfMemory ? kNoRoom : kSetup;
+    using enum protocol::DeviceError;
+    reply.device_error = called ? kFault : error.code() == cuda::kOutOfMemory ? kNoRoom : kSetup;
     reply.status = ATTNFUZZ_ERROR, reply.needs_restart = 1;
     return error.what();
   }

@@ -11,7 +11,7 @@ if(CMAKE_CXX_COMPILER_ID MATCHES Clang AND NOT ATTNFUZZ_SANITIZE)
 endif()
 
 # The test loads the plugin itself, and so needs the worker's coverage hooks.
-attnfuzz_test(zoo_test SOURCES zoo_test.cc ../worker/coverage.cc USES kernel_trial)
+attnfuzz_test(zoo_test SOURCES zoo_test.cc ../worker/coverage.cc USES direct_run)
 if(ATTNFUZZ_TESTS)
   add_dependencies(zoo_test zoo_plugin)
   target_compile_definitions(zoo_test PRIVATE ZOO_PLUGIN="$<TARGET_FILE:zoo_plugin>")

@@ -67,13 +67,13 @@ void ReadStrides(Job& job) {
 
 // The plan of the last call serves again while the shape stays.
 void ReusePlan(Job& job) {
-  struct Plan {
+  struct CachedPlan {
     std::array<int64_t, 9> shape;
     float scale;
     View::Axes k_strides;
   };
-  static std::optional<Plan> plans[2];
-  std::optional<Plan>& plan = plans[job.Has(kPlanKeepsScale) ? 0 : 1];
+  static std::optional<CachedPlan> plans[2];
+  std::optional<CachedPlan>& plan = plans[job.Has(kPlanKeepsScale) ? 0 : 1];
   const std::array<int64_t, 9> shape = {job.options.form, job.dtype,        job.batch,    job.heads, job.kv_heads,
                                         job.q.size.token, job.k.size.token, job.head_dim, job.v_dim};
   if (!plan || plan->shape != shape) {

@@ -66,11 +66,11 @@ TEST(Zoo, EachWitnessGetsItsVerdictAndPassesWithoutTheFault) {
     const Case witness = WitnessOf(entry);
     EXPECT_LE(Try(KernelOf(Entry("ok_plain")), witness).verdict, Verdict::kUndecided);
     if (entry["verdict"] == "crash" || entry["verdict"] == "hang") continue;
-    Trial trial = Try(KernelOf(entry), witness);
-    for (int n = 0; entry.value("flaky", false) && !IsFailure(trial.verdict) && n < 64; ++n) {
-      trial = Try(KernelOf(entry), witness);
+    DirectRun run = Try(KernelOf(entry), witness);
+    for (int n = 0; entry.value("flaky", false) && !IsFailure(run.verdict) && n < 64; ++n) {
+      run = Try(KernelOf(entry), witness);
     }
-    EXPECT_EQ(Name(trial.verdict), entry.value("verdict", "")) << trial.detail;
+    EXPECT_EQ(Name(run.verdict), entry.value("verdict", "")) << run.detail;
   }
 }
 
@@ -108,9 +108,9 @@ TEST(Zoo, ControlsPassSeededCasesAndNeedTheirAllowances) {
     bool needs_allowance = false;
     for (int n = 0; n < 400; ++n) {
       const Case c = DrawCase(++seed, 2e6);
-      const Trial trial = Try(kernel, c);
-      ASSERT_LE(trial.verdict, Verdict::kUndecided)
-          << kernel.name << ": " << Name(trial.verdict) << " " << trial.ratio << " " << trial.detail << "\n"
+      const DirectRun run = Try(kernel, c);
+      ASSERT_LE(run.verdict, Verdict::kUndecided)
+          << kernel.name << ": " << Name(run.verdict) << " " << run.ratio << " " << run.detail << "\n"
           << CaseLine(c);
       if (kernel.allow != nullptr && !needs_allowance) needs_allowance = IsFailure(Try(undeclared, c).verdict);
     }

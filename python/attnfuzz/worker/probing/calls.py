@@ -21,7 +21,7 @@ _PAGE = 256  # flash_attn takes no smaller one.
 Heads = list[list[float]]  # For each head, the first two channels of each query.
 
 
-class Trial(NamedTuple):
+class ProbeCall(NamedTuple):
     """A call with one sequence."""
 
     form: str

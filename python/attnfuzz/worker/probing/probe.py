@@ -14,12 +14,12 @@ from typing import Any, Callable, NamedTuple
 from attnfuzz.declaration import LAYOUTS, Declaration
 from attnfuzz.worker import StartError
 from attnfuzz.worker.probing.backward import own_backward
-from attnfuzz.worker.probing.calls import Heads, Trial, distance
+from attnfuzz.worker.probing.calls import Heads, ProbeCall, distance
 from attnfuzz.worker.serving.arrays import Arrays
 from attnfuzz.worker.serving.caller import Caller
 from attnfuzz.worker.serving.failures import BadResult, is_out_of_memory, loses_device, one_line
 from attnfuzz.worker.serving.poison import Poisoner
-from attnfuzz.worker.signature.conventions import Reading
+from attnfuzz.worker.signature.conventions import Conventions
 from attnfuzz.worker.signature.roles import Roles
 
 # (heads, q_len, kv_len, head_dim), the most widely accepted first. Heads differ from lengths, so that axes show.
@@ -53,7 +53,7 @@ class DeviceLost(Exception):
 
 
 class _Outcome(NamedTuple):
-    trial: Trial
+    trial: ProbeCall
     out: Heads | None  # None if it was malformed.
     lse: str
 
@@ -73,7 +73,7 @@ class Probe:
     arrays: Arrays
     dtypes: tuple[str, ...]
     params: dict[str, Any]
-    announce: Callable[[Reading], None]  # Told, before each call, what to assume if the call never returns.
+    announce: Callable[[Conventions], None]  # Told, before each call, what to assume if the call never returns.
 
     def __post_init__(self) -> None:
         roles, declared = self.roles, self.declared
@@ -86,7 +86,7 @@ class Probe:
         causal = declared.causal or ("none",)
         if "causal" in roles:
             causal = self._causal(self._alignments or self._usual_alignment())
-        self.reading = Reading(
+        self.conventions = Conventions(
             layouts=declared.layout or self._layouts()[:1],
             causal=causal,
             grouped=self._claims_grouping() if declared.grouped is None else declared.grouped,
@@ -109,21 +109,21 @@ class Probe:
         first = "BSH" if "q_heads" in self.roles else "BSHD" if self._like_flash_attn else "BHSD"
         return tuple(sorted(LAYOUTS, key=lambda layout: layout != first))
 
-    def run(self, seeks_backward: bool) -> Reading:
+    def run(self, seeks_backward: bool) -> Conventions:
         declared = self.declared
         open_causal = "causal" in self.roles and not self._alignments
         open_grouped = declared.grouped is None and not self._claims_grouping()
         is_settled = len(self._layouts()) == 1 and declared.lse and not open_causal and not open_grouped
         base = None if is_settled and not seeks_backward else self._first_accepted()
         if is_settled:
-            return self.reading if base is None else self._with_backward(base.trial)
+            return self.conventions if base is None else self._with_backward(base.trial)
         if base is None:
             if declared.domain is None:
                 raise NoCallWorks(self._failure)
             self._learn(f"the probe found no call that works, so its conventions are guesses: {self._failure}")
-            return self.reading
+            return self.conventions
         self._learn_from(base)
-        if self.reading.causal == ("none",) and base.distance("top_left") < _EXACT < base.distance("none"):
+        if self.conventions.causal == ("none",) and base.distance("top_left") < _EXACT < base.distance("none"):
             self._learn("always causal", causal=self._usual_alignment())
             open_causal = True
         if open_causal:
@@ -132,28 +132,28 @@ class Probe:
             self._learn(f"causal {self._alignments[0]}, as the name is_causal says")
         if open_grouped:
             self._find_grouping(base)
-        causal = base.trial.causal if base.trial.causal in self.reading.causal else self.reading.causal[-1]
-        self.reading = dataclasses.replace(self.reading, example=base.trial._replace(causal=causal).case_line())
-        return self._with_backward(base.trial) if seeks_backward else self.reading
+        causal = base.trial.causal if base.trial.causal in self.conventions.causal else self.conventions.causal[-1]
+        self.conventions = dataclasses.replace(self.conventions, example=base.trial._replace(causal=causal).case_line())
+        return self._with_backward(base.trial) if seeks_backward else self.conventions
 
-    def _with_backward(self, trial: Trial) -> Reading:
+    def _with_backward(self, trial: ProbeCall) -> Conventions:
         """Calls it once more, on inputs that want gradients."""
-        self.announce(self.reading)
+        self.announce(self.conventions)
         torch, t = self.arrays.library, trial.tensors(self.arrays)
         t.update({name: t[name].detach().requires_grad_() for name in "qkv" if name in t})
         try:
             with torch.enable_grad():
-                caller = Caller(self.function, self.roles, self.reading, self.arrays)
+                caller = Caller(self.function, self.roles, self.conventions, self.arrays)
                 call = caller.prepare(t, trial.options(), self.params)
                 call.run()
-            return dataclasses.replace(self.reading, backward=own_backward(torch, call.out))
+            return dataclasses.replace(self.conventions, backward=own_backward(torch, call.out))
         except Exception as error:
             if loses_device(error):
                 raise DeviceLost(one_line(error)) from error
-            return self.reading  # It gives no gradients.
+            return self.conventions  # It gives no gradients.
 
     def _learn(self, note: str, **fields: Any) -> None:
-        self.reading = dataclasses.replace(self.reading, notes=(*self.reading.notes, note), **fields)
+        self.conventions = dataclasses.replace(self.conventions, notes=(*self.conventions.notes, note), **fields)
 
     def _learn_from(self, base: _Outcome) -> None:
         trial = base.trial
@@ -161,15 +161,15 @@ class Probe:
         self._learn(f"accepts {trial.dtype}, {sizes}", example=trial.case_line())
         if not trial.packed and not self.declared.layout:
             self._learn(f"layout {trial.layout}", layouts=(trial.layout,))
-        if self.reading.lse == "none" and not self.declared.lse and base.lse != "none":
+        if self.conventions.lse == "none" and not self.declared.lse and base.lse != "none":
             self._learn(f"returns LSE as {base.lse}", lse=base.lse)
 
-    def _try(self, trial: Trial, if_lost: Reading) -> _Outcome | None:
+    def _try(self, trial: ProbeCall, if_lost: Conventions) -> _Outcome | None:
         """None if the function raised."""
         self.announce(if_lost)
-        reading = dataclasses.replace(self.reading, lse=self.declared.lse or "BHS")
+        conventions = dataclasses.replace(self.conventions, lse=self.declared.lse or "BHS")
         t, options = trial.tensors(self.arrays), trial.options()
-        call = Caller(self.function, self.roles, reading, self.arrays).prepare(t, options, self.params)
+        call = Caller(self.function, self.roles, conventions, self.arrays).prepare(t, options, self.params)
         poisoner = Poisoner(self.arrays)  # Leftovers in an unwritten row could pass for another layout's answer.
         poisoner.begin(t["out"])
         try:
@@ -186,22 +186,22 @@ class Probe:
             return None
         finally:
             poisoner.end()
-        other = Caller(self.function, self.roles, dataclasses.replace(reading, lse="BSH"), self.arrays)
+        other = Caller(self.function, self.roles, dataclasses.replace(conventions, lse="BSH"), self.arrays)
         swapped = other.prepare(t, options, self.params)
         swapped.lse = call.lse
         lse = "BHS" if call.lse_fits() else "BSH" if swapped.lse_fits() else "none"
         return _Outcome(trial, trial.observed(self.arrays, t["out"]), lse)
 
-    def _candidates(self) -> Iterator[Trial]:
+    def _candidates(self) -> Iterator[ProbeCall]:
         """Without a layout."""
         forms = sorted(self.roles.forms, key=_FORMS_BY_CLARITY.index)
         pages = [(form, size) for form in forms for size in ((256, 16) if form == "paged" else (256,))]
         for shape, (form, page_size), causal, dtype in itertools.product(
-            _SHAPES, pages, self.reading.causal[:2], self.dtypes
+            _SHAPES, pages, self.conventions.causal[:2], self.dtypes
         ):
             heads, q_len, kv_len, head_dim = shape
             q_len = 1 if form == "decode" else q_len
-            yield Trial(form, "", dtype, heads, heads, q_len, kv_len, head_dim, causal, page_size)
+            yield ProbeCall(form, "", dtype, heads, heads, q_len, kv_len, head_dim, causal, page_size)
 
     def _first_accepted(self) -> _Outcome | None:
         """Tries each layout until it is accepted once, and stops at the first shape that gives a likeness."""
@@ -217,7 +217,7 @@ class Probe:
                     trial = trial._replace(q_heads=1, kv_heads=1)
                 likeliest = best.trial if best is not None and best.nearest() < _ALIKE else trial
                 layouts = self.declared.layout or (likeliest.layout,)
-                if_lost = dataclasses.replace(self.reading, layouts=layouts, example=likeliest.case_line())
+                if_lost = dataclasses.replace(self.conventions, layouts=layouts, example=likeliest.case_line())
                 if (outcome := self._try(trial, if_lost)) is None:
                     continue
                 untried.remove(layout)
@@ -229,13 +229,13 @@ class Probe:
                 break
         return best
 
-    def _find_alignment(self, base: Trial) -> None:
+    def _find_alignment(self, base: ProbeCall) -> None:
         usual = self._usual_alignment()[0]
         short, long = base.kv_len, 2 * base.kv_len
         lengths = [(short, long), (long, short)] if base.q_len == base.kv_len else [(base.q_len, base.kv_len)]
         for q_len, kv_len in lengths[: 1 if base.form == "cache" else 2]:
             trial = base._replace(q_len=q_len, kv_len=kv_len, causal=usual)
-            outcome = self._try(trial, dataclasses.replace(self.reading, example=trial.case_line()))
+            outcome = self._try(trial, dataclasses.replace(self.conventions, example=trial.case_line()))
             if outcome is not None:
                 nearest = min(usual, "top_left", "bottom_right", key=outcome.distance)
                 return self._learn(f"causal {nearest}", causal=self._causal((nearest,)))
@@ -246,8 +246,11 @@ class Probe:
         trial = base.trial._replace(q_heads=2 * base.trial.q_heads)
         if trial.layout == "BSH" and "q_heads" not in self.roles:
             return
-        lost = (*self.reading.notes, "crashed or hung on grouped heads; declare grouped=True if it should take them")
-        outcome = self._try(trial, dataclasses.replace(self.reading, notes=lost))
+        lost = (
+            *self.conventions.notes,
+            "crashed or hung on grouped heads; declare grouped=True if it should take them",
+        )
+        outcome = self._try(trial, dataclasses.replace(self.conventions, notes=lost))
         if outcome is None or outcome.out is None or base.out is None:
             return
         if all(any(distance([head], [known]) < _CLEARLY_NEARER for known in base.out) for head in outcome.out):

@@ -9,13 +9,13 @@ from attnfuzz.worker.serving.arrays import Array, Arrays, Tensors
 from attnfuzz.worker.serving.failures import BadResult
 from attnfuzz.worker.serving.protocol import Options
 from attnfuzz.worker.signature.binding import Binding, Compiled, Variant, variant_of
-from attnfuzz.worker.signature.conventions import Reading
+from attnfuzz.worker.signature.conventions import Conventions
 from attnfuzz.worker.signature.roles import Roles
 
 
 class Caller:
-    def __init__(self, function: Callable[..., Any], roles: Roles, reading: Reading, arrays: Arrays) -> None:
-        self.function, self.roles, self.reading, self.arrays = function, roles, reading, arrays
+    def __init__(self, function: Callable[..., Any], roles: Roles, conventions: Conventions, arrays: Arrays) -> None:
+        self.function, self.roles, self.conventions, self.arrays = function, roles, conventions, arrays
         self._compiled: dict[Variant, Compiled] = {}
         self.clock, self.section_clock = arrays.clock(), arrays.clock()
 
@@ -23,7 +23,7 @@ class Caller:
         shapes = {name: tensor.shape for name, tensor in t.items()}
         variant = variant_of(options, shapes, params)
         if variant not in self._compiled:
-            self._compiled[variant] = Binding(self.roles, self.reading, variant).compile()
+            self._compiled[variant] = Binding(self.roles, self.conventions, variant).compile()
         return Call(self, self._compiled[variant], t, options, shapes, params)
 
 
@@ -75,7 +75,7 @@ class Call:
 
     def store_lse(self) -> bool:
         """Returns whether there is one."""
-        if self._caller.reading.lse == "none" or "lse" not in self._t:
+        if self._caller.conventions.lse == "none" or "lse" not in self._t:
             return False
         if self.lse is None and "lse" not in self._caller.roles:
             return False

@@ -24,7 +24,7 @@ from attnfuzz.worker.serving.origin import OwnCode
 from attnfuzz.worker.serving.poison import Poisoner
 from attnfuzz.worker.serving.protocol import Reply, Request
 from attnfuzz.worker.serving.user_files import hash_of_sources, is_installed
-from attnfuzz.worker.signature.conventions import Reading, domain_text, unused_options, with_domain_read
+from attnfuzz.worker.signature.conventions import Conventions, domain_text, unused_options, with_domain_read
 from attnfuzz.worker.signature.parameters import layers, parameters_of
 from attnfuzz.worker.signature.roles import Roles
 from attnfuzz.worker.signature.source import source_of
@@ -64,12 +64,12 @@ class Kernel:
             raise StartError(f"{target.name}: bf16 in NumPy needs ml_dtypes (pip install ml_dtypes)")
         self._find_roles(settings.params)
         self._sources = settings.known.get("sources", "") if settings.known else hash_of_sources()
-        if settings.known and "reading" in settings.known:
-            self.reading = Reading.from_json(settings.known["reading"])
+        if settings.known and "conventions" in settings.known:
+            self.conventions = Conventions.from_json(settings.known["conventions"])
         else:
-            self.reading = self._probe(settings.params, lambda reading: announce(self._describe(reading)))
+            self.conventions = self._probe(settings.params, lambda conventions: announce(self._describe(conventions)))
             self._sources = hash_of_sources()  # With what its calls have imported.
-        self._caller = Caller(target.function, self._roles, self.reading, self._arrays)
+        self._caller = Caller(target.function, self._roles, self.conventions, self._arrays)
         self._poisoner = Poisoner(self._arrays)
 
     def _declare(self, settings: Settings) -> None:
@@ -106,7 +106,7 @@ class Kernel:
         wrapper = _WRAPPER.format(function=self._target.attribute, arguments=arguments)
         return StartError(f"{self._target.name}: {problem}\n{wrapper}")
 
-    def _probe(self, params: dict[str, Any], announce: Callable[[Reading], None]) -> Reading:
+    def _probe(self, params: dict[str, Any], announce: Callable[[Conventions], None]) -> Conventions:
         probe = Probe(self._target.function, self._roles, self._declared, self._arrays, self._dtypes, params, announce)
         try:
             return probe.run(seeks_backward=self._declared.arrays == "torch" and self._target.package is None)
@@ -115,7 +115,7 @@ class Kernel:
             raise self._needs_wrapper(f"no call works.{device} The first, {error}") from error
 
     def descriptor(self) -> dict[str, Any]:
-        return {**self._describe(self.reading), **self._arrays.memory()}
+        return {**self._describe(self.conventions), **self._arrays.memory()}
 
     def _unvaried(self) -> list[str]:
         """The parameters that no case sets, with what they hold. The harness knows those of --param."""
@@ -128,23 +128,23 @@ class Kernel:
             values.update(layer.keywords if isinstance(layer, functools.partial) else {})
         return [f"{name}={reprlib.repr(value)}" for name, value in values.items()]
 
-    def _describe(self, reading: Reading) -> dict[str, Any]:
+    def _describe(self, conventions: Conventions) -> dict[str, Any]:
         target, declared = self._target, self._declared
         libraries = [*declared.libraries, *([target.package] if target.package else [])]
         versions = {name: version_of(name) for name in (*libraries, *_LOGGED_LIBRARIES) if name in sys.modules}
-        unused = unused_options(self._roles, declared, reading)
+        unused = unused_options(self._roles, declared, conventions)
         if target.package is not None:
             unused = dict.fromkeys(unused, "the adapter does not take it")
         if self._lacks_bf16:
             unused["bf16"] = "NumPy needs the package ml_dtypes for it"
         package = libraries[0] if target.package else target.module.__name__ if is_installed(target.file) else None
-        optional = {"version": package and version_of(package), "example": reading.example}
+        optional = {"version": package and version_of(package), "example": conventions.example}
         return {
             "name": target.name,
-            "domain": domain_text(self._roles, declared, reading, self._dtypes),
+            "domain": domain_text(self._roles, declared, conventions, self._dtypes),
             "allow": list(declared.allow),
             "empty_rows": declared.empty_rows,
-            "lse": reading.lse != "none",
+            "lse": conventions.lse != "none",
             "device": self._device,
             "file": target.file,
             "versions": {
@@ -153,17 +153,17 @@ class Kernel:
                 **{name: version for name, version in versions.items() if version},
             },
             "compiles": declared.compiles,
-            "notes": [*declared.notes, *reading.notes],
+            "notes": [*declared.notes, *conventions.notes],
             "unused": unused,
             "unvaried": self._unvaried(),
-            "backward": adapters()[target.name].get("backward", "") if target.package else reading.backward,
+            "backward": adapters()[target.name].get("backward", "") if target.package else conventions.backward,
             "sources": self._sources,
-            "reading": dataclasses.asdict(reading),
+            "conventions": dataclasses.asdict(conventions),
             **{key: value for key, value in optional.items() if value},
         }
 
     def source(self, request: Request) -> str:
-        return source_of(self._target, self._roles, self.reading, self._declared.arrays, self._device, request)
+        return source_of(self._target, self._roles, self.conventions, self._declared.arrays, self._device, request)
 
     def run(self, arena: mmap.mmap, request: Request) -> Reply:
         self._out_of_memory = False

@@ -15,7 +15,7 @@ from typing import Any, Callable, NamedTuple
 from attnfuzz.declaration import ALIGNMENTS, FORMS, LAYOUTS
 from attnfuzz.worker import StartError
 from attnfuzz.worker.serving.protocol import Options
-from attnfuzz.worker.signature.conventions import Reading
+from attnfuzz.worker.signature.conventions import Conventions
 from attnfuzz.worker.signature.roles import Roles
 
 # Functions that the expressions may use. Like them, each works on both PyTorch's tensors and NumPy's arrays.
@@ -112,8 +112,8 @@ class Compiled(NamedTuple):
 class Binding:
     """The expressions for one variant of call."""
 
-    def __init__(self, roles: Roles, reading: Reading, variant: Variant) -> None:
-        self._roles, self._reading, self._variant = roles, reading, variant
+    def __init__(self, roles: Roles, conventions: Conventions, variant: Variant) -> None:
+        self._roles, self._conventions, self._variant = roles, conventions, variant
         self._packed = variant.form in ("packed", "paged")
         # flash_attn_with_kvcache takes pages, but its queries are [B, S, H, D].
         self._batched = self._packed and "cu_seqlens_q" not in roles
@@ -139,19 +139,19 @@ class Binding:
         """The shape of the function's `lse`, give or take axes of size 1."""
         axes = ["{q_heads}", "{total_q}" if self._packed and not self._batched else "{q_slots}"]
         batch = [] if self._packed and not self._batched else ["{batch}"]
-        return f"({', '.join(batch + (axes[::-1] if self._reading.lse == 'BSH' else axes))})"
+        return f"({', '.join(batch + (axes[::-1] if self._conventions.lse == 'BSH' else axes))})"
 
     def present_lse(self) -> str:
         """The ABI's `lse`, taken as a contiguous tensor with the axes in the function's order."""
         return f't["lse"].reshape({self.lse_shape()})' if self._reorders_lse() else 't["lse"]'
 
     def _reorders_lse(self) -> bool:
-        return self._reading.lse == "BSH" or self._batched
+        return self._conventions.lse == "BSH" or self._batched
 
     def restore_lse(self) -> str:
         """The function's `lse` in the ABI's order. One that was written in place lies where that is to go."""
         lse = "cloned(lse)" if "lse" in self._roles and self._reorders_lse() else "lse"
-        lse += f".reshape({self.lse_shape()})" + (".swapaxes(-1, -2)" if self._reading.lse == "BSH" else "")
+        lse += f".reshape({self.lse_shape()})" + (".swapaxes(-1, -2)" if self._conventions.lse == "BSH" else "")
         return lse + (".swapaxes(0, 1).reshape({q_heads}, {total_q})" if self._batched else "")
 
     def _tensors(self) -> dict[str, str]:
@@ -164,7 +164,7 @@ class Binding:
                 values[f"{name}_cache" if "k_cache" in self._roles else name] = self.present(f"{name}_cache")
         if self._variant.has_mask:
             values["attn_mask"] = 't["mask"]'
-        if self._reading.lse != "none":
+        if self._conventions.lse != "none":
             values["lse"] = self.present_lse()
         if form == "paged":
             values["block_table"] = 't["block_table"]'
@@ -198,10 +198,14 @@ class Binding:
     def _options(self) -> dict[str, str]:
         variant = self._variant
         values = {name: f"{{{name}}}" for name in ("q_heads", "kv_heads", "head_dim")}
-        if len(self._reading.layouts) > 1 or self._roles.requires("layout") or self._roles.name("layout") != "layout":
+        if (
+            len(self._conventions.layouts) > 1
+            or self._roles.requires("layout")
+            or self._roles.name("layout") != "layout"
+        ):
             values["layout"] = repr(variant.layout)
         causal = variant.causal != "none"
-        takes_either = set(ALIGNMENTS[1:]) <= set(self._reading.causal)
+        takes_either = set(ALIGNMENTS[1:]) <= set(self._conventions.causal)
         values["causal"] = repr(variant.causal if causal and takes_either else causal)
         if variant.has_scale:
             values["scale"] = "{scale}"
@@ -213,7 +217,7 @@ class Binding:
             )
             values.update(window_left=left, window_right=right)
             values.update(window_size=f"({left}, {right})", window_align=repr(variant.window_align))
-        if self._reading.lse != "none":
+        if self._conventions.lse != "none":
             values["return_lse"] = "True"
         return values
 

@@ -11,7 +11,7 @@ from attnfuzz.worker.signature.roles import Roles
 
 
 @dataclasses.dataclass(frozen=True)
-class Reading:
+class Conventions:
     layouts: tuple[str, ...] = ("BHSD",)
     causal: tuple[str, ...] = ("none",)  # Every value that a case may have.
     grouped: bool = False
@@ -21,9 +21,9 @@ class Reading:
     backward: str = ""  # What has a backward pass of its own.
 
     @staticmethod
-    def from_json(value: dict[str, Any]) -> Reading:
+    def from_json(value: dict[str, Any]) -> Conventions:
         fields: dict[str, Any] = {name: tuple(item) if isinstance(item, list) else item for name, item in value.items()}
-        return Reading(**fields)
+        return Conventions(**fields)
 
 
 def _own_clauses(domain: str) -> dict[str, str]:
@@ -53,23 +53,23 @@ def with_domain_read(declared: Declaration) -> Declaration:
     )
 
 
-def _option_clauses(roles: Roles, declared: Declaration, reading: Reading) -> list[str]:
+def _option_clauses(roles: Roles, declared: Declaration, conventions: Conventions) -> list[str]:
     clauses = ["scale=any"] if "scale" in roles else []
     if "attn_mask" in roles:
         masks = declared.masks or (("additive",) if roles.name("attn_mask") == "attn_bias" else ("bool", "additive"))
         clauses += [f"mask=none,{','.join(masks)}", "mask_broadcast=any"]
-        if "none" in reading.causal and len(reading.causal) > 1 and not declared.mask_with_causal:
+        if "none" in conventions.causal and len(conventions.causal) > 1 and not declared.mask_with_causal:
             clauses.append("mask=none|causal=none")
     if "window_size" in roles or "window_left" in roles or "window_right" in roles:
         clauses.append("window=any")
         if "window_size" not in roles:
             clauses += [f"{side}=-1" for side in ("window_left", "window_right") if side not in roles]
         if "window_align" not in roles:
-            clauses.append(f"window_align={'top_left' if reading.causal[-1] == 'top_left' else 'bottom_right'}")
+            clauses.append(f"window_align={'top_left' if conventions.causal[-1] == 'top_left' else 'bottom_right'}")
     return clauses
 
 
-def _form_clauses(roles: Roles, declared: Declaration, reading: Reading) -> list[str]:
+def _form_clauses(roles: Roles, declared: Declaration, conventions: Conventions) -> list[str]:
     """What a function cannot be told, it is not given."""
     clauses = []
     if roles.forms != ("dense",):
@@ -83,50 +83,52 @@ def _form_clauses(roles: Roles, declared: Declaration, reading: Reading) -> list
         clauses += ["kv_shared=any", "kv_shared=none|form=paged", "page_order!=far"]
     if "sparse" in roles.forms:
         clauses += [f"{size}=128" for size in ("block_q", "block_k") if size not in roles]
-    if "BSH" in reading.layouts and "q_heads" not in roles and "head_dim" not in roles and not declared.layout:
+    if "BSH" in conventions.layouts and "q_heads" not in roles and "head_dim" not in roles and not declared.layout:
         clauses.append("q_heads=1")
     return clauses
 
 
-def _storage_clauses(roles: Roles, declared: Declaration, reading: Reading) -> list[str]:
+def _storage_clauses(roles: Roles, declared: Declaration, conventions: Conventions) -> list[str]:
     clauses = []
     if declared.strides:
         tensors = ["q", "k", "v", *["mask"] * ("attn_mask" in roles), *["out"] * ("out" in roles)]
         clauses += [f"{tensor}_{kind}=any" for tensor in tensors for kind in ("strides", "offset")]
         clauses += ["kv_shared=any", "mask_expand=any"]
-        if "out" in roles and "BSH" in reading.layouts:  # Merging the heads of any other would give it a copy to write.
+        if (
+            "out" in roles and "BSH" in conventions.layouts
+        ):  # Merging the heads of any other would give it a copy to write.
             clauses.append("layout!=BSH|out_strides=contiguous")
     opted = {"own_v_dim": declared.own_v_dim, "empty": declared.zero_sizes, "invalid": declared.invalid}
     return clauses + [f"{field}=any" for field, wanted in opted.items() if wanted]
 
 
-def domain_text(roles: Roles, declared: Declaration, reading: Reading, dtypes: tuple[str, ...]) -> str:
+def domain_text(roles: Roles, declared: Declaration, conventions: Conventions, dtypes: tuple[str, ...]) -> str:
     """In the opt-in syntax of --only. The declared domain replaces what is said here of the same field."""
     clauses = [
         f"form={','.join(roles.forms)}",
-        f"layout={','.join(reading.layouts)}",
+        f"layout={','.join(conventions.layouts)}",
         f"dtype={','.join(dtypes)}",
-        f"causal={','.join(reading.causal)}",
-        *["grouped=any"] * reading.grouped,
-        *_option_clauses(roles, declared, reading),
-        *_form_clauses(roles, declared, reading),
-        *_storage_clauses(roles, declared, reading),
+        f"causal={','.join(conventions.causal)}",
+        *["grouped=any"] * conventions.grouped,
+        *_option_clauses(roles, declared, conventions),
+        *_form_clauses(roles, declared, conventions),
+        *_storage_clauses(roles, declared, conventions),
     ]
     replaced = _own_clauses(declared.domain or "").keys() - {"dtype"}
     kept = [clause for clause in clauses if replaced.isdisjoint(_own_clauses(clause))]
     return " ".join([*kept, declared.domain or ""]).strip()
 
 
-def unused_options(roles: Roles, declared: Declaration, reading: Reading) -> dict[str, str]:
+def unused_options(roles: Roles, declared: Declaration, conventions: Conventions) -> dict[str, str]:
     """Why the kernel never gets each option that it does not."""
     named = _own_clauses(declared.domain or "")
     windows = ("window_size", "window_left", "window_right")
     reasons = {
         "mask": "attn_mask" not in roles and "no parameter named attn_mask",
-        "causal": reading.causal == ("none",) and "no parameter named is_causal or causal",
+        "causal": conventions.causal == ("none",) and "no parameter named is_causal or causal",
         "scale": "scale" not in roles and "no parameter named scale, softmax_scale or sm_scale",
         "window": not any(role in roles for role in windows) and "no parameter window_size that takes (left, right)",
-        "grouped": not reading.grouped
+        "grouped": not conventions.grouped
         and ("declared so" if declared.grouped is False else "no enable_gqa, and the probe did not see them work"),
         "own_v_dim": not declared.own_v_dim and "needs @attnfuzz.kernel(own_v_dim=True)",
         "strides": not declared.strides and "needs @attnfuzz.kernel(strides=True)",

@@ -10,7 +10,7 @@ import sys
 from attnfuzz.worker.serving.loading import Target
 from attnfuzz.worker.serving.protocol import Request
 from attnfuzz.worker.signature.binding import HELPERS, Binding, literals, variant_of
-from attnfuzz.worker.signature.conventions import Reading
+from attnfuzz.worker.signature.conventions import Conventions
 from attnfuzz.worker.signature.roles import Roles
 
 _STAND_IN = """\
@@ -100,10 +100,10 @@ def _uses_attnfuzz() -> bool:
     return any(id(value) in parts for module in others for value in list(getattr(module, "__dict__", {}).values()))
 
 
-def _call_lines(binding: Binding, function: str, roles: Roles, reading: Reading) -> list[str]:
+def _call_lines(binding: Binding, function: str, roles: Roles, conventions: Conventions) -> list[str]:
     arguments = [*binding.positional, *(f"{name}={value}" for name, value in binding.keywords.items())]
     lines = [f"result = {function}(", *(f"    {argument}," for argument in arguments), ")"]
-    if reading.lse == "none":
+    if conventions.lse == "none":
         lines.append("out, lse = result[0] if isinstance(result, (tuple, list)) else result, None")
     else:
         lines.append("out, lse = (*result, None)[:2] if isinstance(result, (tuple, list)) else (result, None)")
@@ -111,24 +111,26 @@ def _call_lines(binding: Binding, function: str, roles: Roles, reading: Reading)
         lines.append(f"out = {binding.present('out')} if out is None else out")
     if binding.restore_out() != "out":
         lines.append(f"out = {binding.restore_out()}")
-    if reading.lse != "none":
+    if conventions.lse != "none":
         if "lse" in roles:
             lines.append(f"lse = {binding.present_lse()} if lse is None else lse")
         lines.append(f"lse = None if lse is None else {binding.restore_lse()}")
     return lines
 
 
-def source_of(target: Target, roles: Roles, reading: Reading, arrays: str, device: str, request: Request) -> str:
+def source_of(
+    target: Target, roles: Roles, conventions: Conventions, arrays: str, device: str, request: Request
+) -> str:
     """Defines run(t), which takes the ABI's tensors on the CPU and returns (out, lse or None) in the ABI's order."""
     shapes = {name: wire.shape for name, wire in request.tensors.items()}
-    binding = Binding(roles, reading, variant_of(request.options, shapes, request.params))
+    binding = Binding(roles, conventions, variant_of(request.options, shapes, request.params))
     if target.package is not None:
         head, function = _adapter_code(target), target.attribute
     else:
         stand_in = _STAND_IN + "\n" if _uses_attnfuzz() else ""
         head, function = f"{stand_in}{target.imports}kernel = module.{target.attribute}\n", "kernel"
     values = literals(request.options, shapes, request.params)
-    lines = [line.format_map(values) for line in _call_lines(binding, function, roles, reading)]
+    lines = [line.format_map(values) for line in _call_lines(binding, function, roles, conventions)]
     helpers = [text for name, text in HELPERS.items() if any(f"{name}(" in line for line in lines)]
     if arrays == "torch" and device != "cpu":
         helpers.append(_TO_DEVICE.format(device=device))
