@@ -25,6 +25,7 @@ dependencies:
   - libhwy
   - minizip
   - nlohmann_json
+  - pugixml
   - sqlite
   - tomlplusplus
   - xxhash

@@ -1,1 +1,2 @@
-attnfuzz_library(base SOURCES json_text.cc limits.cc machine.cc words.cc USES fmt::fmt nlohmann_json::nlohmann_json)
+attnfuzz_library(base SOURCES json_text.cc limits.cc machine.cc words.cc)
+target_include_directories(base SYSTEM PUBLIC ${BOOST_INCLUDE_DIR})

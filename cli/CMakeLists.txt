@@ -1,7 +1,12 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cc */*.cc)
-add_executable(attnfuzz ${sources})
-target_link_libraries(attnfuzz PRIVATE cluster emit history CLI11::CLI11 tomlplusplus::tomlplusplus)
-target_compile_options(attnfuzz PRIVATE -O1) # Nothing here is hot, and its libraries are slow to optimize.
+attnfuzz_library(cli COLD SOURCES ${sources}
+                 USES cluster emit history CLI11::CLI11 pugixml::pugixml tomlplusplus::tomlplusplus)
+
+# Of an inline function, the linker keeps the first copy. So the optimized libraries come first, and whole.
+set(objects base cases oracles kernels harness search triage campaign db recordings)
+list(TRANSFORM objects REPLACE ".+" "$<TARGET_OBJECTS:\\0>")
+add_executable(attnfuzz ${objects})
+target_link_libraries(attnfuzz PRIVATE cli)
 set_target_properties(attnfuzz PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 add_dependencies(attnfuzz attnfuzz-worker cpu_plugin)
-add_dependencies(program attnfuzz)
+add_dependencies(cpu_program attnfuzz)

@@ -20,7 +20,7 @@ using nlohmann::json;
 constexpr double kListSeconds = 60;
 
 // Families that are built only where their library is found.
-constexpr const char* kNeedsToolkit = "this attnfuzz was built without CUDA: build it where CMake finds nvcc";
+constexpr const char* kNeedsToolkit = "this attnfuzz was built without CUDA: build it where there are nvcc and a GPU";
 const std::map<std::string, std::string> kOptionalFamilies = {
     {"cuda.flash", kNeedsToolkit},
     {"cuda.split", kNeedsToolkit},

@@ -1,5 +1,8 @@
-# Each part adds its sources to the one library.
-attnfuzz_library(history SOURCES entries.cc USES harness db)
-foreach(part drift bench bisect report)
-  add_subdirectory(${part})
+file(GLOB sources CONFIGURE_DEPENDS *.cc */*.cc)
+attnfuzz_library(history COLD SOURCES ${sources} USES harness db benchmark::benchmark)
+# These compute, or are timed.
+set_source_files_properties(bench/calibration.cc drift/compare.cc drift/shifts.cc drift/slices.cc
+                            PROPERTIES COMPILE_OPTIONS -O2 SKIP_PRECOMPILE_HEADERS ON)
+foreach(file page.css charts.js page.js)
+  attnfuzz_embed(history report/${file} report/${file}.inc)
 endforeach()

@@ -44,7 +44,9 @@ use_apt_toolchain() {
   apt-cache show clang-19 >/dev/null 2>&1 || has_package clang-19 || LLVM=
   apt_install "clang$LLVM" "lld$LLVM" "libclang-rt$LLVM-dev" g++ cmake ninja-build make pkg-config git ccache sqlite3 \
     python3 python3-venv libbenchmark-dev libboost-dev libcli11-dev libfmt-dev libgmock-dev libgtest-dev libhwy-dev \
-    libminizip-dev libsqlite3-dev libtomlplusplus-dev libxxhash-dev nlohmann-json3-dev zlib1g-dev || return
+    libminizip-dev libpugixml-dev libsqlite3-dev libtomlplusplus-dev libxxhash-dev nlohmann-json3-dev zlib1g-dev || return
+  # Without these, ccache passes over every source that uses a precompiled header.
+  export CCACHE_DEPEND=1 CCACHE_SLOPPINESS=pch_defines,time_macros
   TOOLCHAIN=(-DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_EXE_LINKER_FLAGS=-fuse-ld=lld)
 }
 

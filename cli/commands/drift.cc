@@ -137,7 +137,7 @@ void PrintStep(const Step& step, int64_t repeats, double threshold, const Contex
 }
 
 void AddChecks(const Drift& drift, const std::vector<int64_t>& repeats, double threshold, const Context& context) {
-  std::vector<Check>& checks = context.checks->items;
+  std::list<Check>& checks = context.checks->items;
   context.checks->headline =
       fmt::format("{} at a threshold of {:g}%", Counted(std::ssize(drift.steps), "comparison"), 100 * threshold);
   for (const Step& step : drift.steps) {

@@ -48,7 +48,7 @@ void CheckFiles::Write(Checks checks) const {
     for (std::string* line : {&check.group, &check.name, &check.message}) Clean(*line, false);
     Clean(check.text, true);
   }
-  std::ranges::stable_sort(checks.items, {}, &Check::state);
+  checks.items.sort([](const Check& a, const Check& b) { return a.state < b.state; });
   if (!junit.empty()) WriteTextFile(junit, JunitXml(checks));
   if (!markdown.empty()) WriteTextFile(markdown, MarkdownSummary(checks));
 }

@@ -1,8 +1,8 @@
 // What a command found, in the one shape from which the files for CI are written: --junit and --markdown.
 #pragma once
 
+#include <list>
 #include <string>
-#include <vector>
 
 namespace attnfuzz {
 
@@ -18,7 +18,7 @@ struct Check {
 struct Checks {
   std::string command, headline;
   double seconds = 0;
-  std::vector<Check> items;
+  std::list<Check> items;
 
   int64_t Count(Check::State state) const;
 };

@@ -9,14 +9,9 @@ endif()
 
 add_executable(readers_fuzzer ${sources})
 target_link_libraries(readers_fuzzer PRIVATE campaign tomlplusplus::tomlplusplus)
-target_compile_options(readers_fuzzer PRIVATE -fsanitize=fuzzer-no-link)
+target_compile_options(readers_fuzzer PRIVATE -O0 -fsanitize=fuzzer-no-link)
 target_link_options(readers_fuzzer PRIVATE -fsanitize=fuzzer)
 set_target_properties(readers_fuzzer PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
-
-# Optimizing instrumented code is slow, and pays only where the tests spend their time.
-foreach(target campaign db harness search triage kernels readers_fuzzer)
-  target_compile_options(${target} PRIVATE -O0)
-endforeach()
 
 # The portable target of Highway 1.0 casts a NaN to an integer inside its own conversions.
 target_compile_options(cpu_kernels PRIVATE -fno-sanitize=float-cast-overflow)
@@ -27,8 +22,8 @@ list(FILTER parsers EXCLUDE REGEX _test)
 foreach(name base/json_text base/words cases/recipe/case_text cases/recipe/domain harness/settings triage/known)
   list(APPEND parsers ${PROJECT_SOURCE_DIR}/${name}.cc)
 endforeach()
-set_property(SOURCE ${parsers} TARGET_DIRECTORY base cases recordings harness triage APPEND PROPERTY
-             COMPILE_OPTIONS -O0 -fsanitize=fuzzer-no-link)
+set_source_files_properties(${parsers} TARGET_DIRECTORY base cases recordings harness triage
+                            PROPERTIES COMPILE_OPTIONS "-O0;-fsanitize=fuzzer-no-link" SKIP_PRECOMPILE_HEADERS ON)
 
 add_custom_target(sanitized)
 add_dependencies(sanitized readers_fuzzer)
