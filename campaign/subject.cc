@@ -204,17 +204,15 @@ std::optional<std::string> Subject::PassesOnly() const {
 std::map<std::string, std::string> Subject::NeverDrawn() const {
   std::map<std::string, std::string> reasons;
   const auto& unused = kernel_.descriptor().unused;
-  for (const std::string name : {"dtype", "form", "causal", "mask", "scale", "window", "grouped", "own_v_dim",
-                                 "q_strides", "empty", "invalid"}) {
-    const Field& field = GetField(name);
-    const std::string option = name == "q_strides" ? "strides" : name;
+  for (const Field& field : Fields()) {
+    const bool is_left_out = std::ranges::count(searchable_.clauses(), field.DefaultClause(), &Clause::text) > 0;
+    if (!field.Is(Field::kReported) || (field.words.empty() && !is_left_out)) continue;
+    const std::string option = field.Feature();
+    const bool has_off = field.name != "dtype" && field.name != "form";  // Its first value means that it is not used.
     const std::string undeclared = unused.contains(option) ? unused.at(option) : "not in its domain";
     std::map<std::string, std::vector<std::string>> words;  // By reason.
-    for (size_t n = name == "dtype" || name == "form" ? 0 : 1; n < std::max<size_t>(field.words.size(), 2); ++n) {
+    for (size_t n = has_off ? 1 : 0; n < std::max<size_t>(field.words.size(), 2); ++n) {
       const auto value = static_cast<double>(n);
-      if (name == "scale" &&
-          std::ranges::none_of(searchable_.clauses(), [](const Clause& c) { return c.text == "scale=default"; }))
-        continue;
       const std::string reason = !kernel_.settings().only.Allows(field, value) ? "--only"
                                  : !searchable_.Allows(field, value)           ? undeclared
                                  : !refusals_.learned().Allows(field, value)   ? "refused"
@@ -222,7 +220,7 @@ std::map<std::string, std::string> Subject::NeverDrawn() const {
       if (!reason.empty()) words[reason].push_back(field.Text(value));
     }
     for (const auto& [reason, left_out] : words) {
-      const bool all = field.words.size() <= left_out.size() + 1 && name != "dtype" && name != "form";
+      const bool all = field.words.size() <= left_out.size() + 1 && has_off;
       reasons[all ? option : fmt::format("{}={}", option, fmt::join(left_out, ","))] = reason;
     }
   }

@@ -22,13 +22,12 @@ void HideDroppedBlocks(const Attention& a, int64_t b, int64_t h, int64_t i, KeyR
 }  // namespace
 
 KeyRange Attention::Band(int64_t b, int64_t i) const {
-  const Causal align = causal == Causal::kNone ? window_align : causal;
-  const int64_t length = KvLen(b), centre = align == Causal::kTopLeft ? i : i + length - QLen(b);
+  const int64_t length = KvLen(b), centre = options.Alignment() == Causal::kTopLeft ? i : i + length - QLen(b);
   int64_t end = length;
-  if (causal != Causal::kNone) end = std::min(end, centre + 1);
-  if (window_right >= 0) end = std::min(end, centre + window_right + 1);
+  if (options.causal != Causal::kNone) end = std::min(end, centre + 1);
+  if (options.window_right >= 0) end = std::min(end, centre + options.window_right + 1);
   end = std::max<int64_t>(end, 0);
-  return {window_left >= 0 ? std::clamp<int64_t>(centre - window_left, 0, end) : 0, end};
+  return {options.window_left >= 0 ? std::clamp<int64_t>(centre - options.window_left, 0, end) : 0, end};
 }
 
 Tensor Attention::MaskRow(int64_t b, int64_t h, int64_t i) const {

@@ -3,16 +3,12 @@
 
 #include <cmath>
 #include <cstdint>
-#include <optional>
 #include <vector>
 
+#include "cases/options.h"
 #include "cases/tensor.h"
 
 namespace attnfuzz {
-
-// Where query i sits among the keys: at key i (top left), or at key i + kv_len - q_len (bottom right).
-// The values are those of attnfuzz_causal in the C ABI.
-enum class Causal : int32_t { kNone, kTopLeft, kBottomRight };
 
 struct KeyRange {
   int64_t begin = 0, end = 0;  // begin <= end.
@@ -26,12 +22,7 @@ struct Attention {
   // Rows past a sequence's length hold anything. Query head h reads key head h / (H / Hkv).
   Tensor q, k, v;
   std::vector<int64_t> q_lens, kv_lens;  // Per sequence, or empty where all are full.
-  std::optional<double> scale;           // Absent: the kernel is left to its default, 1/sqrt(D).
-
-  Causal causal = Causal::kNone;
-  // A query at key position c sees keys c - window_left to c + window_right. -1 leaves a side open.
-  int64_t window_left = -1, window_right = -1;
-  Causal window_align = Causal::kBottomRight;  // Places the window where `causal` is kNone.
+  Options options;
 
   // Optional. Bool (true attends) or added to the scaled scores. [B, H, Sq, Sk], where any axis may have size 1.
   Tensor mask;
@@ -48,8 +39,7 @@ struct Attention {
   int64_t QLen(int64_t b) const { return q_lens.empty() ? q.shape[2] : q_lens[b]; }
   int64_t KvLen(int64_t b) const { return kv_lens.empty() ? k.shape[2] : kv_lens[b]; }
   int64_t KvHead(int64_t h) const { return h / (q_heads() / kv_heads()); }
-  bool HasWindow() const { return window_left >= 0 || window_right >= 0; }
-  double Scale() const { return scale ? *scale : head_dim() == 0 ? 1 : 1 / std::sqrt(static_cast<double>(head_dim())); }
+  double Scale() const { return options.scale ? *options.scale : 1 / std::sqrt(std::fmax(head_dim(), 1)); }
 
   // The keys that the length, the causal rule and the window leave to query i. Both ends rise with i.
   KeyRange Band(int64_t b, int64_t i) const;

@@ -1,8 +1,8 @@
 #include "cases/dtype.h"
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
-#include <map>
 #include <string>
 
 #include "base/words.h"
@@ -32,21 +32,15 @@ float RoundToOdd(double value) {
 
 }  // namespace
 
-std::string_view Name(DType dtype) {
-  constexpr std::string_view kNames[] = {"f32", "f16", "bf16", "f64", "bool", "i32", "i64", "u16"};
-  return kNames[static_cast<int>(dtype)];
-}
+std::string_view Name(DType dtype) { return kDTypeNames[static_cast<int>(dtype)].own; }
 
 std::optional<DType> ParseDType(std::string_view text) {
-  using enum DType;
-  static const std::map<std::string, DType> kSpellings = {
-      {"f32", kF32},  {"fp32", kF32},    {"float32", kF32}, {"float", kF32}, {"single", kF32},    {"f16", kF16},
-      {"fp16", kF16}, {"float16", kF16}, {"half", kF16},    {"bf16", kBF16}, {"bfloat16", kBF16}, {"f64", kF64},
-      {"fp64", kF64}, {"float64", kF64}, {"double", kF64},  {"bool", kBool}, {"i32", kI32},       {"int32", kI32},
-      {"i64", kI64},  {"int64", kI64},   {"u16", kU16},     {"uint16", kU16}};
-  const std::string lower = Lowercase(Trim(text));
-  const auto found = kSpellings.find(lower.substr(lower.rfind('.') + 1));
-  return found == kSpellings.end() ? std::nullopt : std::optional(found->second);
+  const std::string lower = Lowercase(Trim(text)), word = lower.substr(lower.rfind('.') + 1);
+  for (const DTypeNames& names : kDTypeNames) {
+    if (word == names.own || word == names.numpy || std::ranges::count(Split(names.others, " "), word) > 0)
+      return static_cast<DType>(&names - kDTypeNames);
+  }
+  return std::nullopt;
 }
 
 double Load(DType dtype, const void* address) {

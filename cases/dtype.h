@@ -18,6 +18,18 @@ constexpr int64_t SizeOf(DType dtype) {
 
 constexpr bool IsFloat(DType dtype) { return dtype <= DType::kF64; }
 
+struct DTypeNames {
+  std::string_view own, numpy, others;
+};
+inline constexpr DTypeNames kDTypeNames[] = {{"f32", "float32", "fp32 float single"},
+                                             {"f16", "float16", "fp16 half"},
+                                             {"bf16", "bfloat16"},
+                                             {"f64", "float64", "fp64 double"},
+                                             {"bool", "bool"},
+                                             {"i32", "int32"},
+                                             {"i64", "int64"},
+                                             {"u16", "uint16"}};
+
 std::string_view Name(DType dtype);
 
 // Takes any usual spelling in any case: f16, fp16, float16, half, torch.float16.

@@ -29,9 +29,10 @@ std::optional<std::string_view> UnlessEmpty(std::string_view text) {
 }  // namespace
 
 CaseRow CaseRow::Of(const Case& c) {
-  CaseRow row{{0, static_cast<int64_t>(c.dtype), c.batch, c.q_heads, c.kv_heads, c.q_len, c.kv_len, c.head_dim,
-               static_cast<int64_t>(c.causal), c.seed,
-               c.scale ? *ParseNumber(fmt::to_string(*c.scale)) : std::nan("")}};  // 0.1, not 0.10000000149.
+  CaseRow row{
+      {0, static_cast<int64_t>(c.dtype), c.batch, c.q_heads, c.kv_heads, c.q_len, c.kv_len, c.head_dim,
+       static_cast<int64_t>(c.options.causal), c.seed,
+       c.options.scale ? *ParseNumber(fmt::to_string(*c.options.scale)) : std::nan("")}};  // 0.1, not 0.10000000149.
   std::string line = "{";
   for (const std::string& member : CaseMembers(c)) {
     line.append(line.size() > 1 ? "," : "").append(member);

@@ -116,14 +116,16 @@ class Writer {
   }
 
   std::string Run(const Call& call) const {
-    const attnfuzz_options o = OptionsOf(call);
-    std::vector<std::string> params;
+    std::vector<attnfuzz_option> options = OptionsOf(call);
+    const attnfuzz_options o = TakeFixedOptions(options);
+    std::vector<std::string> named, params;
+    for (const auto& [name, value] : options) named.push_back(fmt::format("{{{}, {}}}", Quoted(name), value));
     for (const auto& [name, value] : call.params)
       params.push_back(fmt::format("{{{}, {}}}", Quoted(name), Quoted(value)));
-    return fmt::format("Run({{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}}}{})", o.size, o.form, o.layout,
-                       o.causal, o.window_align, o.has_scale, lists_.Number(DType::kF64, o.scale), o.window_left,
-                       o.window_right, o.max_q_len, o.max_kv_len, o.start_pos, o.block_q, o.block_k,
-                       params.empty() ? "" : fmt::format(", {{{}}}", fmt::join(params, ", ")));
+    return fmt::format("Run({{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}}}, {{{}}}, {{{}}})", o.size,
+                       o.form, o.layout, o.causal, o.window_align, o.has_scale, lists_.Number(DType::kF64, o.scale),
+                       o.window_left, o.window_right, o.max_q_len, o.max_kv_len, o.start_pos, o.block_q, o.block_k,
+                       fmt::join(named, ", "), fmt::join(params, ", "));
   }
 
   std::string Compare(const char* name, const ScriptAnswer& answer) {

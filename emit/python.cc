@@ -90,9 +90,7 @@ class Writer {
   }
 
   std::string TypeName(DType dtype) {
-    constexpr std::string_view kNames[] = {"float32", "float16", "bfloat16", "float64",
-                                           "bool",    "int32",   "int64",    "uint16"};
-    const std::string_view name = kNames[static_cast<int>(dtype)];
+    const std::string_view name = kDTypeNames[static_cast<int>(dtype)].numpy;
     if (Has("torch")) return fmt::format("torch.{}", name);
     if (dtype != DType::kBF16) return fmt::format("\"{}\"", name);
     features_.insert("ml_dtypes");

@@ -83,8 +83,9 @@ Launch Sanitized(Launch launch, const Sanitizer& sanitizer) {
 
 // What a compiler may specialize on: everything but the values.
 uint64_t ShapeHash(const Frame& frame) {
-  const attnfuzz_options options = OptionsOf(frame.call());
-  uint64_t hash = HashBytes(&options, sizeof options);
+  uint64_t hash = 0;
+  for (const auto& [name, value] : OptionsOf(frame.call()))
+    hash = HashBytes(&value, sizeof value, HashBytes(name, std::strlen(name), hash));
   for (const Slot& slot : frame.slots()) {
     hash = HashBytes(&slot.tensor.shape, sizeof slot.tensor.shape, hash + static_cast<uint64_t>(slot.tensor.dtype));
     hash = HashBytes(&slot.tensor.strides, sizeof slot.tensor.strides, hash + slot.offset);
@@ -143,6 +144,10 @@ void Kernel::Start(int kills) {
     if (hello.contains("forks")) {
       template_ = std::move(worker_);
       return Start(kills);
+    }
+    if (hello.contains("parse")) {
+      worker_->Send(json(Domain::Equalities(hello["parse"].get<std::string>())).dump());
+      continue;
     }
     if (hello.contains("probing")) {
       guess = hello["probing"].dump();

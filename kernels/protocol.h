@@ -31,7 +31,8 @@
 //   sources    Python: a hash of the modules that it has loaded, apart from installed ones
 //   free_bytes, total_bytes   The memory of a GPU, if it tells
 //   conventions  Python: what the probe found, for the worker's own use when it comes back inside `known`
-// Ahead of the hello, a Python worker sends {"probing": its best descriptor so far} before each call of its probe. If
+// A Python worker whose kernel declares a domain first sends {"parse": its text}, and gets Domain::Equalities as JSON.
+// Ahead of the hello, it sends {"probing": its best descriptor so far} before each call of its probe. If
 // it then dies or stalls, the harness restarts it with that descriptor as `known`, so that the fault becomes a finding.
 // Then it answers each Request with one Reply until the socket closes. A message is a u32 length and that many bytes.
 #pragma once
@@ -57,15 +58,16 @@ struct WireTensor {
   int64_t shape[4], strides[4];
 };
 
-// Followed by its tensors, its extents, and then its params as "name\0JSON value\0" each. cases/layout/frame.h defines
-// Extent (i64 begin, i64 size) and the poison in the outputs (0xFFA5). A worker for another device copies every extent
-// there before the call and back after it, at the same offsets.
+// Followed by its tensors, its extents, and then its options and its params as "name\0value\0" each. An option's value
+// is a number as in Field, and a param's is JSON. cases/layout/frame.h defines Extent (i64 begin, i64 size) and the
+// poison in the outputs (0xFFA5). A worker for another device copies every extent there before the call and back after
+// it, at the same offsets.
 struct Request {
   Action action;
   int32_t tensor_count, extent_count;
   int32_t repeats;      // The kernel is called this many times, and Reply::ns is their sum.
   int64_t arena_bytes;  // The worker maps at least this much.
-  attnfuzz_options options;
+  int64_t option_count;
 };
 
 // What went wrong on the device, whatever the kernel returned. The text of the reply names the CUDA error.
@@ -87,7 +89,6 @@ struct Reply {
   int64_t free_bytes = -1;  // Of a GPU, after the call.
 };
 
-static_assert(sizeof(attnfuzz_options) == 88 && sizeof(WireTensor) == 96 && sizeof(Request) == 112 &&
-              sizeof(Reply) == 32);
+static_assert(sizeof(WireTensor) == 96 && sizeof(Request) == 32 && sizeof(Reply) == 32);
 
 }  // namespace attnfuzz::protocol

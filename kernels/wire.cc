@@ -1,10 +1,14 @@
 #include "kernels/wire.h"
 
+#include <fmt/format.h>
 #include <sys/socket.h>
 
 #include <algorithm>
 #include <cerrno>
-#include <limits>
+#include <cmath>
+
+#include "base/words.h"
+#include "cases/recipe/fields.h"
 
 namespace attnfuzz {
 namespace {
@@ -20,28 +24,51 @@ bool ReceiveExactly(int socket, void* data, size_t size) {
 
 }  // namespace
 
-attnfuzz_options OptionsOf(const Call& call) {
+std::vector<attnfuzz_option> OptionsOf(const Call& call) {
   const Attention& a = call.attention;
   const int64_t q_len = a.q.shape[2], kv_len = a.k.shape[2];
-  return {.size = sizeof(attnfuzz_options),
-          .form = static_cast<int32_t>(call.storage.form),
-          .layout = static_cast<int32_t>(call.storage.layout),
-          .causal = static_cast<int32_t>(a.causal),
-          .window_align = static_cast<int32_t>(a.causal == Causal::kNone ? a.window_align : a.causal),
-          .has_scale = a.scale.has_value(),
-          .scale = a.scale.value_or(std::numeric_limits<double>::quiet_NaN()),
-          .window_left = a.window_left,
-          .window_right = a.window_right,
-          .max_q_len = q_len,
-          .max_kv_len = kv_len,
-          .start_pos = call.storage.form == Form::kCache && a.kv_lens.empty() ? kv_len - q_len : -1,
-          .block_q = a.block_q,
-          .block_k = a.block_k};
+  std::vector<attnfuzz_option> options;
+  const auto add = [&](const char* name, auto value) { options.push_back({name, static_cast<double>(value)}); };
+  add("form", call.storage.form);
+  add("layout", call.storage.layout);
+  add("max_q_len", q_len);
+  add("max_kv_len", kv_len);
+  add("start_pos", call.storage.form == Form::kCache && a.kv_lens.empty() ? kv_len - q_len : -1);
+  add("block_q", a.block_q);
+  add("block_k", a.block_k);
+  for (const auto& [field, value] : OptionsInUse(a.options)) add(field->name.c_str(), value);
+  return options;
+}
+
+attnfuzz_options TakeFixedOptions(std::vector<attnfuzz_option>& options) {
+  attnfuzz_options o = {.size = sizeof o, .scale = NAN, .window_left = -1, .window_right = -1};
+  const auto take = [&]<typename T>(std::string_view name, T& member) {
+    const auto found = std::ranges::find(options, name, &attnfuzz_option::name);
+    if (found == options.end()) return;
+    member = static_cast<T>(found->value);
+    options.erase(found);
+  };
+  for (auto [name, member] :
+       {std::pair{"form", &o.form}, {"layout", &o.layout}, {"causal", &o.causal}, {"window_align", &o.window_align}})
+    take(name, *member);
+  for (auto [name, member] : {std::pair{"max_q_len", &o.max_q_len},
+                              {"max_kv_len", &o.max_kv_len},
+                              {"start_pos", &o.start_pos},
+                              {"block_q", &o.block_q},
+                              {"block_k", &o.block_k},
+                              {"window_left", &o.window_left},
+                              {"window_right", &o.window_right}})
+    take(name, *member);
+  take("scale", o.scale);
+  o.has_scale = !std::isnan(o.scale);
+  o.window_align = o.causal != 0 ? o.causal : o.window_align != 0 ? ATTNFUZZ_TOP_LEFT : ATTNFUZZ_BOTTOM_RIGHT;
+  return o;
 }
 
 std::string EncodeRequest(const Frame& frame, protocol::Action action, int32_t repeats) {
+  const std::vector<attnfuzz_option> options = OptionsOf(frame.call());
   protocol::Request header{
-      action, static_cast<int32_t>(frame.slots().size()), 0, repeats, frame.bytes(), OptionsOf(frame.call())};
+      action, static_cast<int32_t>(frame.slots().size()), 0, repeats, frame.bytes(), std::ssize(options)};
   for (const Slot& slot : frame.slots()) header.extent_count += static_cast<int32_t>(slot.extents.size());
   std::string message;
   message.reserve(1536);
@@ -57,6 +84,8 @@ std::string EncodeRequest(const Frame& frame, protocol::Action action, int32_t r
   for (const Slot& slot : frame.slots()) {
     for (const Extent& extent : slot.extents) AppendBytes(message, extent);
   }
+  for (const auto& [name, value] : options)
+    fmt::format_to(std::back_inserter(message), "{0}{2}{1}{2}", name, value, '\0');
   for (const auto& [name, value] : frame.call().params) message += name + '\0' + value + '\0';
   return message;
 }
@@ -72,6 +101,8 @@ DecodedRequest::DecodedRequest(std::string_view message) {
     message.remove_prefix(message.find('\0') + 1);
     return text;
   };
+  while (std::ssize(options_) < header_.option_count) options_.push_back({take_text(), *ParseNumber(take_text())});
+  fixed_options_ = TakeFixedOptions(options_);
   while (!message.empty()) params_.push_back({take_text(), take_text()});
 }
 
@@ -87,11 +118,13 @@ attnfuzz_call DecodedRequest::Bind(std::byte* base) {
   return {.size = sizeof(attnfuzz_call),
           .tensor_count = header_.tensor_count,
           .tensors = pointers_.data(),
-          .options = &header_.options,
+          .options = &fixed_options_,
           .param_count = std::ssize(params_),
           .params = params_.data(),
           .message = message_,
-          .message_size = sizeof message_};
+          .message_size = sizeof message_,
+          .option_count = std::ssize(options_),
+          .named_options = options_.data()};
 }
 
 bool SendMessage(int socket, std::string_view message) {

@@ -12,7 +12,11 @@
 
 namespace attnfuzz {
 
-attnfuzz_options OptionsOf(const Call& call);
+// The form, the layout, the sizes that the tensors do not show, and every option in use.
+std::vector<attnfuzz_option> OptionsOf(const Call& call);
+
+// Takes those that the struct has a member for out of the list.
+attnfuzz_options TakeFixedOptions(std::vector<attnfuzz_option>& options);
 
 std::string EncodeRequest(const Frame& frame, protocol::Action action = protocol::Action::kRun, int32_t repeats = 1);
 
@@ -38,6 +42,8 @@ class DecodedRequest {
   protocol::Request header_;
   std::vector<protocol::WireTensor> wire_;
   std::vector<Extent> extents_;
+  attnfuzz_options fixed_options_;
+  std::vector<attnfuzz_option> options_;
   std::vector<attnfuzz_param> params_;
   std::vector<attnfuzz_tensor> tensors_;
   std::vector<const attnfuzz_tensor*> pointers_;

@@ -22,7 +22,7 @@ class Agreement : public testing::Test {
       const Case c = HostileCase(seed, most_work);
       const Allowances allow = DrawAllowances(seed);
       const Attention attention = Expand(c).attention;
-      features_ |= (attention.blocks ? 1 : 0) | (attention.mask ? 2 : 0) | (attention.HasWindow() ? 4 : 0) |
+      features_ |= (attention.blocks ? 1 : 0) | (attention.mask ? 2 : 0) | (attention.options.HasWindow() ? 4 : 0) |
                    (attention.q_lens.empty() ? 0 : 8) | (attention.kv_lens.empty() ? 0 : 16);
       const Expected exact = Expect(attention, allow, {.exact = true});
       for (const ExpectedRow& row : exact.rows) decided += row.decided ? 1 : 0;
@@ -49,7 +49,8 @@ TEST_F(Agreement, OnTallBlocks) {
   for (uint64_t seed = 30000; seed < 30016; ++seed) {
     Case c = HostileCase(seed, 2e4);
     c.batch = c.kv_heads = 1, c.q_heads = 2, c.q_len = 150, c.kv_len = 135, c.head_dim = 5, c.v_dim = 13;
-    c.causal = Causal::kNone, c.window_left = c.window_right = -1, c.storage.form = Form::kDense;
+    c.options.causal = Causal::kNone, c.options.window_left = c.options.window_right = -1,
+    c.storage.form = Form::kDense;
     Normalize(c);
     const Attention attention = Expand(c).attention;
     const Allowances allow = DrawAllowances(seed);

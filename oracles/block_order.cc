@@ -14,7 +14,8 @@ bool LiesApart(const Attention& a, const ExpectedRow& first, const ExpectedRow& 
   if (a.blocks && a.block_q >= 8 && (row.head != first.head || row.query / a.block_q != first.query / a.block_q)) {
     return true;
   }
-  return a.window_left >= 0 && a.Band(row.batch, row.query).begin > a.Band(first.batch, first.query).end + kLargestGap;
+  return a.options.window_left >= 0 &&
+         a.Band(row.batch, row.query).begin > a.Band(first.batch, first.query).end + kLargestGap;
 }
 
 }  // namespace
@@ -27,7 +28,7 @@ void ForEachBlock(const Attention& a, const std::vector<ExpectedRow>& rows, int 
     queries = 1;
     while (first + queries < rows.size() && rows[first + queries].query > rows[first + queries - 1].query) ++queries;
     int64_t keys = a.KvLen(block.batch);
-    if (a.window_left >= 0 && a.causal != Causal::kNone) keys = std::min(keys, a.window_left);
+    if (a.options.window_left >= 0 && a.options.causal != Causal::kNone) keys = std::min(keys, a.options.window_left);
     const auto capacity = static_cast<int>(std::bit_floor(
         static_cast<uint64_t>(std::clamp<int64_t>(kBlockScores / std::max<int64_t>(keys, 1), 1, most_rows))));
     const auto add = [&](size_t row) {

@@ -101,8 +101,8 @@ void RegisterVariants(const Case& dense) {
     change(c);
     Register(kind, TimeExpect, c);
   };
-  variant("causal", [](Case& c) { c.causal = Causal::kTopLeft; });
-  variant("window", [](Case& c) { c.causal = Causal::kTopLeft, c.window_left = 63; });
+  variant("causal", [](Case& c) { c.options.causal = Causal::kTopLeft; });
+  variant("window", [](Case& c) { c.options.causal = Causal::kTopLeft, c.options.window_left = 63; });
   variant("blocks", [](Case& c) { c.storage.form = Form::kSparse, c.block_q = c.block_k = 64, c.sparsity = 0.75; });
   variant("mask", [](Case& c) { c.mask = MaskKind::kBool, c.mask_pattern = MaskPattern::kRandom; });
   variant("bias", [](Case& c) { c.mask = MaskKind::kAdditive, c.mask_pattern = MaskPattern::kBias; });

@@ -67,11 +67,11 @@ TEST_P(BothOracles, AlignCausalMasksAndWindows) {
   const auto near = [](double first, double second) {
     return ElementsAre(testing::DoubleNear(first, 1e-13), testing::DoubleNear(second, 1e-13));
   };
-  attention.causal = Causal::kTopLeft;
+  attention.options.causal = Causal::kTopLeft;
   EXPECT_THAT(Of(attention).out, near(0, 3));
-  attention.causal = Causal::kBottomRight;
+  attention.options.causal = Causal::kBottomRight;
   EXPECT_THAT(Of(attention).out, near(6, 12));
-  attention.window_left = 1;
+  attention.options.window_left = 1;
   EXPECT_THAT(Of(attention).out, near(9, 21));
 }
 
@@ -99,7 +99,7 @@ TEST_P(BothOracles, GivePinnedBudgets) {
     for (const size_t queries : {1, 32}) {  // A wide block takes the budget's products in f32.
       Attention attention = Literal(row.dtype, Matrix(queries, {1, -2}), {{0.5, 0.25}, {3, -1}, {-4, 8}},
                                     {{1}, {-3}, {100}}, {{0, -0.5, 2}});
-      attention.scale = 0.5;
+      attention.options.scale = 0.5;
       const Expected expected = Of(attention, ParseAllowances(row.allow));
       const auto rounded_up = testing::AllOf(testing::Ge(1 - 1e-8), testing::Le(1 + 1e-4));
       EXPECT_THAT(expected.budget.back() / row.out, rounded_up) << Name(row.dtype) << " " << row.allow;
@@ -179,7 +179,7 @@ TEST(Expect, ReadsStridedAndMisalignedInputs) {
 
 TEST(Expect, GivesTheSameBitsOnThreads) {
   const Attention attention = Expanded(
-      {.q_heads = 4, .kv_heads = 2, .q_len = 203, .kv_len = 700, .head_dim = 24, .causal = Causal::kBottomRight});
+      {.q_heads = 4, .kv_heads = 2, .q_len = 203, .kv_len = 700, .head_dim = 24, .options = {Causal::kBottomRight}});
   const Expected one = Expect(attention, 0), many = Expect(attention, 0, {.threads = 3});
   EXPECT_EQ(one.out, many.out);
   EXPECT_EQ(one.budget, many.budget);
@@ -237,7 +237,8 @@ TEST(Sample, CoversEveryHeadAndItsEdges) {
 }
 
 TEST(Sample, CountsVisibleKeysOnly) {
-  const Attention attention = Expanded({.q_len = 20000, .kv_len = 20000, .causal = Causal::kTopLeft, .window_left = 9});
+  const Attention attention =
+      Expanded({.q_len = 20000, .kv_len = 20000, .options = {.causal = Causal::kTopLeft, .window_left = 9}});
   const Expected expected = Expect(attention, 0);
   EXPECT_FALSE(expected.sampled);
   EXPECT_EQ(expected.rows.size(), 20000);

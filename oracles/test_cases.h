@@ -23,7 +23,7 @@ inline Tensor OneHead(DType dtype, const Matrix& rows) {
 
 // With a scale of 1, and an additive mask if `bias` is given.
 inline Attention Literal(DType dtype, const Matrix& q, const Matrix& k, const Matrix& v, const Matrix& bias = {}) {
-  Attention attention{.q = OneHead(dtype, q), .k = OneHead(dtype, k), .v = OneHead(dtype, v), .scale = 1};
+  Attention attention{.q = OneHead(dtype, q), .k = OneHead(dtype, k), .v = OneHead(dtype, v), .options = {.scale = 1}};
   if (!bias.empty()) attention.mask = OneHead(DType::kF64, bias);
   return attention;
 }
@@ -34,10 +34,10 @@ Enum UpTo(Random& random, Enum last) {
 }
 
 inline void DrawVisibility(Random& random, Case& c) {
-  c.causal = UpTo(random, Causal::kBottomRight);
-  if (random.Chance(0.25)) c.window_left = random.Between(-1, c.kv_len);
-  if (random.Chance(0.15)) c.window_right = random.Between(-1, 9);
-  c.window_align = random.OneOf({Causal::kTopLeft, Causal::kBottomRight});
+  c.options.causal = UpTo(random, Causal::kBottomRight);
+  if (random.Chance(0.25)) c.options.window_left = random.Between(-1, c.kv_len);
+  if (random.Chance(0.15)) c.options.window_right = random.Between(-1, 9);
+  c.options.window_align = random.OneOf({Causal::kTopLeft, Causal::kBottomRight});
   if (random.Chance(0.4)) {
     c.mask = random.OneOf({MaskKind::kBool, MaskKind::kAdditive});
     c.mask_dtype = UpTo(random, MaskType::kF16);
@@ -70,7 +70,7 @@ inline Case HostileCase(uint64_t seed, double most_work) {
     if (random.Chance(0.02)) *random.OneOf({&c.batch, &c.q_len, &c.kv_len, &c.head_dim, &c.v_dim}) = 0;
   } while (static_cast<double>(c.batch * c.q_heads * c.q_len * c.kv_len * (c.head_dim + c.VDim() + 32)) > most_work);
   c.seed = static_cast<int64_t>(seed);
-  if (random.Chance(0.3)) c.scale = random.OneOf({0.0F, -0.7F, 1.0F, 0x1p-16F, 0x1p16F, 13.3F});
+  if (random.Chance(0.3)) c.options.scale = random.OneOf({0.0F, -0.7F, 1.0F, 0x1p-16F, 0x1p16F, 13.3F});
   DrawVisibility(random, c);
   c.scores = UpTo(random, Scores::kUniformWide);
   c.needle = random.Between(0, c.kv_len - 1);

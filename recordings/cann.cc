@@ -9,7 +9,7 @@
 #include "base/limits.h"
 #include "base/words.h"
 #include "cases/layout/forms.h"
-#include "cases/recipe/fields.h"
+#include "cases/recipe/domain.h"
 #include "recordings/disk.h"
 
 namespace attnfuzz {
@@ -160,15 +160,13 @@ void AddCannResult(const fs::path& file, std::string_view name, bool heads_first
 }
 
 std::optional<std::string> CannObstacle(const Case& c) {
-  static const Field& kEmpty = GetField("empty");
-  if (c.dtype == DType::kF32) return "CANN folders hold f16 and bf16 only";
-  if (c.storage.form == Form::kCache) return "CANN folders hold no append to a cache";
-  if (c.storage.form == Form::kSparse) return "CANN folders hold no block list";
-  if (c.mask != MaskKind::kNone) return "CANN folders hold no mask tensor";
-  if (c.HasWindow()) return "CANN folders hold no window";
-  if (c.scale) return "CANN folders hold no scale";
-  if (c.VDim() != c.head_dim) return "CANN folders have one head size";
-  if (kEmpty.get(c) != 0) return "CANN folders have no size of zero";
+  // As in a kernel's domain, an option that is not named here stays off.
+  static const Domain kHolds = Domain::ParseDeclared(
+      "dtype=f16,bf16 form=dense,padded,decode,packed,paged causal=any grouped=any layout=any strides=any offsets=any "
+      "kv_shared=any");
+  for (const Clause& clause : kHolds.clauses()) {
+    if (!clause.Holds(c)) return "CANN folders need " + clause.text;
+  }
   for (int64_t b = 0; b < c.batch; ++b) {
     if ((c.q_lens.empty() ? c.q_len : c.q_lens[b]) > (c.kv_lens.empty() ? c.kv_len : c.kv_lens[b]))
       return "CANN folders need q_len <= kv_len";
@@ -178,8 +176,8 @@ std::optional<std::string> CannObstacle(const Case& c) {
 
 CannArgs CannArgsOf(const Case& c) {
   const bool varied = !c.q_lens.empty() || !c.kv_lens.empty();
-  return {c.batch,    c.q_len, c.kv_len, c.q_heads, c.kv_heads,
-          c.head_dim, varied,  c.causal, c.dtype,   c.storage.form == Form::kPaged};
+  return {c.batch,    c.q_len, c.kv_len,         c.q_heads, c.kv_heads,
+          c.head_dim, varied,  c.options.causal, c.dtype,   c.storage.form == Form::kPaged};
 }
 
 void WriteCannFolder(const fs::path& folder, const Case& c, const Attention& a, const Output& answer) {

@@ -64,13 +64,16 @@ Causal ReadCausal(const Contents& contents, const Attention& a) {
   return Causal::kTopLeft;
 }
 
-void ReadOptions(const Contents& contents, Attention& a) {
-  a.scale = contents.Setting("scale");
-  a.causal = ReadCausal(contents, a);
-  a.window_left = static_cast<int64_t>(contents.Setting("window_left").value_or(-1));
-  if (a.causal != Causal::kNone) return;
-  a.window_right = static_cast<int64_t>(contents.Setting("window_right").value_or(-1));
-  if (a.HasWindow() && contents.Setting("window_align").value_or(0) != 0) a.window_align = Causal::kTopLeft;
+// A setting that the call does not use is not read, so it may hold anything. Whether it is used may depend on another.
+Options ReadSettings(const Contents& contents, const Attention& a) {
+  Case c{.options = {.causal = ReadCausal(contents, a)}};
+  for (int pass = 0; pass < 2; ++pass) {
+    for (const Field& field : OptionFields()) {
+      if (field.name != "causal" && field.AppliesTo(c))
+        field.set(c, contents.Setting(field.name).value_or(field.Default(c)));
+    }
+  }
+  return c.options;
 }
 
 // Missing axes are added in front, as in PyTorch. The mask of a cache may span all its slots.
@@ -175,7 +178,7 @@ Recording ToRecording(Arrays arrays, const Metadata& overrides, Parts parts) {
   if (std::ranges::count(a.q_lens, a.q.shape[2]) == a.batch()) a.q_lens.clear();
   if (std::ranges::count(a.kv_lens, a.k.shape[2]) == a.batch()) a.kv_lens.clear();
 
-  ReadOptions(contents, a);
+  a.options = ReadSettings(contents, a);
   if (!packed && contents.Has("mask")) a.mask = ReadMask(contents, recording.call);
   if (storage.form == Form::kSparse) ReadBlocks(contents, a);
   contents.CheckAllUsed(GetField("form").Text(static_cast<double>(storage.form)));
@@ -191,14 +194,19 @@ uint64_t HashInputs(const Attention& a) {
                              a.kv_heads(),
                              a.head_dim(),
                              a.v_dim(),
-                             whole(a.causal),
-                             a.window_left,
-                             a.window_right,
-                             whole(a.window_align),
+                             whole(a.options.causal),
+                             a.options.window_left,
+                             a.options.window_right,
+                             whole(a.options.window_align),
                              a.block_q,
                              a.block_k,
                              std::bit_cast<int64_t>(a.Scale())};
   uint64_t hash = HashBytes(options, sizeof options);
+  // That array is part of stored ids. Any other option counts by name, and only where it is used.
+  for (const auto& [field, value] : OptionsInUse(a.options)) {
+    if (field->Is(Field::kPlain) || field->name.starts_with("window_")) continue;
+    hash = HashBytes(&value, sizeof value, HashBytes(field->name.data(), field->name.size(), hash));
+  }
   if (a.mask) hash = HashElements(a.mask, HashBytes(a.mask.shape.data(), sizeof a.mask.shape, hash));
   hash = HashElements(a.blocks, hash);
   for (int64_t b = 0; b < a.batch(); ++b) {
@@ -218,14 +226,10 @@ Case CaseOf(const Recording& recording) {
          .q_len = a.q_lens.empty() ? a.q.shape[2] : std::ranges::max(a.q_lens),
          .kv_len = a.kv_lens.empty() ? a.k.shape[2] : std::ranges::max(a.kv_lens),
          .head_dim = a.head_dim(),
-         .causal = a.causal,
-         .scale = a.scale ? std::optional(static_cast<float>(*a.scale)) : std::nullopt,
+         .options = a.options,
          .v_dim = a.v_dim(),
          .q_lens = a.q_lens,
          .kv_lens = a.kv_lens,
-         .window_left = a.window_left,
-         .window_right = a.window_right,
-         .window_align = a.window_align,
          .storage = recording.call.storage};
   if (c.storage.form == Form::kDecode && c.q_len != 1) c.storage.form = Form::kPadded;
   if (a.mask) c.mask = a.mask.dtype == DType::kBool ? MaskKind::kBool : MaskKind::kAdditive;

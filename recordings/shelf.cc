@@ -62,7 +62,8 @@ Place& PlaceOf(uint64_t hash, std::optional<Attention> tensors = std::nullopt) {
 
 // The options that CaseOf leaves out, or gives in a way that fewer kernels take.
 void AddOptions(const Attention& a, Case& c) {
-  if (c.scale && *c.scale == static_cast<float>(1 / std::sqrt(static_cast<double>(c.head_dim)))) c.scale.reset();
+  if (c.options.scale && *c.options.scale == static_cast<float>(1 / std::sqrt(static_cast<double>(c.head_dim))))
+    c.options.scale.reset();
   if (!a.mask) return;
   const int64_t full[] = {c.batch, c.q_heads, c.q_len, c.kv_len};
   for (int axis = 0; axis < 4; ++axis) c.mask_broadcast |= int64_t{a.mask.shape[axis] == 1 && full[axis] != 1} << axis;

@@ -38,13 +38,13 @@ Call WithPlainStorage(Call call) {
 
 Metadata MetadataOf(const Case& c) {
   Metadata metadata = {{"attnfuzz_case", CaseLine(c)}};
-  const auto add = [&](const char* name, bool wanted) {
+  const auto add = [&](const std::string& name, bool wanted) {
     const Field& field = GetField(name);
     if (wanted && field.AppliesTo(c)) metadata[name] = field.Text(field.get(c));
   };
-  for (const char* name : {"form", "layout", "dtype", "causal", "window_align", "block_q", "block_k"}) add(name, true);
-  for (const char* name : {"window_left", "window_right"}) add(name, c.HasWindow());
-  add("scale", c.scale.has_value());
+  for (const char* name : {"form", "layout", "dtype", "block_q", "block_k"}) add(name, true);
+  for (const Field& field : OptionFields()) add(field.name, !field.words.empty() || !field.IsDefault(c));
+  for (const char* name : {"window_left", "window_right"}) add(name, c.options.HasWindow());
   add("start_pos", c.kv_lens.empty());
   add("q_heads", c.storage.layout == Layout::kBSH);
   return metadata;

@@ -67,18 +67,6 @@ int64_t KeyPosition(const Case& c, Random& random) {
   }
 }
 
-void DrawCausal(Case& c, Random& random) { c.causal = random.OneOf({Causal::kTopLeft, Causal::kBottomRight}); }
-
-void DrawScale(Case& c, Random& random) {
-  const double usual = 1 / std::sqrt(std::max<double>(static_cast<double>(c.head_dim), 1));
-  const double choice = random.Unit();
-  double scale = usual * (0.25 + 2 * random.Unit());
-  if (choice < 0.15) scale = random.OneOf({1.0, 0.5, 0.125, 2.0});
-  if (choice > 0.7) scale = std::ldexp(1 + random.Unit(), static_cast<int>(random.Between(-16, 15)));
-  if (choice > 0.85) scale = random.Chance(0.4) ? 0 : -usual * (0.25 + 2 * random.Unit());
-  c.scale = static_cast<float>(scale);
-}
-
 void DrawGroups(Case& c, Random& random) {
   const int64_t group = random.OneOf<int64_t>({2, 2, 3, 4, 4, 5, 7, 8, 16});
   c.kv_heads = c.q_heads > 16 ? c.q_heads / group + 1 : random.OneOf<int64_t>({1, 2, 2, 3, 4});
@@ -87,9 +75,9 @@ void DrawGroups(Case& c, Random& random) {
 
 void DrawWindow(Case& c, Random& random) {
   const auto width = [&] { return random.Chance(0.1) ? 0 : Length(random, c.kv_len + 1); };
-  c.window_left = random.Chance(0.85) ? width() : -1;
-  c.window_right = c.window_left < 0 || random.Chance(0.5) ? width() : -1;
-  c.window_align = random.OneOf({Causal::kTopLeft, Causal::kBottomRight});
+  c.options.window_left = random.Chance(0.85) ? width() : -1;
+  c.options.window_right = c.options.window_left < 0 || random.Chance(0.5) ? width() : -1;
+  c.options.window_align = random.OneOf({Causal::kTopLeft, Causal::kBottomRight});
 }
 
 void DrawMask(Case& c, Random& random) {
@@ -165,10 +153,10 @@ void DrawEarlierCall(Case& c, Random& random) {
   Case earlier = c;
   switch (random.Between(0, 5)) {
     case 0:
-    case 1: DrawScale(earlier, random); break;
+    case 1: GetField("scale").draw(earlier, random); break;
     case 2: DrawStrides(earlier, random); break;
     case 3: earlier.nan_q = NanQuery::kAll; break;
-    case 4: earlier.causal = c.causal == Causal::kNone ? Causal::kTopLeft : Causal::kNone; break;
+    case 4: earlier.options.causal = c.options.causal == Causal::kNone ? Causal::kTopLeft : Causal::kNone; break;
     default: NudgeShape(earlier, random);
   }
   if (random.Chance(0.7)) earlier.seed = c.seed + 1;
@@ -292,8 +280,8 @@ void DrawValues(Case& c, Random& random) {
   }
   c.needle = KeyPosition(c, random);
   if (c.scores == kNeedleDiagonal) {  // On the last key that a query sees, or on the first that it does not.
-    c.needle =
-        random.OneOf({int64_t{0}, int64_t{1}, -c.window_left, -c.window_left - 1, c.window_right, c.window_right + 1});
+    c.needle = random.OneOf({int64_t{0}, int64_t{1}, -c.options.window_left, -c.options.window_left - 1,
+                             c.options.window_right, c.options.window_right + 1});
   }
   c.values = random.Chance(0.4)   ? Values::kNormal
              : random.Chance(0.4) ? Values::kOneHot
@@ -312,10 +300,8 @@ void DrawMaskValues(Case& c, Random& random) {
       random.OneOf({MaskHidden::kInfinity, MaskHidden::kInfinity, MaskHidden::kMinus1e4, MaskHidden::kLowest});
 }
 
-std::span<const Option> Options() {
-  static constexpr Option kOptions[] = {
-      {0.4, DrawCausal},
-      {0.3, DrawScale},
+std::span<const OptionDraw> OptionDraws() {
+  static constexpr OptionDraw kOwn[] = {
       {0.25, DrawGroups},
       {0.1, [](Case& c, Random& random) { c.v_dim = HeadDim(random); }},
       {0.15, DrawWindow},
@@ -329,7 +315,15 @@ std::span<const Option> Options() {
       {0.015, DrawInvalid},
       {0.03, DrawEarlierCall},
   };
-  return kOptions;
+  static const std::vector<OptionDraw> kDraws = [] {
+    std::vector<OptionDraw> draws;
+    for (const Field& field : OptionFields()) {
+      if (field.draw != nullptr) draws.push_back({field.chance, field.draw});
+    }
+    draws.insert(draws.end(), std::begin(kOwn), std::end(kOwn));
+    return draws;
+  }();
+  return kDraws;
 }
 
 }  // namespace attnfuzz

@@ -26,12 +26,12 @@ void DrawValues(Case& c, Random& random);
 // What a mask holds, but not its shape or type.
 void DrawMaskValues(Case& c, Random& random);
 
-struct Option {
+struct OptionDraw {
   double chance;  // In a case with an ordinary number of options.
   void (*draw)(Case&, Random&);
 };
 
 // The last one adds an earlier call, which copies the rest of the case.
-std::span<const Option> Options();
+std::span<const OptionDraw> OptionDraws();
 
 }  // namespace attnfuzz

@@ -56,13 +56,13 @@ std::optional<Case> Generator::Draw(Random& random, double max_work) const {
     DrawFormOptions(c, random);
     // Options come alone, in pairs and in crowds.
     const double crowding = random.OneOf({0.3, 1.0, 1.0, 2.0});
-    for (const Option& option : Options().first(Options().size() - 1)) {
+    for (const OptionDraw& option : OptionDraws().first(OptionDraws().size() - 1)) {
       if (random.Chance(crowding * option.chance)) option.draw(c, random);
     }
     FitWork(c, random, 2 * max_work, LargestSize(c));
     if (!domain_.Project(c, random)) continue;
     DrawValues(c, random);  // After the sizes are final, since patterns aim at them.
-    if (random.Chance(crowding * Options().back().chance)) Options().back().draw(c, random);
+    if (random.Chance(crowding * OptionDraws().back().chance)) OptionDraws().back().draw(c, random);
     DrawParams(c, random);
     const std::optional<Case> finished = Finish(std::move(c), random);
     if (finished && Work(*finished) <= 4 * max_work) return finished;
@@ -79,7 +79,7 @@ std::optional<Case> Generator::Mutate(const Case& parent, Random& random, double
       if (choice < 0.45) {
         NudgeShape(c, random);
       } else if (choice < 0.65) {
-        random.Among(Options()).draw(c, random);
+        random.Among(OptionDraws()).draw(c, random);
       } else if (choice < 0.72) {
         DropSomeOption(c, random);
       } else if (choice < 0.78) {

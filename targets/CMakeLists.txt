@@ -1,7 +1,10 @@
 if(ATTNFUZZ_TESTS)
-  add_executable(grid_baseline grid_baseline.cc)
-  target_link_libraries(grid_baseline PRIVATE harness)
-  set_target_properties(grid_baseline PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+  foreach(tool grid_baseline vocabulary)
+    add_executable(${tool} ${tool}.cc)
+    target_link_libraries(${tool} PRIVATE harness recordings)
+    attnfuzz_precompile(${tool} usual)
+    set_target_properties(${tool} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+  endforeach()
 endif()
 
 if(NOT CMAKE_CXX_COMPILER_ID MATCHES Clang)

@@ -44,12 +44,16 @@ def key_paths(value, path):
 
 
 def python_names():
+    import numpy
+
     import attnfuzz
-    from attnfuzz.api.call import KEYWORDS
+    from attnfuzz.api.call import KEYWORDS, Call
     from attnfuzz.declaration import Declaration
 
     names = {f"kernel({name})" for name in inspect.signature(Declaration).parameters}
-    names |= {f"assert_close({name})" for name in KEYWORDS}
+    off = dict.fromkeys(["dropout_p", "softcap", "alibi_slopes", "rotary_cos", "rotary_sin", "cache_batch_idx", "cache_leftpad"])
+    Call(*[numpy.ones((1, 1), "float32")] * 3, off)  # It raises for one that it does not take.
+    names |= {f"assert_close({name})" for name in [*KEYWORDS, *off]}
     for name in attnfuzz.__all__:
         member = getattr(attnfuzz, name)
         is_error = inspect.isclass(member) and issubclass(member, Exception)

@@ -7,7 +7,7 @@ import sysconfig
 
 import pytest
 from conftest import environment_python, numpy_kernel
-from test_python_worker import PLAIN, Staged
+from test_python_worker import PLAIN, Staged, equalities
 
 from attnfuzz.worker.serving import protocol
 from attnfuzz.worker.serving.kernel import Kernel, Settings
@@ -59,7 +59,7 @@ def modules(tmp_path_factory):
 
 
 def reply_of(target):
-    return Staged(PLAIN._replace(head_dim=8)).run(Kernel(load(target), Settings(), lambda guess: None))
+    return Staged(PLAIN._replace(head_dim=8)).run(Kernel(load(target), Settings(), lambda guess: None, equalities))
 
 
 def reply_to(tmp_path, statement, domain=None):

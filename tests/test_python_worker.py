@@ -31,8 +31,13 @@ def restore_process(monkeypatch):
         yield
 
 
+def equalities(domain):
+    """Stands for the harness, which parses domains."""
+    return {field: words.split(",") for field, words in re.findall(r"(?<!\S)(\w+)=([^|\s]+)(?!\S)", domain)}
+
+
 def start(name, announce=lambda guess: None, **settings):
-    return Kernel(load(str(KERNELS / name) if ".py:" in name else name), Settings(**settings), announce)
+    return Kernel(load(str(KERNELS / name) if ".py:" in name else name), Settings(**settings), announce, equalities)
 
 
 class Staged:
@@ -51,7 +56,7 @@ class Staged:
             wires[name] = protocol.WireTensor(code, end, tuple(made.shape), made.stride())
             end += (made.nbytes // 64 + 2) * 64
         extent = protocol.EXTENT.pack(0, end)
-        self.request = protocol.Request(0, 1, end, trial.options()._replace(**options), wires, extent, params or {})
+        self.request = protocol.Request(0, 1, end, trial.options() | options, wires, extent, params or {})
 
     def run(self, kernel):
         return kernel.run(self.arena, self.request)
@@ -143,7 +148,7 @@ def test_names_and_probe_give_the_domain(name, clauses, lse):
 @pytest.mark.parametrize("device", ["cpu", "cpu:0"])
 def test_the_call_and_its_source_give_the_answer(name, fields, scale, device):
     trial = PLAIN._replace(**fields)
-    options = {"has_scale": 1, "scale": scale} if scale else {}
+    options = {"scale": scale}
     kernel, staged, again = start(name, device=device), Staged(trial, **options), Staged(trial, **options)
     reply = staged.run(kernel)
     assert (reply.status, reply.message, reply.wrote_lse) == (protocol.OK, "", kernel.descriptor()["lse"])

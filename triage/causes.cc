@@ -31,7 +31,7 @@ std::set<std::string> Essence(const Finding& finding) {
   };
   const auto is_option = [&](const std::string& feature) {
     const Field* field = FindField(feature);
-    return !is_incidental(feature) && (field == nullptr || !field->words.empty() || feature == "scale");
+    return !is_incidental(feature) && (field == nullptr || !field->words.empty() || field->IsNumericOption());
   };
   if (std::ranges::any_of(essence, is_option)) std::erase_if(essence, is_incidental);
   if (essence.size() > 1 && std::ranges::any_of(essence, is_option)) essence.erase("large scores");

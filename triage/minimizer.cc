@@ -16,28 +16,9 @@ namespace {
 using Edit = std::function<void(Case&)>;
 using Resize = std::function<void(Case&, int64_t)>;
 
-bool IsValueField(const Field& field) {
-  static const std::set<std::string> kNames = {"scores",       "needle",    "values",  "seed",
-                                               "mask_pattern", "mask_size", "sparsity"};
-  return kNames.contains(field.name);
-}
-
-bool IsSizeField(const Field& field) {
-  static const std::set<std::string> kNames = {"batch",    "q_heads",     "kv_heads",    "q_len",     "kv_len",
-                                               "head_dim", "v_dim",       "capacity",    "page_size", "block_q",
-                                               "block_k",  "window_left", "window_right"};
-  return kNames.contains(field.name);
-}
-
-// Derived fields that say nothing which the others do not.
-bool IsRedundant(const Field& field) {
-  return field.Is(Field::kDerived) &&
-         (field.words.empty() || field.name == "large_scores" || field.name == "earlier_calls");
-}
-
 // How far a value is from the simplest one.
 double Distance(const Field& field, double value) {
-  if (field.name != "scale") return 2 * std::abs(value) + (value < 0);
+  if (!field.Is(Field::kFloat)) return 2 * std::abs(value) + (value < 0);
   if (std::isnan(value)) return 0;
   int exponent = 0;
   const double fraction = std::frexp(std::abs(value), &exponent);
@@ -49,14 +30,14 @@ std::vector<double> Weights(const Case& c, const ParamChoices& params) {
   double options = static_cast<double>(c.steps.size()), size = 0, values = 0;
   std::vector<double> distances;
   for (const Field& field : Fields()) {
-    if (IsRedundant(field)) continue;
+    if (field.Is(Field::kRedundant)) continue;
     const double value = field.get(c);
     distances.push_back(Distance(field, value));
-    if (IsSizeField(field)) {
+    if (field.Is(Field::kSize)) {
       size += field.AppliesTo(c) ? std::log2(value + 2) : 0;
       options += field.name == "capacity" && !field.IsDefault(c);
     } else if (!field.IsDefault(c)) {
-      (IsValueField(field) ? values : options) += field.name == "empty" ? 100 : 1;
+      (field.Is(Field::kPattern) ? values : options) += field.name == "empty" ? 100 : 1;
     }
   }
   for (const auto* list : {&c.q_lens, &c.kv_lens, &c.steps})
@@ -201,24 +182,27 @@ class Minimizer {
   void DropOptions() {
     // Large steps first: for a crash or a hang, each candidate that fails is costly.
     Try([](Case& c) {
-      Case plain{c.dtype, c.batch, c.q_heads, c.kv_heads, c.q_len, c.kv_len, c.head_dim, c.causal, c.scale, c.seed};
-      plain.params = c.params, plain.before = c.before;
+      Case plain{.params = c.params, .before = c.before};
+      for (const Field& field : Fields()) {
+        if (field.Is(Field::kPlain)) field.set(plain, field.get(c));
+      }
       c = plain;
     });
     Try([](Case& c) { c.storage.q = c.storage.k = c.storage.v = c.storage.out = c.storage.mask = {}; });
     Try([](Case& c) { c.storage.form = Form::kDense, c.q_len = c.q_lens.empty() ? c.q_len : c.q_lens[0]; }, true);
     Try([](Case& c) { c.kv_heads = c.q_heads; }, true);
     for (const Field& field : Fields()) {
-      if (field.IsDefault(Current()) || IsValueField(field) || (IsSizeField(field) && field.name != "capacity"))
+      if (field.IsDefault(Current()) || field.Is(Field::kPattern) ||
+          (field.Is(Field::kSize) && field.name != "capacity"))
         continue;
-      if (IsRedundant(field)) continue;
+      if (field.Is(Field::kRedundant)) continue;
       if (Try([&](Case& c) { field.set(c, field.Default(c)); }, true)) continue;
       TryEarlierWords(field, true);
     }
     // Where two tensors must differ, either may be the odd one.
     for (const auto other : {&Storage::q, &Storage::k}) Try([&](Case& c) { std::swap(c.storage.*other, c.storage.v); });
-    Try([](Case& c) { c.window_left = -1; }, true);
-    Try([](Case& c) { c.window_right = -1; }, true);
+    Try([](Case& c) { c.options.window_left = -1; }, true);
+    Try([](Case& c) { c.options.window_right = -1; }, true);
     for (const auto& [name, choices] : problem_.params) {
       for (const std::string& value : choices) Try([&](Case& c) { c.params[name] = value; });
     }
@@ -255,7 +239,7 @@ class Minimizer {
     }
   }
 
-  void ShrinkField(const char* name, int64_t least) {
+  void ShrinkField(std::string_view name, int64_t least) {
     const Field& field = GetField(name);
     if (!field.AppliesTo(Current())) return;
     TrySizes(static_cast<int64_t>(field.get(Current())), least,
@@ -273,7 +257,9 @@ class Minimizer {
     if (Current().storage.invalid == Invalid::kHeads) Try([](Case& c) { c.q_heads = 3, c.kv_heads = 2; });
     for (const char* name : {"q_len", "kv_len", "head_dim", "v_dim", "page_size", "block_q", "block_k", "capacity"})
       ShrinkField(name, 1);
-    for (const char* name : {"window_left", "window_right"}) ShrinkField(name, 0);
+    for (const Field& field : OptionFields()) {
+      if (field.Is(Field::kSize)) ShrinkField(field.name, 0);
+    }
 
     // A fault that depends on the distance between two sizes needs both to move.
     TrySizes(std::min(Current().q_len, Current().kv_len), 1,
@@ -299,8 +285,8 @@ class Minimizer {
     if (Current().kv_heads == 1) crop(&Case::q_heads, &Origin::head);
     // The last query of a causal call needs no causal rule, once the keys past it are gone.
     Try([](Case& c) {
-      if (c.causal == Causal::kTopLeft) c.kv_len = std::min(c.kv_len, c.q_len);
-      c.origin.query += c.q_len - 1, c.q_len = 1, c.causal = Causal::kNone;
+      if (c.options.causal == Causal::kTopLeft) c.kv_len = std::min(c.kv_len, c.q_len);
+      c.origin.query += c.q_len - 1, c.q_len = 1, c.options.causal = Causal::kNone;
     });
     crop(&Case::q_len, &Origin::query);
     crop(&Case::kv_len, &Origin::key);
@@ -316,7 +302,7 @@ class Minimizer {
     if (c.storage.capacity > by) c.storage.capacity -= by;
     if (c.scores == Scores::kNeedleAt) c.needle -= by;
     if (c.mask_size > by) c.mask_size -= by;
-    if (c.window_left >= by) c.window_left -= by;
+    if (c.options.window_left >= by) c.options.window_left -= by;
     for (int64_t& length : c.kv_lens) length = length == 0 ? 0 : std::max<int64_t>(length - by, 1);
   }
 
@@ -325,7 +311,8 @@ class Minimizer {
          {&c.q_len, &c.kv_len, &c.storage.capacity, &c.storage.page_size, &c.block_q, &c.block_k, &c.mask_size}) {
       *size = (*size + 1) / 2;
     }
-    for (int64_t* size : {&c.needle, &c.window_left, &c.window_right}) *size = *size < 0 ? *size : *size / 2;
+    for (int64_t* size : {&c.needle, &c.options.window_left, &c.options.window_right})
+      *size = *size < 0 ? *size : *size / 2;
     for (auto* list : {&c.q_lens, &c.kv_lens, &c.steps}) {
       for (int64_t& length : *list) length = (length + 1) / 2;
     }
@@ -341,7 +328,8 @@ class Minimizer {
                                                                        : keys + 1;
     c.storage.page_size = std::min<int64_t>(c.storage.page_size, 2);
     c.block_q = c.block_k = c.mask_size = 1;
-    c.window_left = std::min<int64_t>(c.window_left, 0), c.window_right = std::min<int64_t>(c.window_right, 0);
+    c.options.window_left = std::min<int64_t>(c.options.window_left, 0),
+    c.options.window_right = std::min<int64_t>(c.options.window_right, 0);
   }
 
   void SimplifyValues() {
@@ -354,10 +342,12 @@ class Minimizer {
     for (const char* name : {"q_offset", "k_offset", "v_offset", "out_offset", "mask_offset", "mask_size"})
       ShrinkField(name, 1);
     for (const double sparsity : {0.0, 0.3, 0.5}) Try([&](Case& c) { c.sparsity = sparsity; });
-    if (const std::optional<float> scale = Current().scale) {
-      const float rounded = *scale == 0 ? 0 : std::copysign(std::ldexp(1.0F, std::ilogb(*scale)), *scale);
-      for (const float simple : {1.0F, 2.0F, 0.5F, 0.0F, -1.0F, rounded, rounded / 2, rounded * 2})
-        Try([&](Case& c) { c.scale = simple; }, true);
+    for (const Field& field : OptionFields()) {
+      if (!field.Is(Field::kReal) || field.IsDefault(Current())) continue;
+      const double value = field.get(Current());
+      const double rounded = value == 0 ? 0 : std::copysign(std::ldexp(1.0, std::ilogb(value)), value);
+      for (const double simple : {1.0, 2.0, 0.5, 0.0, -1.0, rounded, rounded / 2, rounded * 2})
+        Try([&](Case& c) { Steer(c, field, simple); }, true);
     }
     for (int64_t seed = 0; seed < std::min<int64_t>(Current().seed, 8); ++seed) Try([&](Case& c) { c.seed = seed; });
   }

@@ -17,31 +17,14 @@ namespace {
 constexpr double kLoudScore = 48, kCornerScore = 1e4;
 constexpr double kMaxGrowth = 100;  // Of a neighbour's Work: equal lengths square that of a long row.
 
-// The features that several fields share, since one mistake usually breaks them all.
 std::string FeatureOf(const Field& field, const Case& c) {
-  const std::string& name = field.name;
-  if (name.ends_with("_strides")) return field.get(c) >= static_cast<double>(Strides::kFar) ? "far" : "strides";
-  if (name == "layout" || name == "kv_shared" || name == "mask_expand") return "strides";
-  if (name.ends_with("_offset")) return "offset";
-  if (name.starts_with("ragged_")) return "ragged";
-  if (name == "page_order" && c.storage.page_order == PageOrder::kFar) return "far";
-  return name == "form" || name == "invalid" ? name + "=" + field.Text(field.get(c)) : name;
+  const std::string word = field.Text(field.get(c));
+  if (word.starts_with("far")) return "far";
+  return field.name == "form" || field.name == "invalid" ? field.name + "=" + word : field.Feature();
 }
 
 std::string Phrase(const Field& field, const std::vector<std::string>& values) {
-  static const std::map<std::string, std::string> kPhrases = {{"grouped", "grouped heads"},
-                                                              {"own_v_dim", "V with its own head size"},
-                                                              {"window", "a window"},
-                                                              {"empty", "a zero size"},
-                                                              {"ragged_q", "unequal query lengths"},
-                                                              {"ragged_kv", "unequal key lengths"},
-                                                              {"earlier_calls", "an earlier call"},
-                                                              {"recorded", "the recorded values"},
-                                                              {"nan_q", "NaN in Q"},
-                                                              {"fill", "NaN in unused slots"},
-                                                              {"mask_expand", "a mask broadcast by stride 0"}};
-  const auto phrase = kPhrases.find(field.name);
-  if (phrase != kPhrases.end()) return phrase->second;
+  if (!field.phrase.empty()) return std::string(field.phrase);
   if (values.size() > 4 && values.size() + 1 == field.words.size())
     return fmt::format("any {} but {}", field.name, field.words.front());
   return fmt::format("{} {}", field.name, fmt::join(values, " or "));
@@ -52,11 +35,9 @@ class Analysis {
   Analysis(const Case& c, bool minimal, const ShrinkProblem& problem)
       : case_(c), minimal_(minimal), problem_(problem) {}
 
-  void Options() {
+  void Choices() {
     for (const Field& field : Fields()) {
-      const bool shows_only = field.name == "scores" || field.name == "values" || field.name == "mask_pattern" ||
-                              field.name == "large_scores";
-      if (shows_only || field.IsDefault(case_) || (field.words.empty() && !field.name.ends_with("_offset"))) continue;
+      if (!field.Is(Field::kChoice) || field.Is(Field::kPattern) || field.IsDefault(case_)) continue;
       Case without = case_;
       field.set(without, field.Default(without));
       Normalize(without);
@@ -77,20 +58,23 @@ class Analysis {
   }
 
   void Values(double max_score) {
-    const auto reset = [&](const char* name) {
+    const auto reset = [&](std::string_view name) {
       Case without = case_;
       GetField(name).set(without, GetField(name).Default(without));
       return without;
     };
-    if (case_.scale && *case_.scale <= 0) {
+    if (case_.options.scale && *case_.options.scale <= 0) {
       Case other = case_, positive = case_;
-      other.scale = *case_.scale == 0 ? -1 : 0, positive.scale = 1;
-      const char* phrase = Fails(other, true) == true ? "a scale of zero or less"
-                           : *case_.scale == 0        ? "a scale of zero"
-                                                      : "a negative scale";
+      other.options.scale = *case_.options.scale == 0 ? -1 : 0, positive.options.scale = 1;
+      const char* phrase = Fails(other, true) == true  ? "a scale of zero or less"
+                           : *case_.options.scale == 0 ? "a scale of zero"
+                                                       : "a negative scale";
       Need(problem_.allowed(positive) ? positive : reset("scale"), "scale<=0", phrase, "scale<=0");
-    } else if (case_.scale && problem_.allowed(reset("scale"))) {
-      Need(reset("scale"), "scale", "a scale of its own", "scale!=default");
+    }
+    for (const auto& [field, value] : OptionsInUse(case_.options)) {
+      if (!field->IsNumericOption() || (field->name == "scale" && value <= 0) || !problem_.allowed(reset(field->name)))
+        continue;
+      Need(reset(field->name), field->Feature(), Phrase(*field, {field->Text(value)}), field->DefaultClause("!="));
     }
     if (max_score > kLoudScore) {
       const auto bound = static_cast<int64_t>(std::min(
@@ -210,7 +194,7 @@ class Analysis {
     // What counts from the last key has moved. The same may fail if it stays, or if the rest moves along.
     Case pinned = *c, moved = *c;
     if (c->scores == Scores::kNeedleLast) pinned.scores = Scores::kNeedleAt, pinned.needle = case_.kv_len - 1;
-    if (c->window_left >= 0) pinned.window_left += more_keys;
+    if (c->options.window_left >= 0) pinned.options.window_left += more_keys;
     moved.mask_size += more_keys, moved.needle += more_keys, moved.block_k += more_keys;
     Normalize(moved);
     return (pinned != *c && Fails(pinned, false) == true) || (moved != *c && Fails(moved, false) == true);
@@ -250,24 +234,24 @@ class Analysis {
   // The smallest window that fails may be the only one. Each wider one gets longer sequences, so that it hides as much.
   void Window(const Case& without) {
     constexpr int64_t kSteps[] = {1, 2, 3, 16};
-    for (const auto side : {&Case::window_left, &Case::window_right}) {
-      if (case_.*side < 0) continue;
+    for (const auto side : {&Options::window_left, &Options::window_right}) {
+      if (case_.options.*side < 0) continue;
       std::vector<Case> others;
       for (const int64_t step : kSteps) {
         Case wider = case_;
-        wider.*side += step, wider.q_len += step, wider.kv_len += step;
+        wider.options.*side += step, wider.q_len += step, wider.kv_len += step;
         Normalize(wider);
         Case longer = wider;  // Or it may be the lengths that matter.
-        longer.*side = case_.*side;
+        longer.options.*side = case_.options.*side;
         if (Fails(wider, true) != false || Fails(longer, true) != true) break;
         others.push_back(wider);
       }
       if (others.size() < std::size(kSteps)) continue;
-      const char* name = side == &Case::window_left ? "window_left" : "window_right";
+      const char* name = side == &Options::window_left ? "window_left" : "window_right";
       features.insert("window");
       return Add(fmt::format("{} exact", name),
-                 fmt::format("{} {} ({} {})", name, case_.*side, case_.*side + 1, Outcome(others[0])),
-                 fmt::format("{}={}", name, case_.*side));
+                 fmt::format("{} {} ({} {})", name, case_.options.*side, case_.options.*side + 1, Outcome(others[0])),
+                 fmt::format("{}={}", name, case_.options.*side));
     }
     Word(GetField("window"), without);
   }
@@ -355,7 +339,7 @@ class Analysis {
 
 void FindNeeds(Finding& finding, double max_score, const ShrinkProblem& problem) {
   Analysis analysis(finding.c, finding.minimal, problem);
-  analysis.Options();
+  analysis.Choices();
   analysis.Sizes();
   analysis.Values(max_score);
   finding.features = {analysis.features.begin(), analysis.features.end()};

@@ -14,21 +14,21 @@ struct Convention {
   void (*apply)(Attention&, Output&);
 };
 
-bool HasWindow(const Case& c, const Result&) { return c.HasWindow(); }
+bool HasWindow(const Case& c, const Result&) { return c.options.HasWindow(); }
 
 bool IsAligned(const Case& c, Causal align) {
-  return c.causal == align || (c.causal == Causal::kNone && c.HasWindow() && c.window_align == align);
+  return c.options.Alignment() == align && (c.options.causal != Causal::kNone || c.options.HasWindow());
 }
 
 template <Causal kAlign>
 void Realign(Attention& a, Output&) {
-  a.window_align = kAlign;
-  if (a.causal != Causal::kNone) a.causal = kAlign;
+  a.options.window_align = kAlign;
+  if (a.options.causal != Causal::kNone) a.options.causal = kAlign;
 }
 
 template <int kChange>
 void Rewindow(Attention& a, Output&) {
-  for (int64_t* side : {&a.window_left, &a.window_right}) {
+  for (int64_t* side : {&a.options.window_left, &a.options.window_right}) {
     if (*side >= 0) *side = std::max<int64_t>(*side + kChange, 0);
   }
 }
@@ -77,8 +77,8 @@ constexpr Convention kConventions[] = {
      [](const Case& c, const Result&) { return c.kv_heads > 1 && c.kv_heads < c.q_heads; }, InterleaveHeads},
     {"lse-base-2", "LSE is a logarithm to base 2",
      [](const Case&, const Result& result) { return !result.outputs.empty() && result.outputs[0].lse; }, NaturalLse},
-    {"unit-scale", "the default scale is 1", [](const Case& c, const Result&) { return !c.scale; },
-     [](Attention& a, Output&) { a.scale = a.scale.value_or(1); }},
+    {"unit-scale", "the default scale is 1", [](const Case& c, const Result&) { return !c.options.scale; },
+     [](Attention& a, Output&) { a.options.scale = a.options.scale.value_or(1); }},
     {"other-layout", "heads and tokens are swapped: see --layout",
      [](const Case& c, const Result&) {
        return c.q_len == c.kv_len && c.q_heads == c.kv_heads && c.mask == MaskKind::kNone;

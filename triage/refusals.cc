@@ -39,9 +39,9 @@ std::vector<Difference> Differences(const Case& accepted, const Case& refused) {
   }
   if (refused.q_len < refused.kv_len) differences.push_back({[](Case& c) { c.kv_len = 2 * c.q_len; }, "q_len>=kv_len"});
   if (refused.q_len > refused.kv_len) differences.push_back({[](Case& c) { c.q_len = 2 * c.kv_len; }, "q_len<=kv_len"});
-  if (refused.scale) {
-    const float scale = *refused.scale > 0 ? 0.3F : *refused.scale;
-    differences.push_back({[=](Case& c) { c.scale = scale; }, scale > 0 ? "scale=default" : "scale>0"});
+  if (refused.options.scale) {
+    const float scale = *refused.options.scale > 0 ? 0.3F : *refused.options.scale;
+    differences.push_back({[=](Case& c) { c.options.scale = scale; }, scale > 0 ? "scale=default" : "scale>0"});
   }
   for (const Field& field : Fields()) {
     const double value = field.get(refused);
@@ -50,7 +50,8 @@ std::vector<Difference> Differences(const Case& accepted, const Case& refused) {
     const auto steer = [&field, value](Case& c) { Steer(c, field, value); };
     if (!field.words.empty() && field.name != "earlier_calls" && field.name != "recorded")
       differences.push_back({steer, field.name + "!=" + field.Text(value)});
-    if (field.name.ends_with("_offset")) differences.push_back({steer, field.name + "=0"});
+    if (field.words.empty() && field.Is(Field::kOptIn) && field.name != "scale")
+      differences.push_back({steer, field.DefaultClause(field.IsDefault(refused) ? "!=" : "=")});
   }
   for (const char* name : {"head_dim", "q_len", "kv_len", "q_heads", "batch", "page_size", "block_q", "block_k"}) {
     const Field& field = GetField(name);

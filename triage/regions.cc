@@ -47,10 +47,10 @@ std::string Opposite(const Domain& region, double least_size, const std::vector<
   for (const Clause& clause : region.clauses()) {
     const Term& term = clause.terms[0];
     const bool counts = term.field->name == "batch" || term.field->name == "q_heads";
-    const bool is_size = term.field->Is(Field::kPlain) || term.field->applies != nullptr;
+    const bool is_size = term.field->Is(Field::kPlain) || term.field->when.holds != nullptr;
     if (IsLowerBound(term) && is_size && !counts && term.ranges[0].low <= least_size) continue;
     // A term about a field that a case does not use holds, and so would its opposite.
-    const bool may_be_unused = term.field->applies != nullptr && !AlwaysUses(samples, *term.field);
+    const bool may_be_unused = term.field->when.holds != nullptr && !AlwaysUses(samples, *term.field);
     if (may_be_unused && region.clauses().size() > 1 && term.field->name != "mask") continue;
     std::string text = clause.text;
     const size_t at = text.find_first_of("=!<>"), length = text.find_first_not_of("=!<>", at) - at;
@@ -97,6 +97,8 @@ std::string RegionAround(const Case& c) {
     const bool is_option = !field.words.empty() && (field.Is(Field::kOptIn) || field.Is(Field::kPlain));
     if ((is_size || is_option) && field.AppliesTo(c) && !field.IsDefault(c))
       clauses.push_back(fmt::format("{}{}={}", field.name, is_size ? ">" : "", field.Text(field.get(c))));
+    if (field.IsNumericOption() && !field.Is(Field::kPlain) && !field.IsDefault(c))
+      clauses.push_back(field.DefaultClause("!="));
   }
   return Joined(clauses);
 }

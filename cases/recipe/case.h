@@ -71,17 +71,13 @@ struct Origin {
 };
 
 struct Case {
-  // The plain fields.
   DType dtype = DType::kF32;
   int64_t batch = 1, q_heads = 1, kv_heads = 1, q_len = 1, kv_len = 1, head_dim = 1;
-  Causal causal = Causal::kNone;
-  std::optional<float> scale;
+  Options options;
   int64_t seed = 0;  // Below 2^53.
 
   int64_t v_dim = -1;                    // -1: as head_dim.
   std::vector<int64_t> q_lens, kv_lens;  // Per sequence, the longest being q_len and kv_len. Empty where all are equal.
-  int64_t window_left = -1, window_right = -1;
-  Causal window_align = Causal::kBottomRight;
 
   MaskKind mask = MaskKind::kNone;
   MaskType mask_dtype = MaskType::kSame;
@@ -101,8 +97,7 @@ struct Case {
   int64_t value_gain = 0;
   NanQuery nan_q = NanQuery::kNone;
 
-  uint64_t recording =
-      0;  // If set, Q, K, V and the mask come from the recording with this hash, and not from patterns.
+  uint64_t recording = 0;  // If set, the hash of the recording that Q, K, V and the mask come from.
   Origin origin;
 
   Storage storage;
@@ -111,7 +106,6 @@ struct Case {
   std::vector<Case> before;    // Calls that run first in the same worker, unjudged.
 
   int64_t VDim() const { return v_dim < 0 ? head_dim : v_dim; }
-  bool HasWindow() const { return window_left >= 0 || window_right >= 0; }
   bool operator==(const Case&) const = default;
 };
 

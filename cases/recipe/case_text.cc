@@ -110,7 +110,7 @@ Case Settle(const Case& given) {
     if (field.Is(Field::kDerived) || field.IsDefault(given) || field.get(c) == field.get(given)) continue;
     if (field.name == "mask_dtype" && field.AppliesTo(c)) continue;  // It only spelled out Q's type.
     throw InputError(fmt::format("{} {} needs {}", field.name, field.Text(field.get(given)),
-                                 field.needs.empty() ? "other sizes" : field.needs));
+                                 field.when.text.empty() ? "other sizes" : field.when.text));
   }
   if (c.origin != given.origin) throw InputError("origin needs a recording");
   if (c.steps != given.steps) {

@@ -109,8 +109,6 @@ std::vector<std::string> SplitClauses(std::string_view text) {
   return clauses;
 }
 
-std::string AtDefault(const Field& field) { return field.name + "=" + field.Text(field.Default(Case{})); }
-
 // The clauses that a named set or a field of every tensor stands for. Empty for an ordinary clause.
 std::vector<std::string> Expansion(const std::string& clause) {
   const std::string lower = Lowercase(clause);
@@ -125,7 +123,7 @@ std::vector<std::string> Expansion(const std::string& clause) {
     clauses = {"own_v_dim=no", "earlier_calls=no", "recorded=no"};
     for (const Field& field : Fields()) {
       if (!field.Is(Field::kPlain) && !field.Is(Field::kDerived) && field.follows == nullptr)
-        clauses.push_back(AtDefault(field));
+        clauses.push_back(field.DefaultClause());
     }
   }
   const size_t end = std::min(lower.find_first_of("=!<>%"), lower.size());
@@ -223,10 +221,25 @@ Domain Domain::ParseDeclared(std::string_view text) {
     const auto names_it = [&](const Clause& clause) {
       return clause.terms.size() == 1 && clause.terms[0].field == &field;
     };
-    if (field.Is(Field::kOptIn) && std::ranges::none_of(domain.clauses_, names_it)) domain.Add(AtDefault(field));
+    if (field.Is(Field::kOptIn) && std::ranges::none_of(domain.clauses_, names_it)) domain.Add(field.DefaultClause());
   }
   std::erase_if(domain.clauses_, [](const Clause& clause) { return Lowercase(clause.text).ends_with("=any"); });
   return domain;
+}
+
+std::map<std::string, std::vector<std::string>> Domain::Equalities(std::string_view text) {
+  std::map<std::string, std::vector<std::string>> equalities;
+  const std::vector<std::string> typed = SplitClauses(text);  // What a named set stands for does not count.
+  for (const Domain domain = Parse(text); const Clause& clause : domain.clauses_) {
+    if (std::ranges::count(typed, clause.text) == 0 || clause.text.find_first_of("!<>%|") != std::string::npos)
+      continue;
+    const Term& term = clause.terms[0];
+    std::vector<std::string>& words = equalities[term.field->name];
+    for (size_t n = 0; n < term.field->words.size(); ++n) {
+      if (InRanges(term, static_cast<double>(n))) words.push_back(term.field->words[n]);
+    }
+  }
+  return equalities;
 }
 
 Domain Domain::operator&(const Domain& other) const {

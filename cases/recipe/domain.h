@@ -12,7 +12,7 @@
 // dense case, holds.
 #pragma once
 
-#include <optional>
+#include <map>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -55,6 +55,9 @@ class Domain {
   // A kernel's declaration. Each opt-in field that no clause of its own names stays at its default, so that a kernel
   // never gets an option that its author did not know of.
   static Domain ParseDeclared(std::string_view text);
+
+  // Each field that the text sets equal to something in a clause of its own, with the words that this leaves it.
+  static std::map<std::string, std::vector<std::string>> Equalities(std::string_view text);
 
   Domain operator&(const Domain& other) const;
 

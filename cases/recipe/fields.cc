@@ -40,11 +40,15 @@ bool Field::IsDefault(const Case& c) const {
   return std::isnan(value) || value == Default(c);
 }
 
+std::string Field::DefaultClause(std::string_view relation) const {
+  return fmt::format("{}{}{}", name, relation, Text(Default({})));
+}
+
 std::string Field::Text(double value) const {
   if (std::isnan(value)) return "default";
   if (!words.empty()) return words.at(static_cast<size_t>(value));
   if (!Is(kReal)) return fmt::to_string(static_cast<int64_t>(value));
-  return name == "scale" ? fmt::to_string(static_cast<float>(value)) : fmt::to_string(value);
+  return Is(kFloat) ? fmt::to_string(static_cast<float>(value)) : fmt::to_string(value);
 }
 
 double Field::Parse(std::string_view text) const {
@@ -65,7 +69,16 @@ double Field::Parse(std::string_view text) const {
     throw InputError(
         fmt::format("{} is {}, outside its limits of {} to {}", name, Excerpt(text), Text(min), Text(max)));
   }
-  return name == "scale" ? static_cast<float>(*value) : *value;
+  return Is(kFloat) ? static_cast<float>(*value) : *value;
+}
+
+std::vector<std::pair<const Field*, double>> OptionsInUse(const Options& options) {
+  const Case c{.options = options};
+  std::vector<std::pair<const Field*, double>> used;
+  for (const Field& field : OptionFields()) {
+    if (!field.IsDefault(c)) used.emplace_back(&field, field.get(c));
+  }
+  return used;
 }
 
 const Field* FindField(std::string_view name) {

@@ -29,22 +29,24 @@ std::vector<Form> OtherForms(const Case& c) {
 // Other ways to say which keys are visible, with no new mask.
 std::vector<Case> SameVisibility(const Case& c) {
   std::vector<Case> cases = {c};
-  if (c.causal != Causal::kNone && c.q_len == c.kv_len && c.q_lens == c.kv_lens && c.steps.empty()) {
-    cases.emplace_back(c).causal = c.causal == Causal::kTopLeft ? Causal::kBottomRight : Causal::kTopLeft;
+  if (c.options.causal != Causal::kNone && c.q_len == c.kv_len && c.q_lens == c.kv_lens && c.steps.empty()) {
+    cases.emplace_back(c).options.causal =
+        c.options.causal == Causal::kTopLeft ? Causal::kBottomRight : Causal::kTopLeft;
   }
-  if (c.causal != Causal::kTopLeft && c.q_len == 1 && !c.HasWindow() && c.steps.empty()) {
-    cases.emplace_back(c).causal = c.causal == Causal::kNone ? Causal::kBottomRight : Causal::kNone;
+  if (c.options.causal != Causal::kTopLeft && c.q_len == 1 && !c.options.HasWindow() && c.steps.empty()) {
+    cases.emplace_back(c).options.causal = c.options.causal == Causal::kNone ? Causal::kBottomRight : Causal::kNone;
   }
   return cases;
 }
 
 std::vector<Case> Folded(const Case& c) {
   const bool sparse = c.storage.form == Form::kSparse;
-  const bool has_rule = c.causal != Causal::kNone || c.HasWindow() || sparse || c.mask != MaskKind::kNone;
+  const bool has_rule =
+      c.options.causal != Causal::kNone || c.options.HasWindow() || sparse || c.mask != MaskKind::kNone;
   if (!has_rule || IsPacked(c.storage.form)) return {};
   Case folded = c;
-  folded.causal = Causal::kNone;
-  folded.window_left = folded.window_right = -1;
+  folded.options.causal = Causal::kNone;
+  folded.options.window_left = folded.options.window_right = -1;
   if (sparse) folded.storage.form = IsRagged(c) ? Form::kPadded : Form::kDense;
   int64_t same_along = sparse                      ? 0
                        : c.mask == MaskKind::kNone ? kBatchAxis | kHeadAxis
@@ -136,17 +138,16 @@ Call RestateCall(const Call& call, const Case& c, const Case& restated) {
   result.storage = restated.storage;
   if (restated.storage.form == c.storage.form) result.storage.capacity = call.storage.capacity;  // A step's own.
   Attention& attention = result.attention;
-  attention.causal = restated.causal;
-  const bool dropped_rule = (c.causal != Causal::kNone && restated.causal == Causal::kNone) ||
-                            c.HasWindow() != restated.HasWindow() ||
+  attention.options = restated.options;
+  const bool dropped_rule = (c.options.causal != Causal::kNone && restated.options.causal == Causal::kNone) ||
+                            c.options.HasWindow() != restated.options.HasWindow() ||
                             (c.storage.form == Form::kSparse && restated.storage.form != Form::kSparse);
   const bool new_mask = restated.mask != c.mask || restated.mask_broadcast != c.mask_broadcast;
   // One query that sits at the last key loses nothing with its causal rule.
-  const bool idle_rule =
-      c.causal == Causal::kBottomRight && c.q_len == 1 && c.steps.empty() && !c.HasWindow() && !call.attention.blocks;
+  const bool idle_rule = c.options.causal == Causal::kBottomRight && c.q_len == 1 && c.steps.empty() &&
+                         !c.options.HasWindow() && !call.attention.blocks;
   if (restated.mask != MaskKind::kNone && (new_mask || (dropped_rule && !idle_rule))) {
     attention.mask = FoldMask(call.attention, restated);
-    attention.window_left = attention.window_right = -1;
     attention.blocks = {};
     attention.block_q = attention.block_k = 0;
   }

@@ -34,7 +34,8 @@ void ExpectSameMeaning(const Call& call, const Case& c, const Case& restated) {
   SCOPED_TRACE(CaseLine(c) + " as " + CaseLine(restated));
   const Call result = RestateCall(call, c, restated);
   const Attention &before = call.attention, &after = result.attention;
-  ASSERT_TRUE(after.causal == restated.causal && after.window_left == restated.window_left);
+  ASSERT_TRUE(after.options.causal == restated.options.causal &&
+              after.options.window_left == restated.options.window_left);
   ASSERT_EQ(static_cast<bool>(after.blocks), restated.storage.form == Form::kSparse);
   ASSERT_EQ(static_cast<bool>(after.mask), restated.mask != MaskKind::kNone);
   if (after.mask) ASSERT_EQ(after.mask.dtype, MaskDType(restated));
@@ -54,16 +55,16 @@ TEST(Restate, KeepsTheMeaningOfEveryRow) {
         "causal=bottom_right form=cache", "form=paged page_size=256 causal=any window=any",
         "mask=any mask_broadcast=any form=sparse,decode causal=none,top_left"}) {
     const Domain domain = Domain::ParseDeclared(any + text);
-    int restated = 0;
+    int count = 0;
     for (int n = 0; n < 2500 && !HasFailure(); ++n) {
       const Case c = DrawCase(random);
       const std::optional<Case> restated = Restate(c, domain);
       if (!restated || *restated == c) continue;
-      ++restated;
+      ++count;
       ASSERT_TRUE(domain.Contains(*restated));
       for (const Call& call : ExpandSteps(c)) ExpectSameMeaning(call, c, *restated);
     }
-    EXPECT_GT(restated, 0) << text;
+    EXPECT_GT(count, 0) << text;
   }
 }
 

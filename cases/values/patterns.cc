@@ -31,7 +31,7 @@ double PowerOfTwoBelow(double x) {
 }
 
 double Root(int64_t size) { return std::sqrt(static_cast<double>(std::max<int64_t>(size, 1))); }
-double Scale(const Case& c) { return c.scale ? *c.scale : 1 / Root(c.head_dim); }
+double Scale(const Case& c) { return c.options.scale ? *c.options.scale : 1 / Root(c.head_dim); }
 double ScaleSize(const Case& c) { return Scale(c) == 0 ? 1 : std::clamp(std::abs(Scale(c)), 0x1p-32, 0x1p32); }
 double ScaleSign(const Case& c) { return Scale(c) < 0 ? -1 : 1; }
 
@@ -82,7 +82,7 @@ int64_t NeedleOf(const Case& c, const Rows& rows, int64_t query) {
   const uint64_t random = SubKey(StreamKey(c, Stream::kNeedles, rows.batch, rows.head), query);
   auto key = static_cast<int64_t>(random % length);
   if (c.scores == Scores::kNeedleDiagonal) {
-    const bool top_left = (c.causal == Causal::kNone ? c.window_align : c.causal) == Causal::kTopLeft;
+    const bool top_left = c.options.Alignment() == Causal::kTopLeft;
     key = query + c.needle + (top_left ? 0 : length - (c.q_lens.empty() ? c.q_len : c.q_lens[rows.batch]));
   } else if (c.scores == Scores::kNeedleEdges) {
     const int64_t tile = int64_t{8} << (random >> 61);

@@ -108,7 +108,7 @@ TEST(Patterns, ScoreBoundIsABound) {
            .score_gain = random.Between(-16, 20)};
     c.scores = static_cast<Scores>(random.Between(0, static_cast<int64_t>(GetField("scores").max)));
     if (random.Chance(0.5))
-      c.scale = std::ldexp(random.OneOf({-1.3F, 1.0F, 1.9F}), static_cast<int>(random.Between(-16, 15)));
+      c.options.scale = std::ldexp(random.OneOf({-1.3F, 1.0F, 1.9F}), static_cast<int>(random.Between(-16, 15)));
     const Attention a = Expand(c).attention;
     for (int64_t i = 0; i < c.q_len; ++i) {
       for (const double score : ScoreRow(a, 0, 0, i)) ASSERT_LE(std::abs(score), ScoreBound(c)) << CaseLine(c);

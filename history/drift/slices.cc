@@ -45,7 +45,7 @@ Texts FineLengths(const std::vector<int64_t>& cuts) {
   return texts;
 }
 
-Texts Options(const Cases& cases) {
+Texts OptionSlices(const Cases& cases) {
   Texts texts;
   for (const char* name : {"form", "causal", "head_dim", "layout", "grouped", "own_v_dim", "scores", "values"}) {
     const Field& field = GetField(name);
@@ -53,10 +53,12 @@ Texts Options(const Cases& cases) {
     for (const Case* c : cases) seen.insert(field.get(*c));
     for (const double value : seen) texts.push_back(fmt::format("{}={}", name, field.Text(value)));
   }
-  texts.insert(texts.end(),
-               {"form!=dense", "causal!=none", "scores!=normal", "values!=normal", "scale!=default", "window_left=0..",
-                "mask!=none", "mask=bool", "mask=additive", "mask!=none form=dense", "batch=1", "batch=2..",
-                "q_len=kv_len", "kv_len%16=0", "kv_len%16!=0", "kv_len%128=0", "kv_len%128!=0"});
+  for (const Field& field : OptionFields()) {
+    if (field.Is(Field::kOptIn)) texts.push_back(field.DefaultClause("!="));
+  }
+  texts.insert(texts.end(), {"form!=dense", "scores!=normal", "values!=normal", "window_left=0..", "mask!=none",
+                             "mask=bool", "mask=additive", "mask!=none form=dense", "batch=1", "batch=2..",
+                             "q_len=kv_len", "kv_len%16=0", "kv_len%16!=0", "kv_len%128=0", "kv_len%128!=0"});
   for (const Texts& sides :
        {Sides("head_dim", Cuts(cases, &Case::head_dim, 16)), Sides("q_len", Cuts(cases, &Case::q_len, 1))}) {
     texts.insert(texts.end(), sides.begin(), sides.end());
@@ -139,7 +141,7 @@ std::vector<Slice> SlicesOf(const Cases& cases) {
   const auto dtypes =
       family.Single({"dtype=f16", "dtype=bf16", "dtype=f32", "dtype=f16,bf16", "dtype=f32,f16", "dtype=f32,bf16"});
   const auto lengths = family.Single(Sides("kv_len", cuts));
-  const auto options = family.Single(Options(cases));
+  const auto options = family.Single(OptionSlices(cases));
   const auto fine_lengths = family.Single(FineLengths(cuts));
 
   const auto start = std::ssize(family.slices());

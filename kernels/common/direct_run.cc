@@ -53,8 +53,8 @@ void DrawSizes(Case& c, Random& random) {
   if (random.Chance(0.1)) *random.OneOf({&c.batch, &c.q_heads, &c.q_len, &c.kv_len, &c.head_dim, &c.v_dim}) = 0;
   if (random.Chance(0.5)) c.q_lens = {random.Between(0, c.q_len), c.q_len, random.Between(0, c.q_len)};
   if (random.Chance(0.5)) c.kv_lens = {random.Between(0, c.kv_len), random.Between(0, c.kv_len), c.kv_len};
-  if (random.Chance(0.2)) c.window_left = random.LogUpTo(c.kv_len) - 1;
-  if (random.Chance(0.2)) c.window_right = random.LogUpTo(c.kv_len) - 1;
+  if (random.Chance(0.2)) c.options.window_left = random.LogUpTo(c.kv_len) - 1;
+  if (random.Chance(0.2)) c.options.window_right = random.LogUpTo(c.kv_len) - 1;
   if (random.Chance(0.2)) c.steps = {random.LogUpTo(8), 1};
   c.storage.capacity = c.kv_len + random.Between(0, 40);
   c.storage.page_size = random.LogUpTo(128);
@@ -72,7 +72,7 @@ Case Draw(Random& random) {
     if (random.Chance(rare ? 0.2 : 0.9)) field.set(c, static_cast<double>(random.Between(0, std::lround(field.max))));
   }
   const float scale = std::exp2(static_cast<float>(32 * random.Unit() - 16));
-  if (random.Chance(0.4)) c.scale = random.OneOf({0.0F, -0.5F, 0.3F, 1.0F, scale, -scale});
+  if (random.Chance(0.4)) c.options.scale = random.OneOf({0.0F, -0.5F, 0.3F, 1.0F, scale, -scale});
   if (random.Chance(0.4)) c.score_gain = random.Between(-16, random.OneOf({4, 12, 40}));
   if (random.Chance(0.3)) c.value_gain = random.Between(-40, 30);
   Normalize(c);

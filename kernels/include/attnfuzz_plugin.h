@@ -18,7 +18,7 @@ extern "C" {
 #endif
 
 #define ATTNFUZZ_ABI_MAJOR 1
-#define ATTNFUZZ_ABI_MINOR 0
+#define ATTNFUZZ_ABI_MINOR 1
 #define ATTNFUZZ_MAX_RANK 6
 #define ATTNFUZZ_NO_BLOCK 0xFFFF
 
@@ -99,6 +99,12 @@ typedef struct attnfuzz_options {
   int64_t block_k;
 } attnfuzz_options;
 
+/* An option that attnfuzz_options has no member for, under its name in a case. */
+typedef struct attnfuzz_option {
+  const char* name;
+  double value;
+} attnfuzz_option;
+
 /* A keyword of the kernel's own, from --param. */
 typedef struct attnfuzz_param {
   const char* name;
@@ -116,6 +122,8 @@ typedef struct attnfuzz_call {
   size_t message_size;
   void* stream; /* The cudaStream_t to launch on, for a kernel whose device is "cuda". */
   const void* user;
+  int64_t option_count; /* Since 1.1. Read these two through attnfuzz_find_option. */
+  const attnfuzz_option* named_options;
 } attnfuzz_call;
 
 typedef struct attnfuzz_kernel {
@@ -163,6 +171,14 @@ static inline const char* attnfuzz_find_param(const attnfuzz_call* call, const c
     if (strcmp(call->params[i].name, name) == 0) return call->params[i].value;
   }
   return NULL;
+}
+
+/* The value of that option, or `otherwise` if the call does not use it. */
+static inline double attnfuzz_find_option(const attnfuzz_call* call, const char* name, double otherwise) {
+  for (int64_t i = 0; call->size > offsetof(attnfuzz_call, named_options) && i < call->option_count; ++i) {
+    if (strcmp(call->named_options[i].name, name) == 0) return call->named_options[i].value;
+  }
+  return otherwise;
 }
 
 /* NOLINTEND(modernize-use-nullptr) */

@@ -9,27 +9,22 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, Callable, TypeVar, overload
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+from attnfuzz.vocabulary import ALIGNMENTS, ALLOWANCES, DTYPE_SPELLINGS, FORMS, LAYOUTS, WORDS
 
-# In the order of the C ABI's enums.
-FORMS = ("dense", "padded", "decode", "cache", "packed", "paged", "sparse")
-LAYOUTS = ("BHSD", "BSHD", "BSH")
-ALIGNMENTS = ("none", "top_left", "bottom_right")
-ALLOWANCES = ("prescale", "low-scores", "tf32", "split", "rounded-sum", "low-lse", "low-sums")
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _LISTS = {
     "forms": FORMS,
     "layout": LAYOUTS,
-    "dtypes": ("f32", "f16", "bf16"),
+    "dtypes": WORDS["dtype"],
     "causal": ALIGNMENTS[1:],
-    "masks": ("bool", "additive"),
+    "masks": WORDS["mask"][1:],
     "allow": ALLOWANCES,
     "devices": None,
     "libraries": None,
     "notes": None,
 }
 _CHOICES = {"arrays": ("torch", "numpy"), "empty_rows": ("zero", "nan", "any"), "lse": ("none", "BHS", "BSH")}
-_SPELLINGS = {"float32": "f32", "fp32": "f32", "float16": "f16", "fp16": "f16", "half": "f16", "bfloat16": "bf16"}
 _ATTRIBUTE = "__attnfuzz__"
 
 
@@ -72,7 +67,7 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 def _word(keyword: str, value: object, known: tuple[str, ...]) -> str:
     text = str(value).removeprefix("torch.").lower()
     for word in known:
-        if word.lower() == _SPELLINGS.get(text, text):
+        if text in (word.lower(), *DTYPE_SPELLINGS.get(word, ())):
             return word
     raise ValueError(f"attnfuzz.kernel: {keyword} takes {', '.join(known)}, not {value!r}{suggestion(text, known)}")
 

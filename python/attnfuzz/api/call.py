@@ -10,18 +10,17 @@ from typing import Any
 import numpy
 
 from attnfuzz.api.arrays import Array, on_host, type_name
-from attnfuzz.declaration import ALIGNMENTS, LAYOUTS, suggestion
+from attnfuzz.declaration import suggestion
+from attnfuzz.vocabulary import ALIASES, ALIGNMENTS, LAYOUTS, NUMERIC_OPTIONS, UNMODELLED
 
-MASK_NAMES = ("attn_mask", "attn_bias", "mask")
-_SYNONYMS = {"mask": MASK_NAMES, "scale": ("scale", "softmax_scale", "sm_scale")}
-_SYNONYMS["kv_lens"] = ("cache_seqlens", "seqused_k", "kv_lens")
+_SYNONYMS = {name: [*ALIASES[name], name] for name in ("mask", "kv_lens", *NUMERIC_OPTIONS)}
+_SYNONYMS["kv_lens"].append("cache_seqlens")
+MASK_NAMES = _SYNONYMS["mask"]
 _OTHERS = ("is_causal", "causal", "window_size", "cu_seqlens_q", "cu_seqlens_k", "block_table", "layout", "num_heads")
 # These do not change the right answer.
 _IDLE = ("enable_gqa", "deterministic", "num_splits", "max_seqlen_q", "max_seqlen_k", "rotary_interleaved")
-_IDLE_RESULTS = ("return_attn_probs", "return_softmax_lse", "return_lse")
-# These do, and the oracle does not have them. Each may be None or 0.
-_UNSUPPORTED = ("dropout_p", "softcap", "alibi_slopes", "rotary_cos", "rotary_sin", "cache_batch_idx", "cache_leftpad")
-KEYWORDS = [*(name for names in _SYNONYMS.values() for name in names), *_OTHERS, *_IDLE, *_IDLE_RESULTS, *_UNSUPPORTED]
+_IDLE_RESULTS = ("return_lse", *ALIASES["return_lse"])
+KEYWORDS = [*(name for names in _SYNONYMS.values() for name in names), *_OTHERS, *_IDLE, *_IDLE_RESULTS]
 
 
 def _given(keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -29,9 +28,12 @@ def _given(keywords: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in keywords.items():
         if name in ("rtol", "atol"):
             raise TypeError(f"attnfuzz works out the tolerance of each element itself: leave out {name}")
-        if name not in KEYWORDS:
+        if name in KEYWORDS:
+            continue
+        ending = next((ending for ending in UNMODELLED if f"_{name}".endswith(f"_{ending}")), None)
+        if ending is None:
             raise TypeError(f"unknown keyword '{name}'{suggestion(name, KEYWORDS)}")
-        if name in _UNSUPPORTED and value is not None and not (isinstance(value, (int, float)) and value == 0):
+        if value is not None and not (isinstance(value, (int, float)) and value == UNMODELLED[ending]):
             raise ValueError(f"attnfuzz cannot judge a call with {name}")
     given = {name: keywords[name] for name in _OTHERS if keywords.get(name) is not None}
     for meaning, names in _SYNONYMS.items():
@@ -97,8 +99,7 @@ class Call:
         if self.layout not in LAYOUTS:
             raise ValueError(f"layout is one of {', '.join(LAYOUTS)}, not {given['layout']!r}")
         self.metadata = {"causal": _causal(given), **_window(given.get("window_size", (-1, -1)))}
-        if "scale" in given:
-            self.metadata["scale"] = repr(float(given["scale"]))
+        self.metadata.update((name, repr(float(given[name]))) for name in NUMERIC_OPTIONS if name in given)
         arrays = ("mask", "kv_lens", "cu_seqlens_q", "cu_seqlens_k", "block_table")
         named = {"q": q, "k": k, "v": v, **{name: given[name] for name in arrays if name in given}}
         self.tensors = {name: on_host(name, value) for name, value in named.items()}

@@ -10,11 +10,10 @@ import json
 import math
 from typing import Any, NamedTuple
 
-from attnfuzz.declaration import ALIGNMENTS, FORMS, LAYOUTS
+from attnfuzz.vocabulary import DEFAULTS, DTYPE_NAMES
 from attnfuzz.worker.serving.arrays import Array, Arrays, Tensors
 from attnfuzz.worker.serving.protocol import Options
 
-DTYPE_NAMES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 _BLOCK = 128
 _PAGE = 256  # flash_attn takes no smaller one.
 
@@ -45,16 +44,9 @@ class ProbeCall(NamedTuple):
         return json.dumps({name: value for name, value in self._asdict().items() if name not in absent})
 
     def options(self) -> Options:
-        return Options(
-            form=FORMS.index(self.form),
-            layout=LAYOUTS.index(self.layout),
-            causal=ALIGNMENTS.index(self.causal),
-            max_q_len=self.q_len,
-            max_kv_len=self.kv_len,
-            start_pos=self.kv_len - self.q_len,
-            block_q=_BLOCK,
-            block_k=_BLOCK,
-        )
+        sizes = {"max_q_len": self.q_len, "max_kv_len": self.kv_len, "start_pos": self.kv_len - self.q_len}
+        words = {"form": self.form, "layout": self.layout, "causal": self.causal}
+        return DEFAULTS | sizes | words | {"block_q": _BLOCK, "block_k": _BLOCK}
 
     def expected(self, causal: str) -> Heads:
         """The output under that alignment, if query head h reads key head h."""

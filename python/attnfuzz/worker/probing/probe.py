@@ -11,7 +11,8 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, Callable, NamedTuple
 
-from attnfuzz.declaration import LAYOUTS, Declaration
+from attnfuzz.declaration import Declaration
+from attnfuzz.vocabulary import LAYOUTS
 from attnfuzz.worker import StartError
 from attnfuzz.worker.probing.backward import own_backward
 from attnfuzz.worker.probing.calls import Heads, ProbeCall, distance

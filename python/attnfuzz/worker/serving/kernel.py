@@ -10,9 +10,9 @@ import reprlib
 import sys
 from typing import Any, Callable
 
-from attnfuzz.declaration import LAYOUTS, declaration_of
+from attnfuzz.declaration import declaration_of
+from attnfuzz.vocabulary import DTYPE_NAMES, LAYOUTS
 from attnfuzz.worker import StartError
-from attnfuzz.worker.probing.calls import DTYPE_NAMES
 from attnfuzz.worker.probing.probe import DeviceLost, NoCallWorks, Probe
 from attnfuzz.worker.serving import protocol
 from attnfuzz.worker.serving.arrays import Tensors
@@ -24,7 +24,7 @@ from attnfuzz.worker.serving.origin import OwnCode
 from attnfuzz.worker.serving.poison import Poisoner
 from attnfuzz.worker.serving.protocol import Reply, Request
 from attnfuzz.worker.serving.user_files import hash_of_sources, is_installed
-from attnfuzz.worker.signature.conventions import Conventions, domain_text, unused_options, with_domain_read
+from attnfuzz.worker.signature.conventions import Conventions, Equalities, domain_text, unused_options, with_domain_read
 from attnfuzz.worker.signature.parameters import layers, parameters_of
 from attnfuzz.worker.signature.roles import Roles
 from attnfuzz.worker.signature.source import source_of
@@ -50,11 +50,17 @@ class Settings:
 
 
 class Kernel:
-    def __init__(self, target: Target, settings: Settings, announce: Callable[[dict[str, Any]], None]) -> None:
+    def __init__(
+        self,
+        target: Target,
+        settings: Settings,
+        announce: Callable[[dict[str, Any]], None],
+        parse: Callable[[str], Equalities],
+    ) -> None:
         """`announce` gets the best descriptor so far before each call of the probe. Raises StartError."""
         self._target, self._device, self._params = target, settings.device, settings.params
         self._own = OwnCode(target)
-        self._declare(settings)
+        self._declare(settings, parse)
         self._arrays = arrays_for(self._declared.arrays, settings.device, settings.threads)
         usual = ("f32", "f16", "bf16") if settings.device == "cpu" else ("f16", "bf16", "f32")
         wanted = self._declared.dtypes or usual
@@ -72,12 +78,14 @@ class Kernel:
         self._caller = Caller(target.function, self._roles, self.conventions, self._arrays)
         self._poisoner = Poisoner(self._arrays)
 
-    def _declare(self, settings: Settings) -> None:
+    def _declare(self, settings: Settings, parse: Callable[[str], Equalities]) -> None:
         name, kind = self._target.name, settings.device.partition(":")[0]
         try:
-            declared = with_domain_read(declaration_of(layers(self._target.function), kind))
+            declared = declaration_of(layers(self._target.function), kind)
         except (TypeError, ValueError) as error:
             raise StartError(f"{name}: {error}") from error
+        self._equal = parse(declared.domain) if declared.domain else {}
+        declared = with_domain_read(declared, self._equal)
         if declared.devices and kind not in declared.devices:
             raise StartError(f"{name} does not run on {kind}: pass --device {' or '.join(declared.devices)}")
         if settings.layout:
@@ -132,7 +140,7 @@ class Kernel:
         target, declared = self._target, self._declared
         libraries = [*declared.libraries, *([target.package] if target.package else [])]
         versions = {name: version_of(name) for name in (*libraries, *_LOGGED_LIBRARIES) if name in sys.modules}
-        unused = unused_options(self._roles, declared, conventions)
+        unused = unused_options(self._roles, declared, conventions, self._equal)
         if target.package is not None:
             unused = dict.fromkeys(unused, "the adapter does not take it")
         if self._lacks_bf16:
@@ -141,7 +149,7 @@ class Kernel:
         optional = {"version": package and version_of(package), "example": conventions.example}
         return {
             "name": target.name,
-            "domain": domain_text(self._roles, declared, conventions, self._dtypes),
+            "domain": domain_text(self._roles, declared, conventions, self._dtypes, self._equal),
             "allow": list(declared.allow),
             "empty_rows": declared.empty_rows,
             "lse": conventions.lse != "none",
@@ -210,5 +218,5 @@ def _is_invalid(t: Tensors, request: Request) -> bool:
     if "block_table" in t or "cu_seqlens_q" in t:
         return False
     if "k_cache" in t:
-        return bool(request.options.max_kv_len > t["k_cache"].shape[2])
+        return bool(request.options["max_kv_len"] > t["k_cache"].shape[2])
     return bool(t["k"].shape[2] != t["v"].shape[2] or t["q"].shape[1] % max(t["k"].shape[1], 1))

@@ -8,35 +8,22 @@ import socket
 import struct
 from typing import Any, NamedTuple
 
+from attnfuzz.vocabulary import DEFAULTS, DTYPE_NAMES, WORDS
+
 SOCKET_FD, ARENA_FD = 3, 4
 KEPT_ARENA_BYTES = 1 << 26  # kernels/worker/arena_mapping.h says why a larger mapping lasts for one call.
 POISON, FRESH_BYTE = 0xFFA5, 0xFE  # What cases/layout/frame.cc looks for.
 RUN, SOURCE = range(2)
 OK, REFUSED, ERROR = range(3)
-DTYPES = ("float32", "float16", "bfloat16", "float64", "bool", "int32", "int64", "uint16")
+DTYPES = tuple(DTYPE_NAMES.values())
 
 LENGTH = struct.Struct("=I")
-HEAD = struct.Struct("=4iq")
-OPTIONS = struct.Struct("=4x5id7q")
+HEAD = struct.Struct("=4i2q")
 TENSOR = struct.Struct("=16s2i9q")
 EXTENT = struct.Struct("=2q")
 REPLY = struct.Struct("=i2B2x3q")
 
-
-class Options(NamedTuple):
-    form: int = 0
-    layout: int = 0
-    causal: int = 0
-    window_align: int = 2
-    has_scale: int = 0
-    scale: float = float("nan")
-    window_left: int = -1
-    window_right: int = -1
-    max_q_len: int = 1
-    max_kv_len: int = 1
-    start_pos: int = -1
-    block_q: int = 0
-    block_k: int = 0
+Options = dict[str, Any]  # Every one by name, and the form, the layout and the sizes that the tensors do not show.
 
 
 class WireTensor(NamedTuple):
@@ -77,18 +64,22 @@ def _parse_tensors(data: bytes) -> dict[str, WireTensor]:
     }
 
 
+def _option(name: str, number: float) -> object:
+    if name in WORDS:
+        return WORDS[name][int(number)]
+    return int(number) if isinstance(DEFAULTS.get(name, 0), int) else number
+
+
 def parse_request(data: bytes) -> Request:
-    action, tensor_count, extent_count, repeats, arena_bytes = HEAD.unpack_from(data)
-    tensors_at = HEAD.size + OPTIONS.size
-    extents_at = tensors_at + tensor_count * TENSOR.size
-    params_at = extents_at + extent_count * EXTENT.size
-    tensors = _parse_tensors(data[tensors_at:extents_at])
-    params = {}
-    if params_at < len(data):
-        words = data[params_at:].decode().split("\0")
-        params = {name: json.loads(value) for name, value in zip(words[::2], words[1::2])}
-    options = Options._make(OPTIONS.unpack_from(data, HEAD.size))
-    return Request(action, repeats, arena_bytes, options, tensors, data[extents_at:params_at], params)
+    action, tensor_count, extent_count, repeats, arena_bytes, option_count = HEAD.unpack_from(data)
+    extents_at = HEAD.size + tensor_count * TENSOR.size
+    words_at = extents_at + extent_count * EXTENT.size
+    words = data[words_at:].decode().split("\0")
+    pairs = list(zip(words[::2], words[1::2]))
+    options = DEFAULTS | {name: _option(name, float(value)) for name, value in pairs[:option_count]}
+    params = {name: json.loads(value) for name, value in pairs[option_count:]}
+    tensors = _parse_tensors(data[HEAD.size : extents_at])
+    return Request(action, repeats, arena_bytes, options, tensors, data[extents_at:words_at], params)
 
 
 class Channel:

@@ -55,7 +55,11 @@ def _start(argument: dict[str, Any], channel: protocol.Channel) -> tuple[Kernel,
         aftercare()
         channel.send_json({"probing": guess})
 
-    kernel = Kernel(target, Settings(**given), announce)
+    def parse(domain: str) -> Any:
+        channel.send_json({"parse": domain})
+        return json.loads(channel.receive() or "{}")
+
+    kernel = Kernel(target, Settings(**given), announce, parse)
     aftercare()
     return kernel, aftercare
 

@@ -12,7 +12,7 @@ from collections.abc import Collection
 from inspect import Parameter
 from typing import Any, Callable, NamedTuple
 
-from attnfuzz.declaration import ALIGNMENTS, FORMS, LAYOUTS
+from attnfuzz.vocabulary import ALIGNMENTS, DEFAULTS, NUMERIC_OPTIONS
 from attnfuzz.worker import StartError
 from attnfuzz.worker.serving.protocol import Options
 from attnfuzz.worker.signature.conventions import Conventions
@@ -43,17 +43,17 @@ def offsets(lengths, like):
 
 # Each placeholder's value, from the options `o`, the tensors' shapes `s` and the --param values `p`.
 _PLACEHOLDERS = {
-    **{name: f"o.{name}" for name in Options._fields},
+    **{name: f"o[{name!r}]" for name in (*DEFAULTS, "max_q_len", "max_kv_len", "start_pos", "block_q", "block_k")},
     "default_scale": "max(s['q'][-1], 1) ** -0.5",
     "batch": "s.get('kv_lens', s['q'])[0]",
-    "left_or_none": "o.window_left if o.window_left >= 0 else None",
-    "right_or_none": "o.window_right if o.window_right >= 0 else None",
+    "left_or_none": "o['window_left'] if o['window_left'] >= 0 else None",
+    "right_or_none": "o['window_right'] if o['window_right'] >= 0 else None",
     "total_q": "s['q'][0]",
-    "q_slots": "s['q'][2] if len(s['q']) == 4 else o.max_q_len",
+    "q_slots": "s['q'][2] if len(s['q']) == 4 else o['max_q_len']",
     "q_heads": "s['q'][1]",
     "kv_heads": "s['k'][1] if 'k' in s else s['k_cache'][2 if 'block_table' in s else 1]",
     "head_dim": "s['q'][-1]",
-    "last_slot": "o.max_kv_len - o.max_q_len",
+    "last_slot": "o['max_kv_len'] - o['max_q_len']",
     "out_shape": "tuple(s['out'])",
     "bshd_shape": "(s['out'][0], s['out'][2], s['out'][1], s['out'][-1])",
 }
@@ -62,12 +62,11 @@ _SIDES = ("left", "right")
 
 # For a required parameter whose option the call does not use. Any other gets None.
 _NEUTRAL = {
+    **{name: repr(off) for name, off in DEFAULTS.items() if isinstance(off, (int, float))},
     "scale": "{default_scale}",
     "enable_gqa": "False",
     "dropout_p": "0.0",
     "window_size": "(-1, -1)",
-    "window_left": "-1",
-    "window_right": "-1",
     "return_lse": "False",
 }
 
@@ -79,21 +78,22 @@ class Variant(NamedTuple):
     layout: str
     causal: str
     window_align: str | None  # None without a window.
-    has_scale: bool
+    numbers: tuple[str, ...]  # The numeric options in use.
     has_mask: bool
     grouped: bool
     params: tuple[str, ...]
 
 
 def variant_of(options: Options, shapes: dict[str, Any], params: Collection[str]) -> Variant:
-    windowed = options.window_left >= 0 or options.window_right >= 0
+    windowed = options["window_left"] >= 0 or options["window_right"] >= 0
+    alignment = options["window_align"] if options["causal"] == "none" else options["causal"]
     kv_heads = shapes["k"][1] if "k" in shapes else shapes["k_cache"][2 if "block_table" in shapes else 1]
     return Variant(
-        FORMS[options.form],
-        LAYOUTS[options.layout],
-        ALIGNMENTS[options.causal],
-        ALIGNMENTS[options.window_align] if windowed else None,
-        bool(options.has_scale),
+        options["form"],
+        options["layout"],
+        options["causal"],
+        alignment if windowed else None,
+        tuple(name for name in NUMERIC_OPTIONS if options[name] != DEFAULTS[name]),
         "mask" in shapes,
         shapes["q"][1] != kv_heads,
         tuple(params),
@@ -163,7 +163,7 @@ class Binding:
             for name in "kv":
                 values[f"{name}_cache" if "k_cache" in self._roles else name] = self.present(f"{name}_cache")
         if self._variant.has_mask:
-            values["attn_mask"] = 't["mask"]'
+            values["mask"] = 't["mask"]'
         if self._conventions.lse != "none":
             values["lse"] = self.present_lse()
         if form == "paged":
@@ -207,8 +207,10 @@ class Binding:
         causal = variant.causal != "none"
         takes_either = set(ALIGNMENTS[1:]) <= set(self._conventions.causal)
         values["causal"] = repr(variant.causal if causal and takes_either else causal)
-        if variant.has_scale:
-            values["scale"] = "{scale}"
+        for name in NUMERIC_OPTIONS:  # A default that switches the option on must not stand for off.
+            is_on = DEFAULTS[name] is not None and self._roles.default(name) not in (None, DEFAULTS[name])
+            if name in variant.numbers or is_on:
+                values[name] = f"{{{name}}}"
         if variant.grouped:
             values["enable_gqa"] = "True"
         if variant.window_align is not None:

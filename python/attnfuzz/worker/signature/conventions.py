@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 from typing import Any
 
-from attnfuzz.declaration import ALIGNMENTS, FORMS, LAYOUTS, Declaration
+from attnfuzz.declaration import Declaration
+from attnfuzz.vocabulary import ALIASES, NUMERIC_OPTIONS
 from attnfuzz.worker.signature.roles import Roles
+
+Equalities = dict[str, list[str]]  # The fields that a declared domain sets equal to something, and their words.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,37 +28,27 @@ class Conventions:
         return Conventions(**fields)
 
 
-def _own_clauses(domain: str) -> dict[str, str]:
-    """The fields that have an equality to themselves in a domain's text, with what they equal."""
-    tight = re.sub(r"\s*([=!<>|,])\s*", r"\1", domain)
-    clauses = re.split(r"[\s;]+|,(?=\w+[=!<>%])", tight)
-    found = (re.fullmatch(r"(\w+)==?([^|]+)", clause) for clause in clauses)
-    return {match[1].lower(): match[2] for match in found if match}
-
-
-def with_domain_read(declared: Declaration) -> Declaration:
+def with_domain_read(declared: Declaration, equal: Equalities) -> Declaration:
     """Takes what the raw domain says of forms, layouts and the like as declared, so that the two cannot disagree."""
-    clauses = _own_clauses(declared.domain or "")
 
-    def words(field: str, known: tuple[str, ...]) -> tuple[str, ...]:
-        given = clauses.get(field, "").lower().split(",")
-        return tuple(word for word in known if word.lower() in given or given == ["any"])
+    def words(field: str) -> tuple[str, ...]:
+        return tuple(word for word in equal.get(field, ()) if word != "none")
 
     return dataclasses.replace(
         declared,
-        forms=declared.forms or words("form", FORMS),
-        layout=declared.layout or words("layout", LAYOUTS),
-        dtypes=declared.dtypes or words("dtype", ("f32", "f16", "bf16")),
-        causal=declared.causal or words("causal", ALIGNMENTS[1:]),
-        masks=declared.masks or words("mask", ("bool", "additive")),
-        grouped=clauses["grouped"] != "no" if "grouped" in clauses else declared.grouped,
+        forms=declared.forms or words("form"),
+        layout=declared.layout or words("layout"),
+        dtypes=declared.dtypes or words("dtype"),
+        causal=declared.causal or words("causal"),
+        masks=declared.masks or words("mask"),
+        grouped="yes" in equal["grouped"] if "grouped" in equal else declared.grouped,
     )
 
 
 def _option_clauses(roles: Roles, declared: Declaration, conventions: Conventions) -> list[str]:
-    clauses = ["scale=any"] if "scale" in roles else []
-    if "attn_mask" in roles:
-        masks = declared.masks or (("additive",) if roles.name("attn_mask") == "attn_bias" else ("bool", "additive"))
+    clauses = [f"{name}=any" for name in NUMERIC_OPTIONS if name in roles]
+    if "mask" in roles:
+        masks = declared.masks or (("additive",) if roles.name("mask") == "attn_bias" else ("bool", "additive"))
         clauses += [f"mask=none,{','.join(masks)}", "mask_broadcast=any"]
         if "none" in conventions.causal and len(conventions.causal) > 1 and not declared.mask_with_causal:
             clauses.append("mask=none|causal=none")
@@ -91,7 +83,7 @@ def _form_clauses(roles: Roles, declared: Declaration, conventions: Conventions)
 def _storage_clauses(roles: Roles, declared: Declaration, conventions: Conventions) -> list[str]:
     clauses = []
     if declared.strides:
-        tensors = ["q", "k", "v", *["mask"] * ("attn_mask" in roles), *["out"] * ("out" in roles)]
+        tensors = ["q", "k", "v", *["mask"] * ("mask" in roles), *["out"] * ("out" in roles)]
         clauses += [f"{tensor}_{kind}=any" for tensor in tensors for kind in ("strides", "offset")]
         clauses += ["kv_shared=any", "mask_expand=any"]
         if (
@@ -102,7 +94,9 @@ def _storage_clauses(roles: Roles, declared: Declaration, conventions: Conventio
     return clauses + [f"{field}=any" for field, wanted in opted.items() if wanted]
 
 
-def domain_text(roles: Roles, declared: Declaration, conventions: Conventions, dtypes: tuple[str, ...]) -> str:
+def domain_text(
+    roles: Roles, declared: Declaration, conventions: Conventions, dtypes: tuple[str, ...], equal: Equalities
+) -> str:
     """In the opt-in syntax of --only. The declared domain replaces what is said here of the same field."""
     clauses = [
         f"form={','.join(roles.forms)}",
@@ -114,19 +108,21 @@ def domain_text(roles: Roles, declared: Declaration, conventions: Conventions, d
         *_form_clauses(roles, declared, conventions),
         *_storage_clauses(roles, declared, conventions),
     ]
-    replaced = _own_clauses(declared.domain or "").keys() - {"dtype"}
-    kept = [clause for clause in clauses if replaced.isdisjoint(_own_clauses(clause))]
+    replaced = tuple(f"{field}=" for field in equal if field != "dtype")
+    kept = [clause for clause in clauses if "|" in clause or not clause.startswith(replaced)]
     return " ".join([*kept, declared.domain or ""]).strip()
 
 
-def unused_options(roles: Roles, declared: Declaration, conventions: Conventions) -> dict[str, str]:
+def unused_options(roles: Roles, declared: Declaration, conventions: Conventions, equal: Equalities) -> dict[str, str]:
     """Why the kernel never gets each option that it does not."""
-    named = _own_clauses(declared.domain or "")
     windows = ("window_size", "window_left", "window_right")
     reasons = {
-        "mask": "attn_mask" not in roles and "no parameter named attn_mask",
+        "mask": "mask" not in roles and "no parameter named attn_mask",
         "causal": conventions.causal == ("none",) and "no parameter named is_causal or causal",
-        "scale": "scale" not in roles and "no parameter named scale, softmax_scale or sm_scale",
+        **{
+            name: name not in roles and f"no parameter named {' or '.join([name, *ALIASES[name]])}"
+            for name in NUMERIC_OPTIONS
+        },
         "window": not any(role in roles for role in windows) and "no parameter window_size that takes (left, right)",
         "grouped": not conventions.grouped
         and ("declared so" if declared.grouped is False else "no enable_gqa, and the probe did not see them work"),
@@ -135,4 +131,4 @@ def unused_options(roles: Roles, declared: Declaration, conventions: Conventions
         "empty": not declared.zero_sizes and "needs @attnfuzz.kernel(zero_sizes=True)",
         "invalid": not declared.invalid and "needs @attnfuzz.kernel(invalid=True)",
     }
-    return {option: why for option, why in reasons.items() if why and not any(f.endswith(option) for f in named)}
+    return {option: why for option, why in reasons.items() if why and not any(f.endswith(option) for f in equal)}

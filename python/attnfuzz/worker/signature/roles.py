@@ -6,46 +6,11 @@ from collections.abc import Collection
 from inspect import Parameter
 from typing import Any
 
-from attnfuzz.declaration import FORMS, Declaration, suggestion
+from attnfuzz.declaration import Declaration, suggestion
+from attnfuzz.vocabulary import ALIASES, FORMS
 from attnfuzz.worker import StartError
 
-# Each role, and the names that stand for it beside its own.
-NAMES = {
-    "q": "query",
-    "k": "key k_new new_k",
-    "v": "value v_new new_v",
-    "k_cache": "key_cache kcache",
-    "v_cache": "value_cache vcache",
-    "out": "output",
-    "lse": "",
-    "attn_mask": "attn_bias",
-    "causal": "is_causal",
-    "scale": "softmax_scale sm_scale",
-    "enable_gqa": "",
-    "window_size": "",
-    "window_left": "window_size_left",
-    "window_right": "window_size_right",
-    "window_align": "",
-    "layout": "input_layout",
-    "q_heads": "num_heads num_q_heads n_heads",
-    "kv_heads": "num_kv_heads num_key_value_heads n_kv_heads",
-    "head_dim": "",
-    "q_lens": "seqused_q",
-    "kv_lens": "seqused_k",
-    "cache_seqlens": "",
-    "start_pos": "",
-    "cu_seqlens_q": "",
-    "cu_seqlens_k": "cu_seqlens_kv",
-    "max_seqlen_q": "seq_len",
-    "max_seqlen_k": "max_seqlen_kv",
-    "block_table": "page_table block_tables",
-    "blocks": "",
-    "block_q": "",
-    "block_k": "",
-    "dropout_p": "drpout_p",  # ExecuTorch's spelling.
-    "return_lse": "return_softmax_lse return_attn_probs",
-}
-_ROLES = {name: role for role, names in NAMES.items() for name in (role, *names.split())}
+_ROLES = {name: role for role, names in ALIASES.items() for name in (role, *names)}
 _LENGTHS = "kv_lens|cache_seqlens"
 
 # The roles that a form needs ("a|b" for either), and those that a function with the form must be able to do without.
@@ -126,8 +91,8 @@ def _role(position: int, parameter: Parameter, declared: Declaration) -> str | N
     role = _ROLES.get(parameter.name)
     if position < 3 and parameter.kind != Parameter.KEYWORD_ONLY and role not in ("k_cache", "v_cache"):
         return "qkv"[position]
-    if parameter.name == "mask" and declared.masks:  # Alone, this name tells neither the type nor the polarity.
-        return "attn_mask"
+    if parameter.name == "mask" and not declared.masks:  # Alone, this name tells neither the type nor the polarity.
+        return None
     if role == "window_size" and isinstance(parameter.default, int):  # Libraries count one number in several ways.
         return None
     return role

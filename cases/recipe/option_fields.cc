@@ -1,0 +1,49 @@
+// A row for each member of Options.
+#include "cases/recipe/field_rows.h"
+
+namespace attnfuzz {
+namespace {
+
+void DrawScale(Case& c, Random& random) {
+  const double usual = 1 / std::sqrt(std::fmax(c.head_dim, 1));
+  const double choice = random.Unit();
+  double scale = usual * (0.25 + 2 * random.Unit());
+  if (choice < 0.15) scale = random.OneOf({1.0, 0.5, 0.125, 2.0});
+  if (choice > 0.7) scale = std::ldexp(1 + random.Unit(), static_cast<int>(random.Between(-16, 15)));
+  if (choice > 0.85) scale = random.Chance(0.4) ? 0 : -usual * (0.25 + 2 * random.Unit());
+  c.options.scale = static_cast<float>(scale);
+}
+
+bool IsNotCausal(const Case& c) { return c.options.causal == Causal::kNone; }
+
+}  // namespace
+
+std::span<const Field> OptionFields() {
+  using enum Field::Flags;
+  using enum Causal;
+  // clang-format off
+  static const std::vector<Field> kRows = Completed({
+      {.name = "causal", MEMBER(c.options.causal), .effect = Field::kBand, .flags = kPlain | kOptIn | kReported,
+       .words = {"none", "top_left", "bottom_right"}, .aliases = "is_causal",
+       .chance = 0.4, .draw = [](Case& c, Random& random) { c.options.causal = random.OneOf({kTopLeft, kBottomRight}); }},
+      {.name = "scale", GET(c.options.scale.value_or(NAN)),
+       .set = [](Case& c, double x) { c.options.scale = std::isnan(x) ? std::nullopt : std::optional<float>(x + 0.0); },
+       .effect = Field::kScore, .flags = kPlain | kOptIn | kReal | kFloat | kReported, .min = -0x1p64, .max = 0x1p64,
+       .phrase = "a scale of its own", .aliases = "softmax_scale sm_scale", .lookalikes = "scaling scale_value",
+       .chance = 0.3, .draw = DrawScale},
+      {.name = "window_left", MEMBER(c.options.window_left), .effect = Field::kBand, .flags = kSize, .min = -1,
+       .max = limits::kLength, .aliases = "window_size_left",
+       .lookalikes = "window window_size sliding_window local_window_size pre_tokens"},
+      {.name = "window_right", MEMBER(c.options.window_right), .effect = Field::kBand, .flags = kSize, .min = -1,
+       .max = limits::kLength, .when = {IsNotCausal, "causal none"}, .aliases = "window_size_right",
+       .lookalikes = "next_tokens"},
+      {.name = "window_align", GET(c.options.window_align == kTopLeft),
+       .set = [](Case& c, double x) { c.options.window_align = x != 0 ? kTopLeft : kBottomRight; },
+       .effect = Field::kBand, .words = {"bottom_right", "top_left"},
+       .when = {[](const Case& c) { return c.options.HasWindow() && IsNotCausal(c); }, "a window and causal none"}},
+  });
+  // clang-format on
+  return kRows;
+}
+
+}  // namespace attnfuzz

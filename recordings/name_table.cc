@@ -1,0 +1,70 @@
+#include "cases/recipe/fields.h"
+#include "recordings/names.h"
+
+namespace attnfuzz {
+
+const std::vector<KnownName>& KnownNames() {
+  using enum KnownName::Uses;
+  static const std::vector<KnownName> kNames = [] {
+    std::vector<KnownName> names = {
+        {"q", kTensor | kParameter, "query"},
+        {"k", kTensor | kParameter, "key k_new new_k"},
+        {"v", kTensor | kParameter, "value v_new new_v"},
+        {"out", kTensor | kParameter, "output", "o result"},
+        {"lse", kTensor | kParameter, "", "softmax_lse logsumexp"},
+        {"mask", kTensor | kParameter, "attn_mask attn_bias", "attention_mask atten_mask bias"},
+        {"q_lens", kTensor | kParameter, "seqused_q", "q_seqlens actual_seq_lengths"},
+        {"kv_lens", kTensor | kParameter, "seqused_k", "kv_seqlens cache_seqlens seq_lens actual_seq_lengths_kv"},
+        {"cu_seqlens_q", kTensor | kParameter},
+        {"cu_seqlens_k", kTensor | kParameter, "cu_seqlens_kv"},
+        {"k_cache", kTensor | kParameter, "key_cache kcache"},
+        {"v_cache", kTensor | kParameter, "value_cache vcache"},
+        {"k_cache_after", kTensor},
+        {"v_cache_after", kTensor},
+        {"block_table", kTensor | kParameter, "page_table block_tables"},
+        {"blocks", kTensor | kParameter},
+        {"layout", kSetting | kParameter, "input_layout"},
+        {"q_heads", kSetting | kParameter, "num_heads num_q_heads n_heads"},
+        {"allow", kSetting, "", "allowances"},
+        {"kv_heads", kParameter, "num_kv_heads num_key_value_heads n_kv_heads"},
+        {"max_seqlen_q", kParameter, "seq_len"},
+        {"max_seqlen_k", kParameter, "max_seqlen_kv"},
+        {"dropout_p", kParameter, "drpout_p"},  // ExecuTorch's spelling.
+        {"return_lse", kParameter, "return_softmax_lse return_attn_probs"},
+    };
+    for (const char* name : {"form", "dtype", "kernel", "empty_rows", "attnfuzz_case"})
+      names.push_back({name, kSetting});
+    for (const char* name : {"block_q", "block_k", "start_pos"}) names.push_back({name, kSetting | kParameter});
+    for (const char* name : {"enable_gqa", "window_size", "head_dim", "cache_seqlens"})
+      names.push_back({name, kParameter});
+    for (const Field& field : OptionFields())
+      names.push_back({field.name, kSetting | kParameter, field.aliases, field.lookalikes});
+    return names;
+  }();
+  return kNames;
+}
+
+const std::vector<Unmodelled>& UnmodelledOptions() {
+  static const std::vector<Unmodelled> kOptions = {
+      {"soft-capping", "softcap soft_cap softcapping logit_cap logits_cap softcap_val", 0},
+      {"attention sinks", "sink sinks sink_logits s_aux softmax_offset", -HUGE_VAL},
+      {"dropout", "dropout dropout_p dropout_rate dropout_prob dropout_probability", 0},
+      {"dropout", "keep_prob", 1},
+      {"ALiBi", "alibi slopes alibi_slope", 0},
+      {"a bias besides `mask`", "bias pse pse_shift", 0},
+      {"a mask besides `mask`", "mask segment_ids topk_indices"},
+      {"a scale of quantized values",
+       "descale descale_q descale_k descale_v q_scale k_scale v_scale kv_scale o_scale out_scale output_scale "
+       "query_scale key_scale value_scale q_scales k_scales v_scales dequant_scale antiquant_scale",
+       1},
+      {"a zero point of quantized values", "zero_point antiquant_offset", 0},
+      {"rotary embeddings", "rotary_cos rotary_sin cos_cache sin_cache"},
+      {"a second part of Q and K", "qv q_pe k_pe q_rope k_rope"},
+      {"attention in chunks", "attention_chunk attention_chunk_size", 0},
+      {"left padding", "cache_leftpad leftpad_k", 0},
+      {"an index into the caches", "cache_batch_idx kv_batch_idx"},
+  };
+  return kOptions;
+}
+
+}  // namespace attnfuzz
