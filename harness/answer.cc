@@ -47,7 +47,8 @@ OracleOptions OracleOptionsOf(const Settings& settings) {
 Expected ExpectFor(const Kernel& kernel, const Attention& attention, Allowances allow) {
   const OracleOptions options = OracleOptionsOf(kernel.settings());
   int ordinal = 0;
-  Gpu* gpu = !options.exact && DenseWork(attention) > kCudaAbove ? GpuOf(kernel, ordinal) : nullptr;
+  Gpu* gpu = !options.exact && DenseWork(attention) > kCudaAbove && FastOraclesTake(attention) ? GpuOf(kernel, ordinal)
+                                                                                               : nullptr;
   if (gpu != nullptr && gpu->failure.empty()) {
     try {
       if (!gpu->oracle) gpu->oracle.emplace(ResourceFolder() / "cuda_oracle.so", ordinal);

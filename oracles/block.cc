@@ -40,6 +40,7 @@ constexpr double kLeastWeight = 0x1p-432;  // Just above e^-300. Lighter keys ad
 constexpr double kNegligibleError = 0x1p-220;
 
 using Formula = KeyBudget<VectorMath>;
+using Rule = ScoreRule<VectorMath>;
 
 // T is the type of the budget's own products.
 template <typename T>
@@ -57,9 +58,8 @@ class BlockOracle {
         products_(attention, block, width, row_budgets, memory_),
         tile_(memory_.tile.Take<double>(kChunkKeys * width)),
         error_tile_(memory_.error_tile.Take<T>(kChunkKeys * width)),
-        scale_(attention.Scale()),
         size_underflow_(products_.SizeUnderflow()),
-        size_scale_(std::fabs(scale_) * (1 + products_.SizeSlack())) {
+        size_scale_(std::fabs(arithmetic.scoring.scale) * (1 + products_.SizeSlack())) {
     for (int64_t lane = 0; lane < span_; lane += kLanes) {
       for (PerRow* sum : {&query_sum_, &keys_, &max_dot_, &sum_, &shift_, &heavy_keys_, &unrounded_, &moved_,
                           &all_errors_, &largest_error_}) {
@@ -121,11 +121,12 @@ class BlockOracle {
   void Score() {
     BlockKeys& keys = memory_.keys;
     keys.Plan(attention_, block_, expected_);
-    const ChunkLayout layout{.width = width_,
-                             .span = span_,
-                             .size_bytes = sizeof(T),
-                             .biased = attention_.mask && attention_.mask.dtype != DType::kBool,
-                             .key_sums = c_.Has(kPrescale)};
+    const ChunkLayout layout{
+        .width = width_,
+        .span = span_,
+        .size_bytes = sizeof(T),
+        .biased = !c_.scoring.IsLinear() || (attention_.mask && attention_.mask.dtype != DType::kBool),
+        .key_sums = c_.Has(kPrescale)};
     size_t size = 0;
     for (const KeyRange range : keys.chunks()) size += layout.Bytes(RoundUp(range.end - range.begin, kPadding));
     std::span<std::byte> unused(memory_.scored.Take<std::byte>(static_cast<int64_t>(size)), size);
@@ -133,7 +134,7 @@ class BlockOracle {
     for (const KeyRange range : keys.chunks()) {
       const int64_t count = (range.end - range.begin) * width_;
       ScoredChunk chunk{range, RoundUp(count, kLanes)};
-      chunk.open = chunk.count == count && keys.IsOpen(range);
+      chunk.open = chunk.count == count && c_.scoring.IsLinear() && keys.IsOpen(range);
       if (!chunk.open && !keys.FillBias(range, width_, chunk.count, tile_, facts_.data())) continue;
       layout.Place(RoundUp(range.end - range.begin, kPadding), unused, chunk);
       products_.Dots(range, chunk.dots, static_cast<T*>(chunk.sizes), chunk.key_sums,
@@ -150,12 +151,14 @@ class BlockOracle {
   HWY_INLINE Vector ScoreColumn(const ScoredChunk& chunk, int64_t lane) {
     double *dots = chunk.dots, *scores = chunk.scores;
     const double* bias = tile_;
-    const Vector scale = Of(scale_);
+    const Scoring scoring = c_.scoring;
+    const Vector scale = Of(scoring.scale);
     Vector max = max_.At(lane), max_dot = Of(0), keys = Of(0);
     for (int64_t i = lane, count = chunk.count, span = span_; i < count; i += span) {
       const Vector added = kOpen ? Of(0) : LoadDoubles(bias + i);
       const Mask seen = added > Of(-kInfinity);
-      const Vector dot = hn::IfThenElseZero(seen, LoadDoubles(dots + i) * scale), score = kOpen ? dot : dot + added;
+      const Vector dot = hn::IfThenElseZero(seen, LoadDoubles(dots + i) * scale);
+      const Vector score = kOpen ? dot : Rule::Score(scoring, dot, added);
       if (!kOpen) StoreDoubles(dot, dots + i);
       StoreDoubles(score, scores + i);
       max = hn::Max(max, score);
@@ -245,8 +248,8 @@ class BlockOracle {
   static HWY_INLINE Vector ScoreError(const Column& column, int64_t i) {
     const ScoredChunk& chunk = column.chunk;
     const Vector inputs = column.query_sum + (chunk.key_sums == nullptr ? Of(0) : LoadDoubles(chunk.key_sums + i));
-    return Formula::ScoreError(column.c, LoadDoubles(chunk.dots + i), Size(column, i), LoadDoubles(chunk.scores + i),
-                               column.max, inputs);
+    return Rule::Error(column.c.scoring, LoadDoubles(chunk.dots + i), Size(column, i), inputs,
+                       LoadDoubles(chunk.scores + i), column.max);
   }
 
   static HWY_INLINE Weight WeightAt(const Column& column, int64_t i) {
@@ -308,7 +311,7 @@ class BlockOracle {
     T* errors = error_tile_;
     for (int64_t i = lane, span = span_; i < column.chunk.count; i += span) {
       const Vector score = LoadDoubles(column.chunk.scores + i);
-      const Vector score_error = Formula::ErrorBesidesBias(column.c, score, Size(column, i), score, column.max, Of(0));
+      const Vector score_error = Rule::LinearError(column.c.scoring, score, Size(column, i), Of(0), score, column.max);
       const Vector p = LoadDoubles(column.chunk.exponentials + i) * column.to_weight;
       const Vector high = TimesSmallExp(p, score_error), unrounded = Formula::Unrounded(p, high, keys, column.max);
       const Vector error = unrounded + Formula::Rounding(column.c, high, underflow);
@@ -400,7 +403,7 @@ class BlockOracle {
   // [key][row], for one chunk. The first holds its biases, and later its weights.
   double* const tile_;
   T* const error_tile_;
-  const double scale_, size_underflow_, size_scale_;
+  const double size_underflow_, size_scale_;
 
   std::array<RowFacts, kBlockRows> facts_;
   PerRow query_sum_, keys_, max_, max_dot_, sum_, inverse_sum_, log_sum_, shift_, underflow_, heavy_keys_, unrounded_,

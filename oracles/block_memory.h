@@ -49,10 +49,10 @@ class Buffer {
 struct ScoredChunk {
   KeyRange keys;
   int64_t count = 0;  // The elements of each array that count: a whole number of vectors.
-  bool open = false;  // Every row sees every key, with no bias.
+  bool open = false;  // Every row sees every key, and the scores are the dots.
   std::span<std::byte> bytes;
   double* max = nullptr;  // For each lane, of the scores up to this chunk's last. `exponentials` are relative to it.
-  // [key][row]. Without an additive mask, the dots are the scores. Only `prescale` needs the sums of |k|.
+  // [key][row]. The dots share the scores' array where they can. Only `prescale` needs the sums of |k|.
   double *scores = nullptr, *dots = nullptr, *exponentials = nullptr, *key_sums = nullptr;
   void* sizes = nullptr;  // In the type of the budget's products.
 };

@@ -1,7 +1,7 @@
 // The budget's formula, for scalar, SIMD and CUDA callers alike. docs/verdict.md derives it.
 //
 // A caller that knows a row's scores, their maximum and its weights p goes through these steps:
-//   1. KeyBudget::ScoreError for each key. If one key has p > 1/2, its error is the row's `shift` and becomes 0, and
+//   1. ScoreRule::Error for each key. If one key has p > 1/2, its error is the row's `shift` and becomes 0, and
 //      every other key's error grows by it: softmax ignores what all scores share.
 //   2. KeyBudget::High, Unrounded and WeightError for each key, summed over the row into a RowSums.
 //   3. Under `low-sums`, KeyBudget::SumError is added to each weight's error, but not to RowSums.
@@ -9,59 +9,31 @@
 //   5. Where V is noise, RowBudget::Length, for the row as a whole.
 //
 // Vector code must be compiled for its own instruction set. So a SIMD target includes this header a second time, with
-// ATTNFUZZ_BUDGET_TARGET naming a namespace for its copy of KeyBudget. Everyone else uses ScalarKeyBudget.
+// ATTNFUZZ_BUDGET_TARGET naming a namespace for its copy of the templates. Everyone else uses those in `plain`.
 #ifndef ATTNFUZZ_ORACLES_BUDGET_H_
 #define ATTNFUZZ_ORACLES_BUDGET_H_
 
-#include <cmath>
-#include <cstdint>
-
-#include "cases/dtype.h"
-#include "oracles/rules.h"
-
-#ifdef __CUDACC__
-#define ATTNFUZZ_ANYWHERE __host__ __device__ __forceinline__
-#else
-#define ATTNFUZZ_ANYWHERE inline __attribute__((always_inline))
-#endif
+#include "oracles/score.h"
 
 namespace attnfuzz {
 
-inline constexpr double kUlp32 = 0x1p-23;       // A whole ulp, because tensor cores truncate.
 inline constexpr double kUndecidedAbove = 0.2;  // Weights that may move by more than this leave no meaningful answer.
 inline constexpr double kLargestExponent = 100;
 inline constexpr double kWalkDeviations = 6;
 
-struct Precision {
-  double unit;   // The relative error of one rounding.
-  double tiny;   // The absolute error at underflow. f16 has subnormals, and the wider types may flush them.
-  double limit;  // Inputs beyond this may overflow a correct kernel.
-};
-
-constexpr Precision PrecisionOf(DType dtype) {
-  if (dtype == DType::kF16) return {0x1p-11, 0x1p-25, 6e4};
-  return {dtype == DType::kBF16 ? 0x1p-8 : 0x1p-24, 0x1p-120, 0x1p32};
-}
-
 // The formula's coefficients for one call. Plain data, to be passed to a device by value.
 struct Arithmetic : Precision {
-  Arithmetic(DType dtype, int64_t head_dim, double scale, Allowances allowances)
-      : Precision(PrecisionOf(dtype)), allow(allowances) {
-    const bool f32 = dtype == DType::kF32;
-    const double tf32 = f32 && Has(kTf32) ? 0x1p-9 : 0, roundings = Has(kSplit) ? 2 : 1;
-    per_size = tf32 + static_cast<double>(head_dim + 12) * kUlp32 + (Has(kPrescale) ? 2 * unit : 0);
-    per_dot = (Has(kPrescale) ? 2 * unit : 0) + (Has(kLowScores) ? 3 * unit : 0);
-    per_bias = 2 * kUlp32 + (Has(kLowScores) ? unit : 0);
-    per_input = Has(kPrescale) ? tiny * std::fmax(1.0, std::fabs(scale)) : 0;
-    exp_error = f32 ? 0x1p-21 : 0x1p-13;
-    weight_unit = tf32 + roundings * unit;
+  Arithmetic(const Attention& a, Allowances allowances)
+      : Precision(PrecisionOf(a.dtype())), allow(allowances), scoring(a, allowances) {
+    const double roundings = Has(kSplit) ? 2 : 1;
+    weight_unit = scoring.tf32 + roundings * unit;
     out_tiny = roundings * tiny;
   }
 
   ATTNFUZZ_ANYWHERE bool Has(Allowance allowance) const { return (allow & allowance) != 0; }
 
   Allowances allow;
-  double per_size, per_dot, per_bias, per_input, exp_error;  // Of a score.
+  Scoring scoring;
   double weight_unit, out_tiny;
 };
 
@@ -109,47 +81,20 @@ class RowBudget {
   double unit_, moved_, growth_, walk_, floor_, lse_ = 0;
 };
 
-// What KeyBudget needs of a number type besides +, - and *.
-struct ScalarMath {
-  using Number = double;
-  static ATTNFUZZ_ANYWHERE double Of(double x) { return x; }
-  static ATTNFUZZ_ANYWHERE double Abs(double x) { return fabs(x); }
-  static ATTNFUZZ_ANYWHERE double Min(double x, double y) { return fmin(x, y); }
-  static ATTNFUZZ_ANYWHERE double Max(double x, double y) { return fmax(x, y); }
-  static ATTNFUZZ_ANYWHERE double Exp(double x) { return exp(x); }  // Never given more than kLargestExponent.
-  static ATTNFUZZ_ANYWHERE double IfAbove(double x, double y, double yes, double no) { return x > y ? yes : no; }
-};
-
-namespace plain {
-template <typename Math>
-struct KeyBudget;
-}
-using ScalarKeyBudget = plain::KeyBudget<ScalarMath>;
-
 }  // namespace attnfuzz
 
 #define ATTNFUZZ_BUDGET_TARGET plain
 #endif  // ATTNFUZZ_ORACLES_BUDGET_H_
 
 #ifdef ATTNFUZZ_BUDGET_TARGET
+#include "oracles/score.h"
+
 namespace attnfuzz::ATTNFUZZ_BUDGET_TARGET {
 
 // The terms of one visible key.
 template <typename Math>
 struct KeyBudget {
   using N = typename Math::Number;
-
-  // How far a score and its exponential may be off. `dot` is q.k x scale, `size` is |q|.|k| x |scale|, `score` is
-  // `dot` plus the bias, and `inputs` is the sum of every |q| and |k|, which counts under `prescale` only.
-  static ATTNFUZZ_ANYWHERE N ScoreError(const Arithmetic& c, N dot, N size, N score, N max, N inputs) {
-    return ErrorBesidesBias(c, dot, size, score, max, inputs) + Math::Of(c.per_bias) * Math::Abs(score - dot);
-  }
-
-  // All of ScoreError where there is no bias. What a row's keys share comes first, so that a loop can hoist it.
-  static ATTNFUZZ_ANYWHERE N ErrorBesidesBias(const Arithmetic& c, N dot, N size, N score, N max, N inputs) {
-    return Math::Of(c.exp_error) + Math::Of(2 * kUlp32) * Math::Abs(max) + Math::Of(c.per_input) * inputs +
-           Math::Of(2 * kUlp32) * Math::Abs(score) + Math::Of(c.per_dot) * Math::Abs(dot) + Math::Of(c.per_size) * size;
-  }
 
   // The most that the weight may become.
   static ATTNFUZZ_ANYWHERE N High(N log_p, N error) { return CappedExp(log_p + error); }

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "oracles/budget.h"
+#include "oracles/precision.h"
 
 namespace attnfuzz {
 

@@ -1,4 +1,3 @@
-// The only file that includes Boost, which is slow to compile.
 #include "oracles/exact.h"
 
 #include <algorithm>
@@ -17,14 +16,23 @@ using Exact = boost::multiprecision::cpp_bin_float_quad;
 // A weight below e^-1000, times any tame value, is far below the smallest double.
 constexpr double kLeastLogWeight = -1000;
 
+struct ExactMath {
+  using Number = Exact;
+  static Exact Of(double x) { return x; }
+  static Exact Abs(const Exact& x) { return abs(x); }
+  static Exact Exp(const Exact& x) { return x > kLeastLogWeight ? exp(x) : 0; }
+  static Exact IfAbove(const Exact& x, const Exact& y, const Exact& yes, const Exact& no) { return x > y ? yes : no; }
+};
+
 struct Key {
   int64_t index = 0;
   Exact score, weight;
-  double dot = 0, size = 0, inputs = 0;  // As KeyBudget::ScoreError takes them.
+  double dot = 0, size = 0, inputs = 0;  // As ScoreRule takes them.
   double log_p = 0;
 };
 
-std::vector<Key> Score(const Attention& a, const ExpectedRow& row, const std::vector<VisibleKey>& visible) {
+std::vector<Key> Score(const Attention& a, const Scoring& scoring, const ExpectedRow& row,
+                       const std::vector<VisibleKey>& visible) {
   std::vector<double> q(a.head_dim());
   for (int64_t d = 0; d < a.head_dim(); ++d) q[d] = a.q.Get(row.batch, row.head, row.query, d);
   const int64_t kv_head = a.KvHead(row.head);
@@ -43,7 +51,7 @@ std::vector<Key> Score(const Attention& a, const ExpectedRow& row, const std::ve
     }
     dot *= scale;
     key.dot = static_cast<double>(dot);
-    key.score = dot + bias;
+    key.score = plain::ScoreRule<ExactMath>::Score(scoring, dot, bias);
     keys.push_back(key);
   }
   return keys;
@@ -53,8 +61,7 @@ std::vector<Key> Score(const Attention& a, const ExpectedRow& row, const std::ve
 double Softmax(std::vector<Key>& keys, const Exact& max) {
   Exact sum = 0;
   for (Key& key : keys) {
-    const Exact exponent = key.score - max;
-    if (exponent > kLeastLogWeight) key.weight = exp(exponent);
+    key.weight = ExactMath::Exp(key.score - max);
     sum += key.weight;
   }
   const Exact log_sum = log(sum);
@@ -67,9 +74,10 @@ double Softmax(std::vector<Key>& keys, const Exact& max) {
 
 // Each weight's error. Completes `sums`.
 std::vector<double> WeightErrors(const Arithmetic& c, const std::vector<Key>& keys, const Key& top, RowSums& sums) {
-  using Formula = ScalarKeyBudget;
+  using Formula = plain::KeyBudget<ScalarMath>;
   const auto score_error = [&](const Key& key) {
-    return Formula::ScoreError(c, key.dot, key.size, static_cast<double>(key.score), sums.max, key.inputs);
+    return plain::ScoreRule<ScalarMath>::Error(c.scoring, key.dot, key.size, key.inputs, static_cast<double>(key.score),
+                                               sums.max);
   };
   const bool dominant = static_cast<double>(top.weight) > 0.5;
   sums.shift = dominant ? score_error(top) : 0;
@@ -98,7 +106,7 @@ double ExactRow(const Attention& attention, const Arithmetic& arithmetic, HeadFa
                 double* budget) {
   const std::vector<VisibleKey> visible = InspectRow(attention, head.tame, row);
   if (!row.live) return 0;
-  std::vector<Key> keys = Score(attention, row, visible);
+  std::vector<Key> keys = Score(attention, arithmetic.scoring, row, visible);
   const Key& top =
       *std::max_element(keys.begin(), keys.end(), [](const Key& x, const Key& y) { return x.score < y.score; });
   row.lse = Softmax(keys, top.score);

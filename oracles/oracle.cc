@@ -9,6 +9,7 @@
 #include <limits>
 
 #include "base/errors.h"
+#include "cases/recipe/fields.h"
 #include "oracles/block_order.h"
 #include "oracles/exact.h"
 #include "oracles/noise.h"
@@ -35,10 +36,7 @@ int BlockRows(const Attention& a) {
 class Worker {
  public:
   Worker(const Attention& attention, const OracleOptions& options, Expected& expected)
-      : attention_(attention),
-        arithmetic_(attention.dtype(), attention.head_dim(), attention.Scale(), expected.allow),
-        options_(options),
-        expected_(expected) {}
+      : attention_(attention), arithmetic_(attention, expected.allow), options_(options), expected_(expected) {}
   Worker(const Worker&) = delete;
   ~Worker() { TrimBlockMemory(); }
 
@@ -110,7 +108,13 @@ void ComputeOnThreads(const Attention& attention, const OracleOptions& options, 
 
 }  // namespace
 
-Expected Expect(const Attention& attention, Allowances allow, const OracleOptions& options) {
+bool FastOraclesTake(const Attention& attention) {
+  return std::ranges::none_of(OptionsInUse(attention.options),
+                              [](const auto& used) { return used.first->effect == Field::kOther; });
+}
+
+Expected Expect(const Attention& attention, Allowances allow, OracleOptions options) {
+  options.exact |= !FastOraclesTake(attention);
   Expected expected{.allow = allow, .v_dim = attention.v_dim()};
   ChooseRows(attention, options.all_rows ? std::numeric_limits<double>::infinity() : kSampleAbove, expected);
   if (expected.rows.empty()) return expected;
@@ -136,7 +140,7 @@ void Audit(const Attention& attention, const Expected& expected, size_t row) {
   const ExpectedRow& fast = expected.rows.at(row);
   ExpectedRow exact{.batch = fast.batch, .head = fast.head, .query = fast.query};
   std::vector<double> out(expected.v_dim), budget(expected.v_dim);
-  ExactRow(attention, Arithmetic(attention.dtype(), attention.head_dim(), attention.Scale(), expected.allow),
+  ExactRow(attention, Arithmetic(attention, expected.allow),
            InspectHead(attention, fast.batch, attention.KvHead(fast.head), expected.allow), exact, out.data(),
            budget.data());
 

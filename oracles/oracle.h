@@ -42,9 +42,12 @@ struct OracleOptions {
 // sample of rows of about this cost.
 inline constexpr double kSampleAbove = 0x1p32;
 
+// The SIMD and CUDA oracles decline an option that acts neither on the band nor on the score. The exact one takes all.
+bool FastOraclesTake(const Attention& attention);
+
 // Memory never grows with q_len x kv_len. A sample depends only on the shape and the rules of visibility, and has the
 // first, last and tile-edge rows.
-Expected Expect(const Attention& attention, Allowances allow, const OracleOptions& options = {});
+Expected Expect(const Attention& attention, Allowances allow, OracleOptions options = {});
 
 // Recomputes `expected.rows[row]` in multiprecision. Throws InternalError if a decided value differs from it by more
 // than a millionth of its budget.

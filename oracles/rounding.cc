@@ -94,14 +94,17 @@ class RoundingKernel {
   std::vector<double> Scores(const RowInputs& row) {
     const Grid round_q = OperandGrid(), round_k = OperandGrid(), product = TypeGrid(), scaled = TypeGrid();
     const bool rounds_q = tf32_ || Has(kPrescale), rounds_k = tf32_ || (Has(kPrescale) && trial_ % 2 == 0);
-    const double scale = a_.Scale(), early = Has(kPrescale) && scale != 0 ? scale : 1;
+    const Scoring scoring(a_, allow_);
+    const double scale = scoring.scale, early = Has(kPrescale) && scale != 0 ? scale : 1;
     std::vector<double> q = row.q, scores;
     for (double& value : q) value = rounds_q ? round_q(value * early) / early : value;
     for (size_t j = 0; j < row.keys.size(); ++j) {
       const double *k = row.k.data() + j * q.size(), bias = row.keys[j].bias;
       double dot = 0;
       for (size_t d = 0; d < q.size(); ++d) dot += q[d] * (rounds_k ? round_k(k[d]) : k[d]);
-      scores.push_back(Has(kLowScores) ? scaled(scaled(product(dot) * scale) + bias) : dot * scale + bias);
+      const double score = plain::ScoreRule<ScalarMath>::Score(
+          scoring, Has(kLowScores) ? scaled(product(dot) * scale) : dot * scale, bias);
+      scores.push_back(Has(kLowScores) ? scaled(score) : score);
     }
     return scores;
   }

@@ -7,8 +7,8 @@
 #include <limits>
 
 #include "base/errors.h"
-#include "oracles/budget.h"
 #include "oracles/noise.h"
+#include "oracles/precision.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "oracles/rows.cc"

@@ -51,7 +51,17 @@ def python_names():
     from attnfuzz.declaration import Declaration
 
     names = {f"kernel({name})" for name in inspect.signature(Declaration).parameters}
-    off = dict.fromkeys(["dropout_p", "softcap", "alibi_slopes", "rotary_cos", "rotary_sin", "cache_batch_idx", "cache_leftpad"])
+    off = dict.fromkeys(
+        [
+            "dropout_p",
+            "softcap",
+            "alibi_slopes",
+            "rotary_cos",
+            "rotary_sin",
+            "cache_batch_idx",
+            "cache_leftpad",
+        ]
+    )
     Call(*[numpy.ones((1, 1), "float32")] * 3, off)  # It raises for one that it does not take.
     names |= {f"assert_close({name})" for name in [*KEYWORDS, *off]}
     for name in attnfuzz.__all__:

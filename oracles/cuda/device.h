@@ -26,7 +26,6 @@ struct Bytes {
 struct Problem {
   Arithmetic arithmetic;
   DType dtype, mask_dtype;
-  double scale;
   int64_t rows, head_dim, v_dim;
   int64_t batch, kv_heads, kv_len;
   int64_t k_strides[3], v_strides[3], mask_stride;

@@ -27,10 +27,9 @@ device::Bytes BytesOf(const Tensor& tensor) {
 }
 
 device::Problem Describe(const Attention& a, const Expected& expected) {
-  return {.arithmetic = Arithmetic(a.dtype(), a.head_dim(), a.Scale(), expected.allow),
+  return {.arithmetic = Arithmetic(a, expected.allow),
           .dtype = a.dtype(),
           .mask_dtype = a.mask.dtype,
-          .scale = a.Scale(),
           .rows = std::ssize(expected.rows),
           .head_dim = a.head_dim(),
           .v_dim = a.v_dim(),

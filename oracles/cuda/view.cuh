@@ -26,7 +26,7 @@ struct View : Problem {
   const Block* blocks = nullptr;
   const Chunk* chunks = nullptr;
   const Stretch* stretches = nullptr;
-  Pair* scores = nullptr;    // First q.k and |q|.|k|, then the weight and its error.
+  Pair* scores = nullptr;    // First q.k and |q|.|k|, then the score and its error, then the weight and its error.
   Pair* partials = nullptr;  // [stretch][kRows][v_dim]: the weights times V, and their errors times |V|.
   RowSums* sums = nullptr;   // Of the slab's rows.
 

@@ -68,7 +68,8 @@ class RowWeigher {
   }
 
  private:
-  using Formula = ScalarKeyBudget;
+  using Formula = plain::KeyBudget<ScalarMath>;
+  using Rule = plain::ScoreRule<ScalarMath>;
 
   struct Key {
     int64_t index;
@@ -113,14 +114,18 @@ class RowWeigher {
     }
   }
 
-  // An explicit FMA, so that every pass gets the same bits and finds the maximum again by equality.
-  __device__ __forceinline__ double Score(const Key& key) const { return fma(key.place->value, call_.scale, key.bias); }
-
-  __device__ __forceinline__ double ScoreError(const Key& key) const {
-    const double inputs = c_.Has(kPrescale) ? query_sum_ + call_.key_sums[block_.first_key + key.index] : 0;
-    return Formula::ScoreError(c_, key.place->value * call_.scale, key.place->bound * fabs(call_.scale), Score(key),
-                               sums_.max, inputs);
+  // Replaces a key's products by its score and that score's error, and returns its dot. Every later pass thus gets the
+  // same bits, and finds the maximum again by equality.
+  __device__ __forceinline__ double StoreScore(const Key& key, double query_sum) const {
+    const double dot = key.place->value * c_.scoring.scale, size = key.place->bound * fabs(c_.scoring.scale);
+    const double inputs = c_.Has(kPrescale) ? query_sum + call_.key_sums[block_.first_key + key.index] : 0;
+    const double score = Rule::Score(c_.scoring, dot, key.bias);
+    *key.place = {score, Rule::Error(c_.scoring, dot, size, inputs, score, 0)};
+    return dot;
   }
+
+  __device__ __forceinline__ double Score(const Key& key) const { return key.place->value; }
+  __device__ __forceinline__ double ScoreError(const Key& key) const { return key.place->bound + Rule::MaxError(sums_.max); }
 
   __device__ __forceinline__ Weight WeightOf(const Key& key) const {
     const double score = Score(key), log_p = score - sums_.max - log_sum_;
@@ -137,15 +142,15 @@ class RowWeigher {
       if (!(size <= c_.limit)) trouble = fmax(trouble, size > c_.limit ? kWild : kNanQuery);
       query_sum += size;
     }
+    if (c_.Has(kPrescale)) query_sum = Sum(query_sum);
     double keys = 0, max = -HUGE_VAL, max_dot = 0;
     ForEachKey([&](const Key& key) {
       if (!key.seen()) return;
       if (!(key.bias < HUGE_VAL)) trouble = fmax(trouble, kWild);
       keys += 1;
+      max_dot = fmax(max_dot, fabs(StoreScore(key, query_sum)));
       max = fmax(max, Score(key));
-      max_dot = fmax(max_dot, fabs(key.place->value * call_.scale));
     });
-    if (c_.Has(kPrescale)) query_sum_ = Sum(query_sum);
     sums_.keys = Sum(keys);
     sums_.max = Largest(max);
     trouble = Largest(trouble);
@@ -199,11 +204,11 @@ class RowWeigher {
   const Row row_;
   const Block block_;
   RowSums sums_;
-  double query_sum_ = 0, log_sum_ = 0;
+  double log_sum_ = 0;
   bool dominant_ = false;
 };
 
-// A row that is not live keeps its products with K. What they give with V is never read.
+// A row that is not live keeps its scores. What they give with V is never read.
 __global__ void __launch_bounds__(kThreads) WeighRows(const View call) { RowWeigher(call).Run(); }
 
 __global__ void __launch_bounds__(kThreads) WriteRows(const View call) {

@@ -1,0 +1,61 @@
+// A key's score and how far a kernel may get it wrong, for every oracle. budget.h says how this header is included.
+#ifndef ATTNFUZZ_ORACLES_SCORE_H_
+#define ATTNFUZZ_ORACLES_SCORE_H_
+
+#include "cases/attention.h"
+#include "oracles/precision.h"
+#include "oracles/rules.h"
+
+namespace attnfuzz {
+
+// The rule's coefficients for one call.
+struct Scoring {
+  Scoring(const Attention& a, Allowances allow) : scale(a.Scale()) {
+    const Precision precision = PrecisionOf(a.dtype());
+    const bool f32 = a.dtype() == DType::kF32;
+    const double prescale = (allow & kPrescale) != 0 ? 2 * precision.unit : 0;
+    const double low = (allow & kLowScores) != 0 ? precision.unit : 0;
+    tf32 = f32 && (allow & kTf32) != 0 ? 0x1p-9 : 0;
+    per_size = tf32 + static_cast<double>(a.head_dim() + 12) * kUlp32 + prescale;
+    per_dot = prescale + 3 * low;
+    per_bias = 2 * kUlp32 + low;
+    per_input = prescale != 0 ? precision.tiny * std::fmax(1.0, std::fabs(scale)) : 0;
+    exp_error = f32 ? 0x1p-21 : 0x1p-13;
+  }
+
+  // Whether a score is its dot plus its bias. Only then may an oracle use ScoreRule::LinearError.
+  ATTNFUZZ_ANYWHERE bool IsLinear() const { return true; }
+
+  double scale, tf32, per_size, per_dot, per_bias, per_input, exp_error;
+};
+
+}  // namespace attnfuzz
+#endif  // ATTNFUZZ_ORACLES_SCORE_H_
+
+#ifdef ATTNFUZZ_BUDGET_TARGET
+namespace attnfuzz::ATTNFUZZ_BUDGET_TARGET {
+
+// `dot` is q.k x scale, `size` is |q|.|k| x |scale|, and `inputs` is the sum of every |q| and |k|, which counts under
+// `prescale` only. `bias` is that of Attention::Bias, and `max` is the row's largest score.
+template <typename Math>
+struct ScoreRule {
+  using N = typename Math::Number;
+
+  static ATTNFUZZ_ANYWHERE N Score(const Scoring& /*c*/, N dot, N bias) { return dot + bias; }
+
+  // How far a score and its exponential may be off. That is the sum of the error at a maximum of 0 and MaxError.
+  static ATTNFUZZ_ANYWHERE N Error(const Scoring& c, N dot, N size, N inputs, N score, N max) {
+    return LinearError(c, dot, size, inputs, score, max) + Math::Of(c.per_bias) * Math::Abs(score - dot);
+  }
+
+  static ATTNFUZZ_ANYWHERE N MaxError(N max) { return Math::Of(2 * kUlp32) * Math::Abs(max); }
+
+  // All of Error where the score is the dot. What a row's keys share comes first, so that a loop can hoist it.
+  static ATTNFUZZ_ANYWHERE N LinearError(const Scoring& c, N dot, N size, N inputs, N score, N max) {
+    return Math::Of(c.exp_error) + MaxError(max) + Math::Of(c.per_input) * inputs +
+           Math::Of(2 * kUlp32) * Math::Abs(score) + Math::Of(c.per_dot) * Math::Abs(dot) + Math::Of(c.per_size) * size;
+  }
+};
+
+}  // namespace attnfuzz::ATTNFUZZ_BUDGET_TARGET
+#endif
