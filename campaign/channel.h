@@ -13,7 +13,7 @@ namespace attnfuzz {
 enum class Message : char {
   kReports,     // EncodeReports. The first one says that the kernels have loaded.
   kFuzzed,      // A ResultHeader, and CaseRow::members.
-  kPinned,      // A ResultHeader, and the case's line.
+  kPinned,      // Likewise. The header's `replayed` tells which case.
   kCorpus,      // A ResultHeader, and the case's line.
   kSkipped,     // A ResultHeader, and why a pinned case is not for the kernel.
   kDeferred,    // Likewise, for one that a search had no time for.

@@ -107,7 +107,7 @@ void Job::AskOthers(Finding& finding) {
 void Job::Log(size_t kernel, const Trial& trial, const Result& result, bool pinned) {
   const CaseRow row = CaseRow::Of(trial.c());
   const ResultHeader header{kernel, drawn_, row.plain, OutcomeOf(result), share_.replayed};
-  channel_.Send(pinned ? Message::kPinned : Message::kFuzzed, header, pinned ? CaseLine(trial.c()) : row.members);
+  channel_.Send(pinned ? Message::kPinned : Message::kFuzzed, header, row.members);
   const double now = Now();
   if (now > next_report_) Publish();
   if (now > next_trim_) {
@@ -126,13 +126,13 @@ void Job::Retry(size_t kernel, const Finding& finding) {
     subject.Note(fmt::format("finding {} stays open: {}", finding.id, why));
   };
   if (!subject.kernel().settings().only.Contains(finding.c) || !IsRunnable(finding.c)) return;
-  if (const auto objection = Objection(subject.kernel(), finding.c))
+  Trial trial(finding.c);
+  if (const auto objection = trial.Objection(subject.kernel()))
     return stays_open("the kernel no longer takes its case, as " + *objection);
 
   // Only the first job logs it, but each must know it. It counts as a drawn case, so that --runs stays exact.
   const bool logs = share_.index == 0 && !share_.retried && plan_.search && !IsDone();
   if (!finding.c.before.empty()) subject.kernel().Restart();
-  Trial trial(finding.c);
   Result result = subject.Run(trial, random_, false);
   for (int n = 0; finding.reruns > 0 && n < kFlakyTries && !subject.Fails(result); ++n)
     result = trial.Run(subject.kernel()).value();
@@ -159,7 +159,7 @@ void Job::Replay(size_t index) {
     share_.replayed = pair + 1;
     Subject& subject = *subjects_[kernel];
     const ResultHeader header{.kernel = kernel, .drawn = drawn_, .plain = {CaseId(c)}, .replayed = share_.replayed};
-    if (const auto objection = Objection(subject.kernel(), c)) {
+    if (const auto objection = trial.Objection(subject.kernel())) {
       channel_.Send(Message::kSkipped, header, *objection);
       continue;
     }
@@ -178,12 +178,12 @@ void Job::Replay(size_t index) {
 }
 
 bool Job::Fuzz(size_t owner, Trial& trial, const std::function<void(size_t, const Result&)>& passed) {
-  if (Objection(subjects_[owner]->kernel(), trial.c())) return false;
+  if (trial.Objection(subjects_[owner]->kernel())) return false;
   ++drawn_;
   bool triaged = false;
   for (size_t kernel = 0; kernel < subjects_.size(); ++kernel) {
     Subject& subject = *subjects_[kernel];
-    if (kernel != owner && !subject.Wants(trial.c())) continue;
+    if (kernel != owner && !subject.Wants(trial)) continue;
     const Result result = subject.Run(trial, random_, true);
     Log(kernel, trial, result, false);
     if (result.verdict <= Verdict::kUndecided) passed(kernel, result);

@@ -92,8 +92,9 @@ const Generator& Subject::NextGenerator(Random& random) {
   return found->second;
 }
 
-bool Subject::Wants(const Case& c) const {
-  return !kernel_.compiles() && !Objection(kernel_, c) && refusals_.learned().Contains(c) && !triage_.Avoids(c) &&
+bool Subject::Wants(Trial& trial) const {
+  const Case& c = trial.c();
+  return !kernel_.compiles() && !trial.Objection(kernel_) && refusals_.learned().Contains(c) && !triage_.Avoids(c) &&
          std::ranges::all_of(c.params,
                              [&](const auto& param) { return kernel_.settings().params.contains(param.first); });
 }
@@ -118,7 +119,7 @@ void Subject::CountCovered(const Case& c) {
 void Subject::ShrinkRefusal(Refusal& refusal, const Result& result) {
   const KnownFindings none;
   Rerunner rerunner(kernel_, none, {}, result, kRefusalEffort, out_of_time_);
-  const auto allowed = [&](const Case& c) { return !Objection(kernel_, c); };
+  const auto allowed = [&](const Case& c) { return !Trial(c).Objection(kernel_); };
   refusal.example = Minimize(refusal.example, rerunner.Problem(allowed, 1)).c;
 }
 

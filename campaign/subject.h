@@ -34,7 +34,7 @@ class Subject {
   void CheckSearchable(Random& random);
 
   // Whether a case that was drawn for another kernel is worth its time.
-  bool Wants(const Case& c) const;
+  bool Wants(Trial& trial) const;
 
   // Runs a case to which there is no Objection, and keeps count of it. Failures are left to the caller.
   Result Run(Trial& trial, Random& random, bool searching);

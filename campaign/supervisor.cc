@@ -271,7 +271,8 @@ class Campaign {
     if (type == Message::kDeferred) tally.deferred.push_back(IdText(header.plain.id)), stale_ = true;
     if (type == Message::kPinned && !plan_.shrink) tally.results.emplace_back(header.plain.id, header.outcome);
     if (type == Message::kFuzzed) writer_->AddFuzzed(header.kernel, {header.plain, std::string(text)}, header.outcome);
-    if (type == Message::kPinned) writer_->AddPinned(header.kernel, ParseCase(text), header.outcome);
+    if (type == Message::kPinned)
+      writer_->AddPinned(header.kernel, plan_.pinned[(header.replayed - 1) / plan_.kernels.size()], header.outcome);
     if (type == Message::kCorpus) writer_->AddToCorpus(header.kernel, std::string(text));
   }
 

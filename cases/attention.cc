@@ -21,6 +21,11 @@ void HideDroppedBlocks(const Attention& a, int64_t b, int64_t h, int64_t i, KeyR
 
 }  // namespace
 
+std::vector<int64_t> Attention::Shape(const Output& output) const {
+  if (output.has_channels) return {batch(), q_heads(), q.shape[2], v_dim()};
+  return {batch(), q_heads(), q.shape[2]};
+}
+
 KeyRange Attention::Band(int64_t b, int64_t i) const {
   const int64_t length = KvLen(b), centre = options.Alignment() == Causal::kTopLeft ? i : i + length - QLen(b);
   int64_t end = length;

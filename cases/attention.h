@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "cases/options.h"
-#include "cases/tensor.h"
+#include "cases/outputs.h"
 
 namespace attnfuzz {
 
@@ -40,6 +40,8 @@ struct Attention {
   int64_t KvLen(int64_t b) const { return kv_lens.empty() ? k.shape[2] : kv_lens[b]; }
   int64_t KvHead(int64_t h) const { return h / (q_heads() / kv_heads()); }
   double Scale() const { return options.scale ? *options.scale : 1 / std::sqrt(std::fmax(head_dim(), 1)); }
+  int64_t Width(const Output& output) const { return output.has_channels ? v_dim() : 1; }
+  std::vector<int64_t> Shape(const Output& output) const;
 
   // The keys that the length, the causal rule and the window leave to query i. Both ends rise with i.
   KeyRange Band(int64_t b, int64_t i) const;
@@ -49,12 +51,6 @@ struct Attention {
 
   // What is added to the scores of `keys`, by every rule at once: -infinity where a key is hidden.
   void Bias(int64_t b, int64_t h, int64_t i, KeyRange keys, double* bias) const;
-};
-
-// What a kernel gave back.
-struct Output {
-  Tensor out;  // [B, H, Sq, Dv] in any float type and with any strides. Rows past a sequence's length hold anything.
-  Tensor lse;  // Optional: [B, H, Sq], the natural log of each row's sum of exponentials.
 };
 
 }  // namespace attnfuzz

@@ -13,18 +13,12 @@
 #include "base/words.h"
 #include "db/disk.h"
 #include "db/moved_log.h"
-#include "oracles/verdict.h"
+#include "db/schema.h"
 
 namespace attnfuzz {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr int64_t kApplicationId = 0x6174667A;  // "atfz"
-constexpr int64_t kSchemaVersion = 1;
-constexpr char kSchema[] =
-#include "db/schema.inc"
-    ;
 
 fs::path FolderOf(const std::string& path) { return Resolved(path).parent_path(); }
 
@@ -137,20 +131,15 @@ bool Database::Exists(const std::string& path) {
 
 Database::Database(const std::string& path, Mode mode, const LockPatience& patience)
     : Connection(path, PrepareFile(path, mode, patience), patience) {
-  if (QueryInt("PRAGMA user_version") == 0) {
-    // So that prune can give space back. Preparing it is enough, and running it would write a header that is not ours.
-    Query("PRAGMA auto_vacuum = INCREMENTAL");
-    Transaction transaction(*this);
-    if (QueryInt("PRAGMA user_version") == 0) {  // Unless another process was quicker.
-      ExecuteScript(fmt::format("PRAGMA application_id = {}; PRAGMA user_version = {}; {}", kApplicationId,
-                                kSchemaVersion, kSchema));
-      for (int verdict = 0; verdict < kVerdictCount; ++verdict) {
-        Execute("INSERT INTO _verdict VALUES (?, ?)", verdict, Name(static_cast<Verdict>(verdict)));
-      }
-    }
-    transaction.Commit();
+  const int64_t version = *QueryInt("PRAGMA user_version");
+  // So that prune can give space back. Preparing it is enough, and running it would write a header that is not ours.
+  if (version == 0) Query("PRAGMA auto_vacuum = INCREMENTAL");
+  if (version == 0 || (version < kSchemaVersion && mode == kCreate)) {
+    if (version > 0) MarkDeadRuns();
+    UpgradeSchema(*this);
   }
   CheckVersion(path, *QueryInt("PRAGMA user_version"));  // The header's may be older than that in the log.
+  ShowAsPresentSchema(*this);
   if (IsWritable(path)) FoldLogOnClose();
   if (mode == kCreate && !IsOnNetwork(path)) {  // Its users must share memory, which machines on a network cannot.
     Persist(patience, [&] { ExecuteScript("PRAGMA journal_mode = WAL"); });

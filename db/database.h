@@ -12,6 +12,7 @@ class Database : public Connection {
   enum Mode { kExisting, kCreate, kAlone /* Existing, and with every other program kept out. */ };
 
   // Throws InputError, having changed nothing, for a file that is missing, is not ours, or is from a newer release.
+  // Only kCreate, which is for adding runs, upgrades the file of an older one.
   Database(const std::string& path, Mode mode, const LockPatience& patience = {});
 
   // Whether there is a database to open. Throws as the constructor would for a file that is something else.

@@ -10,6 +10,7 @@
 #include "db/merge_parts.h"
 #include "db/recordings.h"
 #include "db/run_writer.h"
+#include "db/schema.h"
 
 namespace attnfuzz {
 namespace {
@@ -143,6 +144,7 @@ Merged MergeFile(const Database& target, const std::string& source, const CaseOr
   CheckSource(source);
   try {
     const auto merge = [&](const Connection& file) {
+      ShowAsPresentSchema(file);
       const StableView view(file);
       return MergeOpen(target, file, simpler, selection);
     };

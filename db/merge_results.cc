@@ -7,6 +7,7 @@
 
 #include "db/merge_parts.h"
 #include "db/run_writer.h"
+#include "db/schema.h"
 
 namespace attnfuzz {
 namespace {
@@ -88,14 +89,11 @@ class TermMap {
 };
 
 void CopyFuzzed(MergeJob& job, const RunPair& run, Span span) {
-  static const std::string kColumns =
-      "key, entry, terms, lists, case_id, dtype, batch, q_heads, kv_heads, q_len, kv_len, head_dim, causal, scale, "
-      "seed, verdict, ratio, rms, bias, max_error, lse_error, output_hash, ns, sampled";
+  const std::string columns = kFuzzedColumns + OutcomeColumns();
   const int64_t theirs = run.theirs << kSequenceBits, ours = run.ours << kSequenceBits;
-  Statement row = job.source.Query("SELECT " + kColumns + " FROM _fuzzed WHERE key >= ? AND key < ?",
+  Statement row = job.source.Query("SELECT " + columns + " FROM _fuzzed WHERE key >= ? AND key < ?",
                                    theirs + span.first, theirs + span.past);
-  Statement insert = job.target.Query("INSERT INTO _fuzzed (" + kColumns +
-                                      ") VALUES (?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?)");
+  Statement insert = job.target.Insert("_fuzzed", columns);
   TermMap terms(job);
   for (int64_t next = span.first; row.Next(); ++job.merged.results) {
     const int64_t sequence = row.Int(0) - theirs;
@@ -105,9 +103,8 @@ void CopyFuzzed(MergeJob& job, const RunPair& run, Span span) {
 }
 
 // Copies rows that begin with an entry and name a case in `case_column`, and those cases. Returns how many were new.
-int64_t CopyWithCases(MergeJob& job, Statement row, int64_t entry, int case_column, std::string_view insert_sql) {
+int64_t CopyWithCases(MergeJob& job, Statement row, int64_t entry, int case_column, Statement insert) {
   if (!row.Next()) return 0;
-  Statement insert = job.target.Query(insert_sql);
   Statement read_case = job.source.Query("SELECT * FROM _case WHERE id = ?");
   Statement insert_case = job.target.Query("INSERT OR IGNORE INTO _case VALUES (?,?,?,?,?,?,?,?,?,?,?,?)");
   int64_t added = 0;
@@ -131,10 +128,11 @@ void MergeResults(MergeJob& job, const RunPair& run) {
   for (const Span& span : Intersect(lacked, offered)) {
     CopyFuzzed(job, run, span);
     for (const auto& [theirs, ours] : run.entries) {
-      Statement rows = job.source.Query("SELECT * FROM _pinned WHERE entry = ? AND sequence >= ? AND sequence < ?",
-                                        theirs, span.first, span.past);
-      job.merged.results +=
-          CopyWithCases(job, std::move(rows), ours, 2, "INSERT INTO _pinned VALUES (?,?,?,?,?,?,?,?,?,?,?,?,?)");
+      const std::string columns = kPinnedColumns + OutcomeColumns();
+      Statement rows =
+          job.source.Query("SELECT " + columns + " FROM _pinned WHERE entry = ? AND sequence >= ? AND sequence < ?",
+                           theirs, span.first, span.past);
+      job.merged.results += CopyWithCases(job, std::move(rows), ours, 2, job.target.Insert("_pinned", columns));
     }
   }
   const Spans left = Intersect(Intersect(lacked, Complement(offered)), {{0, std::max(run.our_cases, run.their_cases)}});
@@ -145,7 +143,7 @@ void MergeResults(MergeJob& job, const RunPair& run) {
   if (job.selection.first_sequence == Selection::kNoResults) return;
   for (const auto& [theirs, ours] : run.entries) {
     job.merged.other_rows += CopyWithCases(job, job.source.Query("SELECT * FROM _timing WHERE entry = ?", theirs), ours,
-                                           1, "INSERT OR IGNORE INTO _timing VALUES (?,?,?,?,?,?)");
+                                           1, job.target.Query("INSERT OR IGNORE INTO _timing VALUES (?,?,?,?,?,?)"));
   }
 }
 

@@ -92,7 +92,8 @@ class Pruner {
                                      ORDER BY key DESC LIMIT ?))",
                                                first, past, last_verdict, kBatchRows)) {
       Transaction transaction(database);
-      database.Execute("DELETE FROM _fuzzed WHERE key >= ? AND key < ? AND verdict <= ?", *from, past, last_verdict);
+      database.Execute("DELETE FROM main._fuzzed WHERE key >= ? AND key < ? AND verdict <= ?", *from, past,
+                       last_verdict);
       const int64_t dropped = database.Changes();
       database.ExecuteScript("PRAGMA incremental_vacuum");
       transaction.Commit();

@@ -13,6 +13,7 @@
 #include "cases/recipe/fields.h"
 #include "db/corpus.h"
 #include "db/recordings.h"
+#include "db/schema.h"
 #include "recordings/shelf.h"
 
 namespace attnfuzz {
@@ -131,9 +132,9 @@ int64_t RunWriter::TermId(std::string_view text) {
 }
 
 void RunWriter::WriteRows() {
-  Statement fuzzed = database_.Query("INSERT INTO _fuzzed VALUES (?,?,?, ?,?,?,?,?,?,?,?,?,?, ?,?, ?,?,?,?,?,?,?,?,?)");
+  Statement fuzzed = database_.Insert("_fuzzed", kFuzzedColumns + OutcomeColumns());
   Statement known = database_.Query("INSERT OR IGNORE INTO _case VALUES (?,?, ?,?,?,?,?,?,?,?,?,?)");
-  Statement pinned = database_.Query("INSERT INTO _pinned VALUES (?,?,?,?, ?,?,?,?,?,?,?,?,?)");
+  Statement pinned = database_.Insert("_pinned", kPinnedColumns + OutcomeColumns());
   for (const uint64_t hash : recordings_) NoteRecording(database_, hash);
   const auto add_case = [&](const CaseRow::Plain& c, const std::string& line) {
     known
@@ -148,16 +149,9 @@ void RunWriter::WriteRows() {
   for (const Row& row : rows_) {
     const CaseRow::Plain& c = row.c.plain;
     const int64_t entry = entries_[row.entry].id, sequence = next++;
-    const auto insert = [&](Statement& statement, const auto&... first) {
-      const auto& [verdict, figures, hash, ns, sampled] = row.outcome;
-      statement
-          .With(first..., static_cast<int>(verdict), figures.ratio, figures.rms, figures.bias, figures.max_error,
-                figures.lse_error, hash, ns < 0 ? std::nullopt : std::optional(ns), int{sampled})
-          .Run();
-    };
     if (!row.line.empty()) {
       add_case(c, row.line);
-      insert(pinned, entry, sequence, c.id, row.file);
+      BindOutcome(pinned.With(entry, sequence, c.id, row.file), row.outcome).Run();
       continue;
     }
     if (!std::ranges::binary_search(kept, sequence)) continue;
@@ -168,8 +162,9 @@ void RunWriter::WriteRows() {
       text.append(text.empty() ? "" : ",")
           .append(member.ends_with(']') ? std::string(member) : std::to_string(TermId(member)));
     }
-    insert(fuzzed, number_ << kSequenceBits | sequence, entry, c.id, c.dtype, c.batch, c.q_heads, c.kv_heads, c.q_len,
-           c.kv_len, c.head_dim, c.causal, c.scale, c.seed, UnlessEmpty(terms), UnlessEmpty(lists));
+    fuzzed.With(number_ << kSequenceBits | sequence, entry, UnlessEmpty(terms), UnlessEmpty(lists), c.id, c.dtype,
+                c.batch, c.q_heads, c.kv_heads, c.q_len, c.kv_len, c.head_dim, c.causal, c.scale, c.seed);
+    BindOutcome(fuzzed, row.outcome).Run();
   }
 }
 

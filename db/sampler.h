@@ -19,7 +19,7 @@
 namespace attnfuzz {
 
 constexpr int kSequenceBits = 40;      // Of a key in _fuzzed.
-constexpr int64_t kResultBytes = 120;  // Of a row there, on average.
+constexpr int64_t kResultBytes = 150;  // Of a row there, on average.
 constexpr size_t kWorstPasses = 100;   // Of each kernel.
 
 // By default, a run may take half of the space that is free at its start.

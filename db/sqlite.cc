@@ -196,6 +196,11 @@ Statement Connection::Prepare(std::string_view sql, const char** rest) const {
   return {*this, statement};
 }
 
+Statement Connection::Insert(const std::string& table, const std::string& columns) const {
+  const std::string marks(std::ranges::count(columns, ',') + 1, '?');
+  return Prepare(fmt::format("INSERT INTO {} ({}) VALUES ({})", table, columns, fmt::join(marks, ",")));
+}
+
 void Connection::ExecuteScript(const std::string& sql) const {
   if (sqlite3_exec(handle_.get(), sql.c_str(), nullptr, nullptr, nullptr) != SQLITE_OK) Fail();
 }

@@ -50,8 +50,14 @@ class Statement {
   template <typename... Values>
   Statement& With(const Values&... values) & {
     Reset();
-    int index = 0;
-    (Bind(++index, values), ...);
+    bound_ = 0;
+    return And(values...);
+  }
+
+  // Gives the next parameters these values.
+  template <typename... Values>
+  Statement& And(const Values&... values) & {
+    (Bind(++bound_, values), ...);
     return *this;
   }
 
@@ -87,6 +93,7 @@ class Statement {
   }
 
   const Connection* connection_;
+  int bound_ = 0;
   std::unique_ptr<sqlite3_stmt, int (*)(sqlite3_stmt*)> statement_;
 };
 
@@ -124,6 +131,9 @@ class Connection {
     Statement statement = Query(sql, values...);
     return statement.Next() && !statement.IsNull(0) ? std::optional(statement.Int(0)) : std::nullopt;
   }
+
+  // An INSERT with a parameter for each of the columns, which commas separate.
+  Statement Insert(const std::string& table, const std::string& columns) const;
 
   // Any number of statements, with nothing to bind.
   void ExecuteScript(const std::string& sql) const;

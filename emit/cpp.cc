@@ -140,28 +140,30 @@ class Writer {
   }
 
   std::string Judged(const ScriptCall& call) {
-    std::string text = Has("unwritten") ? "  MarkUnwritten(t[\"out\"]), MarkUnwritten(t[\"lse\"]);\n" : "";
-    text += fmt::format("  const bool served = Served({});\n  if (served) {{\n", Run(call.call));
-    if (Has("unwritten")) text += "    ExpectWritten(t[\"out\"]);\n";
-    if (Has("unwritten") && kernel_.descriptor().lse) text += "    ExpectWritten(t[\"lse\"]);\n";
+    std::string marks, text;
     if (call.partial) text += "    // The answer is given for some of the rows only.\n";
-    if (!call.out.exact.empty()) {
-      text += fmt::format("    {}{};\n", call.rms_limit ? "const double rms = " : "", Compare("out", call.out));
+    for (const Output& output : kOutputs) {
+      if (Has("unwritten") && kernel_.descriptor().outputs[output.id]) {
+        marks += fmt::format("  MarkUnwritten(t[\"{}\"]);\n", output.name);
+        text += fmt::format("    ExpectWritten(t[\"{}\"]);\n", output.name);
+      }
+      if (call.answers[output.id].exact.empty()) continue;
+      text += fmt::format("    {}{};\n", call.rms_limit && output.id == kOut ? "const double rms = " : "",
+                          Compare(output.name, call.answers[output.id]));
     }
     if (call.rms_limit) {
       text += fmt::format("    Tell(rms <= {0}, \"RMS error \" + std::to_string(rms / {0}) + \" times its limit\");\n",
                           *call.rms_limit);
     }
-    if (!call.lse.exact.empty()) text += fmt::format("    {};\n", Compare("lse", call.lse));
     if (!call.nan_rows.empty()) text += fmt::format("    ExpectNan({});\n", lists_.List(call.nan_rows, 4));
-    return text + "  }\n";
+    return fmt::format("{}  const bool served = Served({});\n  if (served) {{\n{}  }}\n", marks, Run(call.call), text);
   }
 
   // Puts a check of memory round the statements. A declined call may leave anything in its cache.
   std::string WatchingMemory(const ScriptCall& call, const std::string& inputs, const std::string& extents,
                              const std::string& statements) const {
-    const bool appends = Has("append") && call.role == ScriptCall::kJudged;
-    const std::string snapshot = fmt::format(R"(TakeSnapshot(extents, {{"out", "lse"{}}}))",
+    const bool appends = Has("append") && call.check == Step::kWithinBudget;
+    const std::string snapshot = fmt::format(R"(TakeSnapshot(extents, {{{}{}}}))", OutputNames(),
                                              Has("append") && !appends ? R"(, "k_cache", "v_cache")" : "");
     return fmt::format(
         "  const Numbers extents = {0};\n{1}  const Snapshot want = {2};\n  {3}();\n{4}"
@@ -173,10 +175,10 @@ class Writer {
   std::string CallText(const ScriptCall& call, const std::string& suffix) {
     const std::string inputs = "Tensors" + suffix, extents = lists_.List(call.extents, 2);
     std::string body;
-    if (call.role == ScriptCall::kEarlier) {
+    if (call.check == Step::kNothing) {
       body =
           fmt::format("  // An earlier call, which matters only for what it leaves behind.\n  {};\n", Run(call.call));
-    } else if (call.role == ScriptCall::kInvalid) {
+    } else if (call.check == Step::kRejected) {
       body = fmt::format(
           "  const bool rejected = {} != ATTNFUZZ_OK;\n"
           "  Tell(rejected, rejected ? \"the invalid call was rejected\" : \"the call is invalid, but it was "
@@ -185,7 +187,7 @@ class Writer {
     } else {
       body = Judged(call);
     }
-    if (call.role != ScriptCall::kEarlier && Has("memory")) body = WatchingMemory(call, inputs, extents, body);
+    if (call.check != Step::kNothing && Has("memory")) body = WatchingMemory(call, inputs, extents, body);
     return fmt::format("\nvoid {0}() {{\n{1}}}\n\nvoid Call{2}() {{\n  {0}();\n{3}}}\n", inputs, Inputs(call, extents),
                        suffix, body);
   }

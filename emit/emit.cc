@@ -9,8 +9,6 @@
 
 #include "base/errors.h"
 #include "cases/recipe/case_text.h"
-#include "cases/recipe/restate.h"
-#include "cases/values/expand.h"
 #include "emit/script.h"
 #include "emit/source_text.h"
 #include "harness/interrupt.h"
@@ -73,8 +71,8 @@ ScriptTensor TensorOf(const Frame& frame, const Slot& slot) {
 }
 
 // Lays the call out as the harness does, and copies what it finds there.
-ScriptCall& AddCall(Script& script, Call call, ScriptCall::Role role) {
-  ScriptCall& added = script.calls.emplace_back(ScriptCall{role, std::move(call)});
+ScriptCall& AddCall(Script& script, Call call, Step::Check check) {
+  ScriptCall& added = script.calls.emplace_back(ScriptCall{check, std::move(call)});
   Frame frame(added.call);
   Arena arena;
   frame.Write(arena.Reserve(frame.bytes()));
@@ -90,7 +88,7 @@ ScriptCall& AddCall(Script& script, Call call, ScriptCall::Role role) {
   return added;
 }
 
-// The numbers of a query's rows in `out` and in `lse`, whose axes depend on the form.
+// The numbers of a query's rows in the outputs, whose axes depend on the form.
 class RowNumbers {
  public:
   explicit RowNumbers(const Call& call) : attention_(call.attention) {
@@ -99,13 +97,10 @@ class RowNumbers {
     for (int64_t b = 0; b < attention_.batch(); ++b) starts_.push_back(starts_.back() + attention_.QLen(b));
   }
 
-  int64_t Out(const ExpectedRow& row) const {
-    if (!starts_.empty()) return (starts_[row.batch] + row.query) * attention_.q_heads() + row.head;
-    return (row.batch * attention_.q_heads() + row.head) * attention_.q.shape[2] + row.query;
-  }
-
-  int64_t Lse(const ExpectedRow& row) const {
-    return starts_.empty() ? Out(row) : row.head * starts_.back() + starts_[row.batch] + row.query;
+  int64_t In(const Output& output, const ExpectedRow& row) const {
+    if (starts_.empty()) return (row.batch * attention_.q_heads() + row.head) * attention_.q.shape[2] + row.query;
+    const int64_t token = starts_[row.batch] + row.query;
+    return output.has_channels ? token * attention_.q_heads() + row.head : row.head * starts_.back() + token;
   }
 
  private:
@@ -116,7 +111,8 @@ class RowNumbers {
 // Every row of a small answer. Of a large one, the worst, then others that failed, then some spread evenly.
 std::set<size_t> ChooseRows(const Expected& expected, const Judgement& judgement, bool all) {
   const size_t count = expected.rows.size();
-  const size_t room = all ? count : std::max<int64_t>(kMaxAnswerElements / std::max<int64_t>(expected.v_dim, 1), 4);
+  const size_t room =
+      all ? count : std::max<int64_t>(kMaxAnswerElements / std::max<int64_t>(expected[kOut].width, 1), 4);
   std::set<size_t> chosen;
   if (judgement.worst && judgement.worst->row < count) chosen.insert(judgement.worst->row);
   for (const size_t row : judgement.failed_rows) {
@@ -139,94 +135,77 @@ void AddRow(ScriptCall& call, const Expected& expected, size_t index, const RowN
   const auto allowed = [&](double budget) {
     return !row.decided ? kInfinity : kernel.settings().track_only ? kAnyFiniteError : budget;
   };
-  if (row.nan && expected.v_dim > 0) call.nan_rows.push_back(numbers.Out(row));
-  if (row.empty && empty_rows != EmptyRows::kAny) {
-    AddUniformRow(call.out, numbers.Out(row), expected.v_dim, empty_rows == EmptyRows::kZero ? 0 : std::nan(""), 0);
+  ScriptAnswer& out = call.answers[kOut];
+  const int64_t number = numbers.In(kOutputs[kOut], row), width = expected[kOut].width;
+  if (row.nan && width > 0) call.nan_rows.push_back(number);
+  if (row.empty && empty_rows != EmptyRows::kAny)
+    AddUniformRow(out, number, width, empty_rows == EmptyRows::kZero ? 0 : std::nan(""), 0);
+  for (const Output& output : kOutputs) {
+    if (!(output.id == kOut ? row.live : row.decided && kernel.descriptor().outputs[output.id])) continue;
+    const ExpectedOutput& from = expected[output.id];
+    ScriptAnswer& answer = call.answers[output.id];
+    answer.rows.push_back(numbers.In(output, row));
+    std::copy_n(from.Exact(index), from.width, std::back_inserter(answer.exact));
+    std::transform(from.Budget(index), from.Budget(index + 1), std::back_inserter(answer.budget), allowed);
   }
-  if (!row.live) return;
-  call.out.rows.push_back(numbers.Out(row));
   if (row.decided && row.row_budget < kInfinity && !kernel.settings().track_only) {
-    call.out.row_budget.resize(call.out.rows.size(), kInfinity);
-    call.out.row_budget.back() = row.row_budget;
+    out.row_budget.resize(out.rows.size(), kInfinity);
+    out.row_budget.back() = row.row_budget;
   }
-  for (size_t at = index * expected.v_dim; at < (index + 1) * expected.v_dim; ++at) {
-    call.out.exact.push_back(expected.out[at]);
-    call.out.budget.push_back(allowed(expected.budget[at]));
-  }
-  if (row.decided && kernel.descriptor().lse)
-    AddUniformRow(call.lse, numbers.Lse(row), 1, row.lse, allowed(row.lse_budget));
 }
 
 // --max-rms in the output's own units, by the ratio that the judge found between the two.
-double RmsLimit(const Expected& expected, const Output& output, double max_rms, double rms) {
+double RmsLimit(const Expected& expected, const Outputs& output, double max_rms, double rms) {
   double squares = 0, count = 0;
   for (size_t n = 0; n < expected.rows.size(); ++n) {
     const ExpectedRow& row = expected.rows[n];
-    for (int64_t d = 0; row.decided && d < expected.v_dim; ++d, ++count) {
-      squares += std::pow(output.out.Get(row.batch, row.head, row.query, d) - expected.out[n * expected.v_dim + d], 2);
+    for (int64_t d = 0; row.decided && d < expected[kOut].width; ++d, ++count) {
+      squares += std::pow(output[kOut].Get(row.batch, row.head, row.query, d) - expected[kOut].Exact(n)[d], 2);
     }
   }
   return std::sqrt(squares / count) * max_rms / rms;
 }
 
 void AddAnswer(ScriptCall& call, Trial& trial, size_t step, const Kernel& kernel, const Result& result) {
-  const Expected& expected = trial.Answer(step, kernel.rules().allow, kernel);
-  Judgement judgement;
-  if (step < result.outputs.size()) {
-    judgement = Judge(trial.calls()[step].attention, expected, result.outputs[step], kernel.rules().empty_rows);
-  }
+  const Expected& expected = trial.Answer(step, kernel);
+  const Judgement judgement =
+      step < result.outputs.size() ? trial.Check(step, result.outputs[step], kernel) : Judgement{};
   if (IsPastMaxRms(result.verdict, result.message) && step == result.step) {
-    call.rms_limit = RmsLimit(expected, result.outputs[step], *kernel.settings().max_rms, judgement.figures.rms);
+    call.rms_limit = RmsLimit(expected, result.outputs[step], *kernel.settings().max_rms, judgement.figures[kOut].rms);
   }
   const RowNumbers numbers(call.call);
   const std::set<size_t> chosen = ChooseRows(expected, judgement, call.rms_limit || kernel.settings().all_rows);
   call.partial = expected.sampled || chosen.size() < expected.rows.size();
   for (const size_t index : chosen) AddRow(call, expected, index, numbers, kernel);
+  ScriptAnswer& out = call.answers[kOut];
   if (judgement.worst && judgement.worst->row == expected.rows.size()) {  // Not finite, and outside the sample.
     const auto [b, h, i, d] = judgement.worst->index;
-    AddUniformRow(call.out, numbers.Out({b, h, i}), expected.v_dim, 0, kInfinity);
+    AddUniformRow(out, numbers.In(kOutputs[kOut], {b, h, i}), expected[kOut].width, 0, kInfinity);
   }
-  if (!call.out.row_budget.empty()) call.out.row_budget.resize(call.out.rows.size(), kInfinity);
+  if (!out.row_budget.empty()) out.row_budget.resize(out.rows.size(), kInfinity);
 }
 
-void AddCalls(Script& script, Trial& trial, const Case& restated, const Kernel& kernel, const Result& result) {
-  const Case& c = trial.c();
-  for (size_t n = 0; n < c.before.size(); ++n) {
-    for (const Call& call : ExpandSteps(c.before[n])) {
-      AddCall(script, RestateCall(call, c.before[n], restated.before[n]), ScriptCall::kEarlier);
-    }
-  }
-  const bool invalid = c.storage.invalid != Invalid::kNone;
-  for (size_t step = 0; step < trial.calls().size(); ++step) {
-    ScriptCall& call = AddCall(script, RestateCall(trial.calls()[step], c, restated),
-                               invalid ? ScriptCall::kInvalid : ScriptCall::kJudged);
-    if (invalid) break;
-    AddAnswer(call, trial, step, kernel, result);
-  }
-}
-
-// `kind` and `detail` are those of the fault that the program is to show.
-void ChooseFeatures(Script& script, Verdict kind, std::string_view detail) {
+// `kind` is that of the fault that the program is to show. Where `seen` is of another, every form of it is checked for.
+void ChooseFeatures(Script& script, Verdict kind, const Result& seen) {
   const auto need = [&](const char* feature, bool needed) {
     if (needed) script.features.insert(feature);
   };
   const ScriptCall& last = script.calls.back();
   const bool appends = last.call.storage.form == Form::kCache;
-  const bool unwritten = kind == Verdict::kMemory && detail.ends_with("unwritten");
-  need("unwritten", unwritten);
-  need("memory", (kind == Verdict::kMemory && !unwritten) || appends);
+  need("unwritten", kind == Verdict::kMemory && (seen.is_unwritten || seen.verdict != kind));
+  need("memory", (kind == Verdict::kMemory && !seen.is_unwritten) || appends);
   need("append", appends);
   need("hang", kind == Verdict::kHang);
   need("crash", kind == Verdict::kCrash);
-  need("exit", kind == Verdict::kCrash && !detail.starts_with("died of signal"));
+  need("exit", kind == Verdict::kCrash && seen.signal == 0);
   need("refused", kind == Verdict::kRefused);
   need("flaky", script.repeats > 1);
   need("far", script.bytes > kFarBytes);
-  need("invalid", last.role == ScriptCall::kInvalid);
+  need("invalid", last.check == Step::kRejected);
   for (const ScriptCall& call : script.calls) {
     need("nan-rows", !call.nan_rows.empty());
     need("rms", call.rms_limit.has_value());
-    need("row-budget", !call.out.row_budget.empty());
+    need("row-budget", !call.answers[kOut].row_budget.empty());
   }
 }
 
@@ -255,8 +234,7 @@ Emitted Emit(Language language, const Settings& settings, const Case& c, const s
   Kernel kernel(settings);
   Trial trial(WithParams(c, settings));
   const Domain& domain = kernel.descriptor().domain;
-  const std::optional<Case> restated = Restate(trial.c(), domain);
-  if (!restated) {
+  if (!trial.RestatedFor(kernel)) {
     throw InputError(
         fmt::format("{} does not take this case: it needs {}", kernel.name(), domain.Broken(trial.c())->text));
   }
@@ -270,8 +248,11 @@ Emitted Emit(Language language, const Settings& settings, const Case& c, const s
   const std::string detail = recalled ? finding->detail : result.Detail();
   Script script{.heading = Heading(kernel, trial.c(), kind, detail), .repeats = Repeats(seen, finding)};
   script.seconds = recalled ? kDefaultHangSeconds : result.ns / 1'000'000'000 + 1;
-  AddCalls(script, trial, *restated, kernel, result);
-  ChooseFeatures(script, kind, detail);
+  for (const Step& step : StepsOf(trial.c())) {
+    ScriptCall& call = AddCall(script, trial.CallFor(step, kernel), step.check);
+    if (step.check == Step::kWithinBudget) AddAnswer(call, trial, step.index, kernel, result);
+  }
+  ChooseFeatures(script, kind, result);
   return {python ? PythonProgram(script, kernel) : CppProgram(script, kernel, file), std::move(seen.result)};
 }
 

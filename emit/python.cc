@@ -97,10 +97,11 @@ class Writer {
     return "ml_dtypes.bfloat16";
   }
 
-  std::string Inputs(const ScriptCall& call, const std::string& extents, bool with_lse) {
+  std::string Inputs(const ScriptCall& call, const std::string& extents, OutputSet given) {
     std::string text = fmt::format("    fill_with_nan({})\n    return {{\n", extents);
     for (const ScriptTensor& tensor : call.tensors) {
-      if (tensor.name == "lse" && !with_lse) continue;
+      const Output* output = std::ranges::find(kOutputs, tensor.name, &Output::name);
+      if (output != std::end(kOutputs) && !given[output->id] && !Has("memory")) continue;
       const Tensor& view = tensor.view;
       text += fmt::format("        \"{}\": strided({}, {}, [{}], [{}]{}{}),\n", tensor.name, tensor.at,
                           TypeName(view.dtype), fmt::join(view.Shape(), ", "),
@@ -117,26 +118,31 @@ class Writer {
     std::string more = CountsFromZero(answer.rows) ? "" : fmt::format(", rows={}", lists_.List(answer.rows, indent));
     if (!answer.row_budget.empty()) more += fmt::format(", row_budget={}", lists_.List(answer.row_budget, 1, indent));
     if (!more.empty()) more += fmt::format(", width={}", width);
-    return fmt::format(R"(compare("{0}", {0}, exact={1}, budget={2}{3}))", name,
+    return fmt::format(R"(compare("{0}", got["{0}"], exact={1}, budget={2}{3}))", name,
                        lists_.List(answer.exact, width, indent), lists_.List(answer.budget, width, indent), more);
   }
 
-  std::string Judged(const ScriptCall& call, const std::string& run, bool with_lse) {
-    std::string text = Has("unwritten") ? "    mark_unwritten(t[\"out\"])\n" : "";
-    if (Has("unwritten") && with_lse) text += "    mark_unwritten(t[\"lse\"])\n";
-    text += fmt::format("    out, lse = result_of({}, t)\n", run);
-    if (Has("unwritten")) text += "    expect_written(\"out\", out, t)\n";
-    if (Has("unwritten") && with_lse) text += "    if lse is not None:\n        expect_written(\"lse\", lse, t)\n";
+  // A function may leave out any output but the first.
+  std::string Judged(const ScriptCall& call, const std::string& run, OutputSet given) {
+    std::string marks, text = fmt::format("    got = result_of({}, t)\n", run);
     if (call.partial) text += "    # The answer is given for some of the rows only.\n";
-    if (!call.out.exact.empty())
-      text += fmt::format("    {}{}\n", call.rms_limit ? "rms = " : "", Compare("out", call.out, 4));
+    for (const Output& output : kOutputs) {
+      const std::string start =
+          output.id == kOut ? "    " : fmt::format("    if \"{}\" in got:\n        ", output.name);
+      if (Has("unwritten") && given[output.id]) {
+        marks += fmt::format("    mark_unwritten(t[\"{}\"])\n", output.name);
+        text += fmt::format("{0}expect_written(\"{1}\", got[\"{1}\"], t)\n", start, output.name);
+      }
+      if (call.answers[output.id].exact.empty()) continue;
+      text += fmt::format("{}{}{}\n", start, call.rms_limit && output.id == kOut ? "rms = " : "",
+                          Compare(output.name, call.answers[output.id], output.id == kOut ? 4 : 8));
+    }
     if (call.rms_limit) {
       text += fmt::format("    tell(rms <= {0}, f\"RMS error {{rms:.4g}}, limit {0:.4g}\")\n", *call.rms_limit);
     }
-    if (!call.lse.exact.empty())
-      text += fmt::format("    if lse is not None:\n        {}\n", Compare("lse", call.lse, 8));
-    if (!call.nan_rows.empty()) text += fmt::format("    expect_nan(out, rows={})\n", lists_.List(call.nan_rows, 4));
-    return text;
+    if (!call.nan_rows.empty())
+      text += fmt::format("    expect_nan(got[\"out\"], rows={})\n", lists_.List(call.nan_rows, 4));
+    return marks + text;
   }
 
   // For a call whose result does not matter: the statements that follow a rejection and a return.
@@ -148,34 +154,38 @@ class Writer {
   // Puts a check of memory round the statements. A rejected call may leave anything in its cache.
   std::string WatchingMemory(const ScriptCall& call, const std::string& inputs, const std::string& extents,
                              const std::string& statements) const {
-    const bool invalid = call.role == ScriptCall::kInvalid;
+    const bool invalid = call.check == Step::kRejected;
     std::vector<std::string> starts;
     for (const ScriptTensor& tensor : call.tensors) starts.push_back(fmt::format("\"{}\": {}", tensor.name, tensor.at));
     return fmt::format(
-        "    extents, free = {0}, [\"out\", \"lse\"{1}]\n{2}    want = snapshot(t, extents, free)\n    t = {3}()\n{4}"
+        "    extents, free = {0}, [{6}{1}]\n{2}    want = snapshot(t, extents, free)\n    t = {3}()\n{4}"
         "    expect_memory(want, snapshot(t, extents, free), {{{5}}})\n",
         extents, invalid && Has("append") ? R"(, "k_cache", "v_cache")" : "",
-        !invalid && Has("append") ? "    append_to_cache(t)\n" : "", inputs, statements, fmt::join(starts, ", "));
+        !invalid && Has("append") ? "    append_to_cache(t)\n" : "", inputs, statements, fmt::join(starts, ", "),
+        OutputNames());
   }
 
   std::string CallText(const ScriptCall& call, const std::string& suffix) {
     const Source source(kernel_.Source(call.call));
     const std::string run = AddSource(source, suffix), inputs = "tensors" + suffix;
     const std::string extents = lists_.List(call.extents, 4);
-    const bool passes_lse = source.run.find("t[\"lse\"]") != std::string::npos;
+    OutputSet given;  // Those that the program needs a tensor for.
+    for (const Output& output : kOutputs)
+      given[output.id] =
+          output.id == kOut || source.run.find(fmt::format("t[\"{}\"]", output.name)) != std::string::npos;
     std::string body;
-    if (call.role == ScriptCall::kEarlier) {
+    if (call.check == Step::kNothing) {
       body = "    # An earlier call, which matters only for what it leaves behind.\n" +
              Attempt(run, R"(print("an earlier call raised", repr(error)))", "");
-    } else if (call.role == ScriptCall::kInvalid) {
+    } else if (call.check == Step::kRejected) {
       body = Attempt(run, R"(tell(True, f"the invalid call was rejected: {error!r}"))",
                      R"(tell(False, "the call is invalid, but it returned without an error"))");
     } else {
-      body = Judged(call, run, passes_lse);
+      body = Judged(call, run, given);
     }
-    if (call.role != ScriptCall::kEarlier && Has("memory")) body = WatchingMemory(call, inputs, extents, body);
+    if (call.check != Step::kNothing && Has("memory")) body = WatchingMemory(call, inputs, extents, body);
     return fmt::format("\n\ndef {0}():\n{1}\n\ndef one_call{2}():\n    t = {0}()\n{3}", inputs,
-                       Inputs(call, extents, passes_lse || Has("memory")), suffix, body);
+                       Inputs(call, extents, given), suffix, body);
   }
 
   const Script& script_;

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "harness/kernel.h"
+#include "harness/trial.h"
 
 namespace attnfuzz {
 
@@ -28,13 +28,12 @@ struct ScriptAnswer {
 };
 
 struct ScriptCall {
-  enum Role { kEarlier, kInvalid, kJudged };
-  Role role = kJudged;
+  Step::Check check;
   Call call;                     // As the kernel gets it.
   std::vector<int64_t> extents;  // The begin and end of each run of memory that holds tensors and their guards.
   std::vector<ScriptTensor> tensors;
 
-  ScriptAnswer out, lse;
+  std::array<ScriptAnswer, kOutputCount> answers;
   std::vector<int64_t> nan_rows;    // Each must show a NaN.
   std::optional<double> rms_limit;  // On the errors in `out`, over its finite budgets above 0.
   bool partial = false;             // The answers leave out rows that could be judged.

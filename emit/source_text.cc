@@ -5,6 +5,8 @@
 #include <zlib.h>
 
 #include <algorithm>
+#include <boost/archive/iterators/base64_from_binary.hpp>
+#include <boost/archive/iterators/transform_width.hpp>
 #include <cmath>
 #include <cstring>
 
@@ -32,15 +34,9 @@ std::string Deflated(const Tensor& values) {
 }
 
 std::string Base64(std::string_view bytes) {
-  constexpr std::string_view kDigits = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
-  std::string text;
-  for (size_t at = 0; at < bytes.size(); at += 3) {
-    const size_t count = std::min<size_t>(bytes.size() - at, 3);
-    uint32_t group = 0;
-    for (size_t n = 0; n < count; ++n) group |= uint32_t{static_cast<uint8_t>(bytes[at + n])} << (16 - 8 * n);
-    for (size_t n = 0; n < 4; ++n) text += n <= count ? kDigits[group >> (18 - 6 * n) & 63] : '=';
-  }
-  return text;
+  using namespace boost::archive::iterators;
+  using Digits = base64_from_binary<transform_width<const char*, 6, 8>>;
+  return std::string(Digits(bytes.data()), Digits(bytes.data() + bytes.size())).append((3 - bytes.size() % 3) % 3, '=');
 }
 
 template <typename T>
@@ -165,6 +161,12 @@ std::string ListWriter::List(const std::vector<int64_t>& values, size_t indent) 
 
 std::string ListWriter::List(const std::vector<double>& values, int64_t width, size_t indent) {
   return List(Matrix(DType::kF64, values, width), indent);
+}
+
+std::string OutputNames() {
+  std::vector<std::string> names;
+  for (const Output& output : kOutputs) names.push_back(Quoted(output.name));
+  return fmt::to_string(fmt::join(names, ", "));
 }
 
 bool CountsFromZero(const std::vector<int64_t>& rows) {

@@ -51,6 +51,9 @@ class ListWriter {
   bool packed_any_ = false;
 };
 
+// The names of the outputs as string literals, with commas between them.
+std::string OutputNames();
+
 // Whether distinct rows are 0, 1, 2, ..., which a program need not spell out.
 bool CountsFromZero(const std::vector<int64_t>& rows);
 

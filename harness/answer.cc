@@ -19,9 +19,8 @@ struct Gpu {
   std::string failure;
 };
 
-Gpu* GpuOf(const Kernel& kernel, int& ordinal) {
+Gpu* GpuOf(const std::string& device, int& ordinal) {
   static auto& gpus = *new std::map<int, Gpu>;  // Never destroyed, since the CUDA runtime shuts itself down first.
-  const std::string& device = kernel.descriptor().device;
   if (device != "cuda" && !device.starts_with("cuda:")) return nullptr;
   ordinal = device == "cuda" ? 0 : std::atoi(device.c_str() + device.find(':') + 1);
   return &gpus[ordinal];
@@ -44,11 +43,13 @@ OracleOptions OracleOptionsOf(const Settings& settings) {
   return {settings.exact, settings.all_rows, OracleThreads(), ThrowIfInterrupted};
 }
 
-Expected ExpectFor(const Kernel& kernel, const Attention& attention, Allowances allow) {
-  const OracleOptions options = OracleOptionsOf(kernel.settings());
+Expected ExpectFor(const Criteria& criteria, const Attention& attention) {
+  const Allowances allow = criteria.rules.allow;
+  const OracleOptions options = OracleOptionsOf(criteria.settings);
   int ordinal = 0;
-  Gpu* gpu = !options.exact && DenseWork(attention) > kCudaAbove && FastOraclesTake(attention) ? GpuOf(kernel, ordinal)
-                                                                                               : nullptr;
+  Gpu* gpu = !options.exact && DenseWork(attention) > kCudaAbove && FastOraclesTake(attention)
+                 ? GpuOf(std::string(criteria.device), ordinal)
+                 : nullptr;
   if (gpu != nullptr && gpu->failure.empty()) {
     try {
       if (!gpu->oracle) gpu->oracle.emplace(ResourceFolder() / "cuda_oracle.so", ordinal);
@@ -63,7 +64,7 @@ Expected ExpectFor(const Kernel& kernel, const Attention& attention, Allowances 
 
 std::string CudaOracleFailure(const Kernel& kernel) {
   int ordinal = 0;
-  const Gpu* gpu = GpuOf(kernel, ordinal);
+  const Gpu* gpu = GpuOf(kernel.descriptor().device, ordinal);
   return gpu != nullptr ? gpu->failure : "";
 }
 

@@ -8,6 +8,17 @@
 
 namespace attnfuzz {
 
+// What a call's outputs are held to, and where the oracle may run.
+struct Criteria {
+  Criteria(const Settings& settings, Rules rules) : settings(settings), rules(rules) {}
+  Criteria(const Kernel& kernel)
+      : settings(kernel.settings()), rules(kernel.rules()), device(kernel.descriptor().device) {}
+
+  const Settings& settings;
+  Rules rules;
+  std::string_view device;
+};
+
 // Tells this process that it is one of `jobs`, so that the oracle keeps to its share of the usable cores. Until then it
 // may use them all. A kernel's own threads are not affected.
 void ShareCores(int jobs);
@@ -17,7 +28,7 @@ OracleOptions OracleOptionsOf(const Settings& settings);
 
 // The CUDA oracle answers the large calls of a kernel on a GPU, on that GPU but in this process. The CPU answers all
 // others, and every call once the CUDA oracle has failed.
-Expected ExpectFor(const Kernel& kernel, const Attention& attention, Allowances allow);
+Expected ExpectFor(const Criteria& criteria, const Attention& attention);
 
 // Why the CUDA oracle has failed this kernel, or "".
 std::string CudaOracleFailure(const Kernel& kernel);

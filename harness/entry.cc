@@ -25,8 +25,8 @@ EntryInfo EntryOf(const Kernel& kernel) {
 }
 
 Outcome OutcomeOf(const Result& result) {
-  Outcome outcome{result.verdict, result.figures, result.output_hash, result.ns, result.sampled};
-  if (result.verdict >= Verdict::kRefused && result.outputs.empty()) outcome.figures.ratio = Figures::kAbsent;
+  Outcome outcome = result;
+  if (result.verdict >= Verdict::kRefused && result.outputs.empty()) outcome.figures.ratio = kNoFigure;
   return outcome;
 }
 

@@ -1,6 +1,7 @@
 #include "harness/kernel.h"
 
 #include <fmt/format.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -48,7 +49,7 @@ Response NoWorker() { return {Response::kNoRoom, NotCalled("a worker")}; }
 Descriptor ParseDescriptor(const json& hello) {
   Descriptor descriptor{.domain = Domain::ParseDeclared(hello.value("domain", "")),
                         .rules = {.empty_rows = ParseEmptyRows(hello.value("empty_rows", "zero"))},
-                        .lse = hello.value("lse", false),
+                        .outputs = hello.at("outputs").get<unsigned>(),
                         .compiles = hello.value("compiles", false)};
   const auto read = [&](const char* key, auto& member) {
     if (hello.contains(key) && !hello[key].is_null()) hello[key].get_to(member);
@@ -221,6 +222,7 @@ Response Kernel::Exchange(Frame& frame, const std::string& request, double limit
     Response response{hung ? Response::kHang : Response::kCrash,
                       received.message ? "broke its worker" : worker_->Failure(received)};
     response.ns = static_cast<int64_t>(received.seconds * 1e9), response.waited = received.seconds;
+    if (received.wait_status && WIFSIGNALED(*received.wait_status)) response.signal = WTERMSIG(*received.wait_status);
     overhead_ += hung ? kHangEffort : 0;
     worker_.reset();
     return response;
@@ -241,12 +243,12 @@ Response Kernel::Exchange(Frame& frame, const std::string& request, double limit
   if (reply.status != ATTNFUZZ_OK && reply.status != ATTNFUZZ_REFUSED && !fresh && HasLeaked())
     return in_fresh_worker();
   if (reply.status == ATTNFUZZ_OK) {
-    response.output = frame.Read(reply.wrote_lse != 0);
+    response.outputs = frame.Read(reply.written);
   } else {
     response.kind = reply.status == ATTNFUZZ_REFUSED ? Response::kRefused : Response::kError;
     response.message = rest.empty() ? fmt::format("status {}", reply.status) : std::string(rest);
   }
-  response.damage = frame.Damage(reply.status == ATTNFUZZ_OK ? &response.output : nullptr);
+  response.damage = frame.FindDamage(reply.status == ATTNFUZZ_OK ? &response.outputs : nullptr);
   if (reply.needs_restart != 0) worker_.reset();
   return response;
 }

@@ -21,7 +21,8 @@ namespace attnfuzz {
 struct Descriptor {
   Domain domain;
   Rules rules;
-  bool lse = false, compiles = false;
+  OutputSet outputs;
+  bool compiles = false;
   std::string device, file, version, sources;
   std::map<std::string, std::string> versions, unused;
   std::optional<Case> example;
@@ -35,8 +36,9 @@ struct Response {
   enum Kind { kReturned, kRefused, kError, kCrash, kHang, kNoRoom };
   Kind kind = kReturned;
   std::string message;  // Why it did not return.
-  Output output;
-  std::optional<std::string> damage;  // See Frame::Damage.
+  int signal = 0;       // That ended its worker.
+  Outputs outputs;
+  std::optional<Damage> damage;
   int64_t ns = 0;
   double waited = 0;               // Seconds until the worker answered, any compilation included.
   std::vector<uint32_t> coverage;  // See kernels/worker/coverage.h.
@@ -60,6 +62,7 @@ class Kernel {
   explicit Kernel(Settings settings);
 
   const std::string& name() const { return settings_.kernel; }
+  uint64_t id() const { return id_; }  // No other in this process has it.
   const Settings& settings() const { return settings_; }
   const Target& target() const { return target_; }
   const Descriptor& descriptor() const { return descriptor_; }
@@ -103,6 +106,8 @@ class Kernel {
   bool HasLeaked();
   void CheckForLeak();
 
+  static inline uint64_t count_ = 0;
+  uint64_t id_ = ++count_;
   Settings settings_;
   Target target_;
   Descriptor descriptor_;

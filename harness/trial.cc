@@ -1,14 +1,14 @@
 #include "harness/trial.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "cases/recipe/footprint.h"
 #include "cases/recipe/restate.h"
-#include "cases/values/expand.h"
-#include "harness/answer.h"
 
 namespace attnfuzz {
 namespace {
@@ -17,34 +17,49 @@ namespace {
 constexpr int64_t kMinRmsElements = 256;
 
 bool ExceedsMaxRms(const Judgement& judgement, const Expected& expected, const Settings& settings) {
-  return settings.max_rms && judgement.figures.rms > *settings.max_rms &&
-         std::ranges::count(expected.rows, true, &ExpectedRow::decided) * expected.v_dim >= kMinRmsElements;
+  return settings.max_rms && judgement.figures[kOut].rms > *settings.max_rms &&
+         std::ranges::count(expected.rows, true, &ExpectedRow::decided) * expected[kOut].width >= kMinRmsElements;
 }
 
-Verdict VerdictOf(Response::Kind kind) {
-  switch (kind) {
-    case Response::kRefused: return Verdict::kRefused;
-    case Response::kCrash: return Verdict::kCrash;
-    case Response::kHang: return Verdict::kHang;
-    default: return Verdict::kError;
-  }
+void AddJudgement(Result& result, size_t step, const Judgement& judgement, const Expected& expected,
+                  const Settings& settings) {
+  const bool tracked = settings.track_only && IsBeyondBudget(judgement.verdict);
+  const Verdict judged = tracked ? Verdict::kPass : judgement.verdict;
+  result.sampled |= expected.sampled;
+  result.max_score = std::max(result.max_score, expected.max_score);
+  if (!tracked) result.error.Raise(judgement.error);
+  if (IsFailure(result.verdict)) return;
+
+  const bool past_rms = judged == Verdict::kPass && ExceedsMaxRms(judgement, expected, settings);
+  const double row_ratio = std::max(result.figures.row_ratio, judgement.figures.row_ratio);
+  if (step == 0 || IsFailure(judged) || past_rms || judgement.figures.ratio > result.figures.ratio)
+    std::tie(result.figures, result.worst, result.step) = std::tie(judgement.figures, judgement.worst, step);
+  result.figures.row_ratio = row_ratio;
+  if (judged != Verdict::kUndecided) result.verdict = judged;
+  if (!past_rms) return;
+  const double rms = result.figures[kOut].rms;
+  result.verdict = Verdict::kInaccurate;
+  result.error = {rms, rms};
+  result.message = fmt::format("rms {:.4g}, over --max-rms {}", rms, *settings.max_rms);
 }
 
 }  // namespace
 
-std::optional<std::pair<Verdict, std::string>> VerdictByBehavior(const Response& response, bool invalid) {
+std::optional<std::pair<Verdict, std::string>> VerdictByBehavior(const Response& response, Step::Check check) {
+  if (response.kind == Response::kCrash) return std::pair(Verdict::kCrash, response.message);
+  if (response.kind == Response::kHang) return std::pair(Verdict::kHang, response.message);
+  if (check == Step::kNothing) return std::nullopt;
+  const bool invalid = check == Step::kRejected, returned = response.kind == Response::kReturned;
   if (response.kind == Response::kNoRoom) return std::pair(Verdict::kRefused, response.message);
-  const bool returned = response.kind == Response::kReturned;
-  const bool declined = response.kind == Response::kRefused || (invalid && response.kind == Response::kError);
-  if (!returned && !declined) return std::pair(VerdictOf(response.kind), response.message);
+  if (response.kind == Response::kError && !invalid) return std::pair(Verdict::kError, response.message);
   if (returned && invalid) return std::pair(Verdict::kAcceptedInvalid, "returned from an invalid call");
-  if (response.damage) return std::pair(Verdict::kMemory, *response.damage);
-  if (declined) return std::pair(invalid ? Verdict::kPass : Verdict::kRefused, response.message);
+  if (response.damage) return std::pair(Verdict::kMemory, response.damage->text);
+  if (!returned) return std::pair(invalid ? Verdict::kPass : Verdict::kRefused, response.message);
   return std::nullopt;
 }
 
-uint64_t HashOutput(const Attention& attention, const Output& output, uint64_t hash) {
-  for (const Tensor& tensor : {output.out, output.lse}) {
+uint64_t HashOutput(const Attention& attention, const Outputs& outputs, uint64_t hash) {
+  for (const Tensor& tensor : outputs) {
     if (attention.q_lens.empty() || !tensor) {
       hash = HashElements(tensor, hash);
       continue;
@@ -62,8 +77,9 @@ std::string Result::Detail() const {
     return fmt::format("out[{},{},{},:] is off by {:.3g}, exact length {:.3g}, row budget {:.2g}", b, h, i, worst->got,
                        worst->want, worst->budget);
   }
+  const Output& output = kOutputs[worst->output];
   const std::string element =
-      worst->in_lse ? fmt::format("lse[{},{},{}]", b, h, i) : fmt::format("out[{},{},{},{}]", b, h, i, d);
+      fmt::format("{}[{}]", output.name, fmt::join(std::span(worst->index).first(output.has_channels ? 4 : 3), ","));
   if (verdict == Verdict::kEmptyRow) return fmt::format("{} = {:.4g} in a row that sees no key", element, worst->got);
   if (verdict == Verdict::kNanHidden)
     return fmt::format("{} = {:.4g} in a row whose query holds a NaN", element, worst->got);
@@ -76,37 +92,8 @@ std::string Result::Detail() const {
                      worst->budget, digits);
 }
 
-std::optional<std::string> Objection(const Kernel& kernel, const Case& c) {
-  if (const Clause* clause = kernel.settings().only.Broken(c)) return "--only " + clause->text;
-  const Domain& native = kernel.descriptor().domain;
-  if (Restate(c, native)) return std::nullopt;
-  // Name a clause that restating could not have met, if there is one.
-  const Domain rigid = native.Without({"causal", "window", "layout"});
-  return "it needs " + (rigid.Contains(c) ? native : rigid).Broken(c)->text;
-}
-
 bool IsPastMaxRms(Verdict verdict, std::string_view detail) {
   return verdict == Verdict::kInaccurate && detail.starts_with("rms ");
-}
-
-void Result::Add(size_t call, const Judgement& judgement, const Expected& expected, const Settings& settings) {
-  const bool tracked = settings.track_only && attnfuzz::IsBeyondBudget(judgement.verdict);
-  const Verdict judged = tracked ? Verdict::kPass : judgement.verdict;
-  sampled |= expected.sampled;
-  max_score = std::max(max_score, expected.max_score);
-  if (!tracked) error.Raise(judgement.error);
-  if (IsFailure(verdict)) return;
-
-  const bool past_rms = judged == Verdict::kPass && ExceedsMaxRms(judgement, expected, settings);
-  const double row_ratio = std::max(figures.row_ratio, judgement.figures.row_ratio);
-  if (call == 0 || IsFailure(judged) || past_rms || judgement.figures.ratio > figures.ratio) {
-    figures = judgement.figures, worst = judgement.worst, step = call;
-  }
-  figures.row_ratio = row_ratio;
-  if (judged != Verdict::kUndecided) verdict = judged;
-  if (!past_rms) return;
-  verdict = Verdict::kInaccurate, error = {figures.rms, figures.rms};
-  message = fmt::format("rms {:.4g}, over --max-rms {}", figures.rms, *settings.max_rms);
 }
 
 Case WithParams(Case c, const Settings& settings) {
@@ -122,67 +109,79 @@ const std::vector<Call>& Trial::calls() {
   return calls_;
 }
 
-const Expected& Trial::Answer(size_t step, Allowances allow, const Kernel& kernel) {
-  const Settings& settings = kernel.settings();
+const Expected& Trial::Answer(size_t step, const Criteria& criteria) {
+  const Settings& settings = criteria.settings;
   for (const Cached& cached : answers_) {
     const bool same_options = cached.exact == settings.exact && cached.all_rows == settings.all_rows;
-    if (cached.step == step && cached.expected.allow == allow && same_options) return cached.expected;
+    if (cached.step == step && cached.expected.allow == criteria.rules.allow && same_options) return cached.expected;
   }
-  answers_.push_back({step, settings.exact, settings.all_rows, ExpectFor(kernel, calls()[step].attention, allow)});
+  answers_.push_back({step, settings.exact, settings.all_rows, ExpectFor(criteria, calls()[step].attention)});
   return answers_.back().expected;
 }
 
-void Trial::JudgeStep(const Kernel& kernel, size_t step, Response& response, Result& result) {
-  const Attention& attention = calls()[step].attention;
-  const Expected& expected = Answer(step, kernel.rules().allow, kernel);
-  result.Add(step, Judge(attention, expected, response.output, kernel.rules().empty_rows), expected, kernel.settings());
-  result.output_hash = HashOutput(attention, response.output, result.output_hash);
-  result.outputs.push_back(std::move(response.output));
+const std::optional<Case>& Trial::RestatedFor(const Kernel& kernel) {
+  if (std::exchange(restated_for_, kernel.id()) != kernel.id()) restated_ = Restate(case_, kernel.descriptor().domain);
+  return restated_;
+}
+
+std::optional<std::string> Trial::Objection(const Kernel& kernel) {
+  if (const Clause* clause = kernel.settings().only.Broken(case_)) return "--only " + clause->text;
+  if (RestatedFor(kernel)) return std::nullopt;
+  // Name a clause that restating could not have met, if there is one.
+  const Domain &native = kernel.descriptor().domain, rigid = native.Without({"causal", "window", "layout"});
+  return "it needs " + (rigid.Contains(case_) ? native : rigid).Broken(case_)->text;
+}
+
+Call Trial::CallFor(const Step& step, const Kernel& kernel) {
+  const auto source = [&](const Case& c) -> const Case& { return step.earlier ? c.before[*step.earlier] : c; };
+  if (step.index == 0) earlier_calls_.clear();
+  if (step.index == 0 && step.earlier) earlier_calls_ = ExpandSteps(source(case_));
+  Call call = RestateCall((step.earlier ? earlier_calls_ : calls())[step.index], source(case_),
+                          source(RestatedFor(kernel).value()));
+  for (const auto& [name, values] : kernel.settings().params) call.params.emplace(name, values.front());
+  return call;
+}
+
+Judgement Trial::Check(size_t step, const Outputs& outputs, const Criteria& criteria, Result* result) {
+  const Expected& expected = Answer(step, criteria);
+  Judgement judgement = Judge(calls()[step].attention, expected, outputs, criteria.rules.empty_rows);
+  if (result != nullptr) AddJudgement(*result, step, judgement, expected, criteria.settings);
+  return judgement;
 }
 
 std::optional<Result> Trial::Run(Kernel& kernel, const CallOptions& options) {
-  const std::optional<Case> restated = Restate(case_, kernel.descriptor().domain);
-  if (!restated) return std::nullopt;
+  if (!RestatedFor(kernel)) return std::nullopt;
   CheckMemory(case_, kernel.settings().all_rows ? Answered::kAll : Answered::kSample);
-  const auto invoke = [&](const Call& call, const Case& c, const Case& as) {
-    const auto& params = kernel.settings().params;
-    if (c == as && params.empty() && c.params.empty()) return kernel.Invoke(call, work_, options);
-    Call sent = RestateCall(call, c, as);
-    for (const auto& [name, values] : params) sent.params.emplace(name, values.front());
-    return kernel.Invoke(sent, work_, options);
-  };
-
-  Result result;
-  for (size_t n = 0; n < case_.before.size(); ++n) {
-    for (const Call& call : ExpandSteps(case_.before[n])) {
-      const Response response = invoke(call, case_.before[n], restated->before[n]);
-      if (response.kind != Response::kCrash && response.kind != Response::kHang) continue;
-      return Result{.verdict = VerdictOf(response.kind),
-                    .ns = response.ns,
-                    .message = response.message,
-                    .waited = response.waited};
-    }
-  }
-  for (size_t step = 0; step < calls().size(); ++step) {
-    Response response = invoke(calls()[step], case_, *restated);
-    result.ns += response.ns, result.waited = std::max(result.waited, response.waited);
+  Result result{{.ns = 0}};
+  for (const Step& step : StepsOf(case_)) {
+    Response response = kernel.Invoke(CallFor(step, kernel), work_, options);
+    const auto behavior = VerdictByBehavior(response, step.check);
+    if (!behavior && step.check == Step::kNothing) continue;
+    result.ns += response.ns;
+    result.waited = std::max(result.waited, response.waited);
     result.coverage = std::move(response.coverage);
-    if (auto behavior = VerdictByBehavior(response, case_.storage.invalid != Invalid::kNone)) {
-      if (!IsFailure(result.verdict))
-        std::tie(result.verdict, result.message, result.step) = std::tuple_cat(*behavior, std::tuple(step));
-      result.no_room = response.kind == Response::kNoRoom;
-      break;
+    result.no_room = response.kind == Response::kNoRoom;
+    if (behavior && !IsFailure(result.verdict)) {
+      std::tie(result.verdict, result.message) = *behavior;
+      result.step = step.earlier ? 0 : step.index;
+      result.signal = response.signal;
+      result.is_unwritten = response.damage && response.damage->is_unwritten;
     }
-    JudgeStep(kernel, step, response, result);
+    if (behavior) break;
+    Check(step.index, response.outputs, kernel, &result);
+    result.output_hash = HashOutput(calls()[step.index].attention, response.outputs, result.output_hash);
+    result.outputs.push_back(std::move(response.outputs));
   }
   if (!IsFailure(result.verdict) || !kernel.gpu_memory().IsFull()) return result;
   kernel.SetAside();
-  return Result{.verdict = Verdict::kRefused, .no_room = true, .message = NotJudged(Name(result.verdict))};
+  Result unjudged{.no_room = true, .message = NotJudged(Name(result.verdict))};
+  unjudged.verdict = Verdict::kRefused;
+  return unjudged;
 }
 
-void Trial::Confirm(const Kernel& kernel, const Result& result) {
-  if (!result.worst || !result.message.empty() || kernel.settings().exact) return;
-  const Expected& expected = Answer(result.step, kernel.rules().allow, kernel);
+void Trial::Confirm(const Criteria& criteria, const Result& result) {
+  if (!result.worst || !result.message.empty() || criteria.settings.exact) return;
+  const Expected& expected = Answer(result.step, criteria);
   if (result.worst->row < expected.rows.size())
     attnfuzz::Audit(calls()[result.step].attention, expected, result.worst->row);
 }

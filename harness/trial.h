@@ -6,25 +6,22 @@
 #include <string>
 #include <vector>
 
-#include "cases/recipe/case.h"
-#include "harness/kernel.h"
-#include "oracles/verdict.h"
+#include "cases/values/expand.h"
+#include "harness/answer.h"
+#include "oracles/record.h"
 
 namespace attnfuzz {
 
-struct Result {
-  Verdict verdict = Verdict::kUndecided;
-  Figures figures;
-  uint64_t output_hash = 0;
-  int64_t ns = 0;
-  bool sampled = false;
+struct Result : Outcome {
   bool no_room = false;  // It is refused for a GPU's lack of memory, and not by the kernel.
   double max_score = 0;
 
-  std::string message;          // Why a verdict came about that no element explains.
-  std::optional<Worst> worst;   // Else that element.
-  size_t step = 0;              // The call that either is about.
-  std::vector<Output> outputs;  // Of each call that returned.
+  std::string message;           // Why a verdict came about that no element explains.
+  int signal = 0;                // That a crash died of.
+  bool is_unwritten = false;     // As in Damage.
+  std::optional<Worst> worst;    // Else that element.
+  size_t step = 0;               // The call that either is about.
+  std::vector<Outputs> outputs;  // Of each call that returned.
   std::vector<uint32_t> coverage;
   RelativeError error;  // The largest of any call, under the kernel's own rules. Past --max-rms, it is the `rms`.
   double waited = 0;    // The longest wait for a call.
@@ -37,10 +34,6 @@ struct Result {
     return IsFailure(verdict) || (verdict == Verdict::kRefused && settings.strict && !no_room);
   }
 
-  // Takes in the judgement of one call, under --track-only and --max-rms. A sequence of calls is reported by its first
-  // failure, or else by its highest ratio.
-  void Add(size_t call, const Judgement& judgement, const Expected& expected, const Settings& settings);
-
   // One line: the message, or "out[0,0,0,3] = 0.1104, exact 0.8721, budget 0.0036".
   std::string Detail() const;
 };
@@ -50,28 +43,44 @@ class Trial {
  public:
   explicit Trial(Case c) : case_(std::move(c)), work_(Work(case_)) {}
 
+  // Calls that no case describes, such as a recording's. They can be checked, but not run.
+  explicit Trial(std::vector<Call> calls) : calls_(std::move(calls)) {}
+
   const Case& c() const { return case_; }
   double work() const { return work_; }
 
-  // The calls that are judged, and the answer to each. Both are made on first use.
+  // The case's own calls, and the answer to each. Both are made on first use.
   const std::vector<Call>& calls();
-  const Expected& Answer(size_t step, Allowances allow, const Kernel& kernel);
+  const Expected& Answer(size_t step, const Criteria& criteria);
 
-  // Empty if the case lies outside the kernel's domain even when restated. Ignores --only.
+  // The case as the kernel gets it. Empty if it lies outside the kernel's domain even when restated.
+  const std::optional<Case>& RestatedFor(const Kernel& kernel);
+
+  // Why the case is not for this kernel, by its domain or by --only. Empty if it is.
+  std::optional<std::string> Objection(const Kernel& kernel);
+
+  // A call of StepsOf(c()) as the kernel gets it. The earlier ones must be asked for in order.
+  Call CallFor(const Step& step, const Kernel& kernel);
+
+  // Empty where RestatedFor is. Ignores --only.
   std::optional<Result> Run(Kernel& kernel, const CallOptions& options = {});
 
+  // Judges what one of calls() gave, and adds that to `result` under --track-only and --max-rms. A sequence of calls is
+  // reported by its first failure, or else by its highest ratio.
+  Judgement Check(size_t step, const Outputs& outputs, const Criteria& criteria, Result* result = nullptr);
+
   // Recomputes the row that failed in multiprecision, if a row did. Throws InternalError if the oracles differ.
-  void Confirm(const Kernel& kernel, const Result& result);
+  void Confirm(const Criteria& criteria, const Result& result);
 
   // Likewise for a random decided row, if `credit` covers the work. Takes that off it.
   void Audit(const Kernel& kernel, Random& random, double& credit);
 
  private:
-  void JudgeStep(const Kernel& kernel, size_t step, Response& response, Result& result);
-
   Case case_;
-  double work_;
-  std::vector<Call> calls_;
+  double work_ = 0;
+  std::vector<Call> calls_, earlier_calls_;  // The latter of one case in `before`.
+  uint64_t restated_for_ = 0;                // A Kernel::id.
+  std::optional<Case> restated_;
   struct Cached {
     size_t step;
     bool exact, all_rows;
@@ -80,14 +89,11 @@ class Trial {
   std::deque<Cached> answers_;
 };
 
-// Why a case is not for this kernel, by its domain or by --only. Empty if it is.
-std::optional<std::string> Objection(const Kernel& kernel, const Case& c);
-
 // The verdict on a call that has no output to judge, or whose output does not matter, with its message.
-std::optional<std::pair<Verdict, std::string>> VerdictByBehavior(const Response& response, bool invalid);
+std::optional<std::pair<Verdict, std::string>> VerdictByBehavior(const Response& response, Step::Check check);
 
 // Continues a hash with the bits of an output. Rows past a sequence's length may hold anything, so they are left out.
-uint64_t HashOutput(const Attention& attention, const Output& output, uint64_t hash = 0);
+uint64_t HashOutput(const Attention& attention, const Outputs& outputs, uint64_t hash = 0);
 
 // Whether a failure with this Result::Detail is past --max-rms, and not past a row's budget.
 bool IsPastMaxRms(Verdict verdict, std::string_view detail);

@@ -18,7 +18,8 @@
 // worker's argument. The template answers {"pid": the new worker}, which the harness adopts as its child and talks to
 // as below. A worker's first message is the hello, a JSON object. That is either {"error": one message for the user},
 // or a descriptor:
-//   name, domain, allow ([names]), empty_rows, lse (bool), device     as in attnfuzz_kernel
+//   name, domain, allow ([names]), empty_rows, device     as in attnfuzz_kernel
+//   outputs    Those that it may write, as an OutputSet
 //   file       The file that holds the kernel's code. Its repository gives the commit
 //   version    If the kernel is in an installed package, that package's version, which then stands for the commit
 //   versions   {library, compiler or driver: version}, logged with the run
@@ -80,8 +81,8 @@ enum class DeviceError : uint16_t {
 
 // Followed by `coverage_count` u32, each (edge index << 8 | hit count), and then the text of the message.
 struct Reply {
-  int32_t status;  // An attnfuzz_status.
-  uint8_t wrote_lse;
+  int32_t status;         // An attnfuzz_status.
+  uint8_t written;        // An OutputSet.
   uint8_t needs_restart;  // The worker cannot be trusted with another call, as after a CUDA error.
   DeviceError device_error;
   int64_t ns;  // The time of the call alone.

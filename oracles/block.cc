@@ -373,20 +373,19 @@ class BlockOracle {
   double WriteRows() {
     double max_score = 0;
     for (int r = 0; r < block_.count; ++r) {
-      ExpectedRow& row = expected_.rows[block_.rows[r]];
+      const size_t index = block_.rows[r];
+      ExpectedRow& row = expected_.rows[index];
       Classify(facts_[r], row);
       if (!row.live) continue;
-      row.lse = max_[r] + log_sum_[r];
-      const RowBudget budget(c_, {keys_[r], max_[r], row.lse, shift_[r], unrounded_[r], moved_[r], products_.Walk(r)});
+      const double lse = *expected_[kLse].Exact(index) = max_[r] + log_sum_[r];
+      const RowBudget budget(c_, {keys_[r], max_[r], lse, shift_[r], unrounded_[r], moved_[r], products_.Walk(r)});
       row.decided = budget.decided();
-      row.lse_budget = budget.Lse();
-      const size_t at = block_.rows[r] * expected_.v_dim;
+      *expected_[kLse].Budget(index) = budget.Lse();
+      ExpectedOutput& out = expected_[kOut];
       const double left_out = keys_[r] * kNegligibleError * c_.limit;
-      products_.WriteRow(r, budget, left_out, expected_.out.data() + at, expected_.budget.data() + at);
-      if (products_.walks()) {
-        row.row_budget =
-            budget.Length(LengthOf(expected_.out.data() + at, expected_.v_dim), static_cast<double>(expected_.v_dim));
-      }
+      products_.WriteRow(r, budget, left_out, out.Exact(index), out.Budget(index));
+      if (products_.walks())
+        row.row_budget = budget.Length(LengthOf(out.Exact(index), out.width), static_cast<double>(out.width));
       max_score = std::max(max_score, max_dot_[r]);
     }
     return max_score;

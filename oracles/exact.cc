@@ -102,16 +102,18 @@ std::vector<double> WeightErrors(const Arithmetic& c, const std::vector<Key>& ke
 
 }  // namespace
 
-double ExactRow(const Attention& attention, const Arithmetic& arithmetic, HeadFacts head, ExpectedRow& row, double* out,
-                double* budget) {
+double ExactRow(const Attention& attention, const Arithmetic& arithmetic, HeadFacts head, Expected& expected,
+                size_t index) {
+  ExpectedRow& row = expected.rows[index];
+  double *out = expected[kOut].Exact(index), *budget = expected[kOut].Budget(index);
   const std::vector<VisibleKey> visible = InspectRow(attention, head.tame, row);
   if (!row.live) return 0;
   std::vector<Key> keys = Score(attention, arithmetic.scoring, row, visible);
   const Key& top =
       *std::max_element(keys.begin(), keys.end(), [](const Key& x, const Key& y) { return x.score < y.score; });
-  row.lse = Softmax(keys, top.score);
+  const double lse = *expected[kLse].Exact(index) = Softmax(keys, top.score);
 
-  RowSums sums{.keys = static_cast<double>(keys.size()), .max = static_cast<double>(top.score), .lse = row.lse};
+  RowSums sums{.keys = static_cast<double>(keys.size()), .max = static_cast<double>(top.score), .lse = lse};
   const std::vector<double> errors = WeightErrors(arithmetic, keys, top, sums);
   const int64_t kv_head = attention.KvHead(row.head);
   std::vector<Exact> answer(attention.v_dim());
@@ -129,7 +131,7 @@ double ExactRow(const Attention& attention, const Arithmetic& arithmetic, HeadFa
 
   const RowBudget row_budget(arithmetic, sums);
   row.decided = row_budget.decided();
-  row.lse_budget = row_budget.Lse();
+  *expected[kLse].Budget(index) = row_budget.Lse();
   for (int64_t d = 0; d < attention.v_dim(); ++d) {
     out[d] = static_cast<double>(answer[d]);
     budget[d] = row_budget.Out(out[d], spread[d]);

@@ -7,9 +7,9 @@
 
 namespace attnfuzz {
 
-// Fills in `row`, which comes with its coordinates. If it is live, also writes v_dim elements each to `out` and
-// `budget`. Returns the largest |q.k x scale| of its visible keys.
-double ExactRow(const Attention& attention, const Arithmetic& arithmetic, HeadFacts head, ExpectedRow& row, double* out,
-                double* budget);
+// Fills in a row of `expected`, which comes with its coordinates. Returns the largest |q.k x scale| of its visible
+// keys.
+double ExactRow(const Attention& attention, const Arithmetic& arithmetic, HeadFacts head, Expected& expected,
+                size_t index);
 
 }  // namespace attnfuzz

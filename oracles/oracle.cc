@@ -50,9 +50,7 @@ class Worker {
     if (!options_.exact) return Note(ExpectBlock(attention_, arithmetic_, block, head_, expected_));
     for (int r = 0; r < block.count; ++r) {
       options_.poll();
-      const size_t row = block.rows[r], at = row * expected_.v_dim;
-      Note(ExactRow(attention_, arithmetic_, head_, expected_.rows[row], expected_.out.data() + at,
-                    expected_.budget.data() + at));
+      Note(ExactRow(attention_, arithmetic_, head_, expected_, block.rows[r]));
     }
   }
 
@@ -71,8 +69,9 @@ class Worker {
     for (int r = 0; r < block.count; ++r) {
       ExpectedRow& row = expected_.rows[block.rows[r]];
       row = {.batch = row.batch, .head = row.head, .query = row.query};
-      for (std::vector<double>* values : {&expected_.out, &expected_.budget}) {
-        std::fill_n(values->data() + block.rows[r] * expected_.v_dim, expected_.v_dim, 0);
+      for (ExpectedOutput& output : expected_) {
+        for (double* values : {output.Exact(block.rows[r]), output.Budget(block.rows[r])})
+          std::fill_n(values, output.width, 0);
       }
     }
     ExpectBlock(attention_, arithmetic_, block, head_, expected_);
@@ -108,6 +107,13 @@ void ComputeOnThreads(const Attention& attention, const OracleOptions& options, 
 
 }  // namespace
 
+void Expected::Allocate(const Attention& attention) {
+  for (const Output& output : kOutputs) {
+    const size_t count = rows.size() * attention.Width(output);
+    at(output.id) = {attention.Width(output), std::vector<double>(count), std::vector<double>(count)};
+  }
+}
+
 bool FastOraclesTake(const Attention& attention) {
   return std::ranges::none_of(OptionsInUse(attention.options),
                               [](const auto& used) { return used.first->effect == Field::kOther; });
@@ -115,11 +121,10 @@ bool FastOraclesTake(const Attention& attention) {
 
 Expected Expect(const Attention& attention, Allowances allow, OracleOptions options) {
   options.exact |= !FastOraclesTake(attention);
-  Expected expected{.allow = allow, .v_dim = attention.v_dim()};
+  Expected expected{.allow = allow};
   ChooseRows(attention, options.all_rows ? std::numeric_limits<double>::infinity() : kSampleAbove, expected);
+  expected.Allocate(attention);
   if (expected.rows.empty()) return expected;
-  expected.out.resize(expected.rows.size() * expected.v_dim);
-  expected.budget.resize(expected.out.size());
 
   const auto rows = static_cast<double>(expected.rows.size());
   const auto least_rows = static_cast<double>(kFewRows * attention.batch() * attention.kv_heads());
@@ -138,11 +143,11 @@ Expected Expect(const Attention& attention, Allowances allow, OracleOptions opti
 
 void Audit(const Attention& attention, const Expected& expected, size_t row) {
   const ExpectedRow& fast = expected.rows.at(row);
-  ExpectedRow exact{.batch = fast.batch, .head = fast.head, .query = fast.query};
-  std::vector<double> out(expected.v_dim), budget(expected.v_dim);
+  Expected slow{.rows = {{.batch = fast.batch, .head = fast.head, .query = fast.query}}};
+  slow.Allocate(attention);
   ExactRow(attention, Arithmetic(attention, expected.allow),
-           InspectHead(attention, fast.batch, attention.KvHead(fast.head), expected.allow), exact, out.data(),
-           budget.data());
+           InspectHead(attention, fast.batch, attention.KvHead(fast.head), expected.allow), slow, 0);
+  const ExpectedRow& exact = slow.rows[0];
 
   const auto disagreement = [&](const std::string& what) {
     return InternalError(fmt::format("the f64 and multiprecision oracles disagree at batch {}, head {}, query {}: {}",
@@ -152,17 +157,17 @@ void Audit(const Attention& attention, const Expected& expected, size_t row) {
     throw disagreement("they class the row differently");
   }
   if (!fast.decided) return;
-  if (!(std::fabs(fast.lse - exact.lse) <= kAuditShare * fast.lse_budget)) {
-    throw disagreement(fmt::format("the LSE is {} or {}, with a budget of {}", fast.lse, exact.lse, fast.lse_budget));
-  }
   if (!(fast.row_budget >= (1 - kAuditShare) * exact.row_budget)) {
     throw disagreement(fmt::format("the row's budget is {} or {}", fast.row_budget, exact.row_budget));
   }
-  for (int64_t d = 0; d < expected.v_dim; ++d) {
-    const size_t at = row * expected.v_dim + d;
-    if (std::fabs(expected.out[at] - out[d]) <= kAuditShare * expected.budget[at]) continue;
-    throw disagreement(
-        fmt::format("channel {} is {} or {}, with a budget of {}", d, expected.out[at], out[d], expected.budget[at]));
+  for (const Output& output : kOutputs) {
+    const double *value = expected[output.id].Exact(row), *budget = expected[output.id].Budget(row);
+    for (int64_t d = 0; d < attention.Width(output); ++d) {
+      const double want = slow[output.id].exact[d];
+      if (std::fabs(value[d] - want) <= kAuditShare * budget[d]) continue;
+      throw disagreement(
+          fmt::format("{}[{}] is {} or {}, with a budget of {}", output.name, d, value[d], want, budget[d]));
+    }
   }
 }
 

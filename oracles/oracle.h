@@ -16,18 +16,29 @@ struct ExpectedRow {
   bool decided = false;  // Live, and must be within its budget.
   bool empty = false;    // Sees no key.
   bool nan = false;      // Sees a key with a NaN in its query: must show a NaN.
-  double lse = 0, lse_budget = 0;
   // For the length of the error over all channels. Infinite unless the row is live and its head has row budgets.
   double row_budget = std::numeric_limits<double>::infinity();
 };
 
-struct Expected {
+struct ExpectedOutput {
+  int64_t width = 0;
+  std::vector<double> exact,
+      budget;  // [rows, width], and 0 in a row that is not live. An infinite budget asks nothing.
+
+  double* Exact(size_t row) { return exact.data() + row * width; }
+  double* Budget(size_t row) { return budget.data() + row * width; }
+  const double* Exact(size_t row) const { return exact.data() + row * width; }
+  const double* Budget(size_t row) const { return budget.data() + row * width; }
+};
+
+struct Expected : std::array<ExpectedOutput, kOutputCount> {
   Allowances allow = 0;
-  int64_t v_dim = 0;
-  std::vector<ExpectedRow> rows;    // Ordered by batch, head and query. None lies past its sequence's length.
-  std::vector<double> out, budget;  // [rows.size(), v_dim]. Like the LSE, they are 0 in a row that is not live.
-  bool sampled = false;             // Some rows of the call are left out.
-  double max_score = 0;             // The largest |q.k x scale| of a visible key in the live rows.
+  std::vector<ExpectedRow> rows;  // Ordered by batch, head and query. None lies past its sequence's length.
+  bool sampled = false;           // Some rows of the call are left out.
+  double max_score = 0;           // The largest |q.k x scale| of a visible key in the live rows.
+
+  // Makes room for the rows in each output.
+  void Allocate(const Attention& attention);
 };
 
 struct OracleOptions {

@@ -56,8 +56,8 @@ TEST_P(BothOracles, MatchHandWorkedRows) {
   for (const auto& row : rows) {
     const Expected expected = Of(row.attention);
     EXPECT_TRUE(expected.rows.at(0).decided) << row.why;
-    EXPECT_NEAR(expected.out.at(0), row.out, 1e-14) << row.why;
-    EXPECT_NEAR(expected.rows[0].lse, row.lse, 1e-12) << row.why;
+    EXPECT_NEAR(expected[kOut].exact.at(0), row.out, 1e-14) << row.why;
+    EXPECT_NEAR(expected[kLse].exact[0], row.lse, 1e-12) << row.why;
     EXPECT_EQ(expected.max_score, row.max_score) << row.why;
   }
 }
@@ -68,11 +68,11 @@ TEST_P(BothOracles, AlignCausalMasksAndWindows) {
     return ElementsAre(testing::DoubleNear(first, 1e-13), testing::DoubleNear(second, 1e-13));
   };
   attention.options.causal = Causal::kTopLeft;
-  EXPECT_THAT(Of(attention).out, near(0, 3));
+  EXPECT_THAT(Of(attention)[kOut].exact, near(0, 3));
   attention.options.causal = Causal::kBottomRight;
-  EXPECT_THAT(Of(attention).out, near(6, 12));
+  EXPECT_THAT(Of(attention)[kOut].exact, near(6, 12));
   attention.options.window_left = 1;
-  EXPECT_THAT(Of(attention).out, near(9, 21));
+  EXPECT_THAT(Of(attention)[kOut].exact, near(9, 21));
 }
 
 // From a separate implementation of the formula, in dense float64 tensors.
@@ -102,8 +102,8 @@ TEST_P(BothOracles, GivePinnedBudgets) {
       attention.options.scale = 0.5;
       const Expected expected = Of(attention, ParseAllowances(row.allow));
       const auto rounded_up = testing::AllOf(testing::Ge(1 - 1e-8), testing::Le(1 + 1e-4));
-      EXPECT_THAT(expected.budget.back() / row.out, rounded_up) << Name(row.dtype) << " " << row.allow;
-      EXPECT_THAT(expected.rows.back().lse_budget / row.lse, rounded_up) << Name(row.dtype) << " " << row.allow;
+      EXPECT_THAT(expected[kOut].budget.back() / row.out, rounded_up) << Name(row.dtype) << " " << row.allow;
+      EXPECT_THAT(expected[kLse].budget.back() / row.lse, rounded_up) << Name(row.dtype) << " " << row.allow;
     }
   }
 }
@@ -148,15 +148,15 @@ TEST_P(BothOracles, ClassRows) {
 TEST(Expect, KeepsTheBudgetOfWeightsBelowTheRangeOfF32) {
   const Attention attention = Literal(kF32, Matrix(32, {1}), {{0}, {-95}}, {{0x1p-40, 0}, {0, 0x1p32}});
   const Expected fast = Expect(attention, 0), exact = Expect(attention, 0, {.exact = true});
-  EXPECT_NEAR(fast.out[1] / (std::exp(-95) * 0x1p32), 1, 1e-13);
-  EXPECT_GT(exact.budget[1], 0x1p-106);  // A kernel may flush that weight.
-  for (const int i : {0, 1}) EXPECT_NEAR(fast.budget[i] / exact.budget[i], 1.0001, 0.0001);
+  EXPECT_NEAR(fast[kOut].exact[1] / (std::exp(-95) * 0x1p32), 1, 1e-13);
+  EXPECT_GT(exact[kOut].budget[1], 0x1p-106);  // A kernel may flush that weight.
+  for (const int i : {0, 1}) EXPECT_NEAR(fast[kOut].budget[i] / exact[kOut].budget[i], 1.0001, 0.0001);
 }
 
 TEST_P(BothOracles, LetASubnormalWeightRoundUpAtEachStep) {
   const auto share = [](double score, double weight) {
     const Expected expected = Of(Literal(kF32, {{1}}, {{0}, {-0.125}, {score}}, {{0}, {0}, {0x1p32}}));
-    return std::fabs(weight * 0x1p32 - expected.out[0]) / expected.budget[0];
+    return std::fabs(weight * 0x1p32 - expected[kOut].exact[0]) / expected[kOut].budget[0];
   };
   const float weight = std::exp(-103.875f) / (1 + std::exp(-0.125f));  // 0.55 steps become 1, and then 0.53 do.
   ASSERT_EQ(weight, 0x1p-149f);
@@ -174,15 +174,15 @@ TEST(Expect, ReadsStridedAndMisalignedInputs) {
     Copy(*tensor, view);
     *tensor = view;
   }
-  EXPECT_EQ(Expect(strided, 0).out, Expect(dense, 0).out);
+  EXPECT_EQ(Expect(strided, 0)[kOut].exact, Expect(dense, 0)[kOut].exact);
 }
 
 TEST(Expect, GivesTheSameBitsOnThreads) {
   const Attention attention = Expanded(
       {.q_heads = 4, .kv_heads = 2, .q_len = 203, .kv_len = 700, .head_dim = 24, .options = {Causal::kBottomRight}});
   const Expected one = Expect(attention, 0), many = Expect(attention, 0, {.threads = 3});
-  EXPECT_EQ(one.out, many.out);
-  EXPECT_EQ(one.budget, many.budget);
+  EXPECT_EQ(one[kOut].exact, many[kOut].exact);
+  EXPECT_EQ(one[kOut].budget, many[kOut].budget);
   EXPECT_EQ(one.max_score, many.max_score);
 }
 
@@ -197,10 +197,11 @@ TEST(Expect, LeavesZerosForAWildHead) {
   for (const size_t queries : {1, 7, 32}) {
     for (const double wild : {kNan, kInf, 65504.0}) {
       const Expected expected = Expect(Literal(kF16, Matrix(queries, {1}), {{1}, {wild}}, {{wild}, {1}}), 0);
-      EXPECT_THAT(expected.out, testing::Each(0));
-      EXPECT_THAT(expected.budget, testing::Each(0));
+      EXPECT_THAT(expected[kOut].exact, testing::Each(0));
+      EXPECT_THAT(expected[kOut].budget, testing::Each(0));
       EXPECT_EQ(expected.max_score, 0);
-      for (const ExpectedRow& row : expected.rows) EXPECT_TRUE(!row.live && !row.decided && row.lse == 0);
+      for (const ExpectedRow& row : expected.rows) EXPECT_TRUE(!row.live && !row.decided);
+      EXPECT_THAT(expected[kLse].exact, testing::Each(0));
     }
   }
 }
@@ -211,8 +212,8 @@ TEST(Expect, FindsANeedleAmongAMillionKeys) {
   const Expected expected = Expect(attention, 0);
   ASSERT_TRUE(expected.rows.back().decided);
   const double value = attention.v.Get(0, 0, (1 << 20) - 1, 3);
-  EXPECT_NEAR(expected.out.back(), value, 0.01 * std::fabs(value));
-  EXPECT_NEAR(expected.budget.back() / std::fabs(value), 0.29, 0.02);
+  EXPECT_NEAR(expected[kOut].exact.back(), value, 0.01 * std::fabs(value));
+  EXPECT_NEAR(expected[kOut].budget.back() / std::fabs(value), 0.29, 0.02);
 }
 
 TEST(Sample, CoversEveryHeadAndItsEdges) {
@@ -268,11 +269,11 @@ TEST(Audit, RejectsAnAnswerOffByMillionthsOfItsBudget) {
   const Attention attention = Expanded({.kv_len = 9, .head_dim = 4});
   const Expected right = Expect(attention, 0);
   Expected wrong = right;
-  wrong.out[2] += 2e-6 * wrong.budget[2];
-  EXPECT_THAT([&] { Audit(attention, wrong, 0); }, ThrowsMessage<InternalError>(HasSubstr("channel 2")));
+  wrong[kOut].exact[2] += 2e-6 * wrong[kOut].budget[2];
+  EXPECT_THAT([&] { Audit(attention, wrong, 0); }, ThrowsMessage<InternalError>(HasSubstr("out[2]")));
   wrong = right;
-  wrong.rows[0].lse = kNan;
-  EXPECT_THAT([&] { Audit(attention, wrong, 0); }, ThrowsMessage<InternalError>(HasSubstr("LSE")));
+  wrong[kLse].exact[0] = kNan;
+  EXPECT_THAT([&] { Audit(attention, wrong, 0); }, ThrowsMessage<InternalError>(HasSubstr("lse[0]")));
   wrong = right;
   wrong.rows[0].empty = true;
   EXPECT_THROW(Audit(attention, wrong, 0), InternalError);

@@ -170,33 +170,33 @@ ErrorSize Compare(const Errors& seen, const std::array<Errors, kTrials>& trials,
 
 }  // namespace
 
-ErrorSize CompareWithRounding(const Attention& attention, const Expected& expected, const Output& output,
+ErrorSize CompareWithRounding(const Attention& attention, const Expected& expected, const Outputs& output,
                               const Judgement& judgement, Allowances allow) {
   Errors seen;
   std::array<Errors, kTrials> trials;
   std::vector<RoundingKernel> kernels;
   for (int trial = 0; trial < kTrials; ++trial) kernels.emplace_back(attention, allow, trial);
 
-  std::vector<double> got(expected.v_dim), rounded;
+  std::vector<double> got(expected[kOut].width), rounded;
   for (const size_t index : ChooseRows(attention, expected, judgement)) {
     const ExpectedRow& row = expected.rows[index];
-    const double *want = expected.out.data() + index * got.size(),
-                 *budget = expected.budget.data() + index * got.size();
-    for (int64_t d = 0; d < expected.v_dim; ++d) got[d] = output.out.Get(row.batch, row.head, row.query, d);
-    const RowErrors errors = CompareRow(got.data(), want, budget, expected.v_dim, PrecisionOf(attention.dtype()));
-    const double lse_error = output.lse ? output.lse.Get(row.batch, row.head, row.query) - row.lse : 0;
+    const double *want = expected[kOut].Exact(index), *budget = expected[kOut].Budget(index);
+    const double want_lse = expected[kLse].exact[index], lse_budget = expected[kLse].budget[index];
+    for (int64_t d = 0; d < expected[kOut].width; ++d) got[d] = output[kOut].Get(row.batch, row.head, row.query, d);
+    const RowErrors errors = CompareRow(got.data(), want, budget, expected[kOut].width, PrecisionOf(attention.dtype()));
+    const double lse_error = output[kLse] ? output[kLse].Get(row.batch, row.head, row.query) - want_lse : 0;
     // Only what failed needs explaining.
     const bool out_fails = errors.ratio > 1 || std::sqrt(errors.squares) > row.row_budget;
-    const bool lse_fails = std::fabs(lse_error) > row.lse_budget;
+    const bool lse_fails = std::fabs(lse_error) > lse_budget;
 
     const RowInputs inputs(attention, row);
     for (int trial = 0; trial < kTrials; ++trial) {
       const double lse = kernels[trial].Attend(inputs, rounded);
       if (out_fails) trials[trial].AddOut(rounded, want, budget);
-      if (lse_fails) trials[trial].lse_squares += std::pow((lse - row.lse) / row.lse_budget, 2);
+      if (lse_fails) trials[trial].lse_squares += std::pow((lse - want_lse) / lse_budget, 2);
     }
     if (out_fails) seen.AddOut(got, want, budget);
-    if (lse_fails) seen.lse_squares += std::pow(lse_error / row.lse_budget, 2);
+    if (lse_fails) seen.lse_squares += std::pow(lse_error / lse_budget, 2);
   }
 
   const auto gain_of = [](const Errors& errors) { return std::fabs(errors.gain); };

@@ -30,13 +30,12 @@ inline std::string Difference(const Expected& fast, const Expected& exact) {
       return "the class of row " + std::to_string(r);
     }
     if (!y.decided) continue;
-    if (differs(x.lse, x.lse_budget, y.lse, y.lse_budget)) {
-      return describe(r, "LSE", x.lse, x.lse_budget, y.lse, y.lse_budget);
-    }
     if (differs(0, x.row_budget, 0, y.row_budget)) return describe(r, "length", 0, x.row_budget, 0, y.row_budget);
-    for (size_t i = r * exact.v_dim; i < (r + 1) * exact.v_dim; ++i) {
-      if (differs(fast.out[i], fast.budget[i], exact.out[i], exact.budget[i])) {
-        return describe(r, "output", fast.out[i], fast.budget[i], exact.out[i], exact.budget[i]);
+    for (const Output& output : kOutputs) {
+      const ExpectedOutput &got = fast[output.id], &want = exact[output.id];
+      for (size_t i = r * want.width; i < (r + 1) * want.width; ++i) {
+        if (differs(got.exact[i], got.budget[i], want.exact[i], want.budget[i]))
+          return describe(r, output.name, got.exact[i], got.budget[i], want.exact[i], want.budget[i]);
       }
     }
   }

@@ -25,21 +25,46 @@ constexpr double kLeastRounding = 0.25;
 
 constexpr RelativeError kWhollyWrong = {RelativeError::kWhole, RelativeError::kWhole};
 
+// What is known of one output so far.
+struct Tally {
+  void Add(const RowErrors& row) {
+    elements += static_cast<double>(got.size());
+    total.ratio = std::max(total.ratio, row.ratio);
+    total.max_error = std::max(total.max_error, row.max_error);
+    total.squares += row.squares;
+    total.signed_errors += row.signed_errors;
+    total.rounding_squares += row.rounding_squares;
+    total.spacing_squares += row.spacing_squares;
+    total.sharp |= row.sharp;
+  }
+
+  OutputFigures Summary() const {
+    if (elements == 0) return {};
+    const double scale =
+        std::sqrt(std::max(total.rounding_squares, kLeastRounding * kLeastRounding * total.spacing_squares) / elements);
+    return {total.ratio, std::sqrt(total.squares / elements) / scale, total.signed_errors / elements / scale,
+            total.max_error};
+  }
+
+  std::vector<double> got;  // The row last read.
+  RowErrors total;
+  double elements = 0;
+};
+
+// Every output must be within its budget in the decided rows. The rules for the other rows are about `out` alone.
 class Referee {
  public:
-  Referee(const Attention& attention, const Expected& expected, const Output& output, EmptyRows empty_rows)
-      : attention_(attention),
-        expected_(expected),
-        output_(output),
-        empty_rows_(empty_rows),
-        precision_(PrecisionOf(attention.dtype())),
-        got_(expected.v_dim) {}
+  Referee(const Attention& attention, const Expected& expected, const Outputs& outputs, EmptyRows empty_rows)
+      : attention_(attention), expected_(expected), outputs_(outputs), empty_rows_(empty_rows) {
+    for (const Output& output : kOutputs)
+      tallies_[output.id].got.resize(outputs[output.id] ? attention.Width(output) : 0);
+  }
 
   void JudgeRow(size_t index) {
     const ExpectedRow& row = expected_.rows[index];
-    Read(row);
-    if (row.live && CheckFinite(index, row)) {
-      if (row.decided && !CheckBudget(index)) Fail(index, ErrorOf(index));
+    Read(kOut, row);
+    if (row.live && CheckFinite(kOut, index, row)) {
+      if (row.decided && !CheckBudgets(index)) Fail(index, ErrorOf(index));
     } else if (row.live || (row.empty && !CheckEmpty(index)) || (row.nan && !CheckNan(index))) {
       Fail(index, kWhollyWrong);
     }
@@ -57,31 +82,34 @@ class Referee {
             continue;
           }
           ExpectedRow row{.batch = b, .head = h, .query = i};
-          Read(row);
-          if (AllFinite(got_.data(), expected_.v_dim)) continue;
+          Read(kOut, row);
+          if (AllFinite(out_.data(), std::ssize(out_))) continue;
           if (!tame_head) tame_head = IsTameHead(attention_, b, attention_.KvHead(h));
           if (!*tame_head || !InspectQuery(attention_, row).tame) continue;
           InspectRow(attention_, true, row);
-          if (row.live) CheckFinite(expected_.rows.size(), row);
+          if (row.live) CheckFinite(kOut, expected_.rows.size(), row);
         }
       }
     }
   }
 
   Judgement Finish() && {
-    SetFigures();
+    for (const Output& output : kOutputs) judgement_.figures[output.id] = tallies_[output.id].Summary();
     const auto conclude = [&](Verdict verdict, const std::optional<Worst>& worst) {
       judgement_.verdict = verdict;
       judgement_.worst = worst;
       return std::move(judgement_);
     };
-    if (nonfinite_) judgement_.error = kWhollyWrong;
-    if (nonfinite_) return conclude(Verdict::kNonfinite, nonfinite_);
-    if (total_.ratio > 1) return conclude(Verdict::kOverBudget, HighestRatio());
+    if (nonfinite_) {
+      judgement_.error = kWhollyWrong;
+      judgement_.figures.ratio = judgement_.figures[nonfinite_->output].ratio = kInfinity;
+      return conclude(Verdict::kNonfinite, nonfinite_);
+    }
+    if (judgement_.figures.ratio > 1) return conclude(Verdict::kOverBudget, HighestRatio());
     if (empty_row_) return conclude(Verdict::kEmptyRow, empty_row_);
     if (nan_hidden_) return conclude(Verdict::kNanHidden, nan_hidden_);
     if (inaccurate_) return conclude(Verdict::kInaccurate, inaccurate_);
-    return conclude(total_.sharp ? Verdict::kPass : Verdict::kUndecided, HighestRatio());
+    return conclude(tallies_[kOut].total.sharp ? Verdict::kPass : Verdict::kUndecided, HighestRatio());
   }
 
  private:
@@ -90,107 +118,96 @@ class Referee {
     judgement_.error.Raise(error);
   }
 
-  // Of the row last read. An error of the LSE counts as the relative error of the sum that it stands for.
+  // Of the row last read. An error of a logarithm counts as the relative error of what it stands for.
   RelativeError ErrorOf(size_t index) const {
-    const ExpectedRow& row = expected_.rows[index];
-    const size_t at = index * expected_.v_dim;
-    double squares = 0, excess_squares = 0;
-    for (int64_t d = 0; d < expected_.v_dim; ++d) {
-      const double error = std::fabs(got_[d] - expected_.out[at + d]);
-      squares += error * error;
-      excess_squares += std::pow(std::max(error - expected_.budget[at + d], 0.0), 2);
+    RelativeError worst;
+    for (const Output& output : kOutputs) {
+      const std::vector<double>& got = tallies_[output.id].got;
+      const double *exact = expected_[output.id].Exact(index), *budget = expected_[output.id].Budget(index);
+      double squares = 0, excess_squares = 0;
+      for (size_t d = 0; d < got.size(); ++d) {
+        const double error = std::fabs(got[d] - exact[d]);
+        squares += error * error;
+        excess_squares += std::pow(std::max(error - budget[d], 0.0), 2);
+      }
+      const double error = std::sqrt(squares),
+                   row_budget = output.id == kOut ? expected_.rows[index].row_budget : kInfinity;
+      const double excess = std::max(std::sqrt(excess_squares), error - row_budget);
+      if (!(excess > 0)) continue;
+      const double length = std::max(LengthOf(exact, std::ssize(got)), LengthOf(got.data(), std::ssize(got)));
+      worst.Raise(output.is_logarithm ? RelativeError{-std::expm1(-error), -std::expm1(-excess)}
+                                      : RelativeError{error / length, excess / length});
     }
-    const double excess = std::max(std::sqrt(excess_squares), std::sqrt(squares) - row.row_budget);
-    const double length =
-        std::max(LengthOf(expected_.out.data() + at, expected_.v_dim), LengthOf(got_.data(), expected_.v_dim));
-    RelativeError error = excess > 0 ? RelativeError{std::sqrt(squares) / length, excess / length} : RelativeError{};
-    const double lse_error = output_.lse ? std::fabs(Lse(index).got - row.lse) : 0;
-    if (lse_error > row.lse_budget) error.Raise({-std::expm1(-lse_error), -std::expm1(row.lse_budget - lse_error)});
-    return error;
+    return worst;
   }
 
-  void Read(const ExpectedRow& row) {
-    if (got_.empty()) return;
-    const Tensor& out = output_.out;
-    ReadElements(out.dtype, out.At(row.batch, row.head, row.query), out.strides[3], expected_.v_dim, got_.data());
+  void Read(OutputId id, const ExpectedRow& row) {
+    const Tensor& tensor = outputs_[id];
+    std::vector<double>& got = tallies_[id].got;
+    if (!got.empty())
+      ReadElements(tensor.dtype, tensor.At(row.batch, row.head, row.query), tensor.strides[3], std::ssize(got),
+                   got.data());
   }
 
   // An element of the row last read.
-  Worst Element(size_t index, const ExpectedRow& row, int64_t channel) const {
+  Worst Element(OutputId id, size_t index, const ExpectedRow& row, int64_t channel) const {
     const bool known = index < expected_.rows.size();
-    const size_t at = index * expected_.v_dim + channel;
     return {.row = index,
+            .output = id,
             .index = {row.batch, row.head, row.query, channel},
-            .got = got_[channel],
-            .want = known ? expected_.out[at] : kNan,
-            .budget = known ? expected_.budget[at] : kNan};
+            .got = tallies_[id].got[channel],
+            .want = known ? expected_[id].Exact(index)[channel] : kNan,
+            .budget = known ? expected_[id].Budget(index)[channel] : kNan};
   }
 
-  Worst Lse(size_t index) const {
-    const ExpectedRow& row = expected_.rows[index];
-    return {.row = index,
-            .in_lse = true,
-            .index = {row.batch, row.head, row.query, 0},
-            .got = output_.lse.Get(row.batch, row.head, row.query),
-            .want = row.lse,
-            .budget = row.lse_budget};
-  }
-
-  bool CheckFinite(size_t index, const ExpectedRow& row) {
-    if (AllFinite(got_.data(), expected_.v_dim)) return true;
-    const auto found = std::find_if(got_.begin(), got_.end(), [](double x) { return !std::isfinite(x); });
-    if (!nonfinite_) nonfinite_ = Element(index, row, found - got_.begin());
+  bool CheckFinite(OutputId id, size_t index, const ExpectedRow& row) {
+    const std::vector<double>& got = tallies_[id].got;
+    if (AllFinite(got.data(), std::ssize(got))) return true;
+    const auto found = std::ranges::find_if(got, [](double x) { return !std::isfinite(x); });
+    if (!nonfinite_) nonfinite_ = Element(id, index, row, found - got.begin());
     return false;
   }
 
-  bool CheckBudget(size_t index) {
-    const size_t at = index * expected_.v_dim;
-    const RowErrors errors =
-        CompareRow(got_.data(), expected_.out.data() + at, expected_.budget.data() + at, expected_.v_dim, precision_);
-    elements_ += static_cast<double>(expected_.v_dim);
-    total_.max_error = std::max(total_.max_error, errors.max_error);
-    total_.squares += errors.squares;
-    total_.signed_errors += errors.signed_errors;
-    total_.rounding_squares += errors.rounding_squares;
-    total_.spacing_squares += errors.spacing_squares;
-    total_.sharp |= errors.sharp;
-    if (!got_.empty()) NoteRatio(errors.ratio, index, false);
-    const bool lse_fine = !output_.lse || CheckLse(index);
-    return CheckLength(index, std::sqrt(errors.squares)) && errors.ratio <= 1 && lse_fine;
+  bool CheckBudgets(size_t index) {
+    bool fine = true;
+    for (const Output& output : kOutputs) {
+      Tally& tally = tallies_[output.id];
+      const double *exact = expected_[output.id].Exact(index), *budget = expected_[output.id].Budget(index);
+      if (tally.got.empty() || (output.id != kOut && *budget == kInfinity)) continue;
+      if (output.id != kOut) Read(output.id, expected_.rows[index]);
+      if (output.id != kOut && !CheckFinite(output.id, index, expected_.rows[index])) return false;
+      const RowErrors errors = CompareRow(tally.got.data(), exact, budget, std::ssize(tally.got),
+                                          PrecisionOf(output.dtype.value_or(attention_.dtype())));
+      tally.Add(errors);
+      if (!highest_ || errors.ratio > judgement_.figures.ratio) {
+        judgement_.figures.ratio = errors.ratio;
+        highest_ = {index, output.id};
+      }
+      fine &= errors.ratio <= 1;
+      if (output.id == kOut) fine &= CheckLength(index, std::sqrt(errors.squares));
+    }
+    return fine;
   }
 
   bool CheckLength(size_t index, double error) {
     const ExpectedRow& row = expected_.rows[index];
     if (row.row_budget == kInfinity) return true;
-    const double length = LengthOf(expected_.out.data() + index * expected_.v_dim, expected_.v_dim);
-    const double ratio = error / row.row_budget;
-    total_.sharp |= length > row.row_budget;
+    const double length = LengthOf(expected_[kOut].Exact(index), std::ssize(out_)), ratio = error / row.row_budget;
+    tallies_[kOut].total.sharp |= length > row.row_budget;
     if (ratio > std::max(judgement_.figures.row_ratio, 1.0)) {
-      inaccurate_ = {index, false, {row.batch, row.head, row.query, 0}, error, length, row.row_budget, true};
+      inaccurate_ = {index, kOut, {row.batch, row.head, row.query, 0}, error, length, row.row_budget, true};
     }
     judgement_.figures.row_ratio = std::max(judgement_.figures.row_ratio, ratio);
     return ratio <= 1;
   }
 
-  bool CheckLse(size_t index) {
-    const Worst lse = Lse(index);
-    if (!std::isfinite(lse.got)) {
-      if (!nonfinite_) nonfinite_ = lse;
-      return false;
-    }
-    const double error = std::fabs(lse.got - lse.want);
-    judgement_.figures.lse_error = std::fmax(judgement_.figures.lse_error, error);
-    NoteRatio(error / lse.budget, index, true);
-    return error / lse.budget <= 1;
-  }
-
   bool CheckEmpty(size_t index) {
     if (empty_rows_ == EmptyRows::kAny) return true;
     const bool zero = empty_rows_ == EmptyRows::kZero;
-    const auto found = std::find_if(got_.begin(), got_.end(), [&](double x) { return zero ? x != 0 : !std::isnan(x); });
-    if (found == got_.end()) return true;
+    const auto found = std::ranges::find_if(out_, [&](double x) { return zero ? x != 0 : !std::isnan(x); });
+    if (found == out_.end()) return true;
     if (!empty_row_) {
-      empty_row_ = Element(index, expected_.rows[index], found - got_.begin());
+      empty_row_ = Element(kOut, index, expected_.rows[index], found - out_.begin());
       empty_row_->want = zero ? 0 : kNan;
     }
     return false;
@@ -198,67 +215,45 @@ class Referee {
 
   // A row of no channels has nowhere to show a NaN.
   bool CheckNan(size_t index) {
-    if (got_.empty() || std::any_of(got_.begin(), got_.end(), [](double x) { return std::isnan(x); })) return true;
+    if (out_.empty() || std::ranges::any_of(out_, [](double x) { return std::isnan(x); })) return true;
     if (!nan_hidden_) {
-      nan_hidden_ = Element(index, expected_.rows[index], 0);
+      nan_hidden_ = Element(kOut, index, expected_.rows[index], 0);
       nan_hidden_->want = kNan;
     }
     return false;
   }
 
-  void NoteRatio(double ratio, size_t index, bool in_lse) {
-    if (highest_row_ && ratio <= total_.ratio) return;
-    total_.ratio = ratio;
-    highest_row_ = index;
-    highest_in_lse_ = in_lse;
-  }
-
   std::optional<Worst> HighestRatio() {
-    if (!highest_row_) return std::nullopt;
-    if (highest_in_lse_) return Lse(*highest_row_);
-    const ExpectedRow& row = expected_.rows[*highest_row_];
-    Read(row);
-    const size_t at = *highest_row_ * expected_.v_dim;
+    if (!highest_) return std::nullopt;
+    const auto [index, id] = *highest_;
+    Read(id, expected_.rows[index]);
+    const auto ratio = [&](int64_t d) {
+      return std::fabs(tallies_[id].got[d] - expected_[id].Exact(index)[d]) / expected_[id].Budget(index)[d];
+    };
     int64_t worst = 0;
-    double highest = 0;
-    for (int64_t d = 0; d < expected_.v_dim; ++d) {
-      const double ratio = std::fabs(got_[d] - expected_.out[at + d]) / expected_.budget[at + d];
-      if (ratio > highest) highest = ratio, worst = d;
-    }
-    return Element(*highest_row_, row, worst);
-  }
-
-  void SetFigures() {
-    Figures& figures = judgement_.figures;
-    figures.ratio = nonfinite_ ? kInfinity : total_.ratio;
-    if (elements_ == 0) return;
-    const double scale = std::sqrt(
-        std::max(total_.rounding_squares, kLeastRounding * kLeastRounding * total_.spacing_squares) / elements_);
-    figures.rms = std::sqrt(total_.squares / elements_) / scale;
-    figures.bias = total_.signed_errors / elements_ / scale;
-    figures.max_error = total_.max_error;
+    for (int64_t d = 1; d < expected_[id].width; ++d) worst = ratio(d) > ratio(worst) ? d : worst;
+    return Element(id, index, expected_.rows[index], worst);
   }
 
   const Attention& attention_;
   const Expected& expected_;
-  const Output& output_;
+  const Outputs& outputs_;
   const EmptyRows empty_rows_;
-  const Precision precision_;
-  std::vector<double> got_;
+  std::array<Tally, kOutputCount> tallies_;
+  const std::vector<double>& out_ = tallies_[kOut].got;
 
   Judgement judgement_;
-  RowErrors total_;
-  double elements_ = 0;
-  std::optional<size_t> highest_row_;
-  bool highest_in_lse_ = false;
+  std::optional<std::pair<size_t, OutputId>> highest_;       // The row with the highest ratio.
   std::optional<Worst> nonfinite_, empty_row_, nan_hidden_;  // The first of each.
   std::optional<Worst> inaccurate_;                          // The worst.
 };
 
-void CheckShape(const Tensor& tensor, const Attention& a, int64_t channels) {
-  const std::array<int64_t, kMaxRank> shape = {a.batch(), a.q_heads(), a.q.shape[2], channels};
-  if (tensor.shape == shape && IsFloat(tensor.dtype)) return;
-  throw InternalError(fmt::format("cannot judge an output of {} {} for Q {} and V {}", Name(tensor.dtype),
+void CheckShape(const Tensor& tensor, const Attention& a, const Output& output) {
+  if (!tensor
+          ? output.id != kOut
+          : tensor.shape == std::array{a.batch(), a.q_heads(), a.q.shape[2], a.Width(output)} && IsFloat(tensor.dtype))
+    return;
+  throw InternalError(fmt::format("cannot judge {} as {} {} for Q {} and V {}", output.name, Name(tensor.dtype),
                                   tensor.ShapeText(), a.q.ShapeText(), a.v.ShapeText()));
 }
 
@@ -272,10 +267,9 @@ std::optional<Verdict> ParseVerdict(std::string_view name) {
   return static_cast<Verdict>(found - kVerdictNames.begin());
 }
 
-Judgement Judge(const Attention& attention, const Expected& expected, const Output& output, EmptyRows empty_rows) {
-  CheckShape(output.out, attention, expected.v_dim);
-  if (output.lse) CheckShape(output.lse, attention, 1);
-  Referee referee(attention, expected, output, empty_rows);
+Judgement Judge(const Attention& attention, const Expected& expected, const Outputs& outputs, EmptyRows empty_rows) {
+  for (const Output& output : kOutputs) CheckShape(outputs[output.id], attention, output);
+  Referee referee(attention, expected, outputs, empty_rows);
   for (size_t row = 0; row < expected.rows.size(); ++row) referee.JudgeRow(row);
   if (expected.sampled) referee.JudgeRowsOutsideSample();
   return std::move(referee).Finish();

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
-#include <limits>
 #include <optional>
 #include <string_view>
 #include <vector>
 
+#include "oracles/figures.h"
 #include "oracles/oracle.h"
 
 namespace attnfuzz {
@@ -44,18 +44,10 @@ constexpr bool IsBeyondBudget(Verdict verdict) {
 std::string_view Name(Verdict verdict);  // "pass", "over-budget", "accepted-invalid", ...
 std::optional<Verdict> ParseVerdict(std::string_view name);
 
-// Over decided rows. NaN where there is nothing to measure, but `ratio` is then 0.
-struct Figures {
-  static constexpr double kAbsent = std::numeric_limits<double>::quiet_NaN();
-  double ratio = 0;  // The worst error as a share of its budget. Infinite for Verdict::kNonfinite.
-  double rms = kAbsent, bias = kAbsent, max_error = kAbsent, lse_error = kAbsent;
-  double row_ratio = 0;  // The longest error of a row as a share of that row's budget.
-};
-
 // The element that decided a failure, or else the one with the highest ratio.
 struct Worst {
   size_t row = 0;  // In Expected::rows. Its size for a row outside the sample.
-  bool in_lse = false;
+  OutputId output = kOut;
   std::array<int64_t, 4> index{};  // Batch, head, query, channel.
   double got = 0, want = 0, budget = 0;
   bool whole_row = false;  // Then `got` is the length of the row's error, and `want` that of its answer.
@@ -83,6 +75,6 @@ struct Judgement {
 };
 
 // Where `expected` is sampled, every other row that sees a key and has tame inputs must still be finite.
-Judgement Judge(const Attention& attention, const Expected& expected, const Output& output, EmptyRows empty_rows);
+Judgement Judge(const Attention& attention, const Expected& expected, const Outputs& outputs, EmptyRows empty_rows);
 
 }  // namespace attnfuzz

@@ -25,12 +25,12 @@ Attention FourKindsOfRow() {
 }
 
 Judgement JudgeRows(const Attention& attention, const Matrix& out, EmptyRows rule = EmptyRows::kZero) {
-  return Judge(attention, Expect(attention, 0), {.out = OneHead(DType::kF64, out)}, rule);
+  return Judge(attention, Expect(attention, 0), {OneHead(DType::kF64, out)}, rule);
 }
 
 Tensor Answer(const Attention& attention, const Expected& expected) {
   const Tensor out = Tensor::Zeros(DType::kF64, {1, attention.q_heads(), attention.q.shape[2], attention.v_dim()});
-  std::memcpy(out.data, expected.out.data(), expected.out.size() * sizeof(double));
+  std::memcpy(out.data, expected[kOut].exact.data(), expected[kOut].exact.size() * sizeof(double));
   return out;
 }
 
@@ -67,11 +67,12 @@ TEST(Judge, FailsJustAboveTheBudgetAndNamesTheElement) {
   for (const int64_t channel : {2, 8}) {
     for (const double share : {0.999, 1.001}) {
       const Tensor out = Answer(attention, expected);
-      Store(out.dtype, out.At(0, 0, 0, channel), expected.out[channel] - share * expected.budget[channel]);
+      Store(out.dtype, out.At(0, 0, 0, channel),
+            expected[kOut].exact[channel] - share * expected[kOut].budget[channel]);
       const Judgement judgement = Judge(attention, expected, {out}, EmptyRows::kZero);
       EXPECT_EQ(judgement.verdict, share < 1 ? Verdict::kPass : Verdict::kOverBudget);
       EXPECT_NEAR(judgement.figures.ratio, share, 1e-9);
-      EXPECT_NEAR(judgement.figures.max_error, share * expected.budget[channel], 1e-12);
+      EXPECT_NEAR(judgement.figures[kOut].max_error, share * expected[kOut].budget[channel], 1e-12);
       EXPECT_THAT(judgement.worst.value().index, ElementsAre(0, 0, 0, channel));
       EXPECT_EQ(judgement.worst->want, channel + 1);
     }
@@ -84,23 +85,25 @@ TEST(Judge, IsUndecidedWhereZerosWouldPass) {
   const Judgement unresolved = JudgeRows(Literal(DType::kF16, {{6e4}}, {{6e4}, {6e4}}, {{1}, {1}}), {{1}});
   EXPECT_EQ(unresolved.verdict, Verdict::kUndecided);
   EXPECT_EQ(unresolved.figures.ratio, 0);
-  EXPECT_TRUE(std::isnan(unresolved.figures.rms));
+  EXPECT_TRUE(std::isnan(unresolved.figures[kOut].rms));
   EXPECT_FALSE(unresolved.worst);
 }
 
 TEST(Judge, ChecksTheLseOfDecidedRowsOnly) {
   const Attention attention = FourKindsOfRow();
   const auto judge = [&](double lse) {
-    const Output output{OneHead(DType::kF16, {{2, 4}, {0, 0}, {kNan, 0}, {0, 0}}),
-                        OneHead(DType::kF32, {{lse}, {kNan}, {kNan}, {kInf}})};
+    const Outputs output{OneHead(DType::kF16, {{2, 4}, {0, 0}, {kNan, 0}, {0, 0}}),
+                         OneHead(DType::kF32, {{lse}, {kNan}, {kNan}, {kInf}})};
     return Judge(attention, Expect(attention, 0), output, EmptyRows::kZero);
   };
   EXPECT_EQ(judge(std::log(2)).verdict, Verdict::kPass);
   EXPECT_EQ(judge(-kInf).verdict, Verdict::kNonfinite);
   const Judgement base_two = judge(1);
   EXPECT_EQ(base_two.verdict, Verdict::kOverBudget);
-  EXPECT_TRUE(base_two.worst.value().in_lse);
-  EXPECT_NEAR(base_two.figures.lse_error, 1 - std::log(2), 1e-12);
+  EXPECT_EQ(base_two.worst.value().output, kLse);
+  EXPECT_GT(base_two.figures[kLse].ratio, 1);
+  EXPECT_LT(base_two.figures[kOut].ratio, 1);
+  EXPECT_NEAR(base_two.figures[kLse].max_error, 1 - std::log(2), 1e-12);
 }
 
 TEST(Judge, MeasuresRoundingAndTruncation) {
@@ -109,29 +112,29 @@ TEST(Judge, MeasuresRoundingAndTruncation) {
   const Expected expected = Expect(attention, 0);
   const Tensor rounded = Answer(attention, expected).As(DType::kBF16);
   const Figures perfect = Judge(attention, expected, {rounded}, EmptyRows::kZero).figures;
-  EXPECT_NEAR(perfect.rms, 1, 1e-6);
-  EXPECT_NEAR(perfect.bias, 0, 0.05);
-  EXPECT_TRUE(std::isnan(perfect.lse_error));
+  EXPECT_NEAR(perfect[kOut].rms, 1, 1e-6);
+  EXPECT_NEAR(perfect[kOut].bias, 0, 0.05);
+  EXPECT_TRUE(std::isnan(perfect[kLse].max_error));
 
   const Tensor wide_and_strided = rounded.Transposed(1, 3).As(DType::kF32).Transposed(1, 3);
-  EXPECT_EQ(Judge(attention, expected, {wide_and_strided}, EmptyRows::kZero).figures.rms, perfect.rms);
+  EXPECT_EQ(Judge(attention, expected, {wide_and_strided}, EmptyRows::kZero).figures[kOut].rms, perfect[kOut].rms);
 
   const Tensor truncated = Answer(attention, expected);
-  for (size_t i = 0; i < expected.out.size(); ++i) {
-    const auto high_bits = std::bit_cast<uint32_t>(static_cast<float>(expected.out[i])) >> 16;
+  for (size_t i = 0; i < expected[kOut].exact.size(); ++i) {
+    const auto high_bits = std::bit_cast<uint32_t>(static_cast<float>(expected[kOut].exact[i])) >> 16;
     Store(DType::kF64, truncated.data + i * sizeof(double), Bf16ToFloat(high_bits));
   }
   const Figures lossy = Judge(attention, expected, {truncated}, EmptyRows::kZero).figures;
-  EXPECT_NEAR(lossy.rms, 2, 0.15);
-  EXPECT_LT(lossy.bias, -1);
+  EXPECT_NEAR(lossy[kOut].rms, 2, 0.15);
+  EXPECT_LT(lossy[kOut].bias, -1);
 }
 
 TEST(Judge, GivesExactAnswersAScaleFromTheSpacing) {
   const Attention attention = Literal(DType::kF16, {{0}}, {{0}}, {{-1.5}});
-  EXPECT_EQ(JudgeRows(attention, {{-1.5}}).figures.rms, 0);
+  EXPECT_EQ(JudgeRows(attention, {{-1.5}}).figures[kOut].rms, 0);
   const Figures one_step_out = JudgeRows(attention, {{-1.5 - 0x1p-10}}).figures;
-  EXPECT_EQ(one_step_out.rms, 4);
-  EXPECT_EQ(one_step_out.bias, 4);
+  EXPECT_EQ(one_step_out[kOut].rms, 4);
+  EXPECT_EQ(one_step_out[kOut].bias, 4);
 }
 
 TEST(Judge, WantsLiveRowsOutsideTheSampleFinite) {

@@ -133,14 +133,18 @@ void ReadBatched(Contents& contents, Recording& recording) {
     if (contents.Has("kv_lens")) a.kv_lens = contents.Indices("kv_lens", a.batch(), a.k.shape[2], "the rows of k");
   }
 
-  if (!contents.Has("out")) return;
-  Shape rows = {a.batch(), a.q_heads(), a.q.shape[2]};
-  recording.output.out = Batched(contents, "out", layout, {rows[0], rows[1], rows[2], a.v_dim()});
-  if (!contents.Has("lse")) return;
-  if (contents.Get("lse").rank == 4) rows.push_back(1);
-  recording.output.lse = contents.Shaped("lse", rows, rows.size() == 4 ? "[B, H, Sq, 1]" : "[B, H, Sq]");
-  recording.output.lse.rank = 3;
-  recording.output.lse.strides[3] = 0;
+  for (const Output& output : kOutputs) {
+    if (!contents.Has("out") || !contents.Has(output.name)) continue;
+    Shape shape = a.Shape(output);
+    Tensor& tensor = recording.outputs[output.id];
+    if (output.has_channels) {
+      tensor = Batched(contents, output.name, layout, shape);
+      continue;
+    }
+    if (contents.Get(output.name).rank == 4) shape.push_back(1);
+    tensor = contents.Shaped(output.name, shape, shape.size() == 4 ? "[B, H, Sq, 1]" : "[B, H, Sq]");
+    tensor.rank = 3;
+  }
 }
 
 }  // namespace attnfuzz

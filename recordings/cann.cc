@@ -180,7 +180,7 @@ CannArgs CannArgsOf(const Case& c) {
           c.head_dim, varied,  c.options.causal, c.dtype,   c.storage.form == Form::kPaged};
 }
 
-void WriteCannFolder(const fs::path& folder, const Case& c, const Attention& a, const Output& answer) {
+void WriteCannFolder(const fs::path& folder, const Case& c, const Attention& a, const Outputs& answer) {
   const CannArgs args = CannArgsOf(c);
   const Shape q_lens = QueryLengths(a), kv_lens = KeyLengths(a), table = args.paged ? BlockTable(c, kv_lens) : Shape{};
   const auto write = [&](const char* name, const Tensor& tensor) { WriteNewFile(folder / name, "", {tensor}); };
@@ -196,7 +196,7 @@ void WriteCannFolder(const fs::path& folder, const Case& c, const Attention& a, 
   write("dataext.bin", IndexTensor(DType::kI32, {Sum(q_lens), Sum(kv_lens)}));
   if (args.causal == Causal::kBottomRight) write("mask.bin", UpperTriangle(args.dtype));
 
-  const Tensor out = Pack(answer.out, q_lens), lse = Pack(answer.lse, q_lens);
+  const Tensor out = Pack(answer[kOut], q_lens), lse = Pack(answer[kLse], q_lens);
   write("golden.bin", out.As(args.dtype).As(DType::kF32));
   write("golden_gpu.bin", out.As(DType::kF32));
   write("golden_lse.bin", lse.As(args.dtype).As(DType::kF32));

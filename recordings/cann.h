@@ -37,6 +37,6 @@ CannArgs CannArgsOf(const Case& c);
 
 // Writes into a folder that exists. `attention` is that of Expand(c), and `answer` is its exact output and LSE.
 void WriteCannFolder(const std::filesystem::path& folder, const Case& c, const Attention& attention,
-                     const Output& answer);
+                     const Outputs& answer);
 
 }  // namespace attnfuzz

@@ -10,8 +10,6 @@ const std::vector<KnownName>& KnownNames() {
         {"q", kTensor | kParameter, "query"},
         {"k", kTensor | kParameter, "key k_new new_k"},
         {"v", kTensor | kParameter, "value v_new new_v"},
-        {"out", kTensor | kParameter, "output", "o result"},
-        {"lse", kTensor | kParameter, "", "softmax_lse logsumexp"},
         {"mask", kTensor | kParameter, "attn_mask attn_bias", "attention_mask atten_mask bias"},
         {"q_lens", kTensor | kParameter, "seqused_q", "q_seqlens actual_seq_lengths"},
         {"kv_lens", kTensor | kParameter, "seqused_k", "kv_seqlens cache_seqlens seq_lens actual_seq_lengths_kv"},
@@ -37,6 +35,8 @@ const std::vector<KnownName>& KnownNames() {
     for (const char* name : {"block_q", "block_k", "start_pos"}) names.push_back({name, kSetting | kParameter});
     for (const char* name : {"enable_gqa", "window_size", "head_dim", "cache_seqlens"})
       names.push_back({name, kParameter});
+    for (const Output& output : kOutputs)
+      names.push_back({output.name, kTensor | kParameter, output.aliases, output.lookalikes});
     for (const Field& field : OptionFields())
       names.push_back({field.name, kSetting | kParameter, field.aliases, field.lookalikes});
     return names;

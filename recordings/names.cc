@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "base/words.h"
+#include "cases/outputs.h"
 
 namespace attnfuzz {
 namespace {
@@ -55,7 +56,9 @@ void CheckSpelling(const Arrays& arrays, const std::string& name, bool is_tensor
 
 // What `export` writes beside the inputs.
 bool IsExported(const std::string& name) {
-  return name == "answer" || name == "answer_lse" || name == "budget" || name == "budget_lse" || name == "budget_row";
+  const std::vector<std::string> parts = Split(name, "_");
+  return !parts.empty() && IsAmong(parts[0], "answer budget") &&
+         (parts.size() == 1 || parts[1] == "row" || IsOutput(parts[1]));
 }
 
 void Override(Arrays& arrays, const std::string& name, const std::string& text) {

@@ -30,7 +30,7 @@ Form FormOf(Contents& contents, Layout layout) {
   return contents.Get("q").rank == 3 && layout != Layout::kBSH ? Form::kPacked : Form::kPadded;
 }
 
-void CheckSizes(const Attention& a, const Output& output) {
+void CheckSizes(const Attention& a, const Outputs& outputs) {
   if (a.kv_heads() == 0 ? a.q_heads() != 0 : a.q_heads() % a.kv_heads() != 0) {
     throw InputError(fmt::format("the {} heads of q cannot be split evenly over the {} of k; is the layout right?",
                                  a.q_heads(), a.kv_heads()));
@@ -38,14 +38,14 @@ void CheckSizes(const Attention& a, const Output& output) {
   const double scores = static_cast<double>(a.batch() * a.q_heads() * a.q.shape[2]) * static_cast<double>(a.k.shape[2]);
   if (scores > limits::kScores)
     throw InputError(fmt::format("the call has {:.3g} scores, and the limit is 2^42", scores));
-  if (!output.out) return;
-  for (const auto& [name, tensor] : {std::pair{"out", &output.out}, {"lse", &output.lse}}) {
-    if (!IsFloat(tensor->dtype))
-      throw InputError(fmt::format("{} holds {}, not floats{}", name, Name(tensor->dtype), kBitsHint));
-  }
-  if (output.out.dtype != a.dtype() && SizeOf(output.out.dtype) <= SizeOf(a.dtype())) {
-    throw InputError(
-        fmt::format("out is {}, but should be {} like q, or wider", Name(output.out.dtype), Name(a.dtype())));
+  for (const Output& output : kOutputs) {
+    const Tensor& tensor = outputs[output.id];
+    if (!IsFloat(tensor.dtype))
+      throw InputError(fmt::format("{} holds {}, not floats{}", output.name, Name(tensor.dtype), kBitsHint));
+    if (tensor && !output.dtype && tensor.dtype != a.dtype() && SizeOf(tensor.dtype) <= SizeOf(a.dtype())) {
+      throw InputError(
+          fmt::format("{} is {}, but should be {} like q, or wider", output.name, Name(tensor.dtype), Name(a.dtype())));
+    }
   }
 }
 
@@ -160,7 +160,7 @@ Recording ToRecording(Arrays arrays, const Metadata& overrides, Parts parts) {
   const bool had_dropout = maker != arrays.metadata.end() && maker->second == "captured" &&
                            !known.tensors.contains("out") && !known.unreadable.contains("out");
   arrays = std::move(known);
-  if (parts == Parts::kInputs) arrays.tensors.erase("out"), arrays.tensors.erase("lse");
+  if (parts == Parts::kInputs) std::erase_if(arrays.tensors, [](const auto& entry) { return IsOutput(entry.first); });
   Contents contents(std::move(arrays));
   Recording recording{.kernel = contents.Text("kernel").value_or(""),
                       .allow = contents.Text("allow").value_or(""),
@@ -174,7 +174,7 @@ Recording ToRecording(Arrays arrays, const Metadata& overrides, Parts parts) {
   const bool packed = IsPacked(storage.form);
   (packed ? ReadPacked : ReadBatched)(contents, recording);
   if (parts == Parts::kAll && !had_dropout) contents.Get("out");  // Throws if it is missing.
-  CheckSizes(a, recording.output);
+  CheckSizes(a, recording.outputs);
   if (std::ranges::count(a.q_lens, a.q.shape[2]) == a.batch()) a.q_lens.clear();
   if (std::ranges::count(a.kv_lens, a.k.shape[2]) == a.batch()) a.kv_lens.clear();
 

@@ -11,7 +11,7 @@ namespace attnfuzz {
 
 struct Recording {
   Call call;
-  Output output;
+  Outputs outputs;
   std::string kernel, allow, empty_rows;  // As the metadata gives them, or empty.
   std::optional<std::string> damage;      // What is wrong with the caches that were recorded after the call.
   std::optional<Case> exported_from;      // If its inputs are still that case's.
@@ -34,7 +34,7 @@ Case CaseOf(const Recording& recording);
 // The inputs of a valid case's last call as a recording holds them. `call` is Expand(c).
 Arrays ToArrays(const Case& c, const Call& call);
 
-// A tensor with the axes of Output::out, or of Output::lse, in the shape that the recording of `call` gives those.
+// A tensor with the axes of an output, in the shape that the recording of `call` gives that.
 Tensor AsRecorded(const Call& call, const Tensor& tensor);
 
 }  // namespace attnfuzz

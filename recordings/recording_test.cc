@@ -42,7 +42,7 @@ class Files : public testing::Test {
 };
 
 // No two elements are alike, so any mix-up of axes shows.
-Output Counting(const Case& c) {
+Outputs Counting(const Case& c) {
   return {TensorOf(DType::kF64, {c.batch, c.q_heads, c.q_len, c.VDim()}),
           TensorOf(DType::kF32, {c.batch, c.q_heads, c.q_len})};
 }
@@ -50,8 +50,8 @@ Output Counting(const Case& c) {
 Arrays Answered(const Case& c) {
   const Call call = Expand(c);
   Arrays arrays = ToArrays(c, call);
-  arrays.tensors["out"] = AsRecorded(call, Counting(c).out);
-  arrays.tensors["lse"] = AsRecorded(call, Counting(c).lse);
+  arrays.tensors["out"] = AsRecorded(call, Counting(c)[kOut]);
+  arrays.tensors["lse"] = AsRecorded(call, Counting(c)[kLse]);
   return arrays;
 }
 
@@ -60,8 +60,8 @@ void ExpectRecordingOf(const Case& c, const Recording& recording) {
   ASSERT_EQ(HashInputs(recording.call.attention), HashInputs(a));
   for (int64_t b = 0; b < c.batch; ++b) {
     const auto rows = [&](const Tensor& tensor) { return Elements(tensor.Slice(0, b, 1).Slice(2, 0, a.QLen(b))); };
-    ASSERT_EQ(rows(recording.output.out), rows(Counting(c).out));
-    ASSERT_EQ(rows(recording.output.lse), rows(Counting(c).lse));
+    ASSERT_EQ(rows(recording.outputs[kOut]), rows(Counting(c)[kOut]));
+    ASSERT_EQ(rows(recording.outputs[kLse]), rows(Counting(c)[kLse]));
   }
 }
 

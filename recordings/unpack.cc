@@ -131,15 +131,15 @@ void ReadPacked(Contents& contents, Recording& recording) {
   a.q = Unpacked(q, queries);
   recording.call.storage.form == Form::kPaged ? ReadPages(contents, recording.call) : ReadPackedKeys(contents, a);
 
-  if (!contents.Has("out")) return;
-  recording.output.out = Unpacked(contents.Shaped("out", {tokens, heads, a.v_dim()}, "[tokens, H, Dv]"), queries);
-  if (!contents.Has("lse")) return;
-  const Tensor lse = contents.Get("lse").rank == 3
-                         ? contents.Shaped("lse", {tokens, heads, 1}, "[tokens, H, 1]")
-                         : contents.Shaped("lse", {heads, tokens}, "[H, tokens]").Transposed(0, 1);
-  recording.output.lse = Unpacked(lse, queries);
-  recording.output.lse.rank = 3;
-  recording.output.lse.strides[3] = 0;
+  for (const Output& output : kOutputs) {
+    if (!contents.Has("out") || !contents.Has(output.name)) continue;
+    const Tensor packed = output.has_channels || contents.Get(output.name).rank == 3
+                              ? contents.Shaped(output.name, {tokens, heads, a.Width(output)},
+                                                output.has_channels ? "[tokens, H, Dv]" : "[tokens, H, 1]")
+                              : contents.Shaped(output.name, {heads, tokens}, "[H, tokens]").Transposed(0, 1);
+    recording.outputs[output.id] = Unpacked(packed, queries);
+    recording.outputs[output.id].rank = output.has_channels ? 4 : 3;
+  }
 }
 
 }  // namespace attnfuzz

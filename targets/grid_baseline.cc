@@ -20,7 +20,7 @@ std::vector<Case> Grid() {
       for (const int64_t head_dim : {64, 128}) {
         for (const Causal causal : {Causal::kNone, Causal::kTopLeft}) {
           for (const int64_t kv_heads : {4, 2}) {
-            cases.push_back({dtype, length < 512 ? 2 : 1, 4, kv_heads, length, length, head_dim, causal});
+            cases.push_back({dtype, length < 512 ? 2 : 1, 4, kv_heads, length, length, head_dim, {causal}});
           }
         }
       }
@@ -32,8 +32,9 @@ std::vector<Case> Grid() {
 bool AllClose(const Expected& expected, const Tensor& out) {
   for (size_t r = 0; r < expected.rows.size(); ++r) {
     const ExpectedRow& row = expected.rows[r];
-    for (int64_t d = 0; d < expected.v_dim; ++d) {
-      const double want = expected.out[r * expected.v_dim + d], got = out.Get(row.batch, row.head, row.query, d);
+    for (int64_t d = 0; d < expected[kOut].width; ++d) {
+      const double want = expected[kOut].exact[r * expected[kOut].width + d],
+                   got = out.Get(row.batch, row.head, row.query, d);
       if (!(std::abs(got - want) <= kTolerance * (1 + std::abs(want)))) return false;
     }
   }
@@ -44,7 +45,7 @@ nlohmann::json RunGrid(const std::vector<std::string>& names) {
   Kernel eager(Settings::Parse("zoo.ok_low_scores", {}));  // Rounds its scores and weights, as eager attention does.
   std::deque<Trial> trials;
   std::vector<double> baselines;
-  for (const Case& c : Grid()) baselines.push_back(trials.emplace_back(c).Run(eager).value().figures.max_error);
+  for (const Case& c : Grid()) baselines.push_back(trials.emplace_back(c).Run(eager).value().figures[kOut].max_error);
 
   nlohmann::json verdicts;
   for (const std::string& name : names) {
@@ -57,8 +58,8 @@ nlohmann::json RunGrid(const std::vector<std::string>& names) {
       const bool silent_damage = result->verdict == Verdict::kMemory && !result->message.ends_with("unwritten");
       if (silent_damage) continue;
       const bool broken = result->outputs.empty() || result->verdict == Verdict::kNonfinite;
-      allclose |= broken || !AllClose(trials[n].Answer(0, kernel.rules().allow, kernel), result->outputs[0].out);
-      twice |= broken || result->figures.max_error > 2 * baselines[n];
+      allclose |= broken || !AllClose(trials[n].Answer(0, kernel), result->outputs[0][kOut]);
+      twice |= broken || result->figures[kOut].max_error > 2 * baselines[n];
     }
     verdicts[name] = {{"allclose", allclose}, {"twice", twice}};
   }

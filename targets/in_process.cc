@@ -29,7 +29,8 @@ attnfuzz_kernel Load(const std::string& name, const Target& target) {
   return LoadKernel(target.target, target.name);
 }
 
-// While it lives, ASan reports any access to the guards before and after each tensor. Frame::Damage sees only writes.
+// While it lives, ASan reports any access to the guards before and after each tensor. Frame::FindDamage sees only
+// writes.
 class PoisonedGuards {
  public:
   PoisonedGuards(const Frame& frame, std::byte* arena) {
@@ -73,7 +74,7 @@ Kernel::Kernel(Settings settings) : settings_(std::move(settings)), target_(Find
   loaded = Load(name(), target_);
   descriptor_.domain = Domain::ParseDeclared(Or(loaded.domain, ""));
   descriptor_.rules = {ParseAllowances(Or(loaded.allow, "")), ParseEmptyRows(Or(loaded.empty_rows, "zero"))};
-  descriptor_.lse = loaded.writes_lse != 0;
+  descriptor_.outputs = OutputsOf(loaded);
   descriptor_.device = Or(loaded.device, "cpu");
   if (descriptor_.device != "cpu") {
     throw InputError(fmt::format("{} does not run on the CPU; run `attnfuzz fuzz -k` on it instead", name()));
@@ -94,12 +95,12 @@ Response Kernel::Invoke(const Call& call, double /*work*/, const CallOptions& /*
   Response response;
   const int32_t status = RunGuarded(bound, frame, arena);
   if (status == ATTNFUZZ_OK) {
-    response.output = frame.Read(descriptor_.lse);
+    response.outputs = frame.Read(descriptor_.outputs);
   } else {
     response.kind = status == ATTNFUZZ_REFUSED ? Response::kRefused : Response::kError;
     response.message = request.message().empty() ? fmt::format("status {}", status) : std::string(request.message());
   }
-  response.damage = frame.Damage(status == ATTNFUZZ_OK ? &response.output : nullptr);
+  response.damage = frame.FindDamage(status == ATTNFUZZ_OK ? &response.outputs : nullptr);
   return response;
 }
 

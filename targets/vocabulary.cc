@@ -20,6 +20,7 @@ int main() {
     if (!field.words.empty()) value = (all["words"][field.name] = field.words).at(static_cast<size_t>(off));
     if (field.IsNumericOption()) all["numeric"].push_back(field.name);
   }
+  for (const Output& output : kOutputs) all["outputs"][output.name] = 1 << output.id;
   for (const KnownName& known : KnownNames()) {
     if (known.Is(KnownName::kParameter)) all["aliases"][known.name] = Split(known.aliases, " ");
   }

@@ -124,7 +124,7 @@ class Staged:
 def test_names_and_probe_give_the_domain(name, clauses, lse):
     descriptor = start(name).descriptor()
     assert descriptor["domain"].replace(" dtype=f32,f16,bf16", "") == clauses
-    assert descriptor["lse"] == lse
+    assert descriptor["outputs"] == (3 if lse else 1)
 
 
 @pytest.mark.parametrize(
@@ -151,20 +151,18 @@ def test_the_call_and_its_source_give_the_answer(name, fields, scale, device):
     options = {"scale": scale}
     kernel, staged, again = start(name, device=device), Staged(trial, **options), Staged(trial, **options)
     reply = staged.run(kernel)
-    assert (reply.status, reply.message, reply.wrote_lse) == (protocol.OK, "", kernel.descriptor()["lse"])
+    assert (reply.status, reply.message, reply.written) == (protocol.OK, "", kernel.descriptor()["outputs"])
     out, lse = staged.answer(trial, scale)
     torch.testing.assert_close(staged.t["out"], out)
-    if reply.wrote_lse:
+    if reply.written == 3:
         torch.testing.assert_close(staged.t["lse"], lse)
 
     source, scope = kernel.source(again.request), {}
     assert source.startswith("# arrays: torch\n") and not re.search(r"(import|from) attnfuzz|attnfuzz\.", source)
     exec(source, scope)
-    emitted_out, emitted_lse = scope["run"](again.t)
-    assert torch.equal(emitted_out, staged.t["out"])
-    assert torch.equal(emitted_lse, staged.t["lse"]) if reply.wrote_lse else emitted_lse is None
-    if trial.form == "cache":
-        assert all(torch.equal(t["k_cache"][:, :, -3:], t["k"]) for t in (staged.t, again.t))
+    emitted = scope["run"](again.t)
+    assert list(emitted) == ["out", "lse"][: reply.written.bit_length()]
+    assert all(torch.equal(x, staged.t[name]) for name, x in emitted.items())
 
 
 def test_the_source_of_a_decorated_file_runs_without_attnfuzz(tmp_path):

@@ -26,8 +26,8 @@ std::vector<Allowances> SetsBeside(Allowances declared, int count) {
 }
 
 // The allowances that would change no budget of this output.
-Allowances Idle(const Attention& attention, const Output& output) {
-  return (attention.dtype() == DType::kF32 ? 0 : kTf32) | (output.lse ? 0 : kRoundedSum | kLowLse);
+Allowances Idle(const Attention& attention, const Outputs& output) {
+  return (attention.dtype() == DType::kF32 ? 0 : kTf32) | (output[kLse] ? 0 : kRoundedSum | kLowLse);
 }
 
 // A reading, and how it has fared on the failing neighbours.
@@ -147,7 +147,7 @@ Fits FindFits(Kernel& kernel, const Case& c, const Result& result, const Reading
   return {};
 }
 
-std::vector<Allowances> FittingAllowances(const Attention& attention, const Expected& expected, const Output& output,
+std::vector<Allowances> FittingAllowances(const Attention& attention, const Expected& expected, const Outputs& output,
                                           const Judgement& judgement, const OracleOptions& options) {
   const auto size = [&](Allowances added) {
     return CompareWithRounding(attention, expected, output, judgement, expected.allow | added);

@@ -21,7 +21,7 @@ Fits FindFits(Kernel& kernel, const Case& c, const Result& result, const Reading
               const std::function<bool(const Case&)>& known);
 
 // Likewise for one output that cannot be made again: every smallest set of allowances to add to those of `expected`.
-std::vector<Allowances> FittingAllowances(const Attention& attention, const Expected& expected, const Output& output,
+std::vector<Allowances> FittingAllowances(const Attention& attention, const Expected& expected, const Outputs& output,
                                           const Judgement& judgement, const OracleOptions& options);
 
 }  // namespace attnfuzz

@@ -1,5 +1,4 @@
 #include "triage/reading.h"
-#include "harness/answer.h"
 
 #include <algorithm>
 #include <limits>
@@ -11,7 +10,7 @@ namespace {
 struct Convention {
   std::string_view name, meaning;
   bool (*applies)(const Case&, const Result&);
-  void (*apply)(Attention&, Output&);
+  void (*apply)(Attention&, Outputs&);
 };
 
 bool HasWindow(const Case& c, const Result&) { return c.options.HasWindow(); }
@@ -21,25 +20,25 @@ bool IsAligned(const Case& c, Causal align) {
 }
 
 template <Causal kAlign>
-void Realign(Attention& a, Output&) {
+void Realign(Attention& a, Outputs&) {
   a.options.window_align = kAlign;
   if (a.options.causal != Causal::kNone) a.options.causal = kAlign;
 }
 
 template <int kChange>
-void Rewindow(Attention& a, Output&) {
+void Rewindow(Attention& a, Outputs&) {
   for (int64_t* side : {&a.options.window_left, &a.options.window_right}) {
     if (*side >= 0) *side = std::max<int64_t>(*side + kChange, 0);
   }
 }
 
-void InvertMask(Attention& a, Output&) {
+void InvertMask(Attention& a, Outputs&) {
   if (!a.mask || a.mask.dtype != DType::kBool) return;
   a.mask = a.mask.As(DType::kBool);
   std::for_each_n(a.mask.data, a.mask.Count(), [](std::byte& shown) { shown = std::byte{shown == std::byte{0}}; });
 }
 
-void InterleaveHeads(Attention& a, Output&) {
+void InterleaveHeads(Attention& a, Outputs&) {
   for (Tensor* source : {&a.k, &a.v}) {
     const Tensor each = Tensor::Uninitialized(a.dtype(), {a.batch(), a.q_heads(), source->shape[2], source->shape[3]});
     for (int64_t h = 0; h < a.q_heads(); ++h) Copy(source->Slice(1, h % source->shape[1], 1), each.Slice(1, h, 1));
@@ -47,10 +46,10 @@ void InterleaveHeads(Attention& a, Output&) {
   }
 }
 
-void NaturalLse(Attention&, Output& output) {
-  if (!output.lse) return;
-  output.lse = output.lse.As(DType::kF64);
-  std::for_each_n(reinterpret_cast<double*>(output.lse.data), output.lse.Count(),
+void NaturalLse(Attention&, Outputs& output) {
+  if (!output[kLse]) return;
+  output[kLse] = output[kLse].As(DType::kF64);
+  std::for_each_n(reinterpret_cast<double*>(output[kLse].data), output[kLse].Count(),
                   [](double& lse) { lse *= std::numbers::ln2; });
 }
 
@@ -58,10 +57,10 @@ bool CanSwapAxes(const Attention& a) {
   return a.q.shape == a.k.shape && !a.mask && !a.blocks && a.q_lens.empty() && a.kv_lens.empty();
 }
 
-void SwapAxes(Attention& a, Output& output) {
+void SwapAxes(Attention& a, Outputs& output) {
   if (!CanSwapAxes(a)) return;
-  for (Tensor* tensor : {&a.q, &a.k, &a.v, &output.out}) *tensor = tensor->Transposed(1, 2);
-  output.lse = {};
+  for (Tensor* tensor : {&a.q, &a.k, &a.v, &output[kOut]}) *tensor = tensor->Transposed(1, 2);
+  output[kLse] = {};
 }
 
 constexpr Convention kConventions[] = {
@@ -76,9 +75,9 @@ constexpr Convention kConventions[] = {
     {"interleaved-heads", "query head h reads key head h % kv_heads",
      [](const Case& c, const Result&) { return c.kv_heads > 1 && c.kv_heads < c.q_heads; }, InterleaveHeads},
     {"lse-base-2", "LSE is a logarithm to base 2",
-     [](const Case&, const Result& result) { return !result.outputs.empty() && result.outputs[0].lse; }, NaturalLse},
+     [](const Case&, const Result& result) { return !result.outputs.empty() && result.outputs[0][kLse]; }, NaturalLse},
     {"unit-scale", "the default scale is 1", [](const Case& c, const Result&) { return !c.options.scale; },
-     [](Attention& a, Output&) { a.options.scale = a.options.scale.value_or(1); }},
+     [](Attention& a, Outputs&) { a.options.scale = a.options.scale.value_or(1); }},
     {"other-layout", "heads and tokens are swapped: see --layout",
      [](const Case& c, const Result&) {
        return c.q_len == c.kv_len && c.q_heads == c.kv_heads && c.mask == MaskKind::kNone;
@@ -89,21 +88,23 @@ constexpr size_t kConventionCount = std::size(kConventions);
 
 bool Has(const Reading& reading, size_t convention) { return ((reading.conventions >> convention) & 1) != 0; }
 
-// One call of a result, as a reading has it.
+// A result's calls, outputs and criteria, as a reading has them.
 struct Reread {
-  Reread(Trial& trial, const Kernel& kernel, const Result& result, const Reading& reading, size_t step)
-      : attention(trial.calls()[step].attention), output(result.outputs[step]) {
-    for (size_t n = 0; n < kConventionCount; ++n) {
-      if (Has(reading, n)) kConventions[n].apply(attention, output);
+  Reread(Trial& own, const Kernel& kernel, const Result& result, const Reading& reading)
+      : outputs(result.outputs), criteria(kernel) {
+    std::vector<Call> calls = own.calls();
+    for (size_t step = 0; step < outputs.size(); ++step) {
+      for (size_t n = 0; n < kConventionCount; ++n) {
+        if (Has(reading, n)) kConventions[n].apply(calls[step].attention, outputs[step]);
+      }
     }
-    expected = ExpectFor(kernel, attention, kernel.rules().allow | reading.allow);
-    judgement = Judge(attention, expected, output, kernel.rules().empty_rows);
+    trial = Trial(std::move(calls));
+    criteria.rules.allow |= reading.allow;
   }
 
-  Attention attention;
-  Output output;
-  Expected expected;
-  Judgement judgement;
+  std::vector<Outputs> outputs;
+  Criteria criteria;
+  Trial trial{Case()};
 };
 
 }  // namespace
@@ -143,20 +144,17 @@ std::string_view ExplainConvention(std::string_view name) {
 Rejudged Rejudge(Trial& trial, const Kernel& kernel, const Result& result, const Reading& reading) {
   Rejudged rejudged{result};
   if (!reading || !result.message.empty() || result.outputs.empty()) return rejudged;
-  const Rules& rules = kernel.rules();
   Result& again = rejudged.result;
   again.verdict = Verdict::kUndecided;
   again.figures = {};
+  Reread reread(trial, kernel, result, reading);
   for (size_t step = 0; step < result.outputs.size() && !IsFailure(again.verdict); ++step) {
-    const Reread reread(trial, kernel, result, reading, step);
-    const Expected& expected = reread.expected;
-    again.Add(step, reread.judgement, expected, kernel.settings());
+    reread.trial.Check(step, reread.outputs[step], reread.criteria, &again);
     again.error = result.error;
 
-    const Expected& own = trial.Answer(step, rules.allow, kernel);
+    const Expected &own = trial.Answer(step, kernel), &expected = reread.trial.Answer(step, reread.criteria);
     if (own.rows.size() != expected.rows.size()) continue;
-    for (const size_t row :
-         Judge(trial.calls()[step].attention, own, result.outputs[step], rules.empty_rows).failed_rows) {
+    for (const size_t row : trial.Check(step, result.outputs[step], kernel).failed_rows) {
       if (row < own.rows.size() && own.rows[row].decided)
         rejudged.keeps_rows &= expected.rows[row].decided || expected.rows[row].empty;
     }
@@ -166,10 +164,12 @@ Rejudged Rejudge(Trial& trial, const Kernel& kernel, const Result& result, const
 
 ErrorSize SizeAgainst(Trial& trial, const Kernel& kernel, const Result& result, const Reading& reading,
                       Allowances added) {
-  for (size_t step = 0; step < result.outputs.size(); ++step) {
-    const Reread r(trial, kernel, result, reading, step);
-    if (IsBeyondBudget(r.judgement.verdict))
-      return CompareWithRounding(r.attention, r.expected, r.output, r.judgement, r.expected.allow | added);
+  Reread r(trial, kernel, result, reading);
+  for (size_t step = 0; step < r.outputs.size(); ++step) {
+    const Judgement judgement = r.trial.Check(step, r.outputs[step], r.criteria);
+    if (!IsBeyondBudget(judgement.verdict)) continue;
+    return CompareWithRounding(r.trial.calls()[step].attention, r.trial.Answer(step, r.criteria), r.outputs[step],
+                               judgement, r.criteria.rules.allow | added);
   }
   return ErrorSize::kAlike;
 }

@@ -1,6 +1,7 @@
 #include "triage/rerunner.h"
 
 #include <algorithm>
+#include <csignal>
 #include <utility>
 
 #include "cases/recipe/case_text.h"
@@ -14,9 +15,7 @@ constexpr double kConfirmEffort = 1.5e11;
 
 }  // namespace
 
-bool IsDoubtful(const Result& result) {
-  return result.verdict == Verdict::kHang || result.message.starts_with("died of signal 9 ");
-}
+bool IsDoubtful(const Result& result) { return result.verdict == Verdict::kHang || result.signal == SIGKILL; }
 
 Rerunner::Rerunner(Kernel& kernel, const KnownFindings& known, Reading reading, const Result& failure,
                    double max_effort, std::function<bool()> out_of_time)

@@ -36,7 +36,7 @@ std::optional<std::string> WhyNotPassing(const Finding& finding, Kernel& kernel)
 }  // namespace
 
 bool Clears(Verdict kind, Verdict verdict, const Figures& figures) {
-  const bool has_decided_rows = !std::isnan(figures.rms);
+  const bool has_decided_rows = !std::isnan(figures[kOut].rms);
   return verdict == Verdict::kPass || (verdict == Verdict::kUndecided && (!IsBeyondBudget(kind) || has_decided_rows));
 }
 

@@ -46,7 +46,7 @@ bool IsUnconfirmed(const Finding& finding) { return finding.reruns > 0 && findin
 double MaxScore(const Case& c, const Kernel& kernel) {
   if (c.storage.invalid != Invalid::kNone) return 0;
   Trial trial(c);
-  return trial.Answer(trial.calls().size() - 1, 0, kernel).max_score;
+  return trial.Answer(trial.calls().size() - 1, kernel).max_score;
 }
 
 }  // namespace

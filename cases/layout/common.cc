@@ -85,8 +85,11 @@ void AddBatchedQueries(Frame& frame) {
       if (to.Count() > 0) Copy(a.mask, to);
     });
   }
-  frame.Add({"out", a.dtype(), {a.batch(), a.q_heads(), q_len, a.v_dim()}, order, storage.out});
-  frame.Add({"lse", DType::kF32, {a.batch(), a.q_heads(), q_len}});
+  for (const Output& output : kOutputs) {
+    Frame::SlotLayout slot{output.name, output.dtype.value_or(a.dtype()), a.Shape(output)};
+    if (output.has_channels) std::tie(slot.order, slot.placement) = std::pair(order, storage.out);
+    frame.Add(slot);
+  }
 }
 
 }  // namespace attnfuzz

@@ -16,8 +16,8 @@ Tensor Tokens(const Tensor& batched, int64_t b, int64_t length);
 // The sequences of [B, H, S, D] end to end, as [T, H, D].
 Tensor Pack(const Tensor& batched, const std::vector<int64_t>& lengths);
 
-// Out [T, H, Dv] and an optional LSE [H, T], as padded tensors with the batch first.
-Output Unpack(const Attention& attention, const Tensor& out, const Tensor& lse);
+// An output [T, H, Dv] or [H, T], as a padded tensor with the batch first.
+Tensor Unpack(const Attention& attention, const Output& output, const Tensor& packed);
 
 // What the forms share.
 
@@ -38,7 +38,7 @@ void AddIndices(Frame& frame, const char* name, std::vector<int64_t> values, con
 std::vector<int64_t> QueryLengths(const Attention& attention);
 std::vector<int64_t> KeyLengths(const Attention& attention);
 
-// q, mask, out and lse for the forms that keep a batch axis; q, its lengths, out and lse for those that do not.
+// q, mask and the outputs for the forms that keep a batch axis; q, its lengths and the outputs for those that do not.
 void AddBatchedQueries(Frame& frame);
 void AddPackedQueries(Frame& frame);
 

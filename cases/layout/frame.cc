@@ -178,10 +178,15 @@ void Frame::Write(std::byte* arena) {
   }
 }
 
-Output Frame::Read(bool with_lse) const {
-  const Tensor &out = Find("out")->tensor, &lse = Find("lse")->tensor;
-  if (out.rank == 4) return {out.As(out.dtype), with_lse ? lse.As(lse.dtype) : Tensor{}};
-  return Unpack(call_.attention, out, with_lse ? lse : Tensor{});
+Outputs Frame::Read(OutputSet written) const {
+  Outputs outputs;
+  for (const Output& output : kOutputs) {
+    if (!written[output.id]) continue;
+    const Tensor& tensor = Find(output.name)->tensor;
+    outputs[output.id] =
+        IsPacked(call_.storage.form) ? Unpack(call_.attention, output, tensor) : tensor.As(tensor.dtype);
+  }
+  return outputs;
 }
 
 // Finds the change by writing the slot again and comparing.
@@ -204,15 +209,16 @@ std::string Frame::FirstChange(const Slot& slot) {
   return fmt::format("{} was still changing after the call", slot.name);
 }
 
-std::optional<std::string> Frame::Damage(const Output* output) {
+std::optional<Damage> Frame::FindDamage(const Outputs* outputs) {
   for (const Slot& slot : slots_) {
     if (!slot.write) Poison(slot.tensor);
-    if (slot.undo && output == nullptr) slot.write(slot.tensor);
-    if (Hash(slot) != slot.hash) return FirstChange(slot);
+    if (slot.undo && outputs == nullptr) slot.write(slot.tensor);
+    if (Hash(slot) != slot.hash) return Damage{FirstChange(slot)};
   }
-  if (output == nullptr) return std::nullopt;
-  const auto unwritten = Unwritten(call_.attention, "out", output->out);
-  return unwritten ? unwritten : Unwritten(call_.attention, "lse", output->lse);
+  for (size_t id = 0; outputs != nullptr && id < kOutputCount; ++id) {
+    if (const auto text = Unwritten(call_.attention, kOutputs[id].name, (*outputs)[id])) return Damage{*text, true};
+  }
+  return std::nullopt;
 }
 
 }  // namespace attnfuzz

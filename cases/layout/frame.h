@@ -33,6 +33,11 @@ struct Slot {
   uint64_t hash = 0;
 };
 
+struct Damage {
+  std::string text;
+  bool is_unwritten = false;  // Part of an output. Otherwise something has changed that must not.
+};
+
 class Frame {
  public:
   // Only plans where things lie. The call must outlive the frame.
@@ -50,11 +55,11 @@ class Frame {
   void Write(std::byte* arena);
 
   // A copy of what the kernel wrote.
-  Output Read(bool with_lse) const;
+  Outputs Read(OutputSet written) const;
 
   // What is wrong with memory after the call: a changed input or guard, a wrong cache, or an unwritten output.
   // Pass no output if the kernel declined the call: then only inputs and guards count. Overwrites the arena.
-  std::optional<std::string> Damage(const Output* output);
+  std::optional<Damage> FindDamage(const Outputs* outputs);
 
   // For the forms: adds a tensor whose axes lie in memory in `order`, outermost first. `shape` has size 1 on the axes
   // that `expanded` then repeats by stride 0.

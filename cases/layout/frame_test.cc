@@ -70,11 +70,11 @@ class Stage {
     }
   }
 
-  Output Read() const { return frame_.Read(true); }
+  Outputs Read() const { return frame_.Read(OutputSet().set()); }
 
   std::string Damage(bool declined = false) {
-    const Output output = Read();
-    return frame_.Damage(declined ? nullptr : &output).value_or("none");
+    const Outputs output = Read();
+    return frame_.FindDamage(declined ? nullptr : &output).value_or(attnfuzz::Damage{"none"}).text;
   }
 
  private:
@@ -87,12 +87,12 @@ bool Holds(const std::byte* address, const Tensor& source, int64_t b, int64_t h,
   return std::memcmp(address, source.At(b, h, row, d), SizeOf(source.dtype)) == 0;
 }
 
-void ExpectSequence(const Stage& stage, const Output& output, int64_t b, int64_t h) {
+void ExpectSequence(const Stage& stage, const Outputs& output, int64_t b, int64_t h) {
   const Attention& a = stage.attention();
   for (int64_t i = 0; i < a.QLen(b); ++i) {
     for (int64_t d = 0; d < a.head_dim(); ++d) ASSERT_TRUE(Holds(stage.Query("q", b, h, i, d), a.q, b, h, i, d));
-    for (int64_t d = 0; d < a.v_dim(); ++d) ASSERT_EQ(output.out.Get(b, h, i, d), b + h + i + d);
-    ASSERT_EQ(output.lse.Get(b, h, i), b + 2 * h + i);
+    for (int64_t d = 0; d < a.v_dim(); ++d) ASSERT_EQ(output[kOut].Get(b, h, i, d), b + h + i + d);
+    ASSERT_EQ(output[kLse].Get(b, h, i), b + 2 * h + i);
   }
   for (int64_t j = 0; h < a.kv_heads() && j < a.KvLen(b); ++j) {
     for (int64_t d = 0; d < a.head_dim(); ++d) ASSERT_TRUE(Holds(stage.Key("k", b, h, j, d), a.k, b, h, j, d));
@@ -109,7 +109,7 @@ void ExpectCleanCall(const Case& c) {
   }
   stage.Append();
   stage.Answer();
-  const Output output = stage.Read();
+  const Outputs output = stage.Read();
   for (int64_t n = 0; n < c.batch * c.q_heads; ++n) ExpectSequence(stage, output, n / c.q_heads, n % c.q_heads);
   for (const auto& [name, source] : {std::pair{"mask", stage.attention().mask}, {"blocks", stage.attention().blocks}}) {
     if (!source || stage[name].Count() == 0) continue;

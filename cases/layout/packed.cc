@@ -45,8 +45,15 @@ void AddPackedQueries(Frame& frame) {
   AddIndices(frame, "cu_seqlens_q", starts);
   AddIndices(frame, "q_lens", QueryLengths(a));
   AddIndices(frame, "kv_lens", KeyLengths(a));
-  frame.Add({"out", a.dtype(), {starts.back(), a.q_heads(), a.v_dim()}, {}, frame.call().storage.out});
-  frame.Add({"lse", DType::kF32, {a.q_heads(), starts.back()}});
+  for (const Output& output : kOutputs) {
+    const DType dtype = output.dtype.value_or(a.dtype());
+    frame.Add(output.has_channels ? Frame::SlotLayout{output.name,
+                                                      dtype,
+                                                      {starts.back(), a.q_heads(), a.v_dim()},
+                                                      {},
+                                                      frame.call().storage.out}
+                                  : Frame::SlotLayout{output.name, dtype, {a.q_heads(), starts.back()}});
+  }
 }
 
 void PlanPacked(Frame& frame) {
@@ -58,16 +65,12 @@ void PlanPacked(Frame& frame) {
   AddIndices(frame, "cu_seqlens_k", starts);
 }
 
-Output Unpack(const Attention& a, const Tensor& out, const Tensor& lse) {
-  Output output{Tensor::Zeros(out.dtype, {a.batch(), a.q_heads(), a.q.shape[2], a.v_dim()})};
-  if (lse) output.lse = Tensor::Zeros(lse.dtype, {a.batch(), a.q_heads(), a.q.shape[2]});
-  for (int64_t b = 0, start = 0; b < a.batch(); start += a.QLen(b++)) {
-    Copy(out.Slice(0, start, a.QLen(b)), Tokens(output.out, b, a.QLen(b)));
-    if (lse)
-      Copy(lse.Slice(1, start, a.QLen(b)),
-           output.lse.Slice(0, b, 1).Slice(2, 0, a.QLen(b)).Transposed(0, 1).Transposed(1, 2));
-  }
-  return output;
+Tensor Unpack(const Attention& a, const Output& output, const Tensor& packed) {
+  const Tensor tokens = output.has_channels ? packed : packed.Transposed(0, 1);
+  Tensor padded = Tensor::Zeros(packed.dtype, a.Shape(output));
+  for (int64_t b = 0, start = 0; b < a.batch(); start += a.QLen(b++))
+    Copy(tokens.Slice(0, start, a.QLen(b)), Tokens(padded, b, a.QLen(b)));
+  return padded;
 }
 
 }  // namespace attnfuzz

@@ -52,4 +52,14 @@ std::vector<Call> ExpandSteps(const Case& c) {
   return calls;
 }
 
+std::vector<Step> StepsOf(const Case& c) {
+  std::vector<Step> steps;
+  const auto add = [&](const Case& source, Step::Check check, std::optional<size_t> earlier) {
+    for (size_t index = 0; index <= source.steps.size(); ++index) steps.push_back({check, earlier, index});
+  };
+  for (size_t n = 0; n < c.before.size(); ++n) add(c.before[n], Step::kNothing, n);
+  add(c, c.storage.invalid == Invalid::kNone ? Step::kWithinBudget : Step::kRejected, std::nullopt);
+  return steps;
+}
+
 }  // namespace attnfuzz

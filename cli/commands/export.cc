@@ -43,7 +43,7 @@ struct Exports {
 };
 
 struct Answer {
-  Output exact, budget;
+  Outputs exact, budget;
   Tensor row_budget;  // Shaped like the LSE.
 };
 
@@ -53,30 +53,29 @@ Tensor Filled(const std::vector<int64_t>& shape, double value) {
   return tensor;
 }
 
-Tensor FilledRows(const Attention& a, double value) { return Filled({a.batch(), a.q_heads(), a.q.shape[2]}, value); }
-
-Output Filled(const Attention& a, double value) {
-  return {Filled({a.batch(), a.q_heads(), a.q.shape[2], a.v_dim()}, value), FilledRows(a, value)};
-}
-
 // The budget is infinite wherever nothing is asked: in padding, in undecided rows and in the LSE of an empty row.
 Answer AnswerOf(const Attention& attention, const Settings& settings) {
   OracleOptions options = OracleOptionsOf(settings);
   options.all_rows = true;
   const Expected expected = Expect(attention, settings.allow, options);
-  const Answer answer{Filled(attention, 0), Filled(attention, kInfinity), FilledRows(attention, kInfinity)};
-  for (size_t n = 0; n < expected.rows.size(); ++n) {
-    const ExpectedRow& row = expected.rows[n];
-    const auto at = [&](const Tensor& tensor) {
-      return reinterpret_cast<double*>(tensor.At(row.batch, row.head, row.query));
-    };
-    for (int64_t d = 0; d < expected.v_dim; ++d) {
-      at(answer.exact.out)[d] = row.empty ? 0 : row.nan ? kNan : expected.out[n * expected.v_dim + d];
-      at(answer.budget.out)[d] = row.empty ? 0 : row.decided ? expected.budget[n * expected.v_dim + d] : kInfinity;
+  Answer answer{.row_budget = Filled(attention.Shape(kOutputs[kLse]), kInfinity)};
+  for (const Output& output : kOutputs) {
+    const OutputId id = output.id;
+    answer.exact[id] = Filled(attention.Shape(output), 0);
+    answer.budget[id] = Filled(attention.Shape(output), kInfinity);
+    for (size_t n = 0; n < expected.rows.size(); ++n) {
+      const ExpectedRow& row = expected.rows[n];
+      const auto at = [&](const Tensor& tensor) {
+        return reinterpret_cast<double*>(tensor.At(row.batch, row.head, row.query));
+      };
+      for (int64_t d = 0; d < expected[id].width; ++d) {
+        at(answer.exact[id])[d] = row.empty && output.is_logarithm ? -kInfinity
+                                  : row.nan                        ? kNan
+                                                                   : expected[id].Exact(n)[d];
+        if (row.decided || (row.empty && id == kOut)) at(answer.budget[id])[d] = expected[id].Budget(n)[d];
+      }
+      if (row.decided) *at(answer.row_budget) = row.row_budget;
     }
-    *at(answer.exact.lse) = row.empty ? -kInfinity : row.nan ? kNan : row.lse;
-    *at(answer.budget.lse) = row.decided ? row.lse_budget : kInfinity;
-    *at(answer.row_budget) = row.decided ? row.row_budget : kInfinity;
   }
   return answer;
 }
@@ -90,10 +89,11 @@ void Write(const Case& c, const fs::path& path, const Flags& flags, const Settin
   const Answer answer = AnswerOf(call.attention, settings);
   if (flags.IsCann()) return WriteCannFolder(path, c, call.attention, answer.exact);
   Arrays arrays = ToArrays(c, call);
-  arrays.tensors["answer"] = AsRecorded(call, answer.exact.out);
-  arrays.tensors["answer_lse"] = AsRecorded(call, answer.exact.lse);
-  arrays.tensors["budget"] = AsRecorded(call, answer.budget.out);
-  arrays.tensors["budget_lse"] = AsRecorded(call, answer.budget.lse);
+  for (const Output& output : kOutputs) {
+    const std::string suffix = output.id == kOut ? "" : fmt::format("_{}", output.name);
+    arrays.tensors["answer" + suffix] = AsRecorded(call, answer.exact[output.id]);
+    arrays.tensors["budget" + suffix] = AsRecorded(call, answer.budget[output.id]);
+  }
   arrays.tensors["budget_row"] = AsRecorded(call, answer.row_budget);
   if (settings.allow != 0) arrays.metadata["allow"] = fmt::to_string(fmt::join(AllowanceNames(settings.allow), ","));
   (flags.IsFolder() ? WriteNpyFolder : WriteSafetensors)(path, arrays);

@@ -10,6 +10,7 @@
 #include "cases/recipe/case_text.h"
 #include "cli/flags/oracle_flags.h"
 #include "cli/output/finding_text.h"
+#include "cli/output/summary.h"
 #include "cli/output/text.h"
 #include "db/run_writer.h"
 #include "harness/answer.h"
@@ -121,46 +122,39 @@ struct Judged {
 
 Judged JudgeRecording(const Recording& recording, const Rules& rules, const Settings& settings) {
   const Attention& attention = recording.call.attention;
-  const Expected expected = Expect(attention, rules.allow, OracleOptionsOf(settings));
-  const Judgement judgement = Judge(attention, expected, recording.output, rules.empty_rows);
-  if (IsFailure(judgement.verdict) && !settings.exact && judgement.worst &&
-      judgement.worst->row < expected.rows.size()) {
-    Audit(attention, expected, judgement.worst->row);
-  }
-  Judged judged{{.output_hash = HashOutput(attention, recording.output)}};
-  judged.result.Add(0, judgement, expected, settings);
-  if (recording.damage) judged.result.verdict = Verdict::kMemory, judged.result.message = *recording.damage;
+  const Criteria criteria(settings, rules);
+  Trial trial(std::vector{recording.call});
+  Judged judged{{{.output_hash = HashOutput(attention, recording.outputs)}}};
+  const Judgement judgement = trial.Check(0, recording.outputs, criteria, &judged.result);
+  const Expected& expected = trial.Answer(0, criteria);
+  if (IsFailure(judged.result.verdict)) trial.Confirm(criteria, judged.result);
+  if (recording.damage)
+    std::tie(judged.result.verdict, judged.result.message) = std::pair(Verdict::kMemory, *recording.damage);
   if (judged.result.IsBeyondBudget()) {
     for (const Allowances added :
-         FittingAllowances(attention, expected, recording.output, judgement, OracleOptionsOf(settings)))
+         FittingAllowances(attention, expected, recording.outputs, judgement, OracleOptionsOf(settings)))
       judged.fits.push_back(AllowanceNames(added));
   }
   const auto is_judged = [](const ExpectedRow& row) { return row.live || row.empty || row.nan; };
   judged.zeros_are_right =
-      std::ranges::all_of(expected.rows, is_judged) && std::ranges::all_of(expected.out, std::logical_not());
+      std::ranges::all_of(expected.rows, is_judged) && std::ranges::all_of(expected[kOut].exact, std::logical_not());
   return judged;
 }
 
 json ResultJson(const Item& item, const std::string& kernel, const Recording& recording, const Case& shape,
                 const Judged& judged) {
   const Result& result = judged.result;
-  const Figures& figures = result.figures;
-  return {{"file", item.file},
-          {"kernel", kernel},
-          {"case", CaseJson(shape)},
-          {"description", Describe(shape)},
-          {"verdict", Name(result.verdict)},
-          {"ratio", figures.ratio},
-          {"row_ratio", figures.row_ratio},
-          {"rms", figures.rms},
-          {"bias", figures.bias},
-          {"max_error", figures.max_error},
-          {"lse_error", figures.lse_error},
-          {"sampled", result.sampled},
-          {"detail", result.Detail()},
-          {"fit_sets", judged.fits},
-          {"zeros_are_right", judged.zeros_are_right},
-          {"ignored", recording.ignored}};
+  json object = OutcomeJson(result);
+  object.update({{"file", item.file},
+                 {"kernel", kernel},
+                 {"case", CaseJson(shape)},
+                 {"description", Describe(shape)},
+                 {"sampled", result.sampled},
+                 {"detail", result.Detail()},
+                 {"fit_sets", judged.fits},
+                 {"zeros_are_right", judged.zeros_are_right},
+                 {"ignored", recording.ignored}});
+  return object;
 }
 
 Check CheckOf(const Item& item, const std::string& kernel, const Recording& recording, const Case& shape,
@@ -180,7 +174,7 @@ Check CheckOf(const Item& item, const std::string& kernel, const Recording& reco
     check.state = Check::kWarned, label = "undecided";
     check.message = "proves nothing: f32 cannot resolve its scores, or zeros would pass";
   } else {
-    check.message = fmt::format("{:.3g} of the budget, rms {:.3g}", figures.ratio, figures.rms);
+    check.message = fmt::format("{:.3g} of the budget, rms {:.3g}", figures.ratio, figures[kOut].rms);
   }
   if (result.sampled) lines += "  sampled: the other rows were only checked to be finite\n";
   if (!recording.ignored.empty())
@@ -204,11 +198,7 @@ ExitCode Run(const Flags& flags, const Context& context) {
     const Judged judged = JudgeRecording(recording, item.rules, settings);
     const Result& result = judged.result;
     const Case shape = CaseOf(recording);
-    run.AddJudged(item.entry, shape, HashInputs(recording.call.attention), item.file,
-                  {.verdict = result.verdict,
-                   .figures = result.figures,
-                   .output_hash = result.output_hash,
-                   .sampled = result.sampled});
+    run.AddJudged(item.entry, shape, HashInputs(recording.call.attention), item.file, result);
     run.FlushIfDue();
     failed += IsFailure(result.verdict);
     undecided += result.verdict == Verdict::kUndecided;

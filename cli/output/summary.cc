@@ -31,15 +31,7 @@ json KernelJson(const KernelReport& kernel) {
     refusals.push_back({{"message", refusal.message}, {"count", refusal.count}, {"case", CaseJson(refusal.example)}});
   json results = json::array();
   for (const auto& [id, outcome] : kernel.results) {
-    const Figures& figures = outcome.figures;
-    results.push_back({{"case_id", IdText(id)},
-                       {"verdict", Name(outcome.verdict)},
-                       {"ratio", figures.ratio},
-                       {"row_ratio", figures.row_ratio},
-                       {"rms", figures.rms},
-                       {"bias", figures.bias},
-                       {"max_error", figures.max_error},
-                       {"lse_error", figures.lse_error}});
+    results.emplace_back(OutcomeJson(outcome))["case_id"] = IdText(id);
   }
   const bool failed = kernel.first_failure_case >= 0;
   return {{"kernel", kernel.entry.kernel},
@@ -145,6 +137,13 @@ void AddChecks(const RunPlan& plan, const Summary& summary, const Context& conte
 }
 
 }  // namespace
+
+json OutcomeJson(const Outcome& outcome) {
+  static const std::vector<std::string> kNames = FigureNames();
+  json object = {{"verdict", Name(outcome.verdict)}};
+  for (size_t n = 0; n < kNames.size(); ++n) object[kNames[n]] = std::bit_cast<FigureList>(outcome.figures)[n];
+  return object;
+}
 
 ExitCode Conclude(const RunPlan& plan, const Summary& summary, const Context& context) {
   if (context.checks != nullptr) AddChecks(plan, summary, context);

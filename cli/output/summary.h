@@ -9,4 +9,7 @@ namespace attnfuzz {
 // Prints the summary as text or JSON, and any error after it. Returns the run's exit code.
 ExitCode Conclude(const RunPlan& plan, const Summary& summary, const Context& context);
 
+// Its verdict and figures.
+nlohmann::json OutcomeJson(const Outcome& outcome);
+
 }  // namespace attnfuzz

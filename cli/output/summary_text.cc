@@ -19,8 +19,9 @@ namespace {
 constexpr size_t kShownRefusals = 5;
 
 std::string FiguresText(const Figures& figures) {
-  return fmt::format("rms {:.4g}, bias {:.4g}, max_error {:.4g}{}", figures.rms, figures.bias, figures.max_error,
-                     std::isnan(figures.lse_error) ? "" : fmt::format(", lse_error {:.4g}", figures.lse_error));
+  return fmt::format(
+      "rms {:.4g}, bias {:.4g}, max_error {:.4g}{}", figures[kOut].rms, figures[kOut].bias, figures[kOut].max_error,
+      std::isnan(figures[kLse].max_error) ? "" : fmt::format(", lse_error {:.4g}", figures[kLse].max_error));
 }
 
 std::string CoveredText(const Covered& covered) {
@@ -72,7 +73,7 @@ std::string KernelText(const KernelReport& kernel) {
          fmt::format("{} (never varied; --param NAME=A,B draws one)", fmt::join(kernel.never_varied, ", ")));
   if (!kernel.backward.empty()) line("not tested", "the backward pass of " + kernel.backward);
   for (const auto& [id, outcome] : kernel.results) {
-    if (!std::isnan(outcome.figures.rms))
+    if (!std::isnan(outcome.figures[kOut].rms))
       line("figures", (kernel.results.size() > 1 ? IdText(id) + ": " : "") + FiguresText(outcome.figures));
   }
   for (const auto& [reason, count] : kernel.skipped)

@@ -34,7 +34,7 @@ double QuantileNs(const std::vector<TimedRepetition>& repetitions, double share)
 }
 
 std::optional<std::string> ObjectionToTiming(const Kernel& kernel, const Case& c) {
-  return c.storage.invalid != Invalid::kNone ? "the call is invalid" : Objection(kernel, c);
+  return c.storage.invalid != Invalid::kNone ? "the call is invalid" : Trial(c).Objection(kernel);
 }
 
 Tensor Negated(const Tensor& tensor) {
@@ -73,7 +73,7 @@ class Timer {
 
     measurement_.cost = CostOf(trial.calls().back().attention);
     work_ = trial.work();
-    Use(trial.calls().back(), trial.Answer(trial.calls().size() - 1, kernel_.rules().allow, kernel_));
+    Use(trial.calls().back());
   }
 
   // Runs until the kernel has settled, and sizes the repetitions by the fastest time seen. Returns their number.
@@ -108,11 +108,11 @@ class Timer {
     measurement_.repetitions.clear();
   }
 
-  void Use(const Call& call, Expected expected) {
+  void Use(const Call& call) {
     const Case& c = measurement_.c;
-    attention_ = call.attention, expected_ = std::move(expected), right_hash_.reset();
-    const Case restated = Restate(c, kernel_.descriptor().domain).value();
-    call_ = restated == c ? call : RestateCall(call, c, restated);
+    trial_.emplace(std::vector{call});
+    right_hash_.reset();
+    call_ = RestateCall(call, c, Restate(c, kernel_.descriptor().domain).value());
     call_.params = WithParams(c, kernel_.settings()).params;
   }
 
@@ -123,18 +123,19 @@ class Timer {
     c.seed = (c.seed + ++refreshes_) % (int64_t{1} << 53);
     Call call = Expand(c);
     Attention& a = call.attention;
-    a.mask = attention_.mask, a.blocks = attention_.blocks;
+    a.mask = trial_->calls()[0].attention.mask;
+    a.blocks = trial_->calls()[0].attention.blocks;
     if (refreshes_ % 2 == 1) a.v = Negated(a.v);
-    Use(call, ExpectFor(kernel_, a, kernel_.rules().allow));
+    Use(call);
   }
 
   // Judges the last output of a repetition, unless it has the bits of one that passed.
-  bool IsRight(const Output& output) {
-    Result result{.output_hash = HashOutput(attention_, output), .ns = -1};
+  bool IsRight(const Outputs& outputs) {
+    Result result{{.output_hash = HashOutput(trial_->calls()[0].attention, outputs)}};
     if (result.output_hash == right_hash_) return true;
-    result.Add(0, Judge(attention_, expected_, output, kernel_.rules().empty_rows), expected_, kernel_.settings());
+    trial_->Check(0, outputs, kernel_, &result);
     if (!IsFailure(result.verdict)) return right_hash_ = result.output_hash, true;
-    if (result.worst && result.worst->row < expected_.rows.size()) Audit(attention_, expected_, result.worst->row);
+    trial_->Confirm(kernel_, result);
     Fail(result, fmt::format("{}: {}", Name(result.verdict), result.Detail()));
     return false;
   }
@@ -149,20 +150,19 @@ class Timer {
   std::optional<double> TimeCall() {
     const Response response = kernel_.Invoke(call_, work_, {Patience::kLong, measurement_.calls});
     if (response.kind == Response::kNoRoom) return Stop(Measurement::kSkipped, response.message), std::nullopt;
-    if (const auto behavior = VerdictByBehavior(response, false)) {
-      Fail({.verdict = behavior->first, .ns = -1}, behavior->second);
+    if (const auto behavior = VerdictByBehavior(response, Step::kWithinBudget)) {
+      Fail({{.verdict = behavior->first}}, behavior->second);
       return std::nullopt;
     }
-    return IsRight(response.output) ? std::optional(static_cast<double>(response.ns) / measurement_.calls)
-                                    : std::nullopt;
+    return IsRight(response.outputs) ? std::optional(static_cast<double>(response.ns) / measurement_.calls)
+                                     : std::nullopt;
   }
 
   Kernel& kernel_;
   RunWriter& run_;
   Measurement measurement_;
   Call call_;  // As the kernel gets it.
-  Attention attention_;
-  Expected expected_;
+  std::optional<Trial> trial_;
   std::optional<uint64_t> right_hash_;
   int64_t refreshes_ = 0;
   double work_ = 0;

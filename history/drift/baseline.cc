@@ -26,7 +26,7 @@ constexpr std::string_view kMagic = "attnfuzz-baseline", kVersion = "1";
 std::string FigureText(double value) { return std::isfinite(value) ? fmt::format("{:.6g}", value) : "-"; }
 
 double ParseFigure(const std::string& word) {
-  const std::optional<double> number = word == "-" ? Figures::kAbsent : ParseNumber(word);
+  const std::optional<double> number = word == "-" ? kNoFigure : ParseNumber(word);
   if (!number) throw InputError(fmt::format("'{}' is not a number", word));
   return *number;
 }
@@ -54,9 +54,9 @@ std::string Section(const Snapshot& snapshot) {
   std::string text = "\n" + head.dump(-1, ' ', false, json::error_handler_t::replace) + "\n";
   for (const auto& [id, sample] : snapshot.samples) {
     if (const std::optional<Outcome>& outcome = sample.outcome) {
-      text += fmt::format("{} {} {} {} {} {}\n", IdText(id), Name(outcome->verdict), FigureText(outcome->figures.rms),
-                          FigureText(outcome->figures.bias), FigureText(outcome->figures.lse_error),
-                          IdText(outcome->output_hash));
+      text += fmt::format("{} {} {} {} {} {}\n", IdText(id), Name(outcome->verdict),
+                          FigureText(outcome->figures[kOut].rms), FigureText(outcome->figures[kOut].bias),
+                          FigureText(outcome->figures[kLse].max_error), IdText(outcome->output_hash));
     }
     if (sample.repetitions.empty()) continue;
     text += IdText(id) + " time";
@@ -92,8 +92,9 @@ void ParseRow(const std::vector<std::string>& words, Snapshot& snapshot) {
   }
   const std::optional<Verdict> verdict = words.size() == 6 ? ParseVerdict(words[1]) : std::nullopt;
   if (!verdict) throw InputError("expected a case id, a verdict, three figures and a hash");
-  const Figures figures{
-      .rms = ParseFigure(words[2]), .bias = ParseFigure(words[3]), .lse_error = ParseFigure(words[4])};
+  Figures figures;
+  figures[kOut] = {.rms = ParseFigure(words[2]), .bias = ParseFigure(words[3])};
+  figures[kLse].max_error = ParseFigure(words[4]);
   sample.outcome = Outcome{*verdict, figures, ParseId(words[5])};
   snapshot.entry.has_pinned = true;
 }

@@ -48,21 +48,24 @@ double LeastError(const Pair& pair, bool unsteady) {
 
 Measurement ReadRms(const Figures& a, const Figures& b, double least) {
   // Below 1, the error of correct rounding, the answer happens to be exact and a ratio means nothing.
-  return Measurement{a.rms, b.rms, {std::log(std::max(b.rms, 1.0) / std::max(a.rms, 1.0)), 0.02, least}};
+  return Measurement{
+      a[kOut].rms, b[kOut].rms, {std::log(std::max(b[kOut].rms, 1.0) / std::max(a[kOut].rms, 1.0)), 0.02, least}};
 }
 
 // A bias is signed and mostly near zero, so its own ratio is noise. It counts by what it adds to the rms error.
 Measurement ReadBias(const Figures& a, const Figures& b, double least) {
-  const double old_square = a.bias * a.bias, new_square = b.bias * b.bias;
-  const double scatter = std::max((a.rms * a.rms - old_square + b.rms * b.rms - new_square) / 2, 0.25);
-  return Measurement{a.bias, b.bias, {std::log((scatter + new_square) / (scatter + old_square)) / 2, 0.02, least}};
+  const double old_square = a[kOut].bias * a[kOut].bias, new_square = b[kOut].bias * b[kOut].bias;
+  const double scatter =
+      std::max((a[kOut].rms * a[kOut].rms - old_square + b[kOut].rms * b[kOut].rms - new_square) / 2, 0.25);
+  return Measurement{
+      a[kOut].bias, b[kOut].bias, {std::log((scatter + new_square) / (scatter + old_square)) / 2, 0.02, least}};
 }
 
 // This is the worst of a few roundings in f32, so it is coarse, and may be zero.
 Measurement ReadLse(const Figures& a, const Figures& b, double least) {
   constexpr double kSpacing = 0x1p-23;
-  const double size = std::log((b.lse_error + kSpacing) / (a.lse_error + kSpacing));
-  return Measurement{a.lse_error, b.lse_error, {size, 0.2, least > kLeast ? kLeastUnsteadyF32 : 0.05}};
+  const double size = std::log((b[kLse].max_error + kSpacing) / (a[kLse].max_error + kSpacing));
+  return Measurement{a[kLse].max_error, b[kLse].max_error, {size, 0.2, least > kLeast ? kLeastUnsteadyF32 : 0.05}};
 }
 
 std::optional<Measurement> ReadError(const Pair& pair, decltype(ReadRms) read, bool unsteady) {
@@ -295,7 +298,7 @@ Comparison Compare(const Snapshot& before, const Snapshot& after, Metrics metric
                         .notes = Differences(before, after)};
   if (metrics.error) {
     const bool other_bits = std::ranges::any_of(pairs, [](const Pair& pair) {
-      return pair.Judged() && !pair.Identical() && std::isfinite(pair.after->outcome->figures.rms);
+      return pair.Judged() && !pair.Identical() && std::isfinite(pair.after->outcome->figures[kOut].rms);
     });
     const bool unsteady = other_bits && (metrics.unsteady || SameCode(before.entry, after.entry));
     if (unsteady) {

@@ -23,7 +23,7 @@ struct Tracked {
 // A figure of one case. It is not positive if the case has none.
 using Measure = double (*)(const Sample&);
 
-double Rms(const Sample& sample) { return sample.outcome ? sample.outcome->figures.rms : 0; }
+double Rms(const Sample& sample) { return sample.outcome ? sample.outcome->figures[kOut].rms : 0; }
 
 double ReplayedNs(const Sample& sample) {
   return sample.outcome && sample.outcome->verdict < Verdict::kRefused ? static_cast<double>(sample.outcome->ns) : 0;

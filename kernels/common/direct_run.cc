@@ -9,6 +9,7 @@
 #include "base/random.h"
 #include "cases/recipe/fields.h"
 #include "cases/values/expand.h"
+#include "kernels/plugin.h"
 #include "kernels/wire.h"
 
 namespace attnfuzz::kernel {
@@ -30,15 +31,16 @@ DirectRun TryCall(const attnfuzz_kernel& kernel, const Call& call) {
   const bool invalid = call.storage.invalid != Invalid::kNone;
   if (status == ATTNFUZZ_ERROR) return {Verdict::kError, 0, std::string(request.message())};
   if (status == ATTNFUZZ_REFUSED) {
-    if (const auto damage = frame.Damage(nullptr)) return {Verdict::kMemory, 0, *damage};
+    if (const auto damage = frame.FindDamage(nullptr)) return {Verdict::kMemory, 0, damage->text};
     return {invalid ? Verdict::kPass : Verdict::kRefused, 0, std::string(request.message())};
   }
   if (invalid) return {Verdict::kAcceptedInvalid};
-  const Output output = frame.Read(kernel.writes_lse != 0);
-  if (const auto damage = frame.Damage(&output)) return {Verdict::kMemory, 0, *damage};
+  const Outputs output = frame.Read(OutputsOf(kernel));
+  if (const auto damage = frame.FindDamage(&output)) return {Verdict::kMemory, 0, damage->text};
   const Expected expected = Expect(call.attention, ParseAllowances(kernel.allow != nullptr ? kernel.allow : ""));
   const Judgement judgement = Judge(call.attention, expected, output, EmptyRows::kZero);
-  return {judgement.verdict, judgement.figures.ratio, judgement.worst && judgement.worst->in_lse ? "in lse" : ""};
+  return {judgement.verdict, judgement.figures.ratio,
+          judgement.worst && judgement.worst->output == kLse ? "in lse" : ""};
 }
 
 void DrawSizes(Case& c, Random& random) {

@@ -27,7 +27,7 @@ json Describe(const attnfuzz_kernel& kernel, const std::string& path) {
                      {"domain", Or(kernel.domain, "")},
                      {"allow", Split(Or(kernel.allow, ""), ", ")},
                      {"empty_rows", Or(kernel.empty_rows, "zero")},
-                     {"lse", kernel.writes_lse != 0},
+                     {"outputs", OutputsOf(kernel).to_ulong()},
                      {"device", Or(kernel.device, "cpu")},
                      {"file", path}};
   if (kernel.version != nullptr) descriptor["version"] = descriptor["versions"]["library"] = kernel.version;
@@ -85,7 +85,7 @@ std::string RunOnDevice(const attnfuzz_kernel& kernel, cuda::Device& device, Dec
 
 std::string Answer(const attnfuzz_kernel& kernel, cuda::Device* device, std::string_view message) {
   DecodedRequest request(message);
-  protocol::Reply reply{.wrote_lse = kernel.writes_lse != 0};
+  protocol::Reply reply{.written = static_cast<uint8_t>(OutputsOf(kernel).to_ulong())};
 
   std::fenv_t environment;  // A kernel that changes the rounding mode must not affect its next call.
   std::fegetenv(&environment);

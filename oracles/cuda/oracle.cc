@@ -123,15 +123,12 @@ CudaOracle::CudaOracle(const std::filesystem::path& module, int ordinal, int64_t
 CudaOracle::~CudaOracle() = default;
 
 Expected CudaOracle::Expect(const Attention& a, Allowances allow, bool all_rows) {
-  Expected expected{.allow = allow, .v_dim = a.v_dim()};
+  Expected expected{.allow = allow};
   ChooseRows(a, all_rows ? std::numeric_limits<double>::infinity() : kCudaSampleAbove, expected);
-  if (expected.rows.empty()) return expected;
+  if (expected.rows.empty()) return attnfuzz::Expect(a, allow);
   // Faulting in the pages of a large answer takes about as long as computing it.
-  const size_t elements = expected.rows.size() * expected.v_dim;
-  auto allocated = std::async(elements > size_t{1} << 18 ? std::launch::async : std::launch::deferred, [&] {
-    expected.out.resize(elements);
-    expected.budget.resize(elements);
-  });
+  const bool is_large = expected.rows.size() * a.v_dim() > size_t{1} << 18;
+  auto allocated = std::async(is_large ? std::launch::async : std::launch::deferred, [&] { expected.Allocate(a); });
 
   device_->Begin(Describe(a, expected), {BytesOf(a.q), BytesOf(a.k), BytesOf(a.v), BytesOf(a.mask), BytesOf(a.blocks)});
   SlabSender sender(a, expected, slab_bytes_, *device_);
@@ -139,14 +136,16 @@ Expected CudaOracle::Expect(const Attention& a, Allowances allow, bool all_rows)
   sender.Send();
   std::vector<device::RowResult> results(expected.rows.size());
   allocated.get();
-  device_->Finish(results.data(), expected.out.data(), expected.budget.data());
+  device_->Finish(results.data(), expected[kOut].exact.data(), expected[kOut].budget.data());
 
   for (size_t r = 0; r < results.size(); ++r) {
     const device::RowResult& result = results[r];
     ExpectedRow& row = expected.rows[r];
     Classify({result.sees_key, result.tame, result.nan_query}, row);
     if (!row.live) continue;
-    row.decided = result.decided, row.lse = result.lse, row.lse_budget = result.lse_budget;
+    row.decided = result.decided;
+    expected[kLse].exact[r] = result.lse;
+    expected[kLse].budget[r] = result.lse_budget;
     row.row_budget = result.row_budget;
     expected.max_score = std::max(expected.max_score, result.max_dot);
   }

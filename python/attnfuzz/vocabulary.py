@@ -17,3 +17,4 @@ ALIASES: dict[str, list[str]] = _TABLES["aliases"]  # For each thing that a para
 UNMODELLED: dict[str, float | None] = _TABLES["unmodelled"]  # By the ending of a name: the value that means off.
 DTYPE_SPELLINGS: dict[str, list[str]] = _TABLES["dtypes"]
 DTYPE_NAMES = {dtype: spellings[0] for dtype, spellings in DTYPE_SPELLINGS.items()}  # As in NumPy, in the ABI's order.
+OUTPUT_BITS: dict[str, int] = _TABLES["outputs"]

@@ -56,7 +56,7 @@ void Use(const Recording& recording) {
     for (int64_t n = 0; n < a.q_heads() * a.QLen(b); ++n)
       a.Bias(b, n % a.q_heads(), n / a.q_heads(), {0, a.KvLen(b)}, bias.data());
   }
-  HashElements(recording.output.out, HashElements(recording.output.lse));
+  HashElements(recording.outputs[kOut], HashElements(recording.outputs[kLse]));
 }
 
 void CaseText(std::string_view bytes) {

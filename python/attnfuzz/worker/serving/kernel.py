@@ -11,7 +11,7 @@ import sys
 from typing import Any, Callable
 
 from attnfuzz.declaration import declaration_of
-from attnfuzz.vocabulary import DTYPE_NAMES, LAYOUTS
+from attnfuzz.vocabulary import DTYPE_NAMES, LAYOUTS, OUTPUT_BITS
 from attnfuzz.worker import StartError
 from attnfuzz.worker.probing.probe import DeviceLost, NoCallWorks, Probe
 from attnfuzz.worker.serving import protocol
@@ -152,7 +152,7 @@ class Kernel:
             "domain": domain_text(self._roles, declared, conventions, self._dtypes, self._equal),
             "allow": list(declared.allow),
             "empty_rows": declared.empty_rows,
-            "lse": conventions.lse != "none",
+            "outputs": _output_bits(out=True, lse=conventions.lse != "none"),
             "device": self._device,
             "file": target.file,
             "versions": {
@@ -210,7 +210,11 @@ class Kernel:
         finally:
             self._poisoner.end()
         call.store_out()
-        return Reply(protocol.OK, "", ns, call.store_lse())
+        return Reply(protocol.OK, "", ns, _output_bits(out=True, lse=call.store_lse()))
+
+
+def _output_bits(**written: bool) -> int:
+    return sum(OUTPUT_BITS[name] for name in written if written[name])
 
 
 def _is_invalid(t: Tensors, request: Request) -> bool:

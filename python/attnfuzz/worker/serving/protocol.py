@@ -47,12 +47,12 @@ class Reply(NamedTuple):
     status: int
     message: str = ""
     ns: int = 0
-    wrote_lse: bool = False
+    written: int = 0  # The sum of OUTPUT_BITS.
     needs_restart: bool = False
     free_bytes: int = -1
 
     def pack(self) -> bytes:
-        head = REPLY.pack(self.status, self.wrote_lse, self.needs_restart, self.ns, 0, self.free_bytes)
+        head = REPLY.pack(self.status, self.written, self.needs_restart, self.ns, 0, self.free_bytes)
         return head + self.message.encode(errors="backslashreplace")
 
 

@@ -121,7 +121,7 @@ def _call_lines(binding: Binding, function: str, roles: Roles, conventions: Conv
 def source_of(
     target: Target, roles: Roles, conventions: Conventions, arrays: str, device: str, request: Request
 ) -> str:
-    """Defines run(t), which takes the ABI's tensors on the CPU and returns (out, lse or None) in the ABI's order."""
+    """Defines run(t), which takes the ABI's tensors on the CPU and returns its outputs by name, in the ABI's order."""
     shapes = {name: wire.shape for name, wire in request.tensors.items()}
     binding = Binding(roles, conventions, variant_of(request.options, shapes, request.params))
     if target.package is not None:
@@ -136,9 +136,8 @@ def source_of(
         helpers.append(_TO_DEVICE.format(device=device))
         lines.insert(0, "host, t = t, {name: to_device(x) for name, x in t.items()}")
         lines += [f'host["{name}"].copy_(t["{name}"])' for name in ("k_cache", "v_cache") if {name, "k"} <= set(shapes)]
-        lines.append("return out.cpu(), None if lse is None else lse.cpu()")
-    else:
-        lines.append("return out, lse")
+    value = "x.cpu()" if arrays == "torch" else "numpy.asarray(x)"
+    lines.append(f'return {{name: {value} for name, x in [("out", out), ("lse", lse)] if x is not None}}')
     body = "".join(f"    {line}\n" for line in lines)
     run = ("\n@torch.no_grad()" if arrays == "torch" else "") + f"\ndef run(t):\n{body}"
     library = "" if f"import {arrays}" in head.splitlines() else f"import {arrays}\n"

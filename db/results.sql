@@ -1,0 +1,34 @@
+-- The views that show figures. schema.cc puts the names of the later ones in place of the mark.
+
+-- Both kinds of result in one shape, still in their stored encoding.
+CREATE VIEW _result AS
+SELECT e.run, f.key & 1099511627775 AS sequence, f.entry, 'fuzzed' AS source, f.case_id,
+       dtype, batch, q_heads, kv_heads, q_len, kv_len, head_dim, causal, scale, seed, NULL AS file,
+       '{"dtype":"' || CASE dtype WHEN 0 THEN 'f32' WHEN 1 THEN 'f16' ELSE 'bf16' END
+         || printf('","batch":%d,"q_heads":%d,"kv_heads":%d,"q_len":%d,"kv_len":%d,"head_dim":%d,"seed":%d',
+                   batch, q_heads, kv_heads, q_len, kv_len, head_dim, seed)
+         || CASE causal WHEN 0 THEN '' WHEN 1 THEN ',"causal":"top_left"' ELSE ',"causal":"bottom_right"' END
+         || coalesce(',"scale":' || scale, '')
+         || coalesce((SELECT ',' || group_concat(t.text) FROM json_each('[' || f.terms || ']') j JOIN _term t ON t.id = j.value), '')
+         || coalesce(',' || lists, '') || '}' AS line,
+       verdict, ratio, rms, bias, max_error, lse_error, output_hash, ns, sampled, @later
+FROM _entry e CROSS JOIN _fuzzed f ON f.key BETWEEN e.run << 40 AND (e.run + 1 << 40) - 1 AND f.entry = e.id
+UNION ALL
+SELECT e.run, p.sequence, p.entry, CASE WHEN p.file IS NULL THEN 'replayed' ELSE 'judged' END, p.case_id,
+       dtype, batch, q_heads, kv_heads, q_len, kv_len, head_dim, causal, scale, seed, p.file, c.line,
+       verdict, ratio, rms, bias, max_error, lse_error, output_hash, ns, sampled, @later
+FROM _entry e CROSS JOIN _pinned p ON p.entry = e.id JOIN _case c ON c.id = p.case_id;
+
+CREATE VIEW results AS
+SELECT r.id AS run, x.sequence, e.kernel, e.commit_id, printf('%016x', x.case_id) AS case_id,
+       CASE x.dtype WHEN 0 THEN 'f32' WHEN 1 THEN 'f16' ELSE 'bf16' END AS dtype,
+       x.batch, x.q_heads, x.kv_heads, x.q_len, x.kv_len, x.head_dim,
+       CASE x.causal WHEN 0 THEN 'none' WHEN 1 THEN 'top_left' ELSE 'bottom_right' END AS causal,
+       x.scale, x.seed, coalesce(json_extract(x.line, '$.form'), 'dense') AS form,
+       v.name AS verdict, x.ratio, x.rms, x.bias, x.max_error, x.lse_error, x.ns,
+       printf('%016x', x.output_hash) AS output_hash, x.sampled, x.source,
+       CASE x.source WHEN 'replayed' THEN (SELECT path FROM _recording WHERE id = json_extract(x.line, '$.recording'))
+                     ELSE x.file END AS file,
+       x.line AS case_line, @later
+FROM _run r CROSS JOIN _entry e ON e.run = r.number CROSS JOIN _result x ON x.entry = e.id
+     JOIN _verdict v ON v.id = x.verdict;
