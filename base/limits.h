@@ -33,7 +33,6 @@ inline constexpr size_t kKnownBytes = 1 << 20;
 inline constexpr size_t kClauses = 4096;
 inline constexpr int kNesting = 16;
 inline constexpr size_t kMembers = 1000;  // Of a JSON object, an archive or a folder of arrays.
-inline constexpr int kPipeWaitSeconds = 2;
 
 // Recordings.
 inline constexpr size_t kFileBytes = size_t{1} << 34;    // Also of an archive, unpacked.

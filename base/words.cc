@@ -1,47 +1,20 @@
 #include "base/words.h"
 
-#include <fcntl.h>
 #include <fmt/format.h>
-#include <poll.h>
 
 #include <algorithm>
+#include <boost/algorithm/string.hpp>
 #include <cerrno>
 #include <charconv>
 #include <cmath>
-#include <cstdio>
 #include <cstring>
-#include <filesystem>
-#include <memory>
+#include <fstream>
 #include <numeric>
 
 #include "base/errors.h"
 #include "base/limits.h"
 
 namespace attnfuzz {
-namespace {
-
-using File = std::unique_ptr<FILE, int (*)(FILE*)>;
-
-[[noreturn]] void FailToRead(const std::string& path) {
-  throw InputError(fmt::format("cannot read {}: {}", path, std::strerror(errno)));
-}
-
-// Opening a named pipe in the usual way would wait for a writer for ever. A slow writer may take as long as it likes.
-File OpenText(const std::string& path) {
-  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-  File file(descriptor < 0 ? nullptr : fdopen(descriptor, "rb"), std::fclose);
-  if (!file) FailToRead(path);
-  if (pollfd input = {descriptor, POLLIN}; poll(&input, 1, limits::kPipeWaitSeconds * 1000) == 0) {
-    const int first = std::fgetc(file.get());
-    if (std::feof(file.get()) != 0) throw InputError(fmt::format("{} is a pipe that nothing writes to", path));
-    std::ungetc(first, file.get());
-    std::clearerr(file.get());
-  }
-  fcntl(descriptor, F_SETFL, 0);
-  return file;
-}
-
-}  // namespace
 
 size_t EditDistance(std::string_view a, std::string_view b) {
   std::vector<size_t> older(b.size() + 1), last(b.size() + 1), row(b.size() + 1);
@@ -58,25 +31,17 @@ size_t EditDistance(std::string_view a, std::string_view b) {
   return row.back();
 }
 
-std::string Lowercase(std::string_view text) {
-  std::string lower(text);
-  for (char& letter : lower) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  return lower;
-}
+std::string Lowercase(std::string_view text) { return boost::to_lower_copy(std::string(text)); }
 
 std::string_view Trim(std::string_view text) {
-  const size_t begin = text.find_first_not_of(" \t\r\n");
-  if (begin == std::string_view::npos) return {};
-  return text.substr(begin, text.find_last_not_of(" \t\r\n") - begin + 1);
+  const auto trimmed = boost::trim_copy(boost::make_iterator_range(text));
+  return {trimmed.begin(), trimmed.end()};
 }
 
 std::vector<std::string> Split(std::string_view text, std::string_view separators) {
   std::vector<std::string> pieces;
-  while (!text.empty()) {
-    const size_t end = std::min(text.find_first_of(separators), text.size());
-    if (const auto piece = Trim(text.substr(0, end)); !piece.empty()) pieces.emplace_back(piece);
-    text.remove_prefix(std::min(end + 1, text.size()));
-  }
+  for (std::string& piece : boost::split(pieces, text, boost::is_any_of(separators))) boost::trim(piece);
+  std::erase(pieces, "");
   return pieces;
 }
 
@@ -102,31 +67,21 @@ std::string Suggestion(std::string_view word, std::span<const std::string> known
 }
 
 std::string_view DecodeText(std::string_view bytes, std::string_view source) {
-  if (bytes.starts_with("\xFF\xFE") || bytes.starts_with("\xFE\xFF")) {
-    throw InputError(fmt::format("{} is UTF-16; save it as UTF-8", source));
-  }
+  if (bytes.find('\0') != std::string_view::npos)
+    throw InputError(fmt::format("{} is not text: it holds a zero byte, as UTF-16 does; save it as UTF-8", source));
   return bytes.substr(bytes.starts_with("\xEF\xBB\xBF") ? 3 : 0);
 }
 
 std::string ReadTextFile(const std::string& path) {
-  std::error_code missing;
-  if (std::filesystem::is_directory(path, missing)) throw InputError(fmt::format("{} is a folder, not a file", path));
   CheckFileBytes(path, limits::kTextBytes);
-  const File file = OpenText(path);
+  std::ifstream file(path, std::ios::binary);
   std::string text;
-  if (const uintmax_t size = std::filesystem::file_size(path, missing); !missing) text.reserve(size);
-  char buffer[1 << 16];
-  while (const size_t count = std::fread(buffer, 1, sizeof buffer, file.get())) {
-    const std::string_view block(buffer, count);
-    if (text.empty()) DecodeText(block, path);  // UTF-16 holds zeros too, and has a message of its own.
-    if (block.find('\0') != std::string_view::npos)
-      throw InputError(fmt::format("{} is not text: it holds a zero byte", path));
-    if (text.size() + count > limits::kTextBytes)
-      throw InputError(fmt::format("{} goes on past the limit of {}", path, BytesText(limits::kTextBytes)));
-    text += block;
+  for (char buffer[1 << 16]; file.read(buffer, sizeof buffer).gcount() > 0;) {
+    const std::string_view block(buffer, file.gcount()), decoded = DecodeText(block, path);
+    CheckBytes(path, text.size() + block.size(), limits::kTextBytes);  // A pipe has no size.
+    text += text.empty() ? decoded : block;
   }
-  if (std::ferror(file.get()) != 0) FailToRead(path);
-  text.erase(0, text.size() - DecodeText(text, path).size());
+  if (!file.eof() || file.bad()) throw InputError(fmt::format("cannot read {}: {}", path, std::strerror(errno)));
   return text;
 }
 

@@ -24,7 +24,7 @@ size_t EditDistance(std::string_view a, std::string_view b);
 // "; did you mean 'x'?" for the known word nearest to `word`, or "" if none is near.
 std::string Suggestion(std::string_view word, std::span<const std::string> known);
 
-// The text without a byte order mark. Throws InputError, which names `source`, for UTF-16.
+// The text without a byte order mark. Throws InputError, which names `source`, for a zero byte.
 std::string_view DecodeText(std::string_view bytes, std::string_view source);
 
 // A text file's contents without a byte order mark. Throws InputError if it cannot be read or exceeds 256 MiB.

@@ -2,6 +2,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <boost/locale/encoding_utf.hpp>
 #include <cmath>
 #include <cstring>
 #include <nlohmann/json.hpp>
@@ -57,14 +58,8 @@ std::vector<int64_t> ParseShape(std::string_view text) {
   const size_t end = text.find(')');
   if (!text.starts_with('(') || end == std::string_view::npos) throw InputError("the header's shape is no tuple");
   std::vector<int64_t> shape;
-  for (const std::string& size : Split(text.substr(1, end - 1), ",L")) shape.push_back(ParseSize(size));
+  for (const std::string& size : Split(text.substr(1, end - 1), ",")) shape.push_back(ParseSize(size));
   return shape;
-}
-
-void AppendUtf8(std::string& text, uint32_t point) {
-  const int more = (point >= 0x80) + (point >= 0x800) + (point >= 0x10000);
-  text += static_cast<char>(more == 0 ? point : (0xFF80 >> more) | (point >> (6 * more)));
-  for (int n = more - 1; n >= 0; --n) text += static_cast<char>(0x80 | ((point >> (6 * n)) & 0x3F));
 }
 
 // Strings of `length` letters, each of one byte or of four, padded with zeros. They come back joined by commas.
@@ -75,11 +70,8 @@ std::string DecodeStrings(std::string_view data, size_t length, size_t letter_si
     uint32_t point = 0;
     std::memcpy(&point, data.data() + n * letter_size, letter_size);
     if (point == 0) continue;
-    if (letter_size == 1) {
-      text += static_cast<char>(point);
-    } else {
-      AppendUtf8(text, big_endian ? __builtin_bswap32(point) : point);
-    }
+    const std::u32string letter(1, big_endian ? __builtin_bswap32(point) : point);
+    text += letter_size == 1 ? std::string(1, static_cast<char>(point)) : boost::locale::conv::utf_to_utf<char>(letter);
   }
   return text;
 }

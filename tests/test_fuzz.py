@@ -4,11 +4,11 @@ import json
 import shutil
 import signal
 import sqlite3
-import time
 from contextlib import closing
 
 import pytest
 from conftest import ROOT, compile_plugin, unusual
+from night import wait_for
 
 PLAIN = ["dtype", "batch", "q_heads", "kv_heads", "q_len", "kv_len", "head_dim", "causal", "scale", "seed"]
 
@@ -179,10 +179,8 @@ def test_a_file_that_is_not_our_database_is_left_untouched(cli, kind):
 
 
 def wait_for_results(cli):
-    while (
-        not cli.db.exists() or cli("query", "--csv", "SELECT count(*) > 0 FROM results", code=None).stdout[-2:] != "1\n"
-    ):
-        time.sleep(0.05)
+    query = ["query", "--csv", "SELECT count(*) > 0 FROM results"]
+    wait_for(lambda: cli.db.exists() and cli(*query, code=None).stdout.endswith("1\n"))
 
 
 def test_ctrl_c_ends_with_a_summary(cli):

@@ -149,8 +149,10 @@ def test_the_configuration_has_limits(cli, text, message):
 
 
 def test_a_nested_param_is_a_string(cli):
-    done = cli("repro", TINY, *KERNEL, "--param", "a=" + "[" * 60_000 + "]" * 60_000, code=None)
-    assert done.returncode in (0, 2)
+    brackets = "[" * 60_000 + "]" * 60_000
+    assert (
+        f'a="{brackets}"' in cli.json("repro", TINY, *KERNEL, "--param", f"a={brackets}")["kernels"][0]["never_varied"]
+    )
 
 
 def test_text_files_have_limits(cli):
@@ -161,9 +163,8 @@ def test_text_files_have_limits(cli):
     assert "`ulimit -v` allows 256 MiB" in refusal(cli, "replay", cli.write("many", "{}" * MILLION), *KERNEL)
 
 
-def test_devices_and_idle_pipes_are_refused(cli):
+def test_devices_are_refused(cli):
     os.mkfifo(cli.folder / "pipe")
-    assert "nothing writes to" in refusal(cli, "replay", "pipe", *KERNEL)
     assert "is not text" in refusal(cli, "replay", "/dev/zero", *KERNEL)
     assert "is not text" in refusal(cli, "repro", TINY, *KERNEL, "--known", "/dev/zero")
     for file in ("pipe", "/dev/zero"):
@@ -237,12 +238,21 @@ def test_the_case_in_a_recording_cannot_ask_for_a_mask(cli):
 @pytest.mark.parametrize(
     "text",
     [
-        '\ufeff{"kv_len":2}\r\n\ufeff{"kv_len":3}\r\n',
+        '\ufeff{"kv_len":2}\r\n{"kv_len":3}\r\n',
         '[\n  // One\n  {"kv_len":2},\n  # Two\n  {"kv_len":3},\n]',
     ],
 )
-def test_files_of_cases_may_be_joined_or_commented(cli, text):
+def test_files_of_cases_may_be_marked_or_commented(cli, text):
     assert "2 passed" in cli("replay", cli.write("cases.json", text), *KERNEL).stdout
+
+
+def test_text_that_is_not_plain_gets_its_cause(cli):
+    (cli.folder / "wide").write_bytes("{}".encode("utf-16"))
+    assert "UTF-16" in cli.error("replay", "wide", *KERNEL)
+    assert "line 2: a case is" in (error := cli.error("replay", cli.write("joined", "{}\n\ufeff{}"), *KERNEL))
+    assert "\\ufeff" in error
+    assert "not CR" in cli.error("repro", TINY, *KERNEL, "--known", cli.write("known", "# One\r# Two\r"))
+    assert "Is a directory" in cli.error("repro", TINY, *KERNEL, "--known", ".")
 
 
 def test_an_error_in_a_list_names_its_own_line(cli):

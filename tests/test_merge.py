@@ -4,10 +4,10 @@ import json
 import os
 import shutil
 import sqlite3
-import time
 from contextlib import closing
 
 import pytest
+from night import wait_for
 
 VIEWS = {
     "results": "run, sequence",
@@ -42,13 +42,6 @@ def views(*paths):
 def search(cli, name, kernel="cpu.flash", *, seed=1, runs=200, code=0):
     cli.fuzz(kernel, "--db", name, "--only", "q_len<=64 kv_len<=200", runs=runs, seed=seed, code=code)
     return cli.folder / name
-
-
-def wait_for(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def start_search(cli, name):

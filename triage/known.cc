@@ -86,12 +86,12 @@ void KnownFindings::ReadLine(std::string_view text, const std::string& place) {
 KnownFindings KnownFindings::Read(const std::string& path) {
   KnownFindings known;
   CheckFileBytes(path, limits::kKnownBytes);
-  std::string contents = ReadTextFile(path);
-  if (contents.find('\n') == std::string::npos) std::ranges::replace(contents, '\r', '\n');
-  std::istringstream lines(contents);
+  std::istringstream lines(ReadTextFile(path));
   int number = 0;
   for (std::string line; ++number, std::getline(lines, line);) {
     const std::string_view text = Trim(line);
+    if (text.find('\r') != std::string_view::npos)
+      throw InputError(path + " must end its lines with LF or CRLF, not CR");
     if (text.empty() || text.starts_with('#')) continue;
     const std::string place = fmt::format("{}, line {}", path, number);
     Within(place, [&] { known.ReadLine(text, place); });

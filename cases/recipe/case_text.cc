@@ -22,7 +22,9 @@ using nlohmann::json;
 
 json ParseCaseJson(std::string_view text) {
   if (!text.starts_with('{') && !text.starts_with('[')) {
-    throw InputError(R"(a case is a JSON object, such as {"dtype":"f16","q_len":8,"kv_len":65,"head_dim":64})");
+    throw InputError(fmt::format(
+        R"(a case is a JSON object, such as {{"dtype":"f16","q_len":8,"kv_len":65,"head_dim":64}}, not {:?})",
+        text.substr(0, 20)));
   }
   CheckBytes("the case", text.size(), limits::kCaseBytes);
   return ParseJson(text);
@@ -178,7 +180,6 @@ std::string Member(const Field& field, const Case& c) {
 // Calls `visit` with the text of each case. Lists are taken apart here, so that no file is ever parsed whole.
 template <typename Visit>
 void ForEachCaseText(std::string_view text, std::string_view source, Visit visit) {
-  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";  // Files that were joined have one each.
   size_t at = 0, list = std::string_view::npos;
   try {
     while ((at = text.find_first_not_of(" \t\r\n,", at)) != std::string_view::npos) {
@@ -186,8 +187,6 @@ void ForEachCaseText(std::string_view text, std::string_view source, Visit visit
       const bool in_list = list != std::string_view::npos;
       if (rest.starts_with('#') || rest.starts_with("//")) {
         at = text.find_first_of("\r\n", at);
-      } else if (rest.starts_with(kByteOrderMark)) {
-        at += kByteOrderMark.size();
       } else if (rest.starts_with(in_list ? ']' : '[')) {
         list = in_list ? std::string_view::npos : at;
         ++at;
@@ -199,9 +198,8 @@ void ForEachCaseText(std::string_view text, std::string_view source, Visit visit
     }
     if (at = list; at != std::string_view::npos) throw InputError("the list is never closed; is the file cut short?");
   } catch (const InputError& error) {
-    const char line_end = text.find('\n') == std::string_view::npos ? '\r' : '\n';
     throw InputError(
-        fmt::format("{}, line {}: {}", source, std::ranges::count(text.substr(0, at), line_end) + 1, error.what()));
+        fmt::format("{}, line {}: {}", source, std::ranges::count(text.substr(0, at), '\n') + 1, error.what()));
   }
 }
 

@@ -1,46 +1,36 @@
 // Checks as JUnit XML: a suite for each kernel.
 #include <fmt/format.h>
 
+#include <boost/algorithm/string/replace.hpp>
 #include <map>
+#include <pugixml.hpp>
+#include <sstream>
 
 #include "cli/output/checks.h"
 
 namespace attnfuzz {
 namespace {
 
-std::string Escaped(std::string_view text) {
-  std::string escaped;
-  for (const char letter : text) {
-    switch (letter) {
-      case '&': escaped += "&amp;"; break;
-      case '<': escaped += "&lt;"; break;
-      case '>': escaped += "&gt;"; break;
-      case '"': escaped += "&quot;"; break;
-      default: escaped += letter;
-    }
-    // U+FFFE and U+FFFF are valid UTF-8, but not XML.
-    if (escaped.ends_with("\xEF\xBF\xBE") || escaped.ends_with("\xEF\xBF\xBF")) escaped.back() = '\xBD';
-  }
-  return escaped;
+pugi::xml_node AddSuite(pugi::xml_node parent, const char* tag, const std::string& name, const Checks& checks,
+                        double seconds) {
+  pugi::xml_node suite = parent.append_child(tag);
+  suite.append_attribute("name") = name.c_str();
+  suite.append_attribute("tests") = checks.items.size();
+  suite.append_attribute("failures") = checks.Count(Check::kFailed);
+  suite.append_attribute("errors") = checks.Count(Check::kError);
+  suite.append_attribute("time") = fmt::format("{:.3f}", seconds).c_str();
+  return suite;
 }
 
-std::string Counts(const Checks& checks) {
-  return fmt::format(R"(tests="{}" failures="{}" errors="{}")", checks.items.size(), checks.Count(Check::kFailed),
-                     checks.Count(Check::kError));
-}
-
-std::string TestCase(const Check& check) {
-  const std::string message = Escaped(check.message), text = Escaped(check.text.empty() ? check.message : check.text);
-  std::string body;
-  if (check.state <= Check::kFailed) {
-    body = fmt::format(R"(<{0} message="{1}">{2}</{0}>)", check.state == Check::kError ? "error" : "failure", message,
-                       text);
-  } else {
-    if (check.state == Check::kWarned) body = fmt::format(R"(<skipped message="{}"/>)", message);
-    body += fmt::format("<system-out>{}</system-out>", text);
-  }
-  return fmt::format("    <testcase classname=\"{}\" name=\"{}\">{}</testcase>\n", Escaped(check.group),
-                     Escaped(check.name), body);
+void AddTestCase(pugi::xml_node suite, const Check& check) {
+  constexpr const char* kTags[] = {"error", "failure", "skipped"};
+  pugi::xml_node test = suite.append_child("testcase");
+  test.append_attribute("classname") = check.group.c_str();
+  test.append_attribute("name") = check.name.c_str();
+  if (check.state != Check::kPassed)
+    test.append_child(kTags[check.state]).append_attribute("message") = check.message.c_str();
+  const pugi::xml_node body = check.state <= Check::kFailed ? test.first_child() : test.append_child("system-out");
+  body.text() = (check.text.empty() ? check.message : check.text).c_str();
 }
 
 }  // namespace
@@ -52,16 +42,19 @@ std::string JunitXml(const Checks& checks) {
     if (const int use = ++uses[{check.group, check.name}]; use > 1) check.name += fmt::format(" ({})", use);
     groups[check.group].items.push_back(std::move(check));
   }
-  std::string xml =
-      fmt::format("<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites name=\"attnfuzz {}\" {} time=\"{:.3f}\">\n",
-                  checks.command, Counts(checks), checks.seconds);
+  pugi::xml_document document;
+  const pugi::xml_node all = AddSuite(document, "testsuites", "attnfuzz " + checks.command, checks, checks.seconds);
   for (const auto& [name, group] : groups) {
-    xml += fmt::format("  <testsuite name=\"{}\" {} skipped=\"{}\" time=\"{:.3f}\">\n", Escaped(name), Counts(group),
-                       group.Count(Check::kWarned), checks.seconds / static_cast<double>(groups.size()));
-    for (const Check& check : group.items) xml += TestCase(check);
-    xml += "  </testsuite>\n";
+    pugi::xml_node suite = AddSuite(all, "testsuite", name, group, checks.seconds / static_cast<double>(groups.size()));
+    suite.append_attribute("skipped") = group.Count(Check::kWarned);
+    for (const Check& check : group.items) AddTestCase(suite, check);
   }
-  return xml + "</testsuites>\n";
+  std::ostringstream stream;
+  document.save(stream, "  ");
+  std::string xml = stream.str();
+  for (const char* letter : {"\uFFFE", "\uFFFF"})
+    boost::replace_all(xml, letter, "\uFFFD");  // Valid UTF-8, but not XML.
+  return xml;
 }
 
 }  // namespace attnfuzz
