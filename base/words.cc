@@ -61,7 +61,10 @@ std::string Suggestion(std::string_view word, std::span<const std::string> known
   for (const std::string& candidate : known) {
     const bool part = lower.size() >= 3 && candidate.find(lower) != std::string::npos;
     const size_t distance = std::min(EditDistance(lower, Lowercase(candidate)), part ? 2 : nearest);
-    if (distance < nearest) nearest = distance, best = &candidate;
+    if (distance < nearest) {
+      nearest = distance;
+      best = &candidate;
+    }
   }
   return best != nullptr ? fmt::format("; did you mean '{}'?", *best) : "";
 }

@@ -34,8 +34,14 @@ class Channel {
   Channel();
 
   // After the fork, each side closes the other's end.
-  void BecomeWriter() { reader_ = FileDescriptor(), readers_wakeup_ = FileDescriptor(); }
-  void BecomeReader() { writer_ = FileDescriptor(), writers_wakeup_ = FileDescriptor(); }
+  void BecomeWriter() {
+    reader_ = FileDescriptor();
+    readers_wakeup_ = FileDescriptor();
+  }
+  void BecomeReader() {
+    writer_ = FileDescriptor();
+    writers_wakeup_ = FileDescriptor();
+  }
 
   void Send(Message type, std::string_view text);
   void Send(Message type, const ResultHeader& header, std::string_view text);

@@ -14,7 +14,8 @@ KernelPast LoadPast(const Database& database, const Settings& settings) {
   std::vector<std::string> names;
   std::vector<KernelPlace> places;
   const auto add = [&](const std::string& name, const std::string& stored) {
-    names.push_back(name), places.emplace_back(name, stored);
+    names.push_back(name);
+    places.emplace_back(name, stored);
   };
   for (Statement row = database.Query("SELECT kernel, settings FROM _entry GROUP BY 1, 2 ORDER BY min(id)");
        row.Next();)

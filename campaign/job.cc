@@ -63,7 +63,8 @@ void Job::Load() {
   options.max_effort *= plan_.effort;
   if (plan_.seconds && !plan_.runs) options.max_seconds = plan_.effort * std::max(kGraceSeconds, *plan_.seconds / 6);
   for (size_t kernel = 0; kernel < plan_.kernels.size(); ++kernel) {
-    options.id_name = inherited_[kernel].id_name, options.known = known_[kernel];
+    options.id_name = inherited_[kernel].id_name;
+    options.known = known_[kernel];
     subjects_.push_back(std::make_unique<Subject>(plan_.kernels[kernel], options, share_.stalls[kernel]));
     if (plan_.search) subjects_.back()->CheckSearchable(random_);
   }

@@ -70,7 +70,8 @@ class Searcher {
     }
     // By Work alone, the sizes on which some kernel of the run is slow would take most of the night.
     lane.sizes.Spend(job_.plan().runs || triaged ? spent : (Now() - start) * kWorkPerSecond);
-    lane.effort += spent, ++lane.cases;
+    lane.effort += spent;
+    ++lane.cases;
     if (!sound && lane.reuses == kCasesPerCompiledShape) lane.reuses = 0;  // This shape is refused, or fails already.
     const bool new_feature = sound && TakeNews(0, kCounters / 2),
                new_path = sound && TakeNews(kCounters / 2, kCounters);
@@ -111,7 +112,10 @@ class Searcher {
     Lane& lane = lanes_[owner_];
     Subject& subject = *job_.subjects()[owner_];
     const Generator& generator = subject.NextGenerator(random_);
-    if (lane.reuses > 0) return --lane.reuses, generator.Revalue(lane.shape, random_);
+    if (lane.reuses > 0) {
+      --lane.reuses;
+      return generator.Revalue(lane.shape, random_);
+    }
 
     const bool compiles = subject.kernel().compiles();
     double limit = lane.sizes.NextLimit();
@@ -131,7 +135,10 @@ class Searcher {
                            random_, limit);
     }
     if (!c) c = generator.Draw(random_, limit);
-    if (c && compiles) lane.shape = *c, lane.reuses = kCasesPerCompiledShape;
+    if (c && compiles) {
+      lane.shape = *c;
+      lane.reuses = kCasesPerCompiledShape;
+    }
     return c;
   }
 
@@ -159,7 +166,8 @@ int TestOneInput(const uint8_t*, size_t) {
 
 void Search(Job& running) {
   Searcher state(running);
-  job = &running, searcher = &state;
+  job = &running;
+  searcher = &state;
   // The supervisor owns signals, time and memory. libFuzzer must neither watch them nor write files.
   std::vector<std::string> flags = {"attnfuzz",
                                     "-verbosity=0",

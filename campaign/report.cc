@@ -70,11 +70,16 @@ void KernelReport::Add(const KernelReport& other) {
   std::erase_if(never_varied, [&](const std::string& param) {
     return !other.covered.counts.empty() && std::ranges::count(other.never_varied, param) == 0;
   });
-  rejected += other.rejected, unjudged += other.unjudged, max_row_ratio = std::max(max_row_ratio, other.max_row_ratio);
-  sampled += other.sampled, repeats += other.repeats, unrepeatable += other.unrepeatable;
+  rejected += other.rejected;
+  unjudged += other.unjudged;
+  max_row_ratio = std::max(max_row_ratio, other.max_row_ratio);
+  sampled += other.sampled;
+  repeats += other.repeats;
+  unrepeatable += other.unrepeatable;
   if (other.first_failure_case >= 0 &&
       (first_failure_case < 0 || other.first_failure_seconds < first_failure_seconds)) {
-    first_failure_seconds = other.first_failure_seconds, first_failure_case = other.first_failure_case;
+    first_failure_seconds = other.first_failure_seconds;
+    first_failure_case = other.first_failure_case;
   }
 }
 

@@ -182,7 +182,10 @@ void Subject::Note(const std::string& note) {
 }
 
 void Subject::MarkFailure(double seconds, int64_t drawn) {
-  if (report_.first_failure_case < 0) report_.first_failure_seconds = seconds, report_.first_failure_case = drawn;
+  if (report_.first_failure_case < 0) {
+    report_.first_failure_seconds = seconds;
+    report_.first_failure_case = drawn;
+  }
 }
 
 std::optional<std::string> Subject::PassesOnly() const {
@@ -245,7 +248,10 @@ KernelReport Subject::Report(bool searching) const {
   report.learned = refusals_.learned().Text();
   if (const std::string failure = CudaOracleFailure(kernel_); !failure.empty())
     report.notes.push_back("the CPU judges its large cases too, since the CUDA oracle failed: " + failure);
-  if (searching) report.never_drawn = NeverDrawn(), report.passes_only = not_passed_.empty() ? "" : PassesOnly();
+  if (searching) {
+    report.never_drawn = NeverDrawn();
+    report.passes_only = not_passed_.empty() ? "" : PassesOnly();
+  }
   const auto fields = Fields();
   for (size_t n = 0; n < fields.size(); ++n) {
     const Field& field = fields[n];

@@ -71,7 +71,10 @@ class Campaign {
 
   ~Campaign() {
     for (const RunningJob& job : jobs_) {
-      if (job.pid > 0) kill(job.pid, SIGKILL), waitpid(job.pid, nullptr, 0);
+      if (job.pid > 0) {
+        kill(job.pid, SIGKILL);
+        waitpid(job.pid, nullptr, 0);
+      }
     }
     KillStrays();
   }
@@ -129,14 +132,18 @@ class Campaign {
   }
 
   void Fail(const std::string& error, bool ours) {
-    if (summary_.error.empty()) summary_.error = error, summary_.error_is_ours = ours;
+    if (summary_.error.empty()) {
+      summary_.error = error;
+      summary_.error_is_ours = ours;
+    }
     Stop();
   }
 
   void NoticeSignal() {
     if (!WasInterrupted() || signal_time_) return;
     signal_time_ = Now();
-    summary_.interrupted = true, summary_.signal = InterruptingSignal();
+    summary_.interrupted = true;
+    summary_.signal = InterruptingSignal();
     Stop();
   }
 
@@ -263,12 +270,18 @@ class Campaign {
     }
     ResultHeader header{};
     if (!TakeBytes(text, header) || !writer_) return;
-    job.drawn = header.drawn, job.has_logged = true;
+    job.drawn = header.drawn;
+    job.has_logged = true;
     job.share.replayed = std::max(job.share.replayed, header.replayed);
     Tally& tally = tallies_[header.kernel];
-    if (type == Message::kSkipped || type == Message::kDeferred)
-      ++tally.skipped[std::string(text)], writer_->AddSkipped(header.kernel);
-    if (type == Message::kDeferred) tally.deferred.push_back(IdText(header.plain.id)), stale_ = true;
+    if (type == Message::kSkipped || type == Message::kDeferred) {
+      ++tally.skipped[std::string(text)];
+      writer_->AddSkipped(header.kernel);
+    }
+    if (type == Message::kDeferred) {
+      tally.deferred.push_back(IdText(header.plain.id));
+      stale_ = true;
+    }
     if (type == Message::kPinned && !plan_.shrink) tally.results.emplace_back(header.plain.id, header.outcome);
     if (type == Message::kFuzzed) writer_->AddFuzzed(header.kernel, {header.plain, std::string(text)}, header.outcome);
     if (type == Message::kPinned)
@@ -327,7 +340,9 @@ class Campaign {
     if (std::exchange(stale_, false)) AddUpReports();
     for (size_t n = 0; n < summary_.kernels.size(); ++n) {
       KernelReport& report = summary_.kernels[n];
-      report.totals = writer_->totals(n), report.skipped = tallies_[n].skipped, report.results = tallies_[n].results;
+      report.totals = writer_->totals(n);
+      report.skipped = tallies_[n].skipped;
+      report.results = tallies_[n].results;
     }
     summary_.seconds = Now() - start_;
     summary_.sampling = writer_->sampling();

@@ -42,7 +42,10 @@ void MergeRows(Tensor& a, Tensor& b) {
   const int last = a.rank - 1;
   for (int axis = last - 1; axis >= 0; --axis) {
     if (a.shape[axis] == 1) continue;
-    if (a.shape[last] == 1) a.strides[last] = a.strides[axis], b.strides[last] = b.strides[axis];
+    if (a.shape[last] == 1) {
+      a.strides[last] = a.strides[axis];
+      b.strides[last] = b.strides[axis];
+    }
     if (a.strides[axis] != a.shape[last] * a.strides[last] || b.strides[axis] != a.shape[last] * b.strides[last]) break;
     a.shape[last] *= std::exchange(a.shape[axis], 1);
   }
@@ -108,7 +111,10 @@ Tensor Tensor::Transposed(int axis, int other) const {
 
 Tensor Tensor::Expanded(int axis, int64_t count) const {
   Tensor view = *this;
-  if (shape[axis] == 1 && count != 1) view.shape[axis] = count, view.strides[axis] = 0;
+  if (shape[axis] == 1 && count != 1) {
+    view.shape[axis] = count;
+    view.strides[axis] = 0;
+  }
   return view;
 }
 

@@ -38,12 +38,17 @@ Array Array::Read(const std::string& folder) {
     throw InputError(fmt::format("{} is not a folder that `attnfuzz slurm` made: it has no array.json", folder));
   try {
     const json object = json::parse(ReadTextFile(array.PlanFile()));
-    array.tasks = object.at("tasks"), array.save_seconds = object.at("save_seconds");
+    array.tasks = object.at("tasks");
+    array.save_seconds = object.at("save_seconds");
     array.feedback = object.at("feedback");
     RunPlan& plan = array.plan;
-    plan.command = "fuzz", plan.search = true, plan.database = object.at("database");
-    plan.jobs = object.at("jobs"), plan.seed = object.at("seed");
-    plan.effort = object.at("effort"), plan.first = object.at("first");
+    plan.command = "fuzz";
+    plan.search = true;
+    plan.database = object.at("database");
+    plan.jobs = object.at("jobs");
+    plan.seed = object.at("seed");
+    plan.effort = object.at("effort");
+    plan.first = object.at("first");
     if (!object.at("seconds").is_null()) plan.seconds = object["seconds"].get<double>();
     if (!object.at("runs").is_null()) plan.runs = object["runs"].get<int64_t>();
     if (object.contains("task_bytes")) plan.room.shipped_bytes = object["task_bytes"].get<int64_t>();
@@ -79,7 +84,10 @@ void TaskProgress::Add(const Connection& database, int64_t run) {
                                  run);
   row.Next();
   ++attempts;
-  status = row.Text(0), seconds += row.Real(1), cases += row.Int(2), drawn += row.Int(3);
+  status = row.Text(0);
+  seconds += row.Real(1);
+  cases += row.Int(2);
+  drawn += row.Int(3);
 }
 
 bool IsSimplerCase(const Case& a, const Case& b) { return Simpler(a, b); }

@@ -94,7 +94,8 @@ void SumFindings(const Array& array, const Database& database, const std::string
         if (row.Int(1) != 0) collected.fixed.push_back(finding.id);
         continue;
       }
-      finding.count = row.Int(0), finding.known = known.Reason(finding.id);
+      finding.count = row.Int(0);
+      finding.known = known.Reason(finding.id);
       const bool fails = FailsRun(finding, settings);
       collected.findings.insert(fails ? collected.findings.begin() + collected.failing++ : collected.findings.end(),
                                 std::move(finding));

@@ -91,7 +91,8 @@ void Shipper::Ship() {
     findings = FindingIds(*run);
   }
   Publish(part, destination_ / fmt::format("{:08}.db", parts_++));
-  next_ = after, shipped_findings_ = findings;
+  next_ = after;
+  shipped_findings_ = findings;
   DropShipped(*run);
 }
 

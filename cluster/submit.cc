@@ -97,7 +97,8 @@ void WriteStart(const Array& array) {
     throw InputError(fmt::format("cannot write {}: {}", array.plan.database, std::strerror(errno)));
   const StableView view(database);
   Selection start{.first_sequence = Selection::kNoResults};
-  start.runs.emplace(), start.inheritance.emplace();
+  start.runs.emplace();
+  start.inheritance.emplace();
   for (const Settings& settings : array.plan.kernels) {
     const KernelPast past = LoadPast(database, settings);
     for (const std::string& name : past.names) {

@@ -135,8 +135,14 @@ int ShipUntilItEnds(pid_t child, Shipper& shipper, double save_seconds) {
     }
     usleep(20'000);
     bool due = Now() - shipped >= save_seconds;
-    if (!due && Now() - std::max(shipped, looked) >= kUrgentSeconds) looked = Now(), due = shipper.HasUrgentNews();
-    if (due) TryToShip(shipper), shipped = Now();
+    if (!due && Now() - std::max(shipped, looked) >= kUrgentSeconds) {
+      looked = Now();
+      due = shipper.HasUrgentNews();
+    }
+    if (due) {
+      TryToShip(shipper);
+      shipped = Now();
+    }
   }
   return status;
 }
@@ -147,7 +153,10 @@ int RunTask(const Array& array, int64_t task, const std::function<int(RunPlan)>&
   CatchInterrupts();
   Scratch scratch;
   const TaskProgress done = Inherit(array, task, scratch.DatabasePath());
-  if (done.status == "finished") return fmt::print("task {} has already finished\n", task), 0;
+  if (done.status == "finished") {
+    fmt::print("task {} has already finished\n", task);
+    return 0;
+  }
   if (WasInterrupted()) throw Interrupted();
   const auto [attempt, destination] = ClaimAttempt(array.TaskFolder(task));
   RunPlan plan = WhatIsLeft(array, task, done);

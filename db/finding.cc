@@ -75,7 +75,9 @@ std::string FindingBody(const Finding& finding) {
   json body = StoredJson(finding);
   body["error_map"] = finding.error_map;
   body["settings"] = finding.settings;
-  body["code"] = finding.code, body["reach"] = finding.reach, body["error"] = finding.error;
+  body["code"] = finding.code;
+  body["reach"] = finding.reach;
+  body["error"] = finding.error;
   return DumpJson(body);
 }
 
@@ -115,7 +117,8 @@ std::vector<Finding> LoadFindings(const Database& database) {
   while (row.Next()) {
     Finding& finding = findings.emplace_back(ParseFindingBody(row.Text(0)));
     finding.fixed = row.Int(1) != 0;
-    finding.count = row.Int(2), finding.last_commit = row.Text(3);
+    finding.count = row.Int(2);
+    finding.last_commit = row.Text(3);
   }
   return findings;
 }

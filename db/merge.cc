@@ -97,8 +97,11 @@ bool IsFrozen(const fs::path& path) {
 }  // namespace
 
 Merged& Merged::operator+=(const Merged& other) {
-  new_runs += other.new_runs, updated_runs += other.updated_runs, results += other.results;
-  new_findings += other.new_findings, other_rows += other.other_rows;
+  new_runs += other.new_runs;
+  updated_runs += other.updated_runs;
+  results += other.results;
+  new_findings += other.new_findings;
+  other_rows += other.other_rows;
   return *this;
 }
 

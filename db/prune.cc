@@ -43,7 +43,8 @@ class Pruner {
 
   void ListRuns(const Database& database) {
     const double now = UnixTime();
-    runs_.clear(), pruned_.live.clear();
+    runs_.clear();
+    pruned_.live.clear();
     Statement row = database.Query(
         "SELECT number, id, datetime(started, 'unixepoch'), status, updated, host, process FROM _run ORDER BY started");
     while (row.Next()) {
@@ -97,7 +98,8 @@ class Pruner {
       const int64_t dropped = database.Changes();
       database.ExecuteScript("PRAGMA incremental_vacuum");
       transaction.Commit();
-      run.results += dropped, past = *from;
+      run.results += dropped;
+      past = *from;
       if (briefly) return false;
       pacer_.Yield();
     }

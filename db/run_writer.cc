@@ -112,7 +112,8 @@ void RunWriter::SetSuite(const std::vector<Case>& cases) {
   for (const Case& c : cases) ids.insert(CaseId(c));
   uint64_t hash = 0;
   for (const uint64_t id : ids) hash = HashBytes(&id, sizeof id, hash);
-  suite_ = cases, suite_id_ = IdText(hash);
+  suite_ = cases;
+  suite_id_ = IdText(hash);
 }
 
 void RunWriter::SetFindings(std::vector<Finding> findings) { findings_ = std::move(findings); }
@@ -155,7 +156,8 @@ void RunWriter::WriteRows() {
       continue;
     }
     if (!std::ranges::binary_search(kept, sequence)) continue;
-    terms.clear(), lists.clear();
+    terms.clear();
+    lists.clear();
     for (std::string_view rest = row.c.members; !rest.empty(); rest.remove_prefix(rest.find('\n') + 1)) {
       const std::string_view member = rest.substr(0, rest.find('\n'));
       std::string& text = member.ends_with(']') ? lists : terms;
@@ -239,7 +241,11 @@ void RunWriter::Flush(const std::string& status) {
   }
   last_flush_ = start;
   sequence_ += std::ssize(rows_);
-  rows_.clear(), suite_.clear(), recordings_.clear(), fixed_.clear(), findings_.reset();
+  rows_.clear();
+  suite_.clear();
+  recordings_.clear();
+  fixed_.clear();
+  findings_.reset();
   for (Entry& entry : entries_) entry.corpus.clear();
 }
 

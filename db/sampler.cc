@@ -107,7 +107,8 @@ void Sampler::ThinSome() {
   database_.ExecuteScript("INSERT INTO _fuzzed SELECT * FROM kept; DELETE FROM kept");
   const int64_t freed = before - database_.UsedBytes();
   transaction.Commit();
-  bytes_ -= freed, thin_from_ = past - first_key_;
+  bytes_ -= freed;
+  thin_from_ = past - first_key_;
 }
 
 void Sampler::MakeRoom(int64_t other_bytes, double seconds) {
@@ -119,7 +120,8 @@ void Sampler::MakeRoom(int64_t other_bytes, double seconds) {
       if (std::abs(UnixTime() - start) > (limit.empty() ? seconds : std::max(seconds, kMostStallSeconds))) return;
       ThinSome();
     } else if (!limit.empty() && Halve(limit)) {
-      thin_from_ = 0, thin_past_ = written_;
+      thin_from_ = 0;
+      thin_past_ = written_;
     } else {
       return;
     }
@@ -127,7 +129,8 @@ void Sampler::MakeRoom(int64_t other_bytes, double seconds) {
 }
 
 void Sampler::Saved(int64_t bytes) {
-  bytes_ += bytes, most_bytes_ = std::max(most_bytes_, bytes_);
+  bytes_ += bytes;
+  most_bytes_ = std::max(most_bytes_, bytes_);
   if (!pending_.empty()) written_ = pending_.back().sequence + 1;
   pending_.clear();
 }

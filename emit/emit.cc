@@ -35,7 +35,8 @@ Observation Observe(Trial& trial, Kernel& kernel, bool known_flaky) {
     Result result = *trial.Run(kernel);
     const Verdict verdict = result.verdict;
     if (seen.failures == 0) seen.result = std::move(result);
-    ++seen.runs, seen.failures += IsFailure(verdict) ? 1 : 0;
+    ++seen.runs;
+    seen.failures += IsFailure(verdict) ? 1 : 0;
     if (verdict == Verdict::kCrash || verdict == Verdict::kHang) break;
     if (Now() > deadline && (seen.failures > 0 || !known_flaky)) break;
   }

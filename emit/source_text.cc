@@ -70,7 +70,10 @@ std::string Wrapped(const std::vector<std::string>& words, size_t indent) {
   std::string text;
   size_t column = 0;
   for (const std::string& word : words) {
-    if (column > 0 && column + 1 + word.size() > kColumns) text += '\n', column = 0;
+    if (column > 0 && column + 1 + word.size() > kColumns) {
+      text += '\n';
+      column = 0;
+    }
     const size_t spaces = column == 0 ? indent : 1;
     text.append(spaces, ' ').append(word);
     column += spaces + word.size();

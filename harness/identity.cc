@@ -85,9 +85,13 @@ KernelPlace::KernelPlace(std::string name, const std::string& settings) : name_(
   SettingTexts texts = file.empty() ? SettingTexts() : Settings::ParseStored(settings);
   if (texts["folder"].empty()) return;  // The name of a recording's kernel is only a label.
   folder_ = texts["folder"].front();
-  file_ = Located(folder_, file), member_ = name_.substr(file.size());
+  file_ = Located(folder_, file);
+  member_ = name_.substr(file.size());
   const std::vector<std::string> project = texts.contains("project") ? texts["project"] : ProjectOf(name_, folder_);
-  if (!project.empty()) within_ = project.front(), marks_.assign(project.begin() + 1, project.end());
+  if (!project.empty()) {
+    within_ = project.front();
+    marks_.assign(project.begin() + 1, project.end());
+  }
   lost_ = project.empty() && !Exists(fs::path(file_).parent_path());
 }
 

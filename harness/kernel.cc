@@ -54,9 +54,15 @@ Descriptor ParseDescriptor(const json& hello) {
   const auto read = [&](const char* key, auto& member) {
     if (hello.contains(key) && !hello[key].is_null()) hello[key].get_to(member);
   };
-  read("device", descriptor.device), read("file", descriptor.file), read("version", descriptor.version);
-  read("versions", descriptor.versions), read("unused", descriptor.unused), read("notes", descriptor.notes);
-  read("sources", descriptor.sources), read("unvaried", descriptor.unvaried), read("backward", descriptor.backward);
+  read("device", descriptor.device);
+  read("file", descriptor.file);
+  read("version", descriptor.version);
+  read("versions", descriptor.versions);
+  read("unused", descriptor.unused);
+  read("notes", descriptor.notes);
+  read("sources", descriptor.sources);
+  read("unvaried", descriptor.unvaried);
+  read("backward", descriptor.backward);
   for (const json& name : hello.value("allow", json::array()))
     descriptor.rules.allow |= ParseAllowances(name.get<std::string>());
   if (const json example = hello.value("example", json()); !example.is_null()) {
@@ -104,7 +110,8 @@ Kernel::Kernel(Settings settings) : settings_(std::move(settings)), target_(Find
     if (settings_.sanitizer) {
       if (!OnGpu(descriptor_))
         throw InputError(fmt::format("--sanitize checks CUDA kernels, but the device is {}", descriptor_.device));
-      worker_.reset(), template_.reset();
+      worker_.reset();
+      template_.reset();
       Start();
     }
   } catch (const InputError& error) {
@@ -221,7 +228,8 @@ Response Kernel::Exchange(Frame& frame, const std::string& request, double limit
     const bool hung = !received.message && !received.wait_status;
     Response response{hung ? Response::kHang : Response::kCrash,
                       received.message ? "broke its worker" : worker_->Failure(received)};
-    response.ns = static_cast<int64_t>(received.seconds * 1e9), response.waited = received.seconds;
+    response.ns = static_cast<int64_t>(received.seconds * 1e9);
+    response.waited = received.seconds;
     if (received.wait_status && WIFSIGNALED(*received.wait_status)) response.signal = WTERMSIG(*received.wait_status);
     overhead_ += hung ? kHangEffort : 0;
     worker_.reset();
@@ -290,7 +298,8 @@ bool Kernel::HasLeaked() {
 
 void Kernel::CheckForLeak() {
   if (IsFresh() || (settled_ && calls_ < next_leak_call_ && Now() < next_leak_check_)) return;
-  next_leak_check_ = Now() + kLeakCheckSeconds, next_leak_call_ = calls_ + kLeakCheckCalls;
+  next_leak_check_ = Now() + kLeakCheckSeconds;
+  next_leak_call_ = calls_ + kLeakCheckCalls;
   if (HasLeaked()) worker_.reset();
 }
 

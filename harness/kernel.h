@@ -84,7 +84,10 @@ class Kernel {
   // The calls that a lack of GPU memory left open, and that keep a run from being clean: failures on a full GPU, and
   // under --strict any.
   int64_t unjudged() const { return unjudged_; }
-  void SetAside() { ++unjudged_, worker_.reset(); }  // Its own leaks may have filled the GPU.
+  void SetAside() {
+    ++unjudged_;
+    worker_.reset();
+  }  // Its own leaks may have filled the GPU.
 
   // `work` is the Work of the call, which stretches its time limit.
   Response Invoke(const Call& call, double work, const CallOptions& options = {});

@@ -199,7 +199,8 @@ Finished RunProgram(Launch launch) {
   auto [errors, their_errors] = SocketPair();
   launch.files.insert({{STDOUT_FILENO, their_output.get()}, {STDERR_FILENO, their_errors.get()}});
   Process process(launch);
-  their_output = FileDescriptor(), their_errors = FileDescriptor();
+  their_output = FileDescriptor();
+  their_errors = FileDescriptor();
 
   Finished finished;
   pollfd streams[] = {{output.get(), POLLIN}, {errors.get(), POLLIN}};

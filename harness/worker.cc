@@ -33,14 +33,19 @@ void SendDescriptors(int socket, const std::array<int, 2>& fds) {
   alignas(cmsghdr) char control[CMSG_SPACE(sizeof fds)] = {};
   const msghdr message = {.msg_iov = &data, .msg_iovlen = 1, .msg_control = control, .msg_controllen = sizeof control};
   cmsghdr* header = CMSG_FIRSTHDR(&message);
-  header->cmsg_len = CMSG_LEN(sizeof fds), header->cmsg_level = SOL_SOCKET, header->cmsg_type = SCM_RIGHTS;
+  header->cmsg_len = CMSG_LEN(sizeof fds);
+  header->cmsg_level = SOL_SOCKET;
+  header->cmsg_type = SCM_RIGHTS;
   std::memcpy(CMSG_DATA(header), fds.data(), sizeof fds);
   sendmsg(socket, &message, MSG_NOSIGNAL);
 }
 
 // They may have left the process group, and a kernel that spins on a GPU never ends by itself.
 void KillDescendants(pid_t parent) {
-  for (const pid_t child : ChildrenOf(parent)) KillDescendants(child), kill(child, SIGKILL);
+  for (const pid_t child : ChildrenOf(parent)) {
+    KillDescendants(child);
+    kill(child, SIGKILL);
+  }
 }
 
 int64_t CountEntries(const std::string& folder) {
@@ -175,7 +180,10 @@ Worker::Received Worker::Receive(double limit_seconds) {
     received.seconds += std::min(now - std::exchange(last, now), 0.25);
     if (has_input && connected) continue;
     // The socket stays open after a crash if the kernel has forked, so ask after the process too.
-    if (!connected || now - last_check > 1e-3 * kPollMs) received.wait_status = process_->Poll(), last_check = now;
+    if (!connected || now - last_check > 1e-3 * kPollMs) {
+      received.wait_status = process_->Poll();
+      last_check = now;
+    }
     if (received.wait_status || received.seconds > limit_seconds) {
       ReadOutput();
       break;

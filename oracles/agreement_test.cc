@@ -48,8 +48,14 @@ TEST_F(Agreement, OnCasesOfManyChunks) { EXPECT_GT(Compare(10000, 150, 1e6), 100
 TEST_F(Agreement, OnTallBlocks) {
   for (uint64_t seed = 30000; seed < 30016; ++seed) {
     Case c = HostileCase(seed, 2e4);
-    c.batch = c.kv_heads = 1, c.q_heads = 2, c.q_len = 150, c.kv_len = 135, c.head_dim = 5, c.v_dim = 13;
-    c.options.causal = Causal::kNone, c.options.window_left = c.options.window_right = -1,
+    c.batch = c.kv_heads = 1;
+    c.q_heads = 2;
+    c.q_len = 150;
+    c.kv_len = 135;
+    c.head_dim = 5;
+    c.v_dim = 13;
+    c.options.causal = Causal::kNone;
+    c.options.window_left = c.options.window_right = -1;
     c.storage.form = Form::kDense;
     Normalize(c);
     const Attention attention = Expand(c).attention;

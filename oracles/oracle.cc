@@ -43,7 +43,8 @@ class Worker {
   void Compute(const Block& block) {
     options_.poll();
     if (block.batch != batch_ || block.kv_head != kv_head_) {
-      batch_ = block.batch, kv_head_ = block.kv_head;
+      batch_ = block.batch;
+      kv_head_ = block.kv_head;
       if (!options_.exact && block.count < kFewRows) return ComputeThenInspectHead(block);
       head_ = InspectHead(attention_, batch_, kv_head_, expected_.allow);
     }

@@ -102,12 +102,32 @@ void RegisterVariants(const Case& dense) {
     Register(kind, TimeExpect, c);
   };
   variant("causal", [](Case& c) { c.options.causal = Causal::kTopLeft; });
-  variant("window", [](Case& c) { c.options.causal = Causal::kTopLeft, c.options.window_left = 63; });
-  variant("blocks", [](Case& c) { c.storage.form = Form::kSparse, c.block_q = c.block_k = 64, c.sparsity = 0.75; });
-  variant("mask", [](Case& c) { c.mask = MaskKind::kBool, c.mask_pattern = MaskPattern::kRandom; });
-  variant("bias", [](Case& c) { c.mask = MaskKind::kAdditive, c.mask_pattern = MaskPattern::kBias; });
-  variant("needle", [](Case& c) { c.scores = Scores::kNeedleLast, c.score_gain = 4; });
-  variant("tiny_values", [](Case& c) { c.dtype = DType::kF32, c.score_gain = 6, c.value_gain = -40; });
+  variant("window", [](Case& c) {
+    c.options.causal = Causal::kTopLeft;
+    c.options.window_left = 63;
+  });
+  variant("blocks", [](Case& c) {
+    c.storage.form = Form::kSparse;
+    c.block_q = c.block_k = 64;
+    c.sparsity = 0.75;
+  });
+  variant("mask", [](Case& c) {
+    c.mask = MaskKind::kBool;
+    c.mask_pattern = MaskPattern::kRandom;
+  });
+  variant("bias", [](Case& c) {
+    c.mask = MaskKind::kAdditive;
+    c.mask_pattern = MaskPattern::kBias;
+  });
+  variant("needle", [](Case& c) {
+    c.scores = Scores::kNeedleLast;
+    c.score_gain = 4;
+  });
+  variant("tiny_values", [](Case& c) {
+    c.dtype = DType::kF32;
+    c.score_gain = 6;
+    c.value_gain = -40;
+  });
 }
 
 }  // namespace

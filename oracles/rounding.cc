@@ -55,7 +55,8 @@ struct RowInputs {
       }
     };
     ReadElements(a.dtype(), a.q.At(row.batch, row.head, row.query), 1, a.head_dim(), q.data());
-    read(a.k, k), read(a.v, v);
+    read(a.k, k);
+    read(a.v, v);
   }
 
   std::vector<VisibleKey> keys;

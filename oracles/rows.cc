@@ -72,7 +72,10 @@ bool IsTameImpl(const Tensor& tensor, int64_t batch, int64_t head, int64_t rows)
   int64_t width = tensor.shape[3];
   if (rows == 0 || width == 0) return true;
   const int64_t stride = tensor.strides[2];
-  if (stride == width) width *= rows, rows = 1;
+  if (stride == width) {
+    width *= rows;
+    rows = 1;
+  }
   const std::byte* from = tensor.At(batch, head);
   const double limit = PrecisionOf(tensor.dtype).limit;
   if (tensor.dtype == DType::kF32) {

@@ -48,7 +48,8 @@ inline void DrawVisibility(Random& random, Case& c) {
   }
   if (random.Chance(0.2)) {
     c.storage.form = Form::kSparse;
-    c.block_q = random.LogUpTo(16), c.block_k = random.LogUpTo(32);
+    c.block_q = random.LogUpTo(16);
+    c.block_k = random.LogUpTo(32);
     c.sparsity = random.Unit();
   }
   if (c.batch > 1 && random.Chance(0.5)) {
@@ -65,7 +66,9 @@ inline Case HostileCase(uint64_t seed, double most_work) {
   do {
     c = {.dtype = UpTo(random, DType::kBF16), .batch = random.Between(1, 2), .kv_heads = random.Between(1, 2)};
     c.q_heads = c.kv_heads * random.LogUpTo(3);
-    c.q_len = random.LogUpTo(70), c.kv_len = random.LogUpTo(1200), c.head_dim = random.LogUpTo(130);
+    c.q_len = random.LogUpTo(70);
+    c.kv_len = random.LogUpTo(1200);
+    c.head_dim = random.LogUpTo(130);
     if (random.Chance(0.3)) c.v_dim = random.LogUpTo(70);
     if (random.Chance(0.02)) *random.OneOf({&c.batch, &c.q_len, &c.kv_len, &c.head_dim, &c.v_dim}) = 0;
   } while (static_cast<double>(c.batch * c.q_heads * c.q_len * c.kv_len * (c.head_dim + c.VDim() + 32)) > most_work);

@@ -62,7 +62,8 @@ struct RelativeError {
   double excess = 0;  // Counts only what lies beyond the budgets.
 
   void Raise(const RelativeError& other) {
-    total = std::max(total, other.total), excess = std::max(excess, other.excess);
+    total = std::max(total, other.total);
+    excess = std::max(excess, other.excess);
   }
 };
 

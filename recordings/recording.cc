@@ -233,7 +233,10 @@ Case CaseOf(const Recording& recording) {
          .storage = recording.call.storage};
   if (c.storage.form == Form::kDecode && c.q_len != 1) c.storage.form = Form::kPadded;
   if (a.mask) c.mask = a.mask.dtype == DType::kBool ? MaskKind::kBool : MaskKind::kAdditive;
-  if (a.blocks) c.block_q = a.block_q, c.block_k = a.block_k;
+  if (a.blocks) {
+    c.block_q = a.block_q;
+    c.block_k = a.block_k;
+  }
   Normalize(c);
   return c;
 }

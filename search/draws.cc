@@ -261,7 +261,8 @@ void DrawFormOptions(Case& c, Random& random) {
     const int64_t size = std::max<int64_t>(length / random.LogUpTo(24), 1);
     return random.Chance(0.7) ? static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(size))) : size;
   };
-  c.block_q = block(c.q_len), c.block_k = block(c.kv_len);
+  c.block_q = block(c.q_len);
+  c.block_k = block(c.kv_len);
   c.sparsity = random.OneOf({0.0, 0.3, 0.5, 0.5, 0.7, 0.9, 1.0});
   c.edge_blocks = random.Chance(0.2) ? 1 : 0;
 }
@@ -269,7 +270,8 @@ void DrawFormOptions(Case& c, Random& random) {
 void DrawValues(Case& c, Random& random) {
   using enum Scores;
   c.seed = random.Between(0, 0x7FFF);
-  c.score_gain = c.value_gain = 0, c.recording = 0;
+  c.score_gain = c.value_gain = 0;
+  c.recording = 0;
   // Among many keys, only a dominant one shows what happens to it.
   if (random.Chance(c.kv_len > 64 ? 0.6 : 0.25)) {
     c.scores = random.OneOf(

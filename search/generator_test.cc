@@ -90,7 +90,10 @@ TEST(Generator, ReachesTheInputsOnWhichKernelsTendToFail) {
   for (int n = 0; n < 20'000; ++n) {
     const Case c = generator.Draw(random, n % 2 == 0 ? 3e6 : 2e9).value();
     auto domain = domains.begin();
-    for (auto& [text, count] : counts) count += count == 0 && domain->Contains(c), ++domain;
+    for (auto& [text, count] : counts) {
+      count += count == 0 && domain->Contains(c);
+      ++domain;
+    }
   }
   for (const auto& [text, count] : counts) EXPECT_GT(count, 0) << text;
 }
@@ -110,7 +113,8 @@ TEST(SizeShares, GivesLargeCasesASteadyShareAndSmallOnesTheMostTurns) {
   for (int n = 0; n < 300'000; ++n) {
     const double limit = shares.NextLimit();
     shares.Spend(limit);
-    spent[limit] += limit, total += limit;
+    spent[limit] += limit;
+    total += limit;
   }
   ASSERT_EQ(spent.size(), 4);
   EXPECT_NEAR(spent.rbegin()->second / total, 0.1, 0.02);

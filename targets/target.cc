@@ -30,7 +30,9 @@ Settings SettingsFromEnvironment() {
   const auto read = [&](const char* setting, const char* variable) {
     if (const char* value = std::getenv(variable); value != nullptr && *value != '\0') texts[setting] = {value};
   };
-  read("only", "ATTNFUZZ_ONLY"), read("allow", "ATTNFUZZ_ALLOW"), read("param", "ATTNFUZZ_PARAM");
+  read("only", "ATTNFUZZ_ONLY");
+  read("allow", "ATTNFUZZ_ALLOW");
+  read("param", "ATTNFUZZ_PARAM");
   const char* kernel = std::getenv("ATTNFUZZ_KERNEL");
   return Settings::Parse(kernel != nullptr && *kernel != '\0' ? kernel : "cpu.flash", texts);
 }

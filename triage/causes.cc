@@ -113,7 +113,8 @@ void JoinFinding(std::vector<Finding>& findings, Finding finding) {
     const auto rank = [](const Finding& f) { return std::tuple(f.corner, !f.minimal, f.kind != Verdict::kOverBudget); };
     const bool better = rank(finding) != rank(*other) ? rank(finding) < rank(*other) : Simpler(finding.c, other->c);
     if (!ours || (theirs && !better)) std::swap(finding, *other);
-    finding.count += other->count, finding.error = std::max(finding.error, other->error);
+    finding.count += other->count;
+    finding.error = std::max(finding.error, other->error);
     SetReach(finding, Widened(Domain::Parse(finding.reach), Domain::Parse(other->reach)));
     other = findings.erase(other);
   }

@@ -48,7 +48,9 @@ void Try(Candidate& candidate, Trial& trial, const Kernel& kernel, const Result&
   candidate.ratios += std::min(again.figures.ratio, 1.0);
   if (reading.allow == 0 || candidate.over_budget || candidate.sized == kSizedNeighbours) return;
   const ErrorSize size = SizeAgainst(trial, kernel, seen, base | Reading{0, reading.conventions}, reading.allow);
-  ++candidate.sized, candidate.larger += size == ErrorSize::kLarger, candidate.smaller += size == ErrorSize::kSmaller;
+  ++candidate.sized;
+  candidate.larger += size == ErrorSize::kLarger;
+  candidate.smaller += size == ErrorSize::kSmaller;
 }
 
 std::vector<Reading> Candidates(Trial& trial, const Kernel& kernel, const Result& result, const Reading& base,
@@ -82,7 +84,8 @@ std::vector<Case> Neighbours(const Case& c, const Generator& generator, bool com
   for (double work = 0; cases.size() < kNeighbours && work < kSearchWork; work += Work(shape)) {
     if (cases.size() >= kNeighbours / 4 && cases.size() % (compiles ? kNeighbours / kCompiledShapes : 2) == 0) {
       shape = c;
-      shape.q_len += random.LogUpTo(8) - 1, shape.kv_len += random.LogUpTo(24) - 1;
+      shape.q_len += random.LogUpTo(8) - 1;
+      shape.kv_len += random.LogUpTo(24) - 1;
       if (random.Chance(0.3)) shape.kv_len = shape.q_len = std::min<int64_t>(shape.kv_len, shape.q_len + 32);
       if (c.head_dim < 8) shape.head_dim = random.OneOf<int64_t>({c.head_dim, 8, 16, 24, 32});
       if (!generator.domain().Project(shape, random)) shape = c;

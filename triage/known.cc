@@ -74,7 +74,8 @@ void KnownFindings::ReadLine(std::string_view text, const std::string& place) {
   const size_t end = std::min(JsonEnd(rest), rest.size());
   KnownEntry entry = ParseEntry(ParseJson(rest.substr(0, end)));
   const std::string_view reason = PastSeparators(rest.substr(end));
-  entry.id = Lowercase(id), entry.reason = reason.empty() ? "no reason given" : reason;
+  entry.id = Lowercase(id);
+  entry.reason = reason.empty() ? "no reason given" : reason;
   for (const KnownEntry& other : entries_) {
     if (other.id == entry.id && other.kernel != entry.kernel)
       throw InputError(fmt::format("{} is listed for {} already; give this line another id", entry.id, other.kernel));

@@ -189,7 +189,12 @@ class Minimizer {
       c = plain;
     });
     Try([](Case& c) { c.storage.q = c.storage.k = c.storage.v = c.storage.out = c.storage.mask = {}; });
-    Try([](Case& c) { c.storage.form = Form::kDense, c.q_len = c.q_lens.empty() ? c.q_len : c.q_lens[0]; }, true);
+    Try(
+        [](Case& c) {
+          c.storage.form = Form::kDense;
+          c.q_len = c.q_lens.empty() ? c.q_len : c.q_lens[0];
+        },
+        true);
     Try([](Case& c) { c.kv_heads = c.q_heads; }, true);
     for (const Field& field : Fields()) {
       if (field.IsDefault(Current()) || field.Is(Field::kPattern) ||
@@ -222,7 +227,8 @@ class Minimizer {
         *list = {list->begin() + first, list->begin() + first + count};
         *longest = std::ranges::max(*list);
       }
-      c.batch = count, c.origin.batch += first;
+      c.batch = count;
+      c.origin.batch += first;
     };
     for (const int64_t count : {1, 2}) {
       for (int64_t first = 0; first < std::min<int64_t>(Current().batch, 8); ++first)
@@ -247,14 +253,22 @@ class Minimizer {
   }
 
   void ShrinkSizes() {
-    Try([](Case& c) { c.batch = c.q_heads = c.kv_heads = c.q_len = c.head_dim = 1, c.v_dim = -1; });
+    Try([](Case& c) {
+      c.batch = c.q_heads = c.kv_heads = c.q_len = c.head_dim = 1;
+      c.v_dim = -1;
+    });
     ShrinkField("batch", 1);
     TrySizes(Current().kv_heads, 1, [](Case& c, int64_t heads) {
-      c.q_heads = c.q_heads / std::max<int64_t>(c.kv_heads, 1) * heads, c.kv_heads = heads;
+      c.q_heads = c.q_heads / std::max<int64_t>(c.kv_heads, 1) * heads;
+      c.kv_heads = heads;
     });
     TrySizes(Current().q_heads / std::max<int64_t>(Current().kv_heads, 1), 1,
              [](Case& c, int64_t group) { c.q_heads = c.kv_heads * group; });
-    if (Current().storage.invalid == Invalid::kHeads) Try([](Case& c) { c.q_heads = 3, c.kv_heads = 2; });
+    if (Current().storage.invalid == Invalid::kHeads)
+      Try([](Case& c) {
+        c.q_heads = 3;
+        c.kv_heads = 2;
+      });
     for (const char* name : {"q_len", "kv_len", "head_dim", "v_dim", "page_size", "block_q", "block_k", "capacity"})
       ShrinkField(name, 1);
     for (const Field& field : OptionFields()) {
@@ -275,18 +289,25 @@ class Minimizer {
   // The other steps keep the start of a recording, but what matters may lie further in.
   void CropFronts() {
     const auto crop = [&](int64_t Case::* size, int64_t Origin::* start) {
-      TrySizes(Current().*size, 1, [&](Case& c, int64_t kept) { c.origin.*start += c.*size - kept, c.*size = kept; });
+      TrySizes(Current().*size, 1, [&](Case& c, int64_t kept) {
+        c.origin.*start += c.*size - kept;
+        c.*size = kept;
+      });
     };
     const auto group = [](const Case& c) { return c.q_heads / std::max<int64_t>(c.kv_heads, 1); };
     crop(&Case::batch, &Origin::batch);
     TrySizes(Current().kv_heads, 1, [&](Case& c, int64_t kept) {
-      c.origin.head += (c.kv_heads - kept) * group(c), c.q_heads = kept * group(c), c.kv_heads = kept;
+      c.origin.head += (c.kv_heads - kept) * group(c);
+      c.q_heads = kept * group(c);
+      c.kv_heads = kept;
     });
     if (Current().kv_heads == 1) crop(&Case::q_heads, &Origin::head);
     // The last query of a causal call needs no causal rule, once the keys past it are gone.
     Try([](Case& c) {
       if (c.options.causal == Causal::kTopLeft) c.kv_len = std::min(c.kv_len, c.q_len);
-      c.origin.query += c.q_len - 1, c.q_len = 1, c.options.causal = Causal::kNone;
+      c.origin.query += c.q_len - 1;
+      c.q_len = 1;
+      c.options.causal = Causal::kNone;
     });
     crop(&Case::q_len, &Origin::query);
     crop(&Case::kv_len, &Origin::key);
@@ -298,7 +319,10 @@ class Minimizer {
     if (by <= 0) return;
     c.kv_len -= by;
     c.origin.key += by;
-    if (queries) c.q_len -= by, c.origin.query += by;
+    if (queries) {
+      c.q_len -= by;
+      c.origin.query += by;
+    }
     if (c.storage.capacity > by) c.storage.capacity -= by;
     if (c.scores == Scores::kNeedleAt) c.needle -= by;
     if (c.mask_size > by) c.mask_size -= by;
@@ -328,12 +352,18 @@ class Minimizer {
                                                                        : keys + 1;
     c.storage.page_size = std::min<int64_t>(c.storage.page_size, 2);
     c.block_q = c.block_k = c.mask_size = 1;
-    c.options.window_left = std::min<int64_t>(c.options.window_left, 0),
+    c.options.window_left = std::min<int64_t>(c.options.window_left, 0);
     c.options.window_right = std::min<int64_t>(c.options.window_right, 0);
   }
 
   void SimplifyValues() {
-    Try([](Case& c) { c.scores = {}, c.values = {}, c.score_gain = c.value_gain = c.seed = 0; }, true);
+    Try(
+        [](Case& c) {
+          c.scores = {};
+          c.values = {};
+          c.score_gain = c.value_gain = c.seed = 0;
+        },
+        true);
     for (const auto gain : {&Case::score_gain, &Case::value_gain, &Case::needle, &Case::edge_blocks}) {
       const int64_t sign = Current().*gain < 0 ? -1 : 1;
       TrySizes(sign * (Current().*gain), 0, [&](Case& c, int64_t size) { c.*gain = sign * size; });
@@ -372,7 +402,10 @@ std::vector<Case> WithRevealingValues(const Case& c) {
   std::vector<Case> cases;
   const auto add = [&](Scores scores, Values values, int64_t seed) {
     Case& revealing = cases.emplace_back(c);
-    revealing.scores = scores, revealing.values = values, revealing.seed = seed, revealing.recording = 0;
+    revealing.scores = scores;
+    revealing.values = values;
+    revealing.seed = seed;
+    revealing.recording = 0;
     if (c.mask != MaskKind::kNone && seed != c.seed) revealing.mask_pattern = MaskPattern::kRandom;
     Normalize(revealing);
   };

@@ -14,7 +14,8 @@ namespace {
 ShrinkProblem FailingOn(const std::string& trigger, const std::string& takes = "") {
   return {[domain = Domain::Parse(takes)](const Case& c) { return domain.Contains(c); },
           [domain = Domain::Parse(trigger).Without({"earlier_calls"})](Case c) {
-            return c.before.clear(), domain.Contains(c);
+            c.before.clear();
+            return domain.Contains(c);
           },
           [] { return false; }};
 }

@@ -41,7 +41,10 @@ class Analysis {
       Case without = case_;
       field.set(without, field.Default(without));
       Normalize(without);
-      if (field.name == "grouped") without = case_, without.kv_heads = without.q_heads;
+      if (field.name == "grouped") {
+        without = case_;
+        without.kv_heads = without.q_heads;
+      }
       if (field.name == "window" && problem_.allowed(without)) {
         Window(without);
       } else if (problem_.allowed(without) || HasAlternative(field)) {
@@ -65,7 +68,8 @@ class Analysis {
     };
     if (case_.options.scale && *case_.options.scale <= 0) {
       Case other = case_, positive = case_;
-      other.options.scale = *case_.options.scale == 0 ? -1 : 0, positive.options.scale = 1;
+      other.options.scale = *case_.options.scale == 0 ? -1 : 0;
+      positive.options.scale = 1;
       const char* phrase = Fails(other, true) == true  ? "a scale of zero or less"
                            : *case_.options.scale == 0 ? "a scale of zero"
                                                        : "a negative scale";
@@ -103,7 +107,8 @@ class Analysis {
     int recurred = 0;
     for (const int64_t step : {1, 2, 3, 4}) {
       Case reseeded = case_;
-      reseeded.seed += step, reseeded.recording = 0;
+      reseeded.seed += step;
+      reseeded.recording = 0;
       recurred += Fails(reseeded, false) == true;
     }
     for (const char* name :
@@ -193,9 +198,14 @@ class Analysis {
     if (fails != false || more_keys <= 0) return fails;
     // What counts from the last key has moved. The same may fail if it stays, or if the rest moves along.
     Case pinned = *c, moved = *c;
-    if (c->scores == Scores::kNeedleLast) pinned.scores = Scores::kNeedleAt, pinned.needle = case_.kv_len - 1;
+    if (c->scores == Scores::kNeedleLast) {
+      pinned.scores = Scores::kNeedleAt;
+      pinned.needle = case_.kv_len - 1;
+    }
     if (c->options.window_left >= 0) pinned.options.window_left += more_keys;
-    moved.mask_size += more_keys, moved.needle += more_keys, moved.block_k += more_keys;
+    moved.mask_size += more_keys;
+    moved.needle += more_keys;
+    moved.block_k += more_keys;
     Normalize(moved);
     return (pinned != *c && Fails(pinned, false) == true) || (moved != *c && Fails(moved, false) == true);
   }
@@ -239,7 +249,9 @@ class Analysis {
       std::vector<Case> others;
       for (const int64_t step : kSteps) {
         Case wider = case_;
-        wider.options.*side += step, wider.q_len += step, wider.kv_len += step;
+        wider.options.*side += step;
+        wider.q_len += step;
+        wider.kv_len += step;
         Normalize(wider);
         Case longer = wider;  // Or it may be the lengths that matter.
         longer.options.*side = case_.options.*side;
@@ -262,7 +274,8 @@ class Analysis {
       if (FailsAt(field, size + steps) != false) return false;
     }
     Case both = case_;
-    ++both.q_len, ++both.kv_len;
+    ++both.q_len;
+    ++both.kv_len;
     return !field.name.ends_with("_len") || Fails(both, true) != true;
   }
 
@@ -270,7 +283,8 @@ class Analysis {
   void OrderOfLengths() {
     const auto fails_at = [&](int64_t q_len, int64_t kv_len) {
       Case c = case_;
-      c.q_len = q_len, c.kv_len = kv_len;
+      c.q_len = q_len;
+      c.kv_len = kv_len;
       Normalize(c);
       return c.q_len == q_len && c.kv_len == kv_len && c.before.empty() ? Fails(c, true) : std::nullopt;
     };

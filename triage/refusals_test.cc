@@ -36,8 +36,12 @@ TEST(Refusals, LearnsWhatAKernelTakesFromOneMessage) {
 
 TEST(Refusals, TriesNothingHugeWhenTheOnlyAcceptedCaseIsLong) {
   double largest = 0;
-  Refusals refusals([&](const Case& c) { return largest = std::max(largest, Work(c)), c.head_dim % 8 != 0; },
-                    Case{.kv_len = 200'000, .head_dim = 8});
+  Refusals refusals(
+      [&](const Case& c) {
+        largest = std::max(largest, Work(c));
+        return c.head_dim % 8 != 0;
+      },
+      Case{.kv_len = 200'000, .head_dim = 8});
   refusals.Refused({.head_dim = 3}, "head size", true);
   EXPECT_EQ(refusals.learned().Text(), "head_dim%8=0");
   EXPECT_LT(largest, 1e9);

@@ -55,7 +55,10 @@ std::optional<Result> Rerunner::Run(const Case& c, Patience patience) {
 bool Rerunner::FailsFresh(const Case& c) {
   kernel_.Restart();
   const std::optional<Result> result = Run(c, Patience::kLong);
-  if (result) failure_ = *result, confirmed_ = c;
+  if (result) {
+    failure_ = *result;
+    confirmed_ = c;
+  }
   return result.has_value();
 }
 
@@ -68,7 +71,10 @@ std::optional<Case> Rerunner::Confirm(const Case& c, const std::vector<Case>& hi
   int64_t reruns = 0, recurred = 0;
   for (; reruns < kReruns && affordable() && !(at_once && recurred == reruns && reruns >= kSteadyReruns); ++reruns) {
     const std::optional<Result> result = RunOnce(c, Patience::kLong);
-    if (result) ++recurred, failure_ = *result;
+    if (result) {
+      ++recurred;
+      failure_ = *result;
+    }
   }
   reruns_ = reruns + 1;
   if (at_once && recurred == 0) restart_ = reruns > 0;  // Only a worker's first call fails.

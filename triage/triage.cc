@@ -123,7 +123,9 @@ void Triage::CountKnown(const KnownEntry& entry, const Trial& trial, const Resul
     if (cause->finding.minimal || Work(trial.c()) > Work(cause->finding.c) / 2) return;
   }
   Finding finding = Unshrunk(trial.c(), result, pinned);
-  finding.id = entry.id, finding.known = entry.reason, finding.error = entry.error;
+  finding.id = entry.id;
+  finding.known = entry.reason;
+  finding.error = entry.error;
   if (!entry.fits.empty()) finding.fits = {entry.fits};
   SetReach(finding, finding.region = entry.region.Text());
   if (cause == causes_.end()) return void(Add(std::move(finding)));
@@ -271,7 +273,8 @@ void Triage::Announce(const Case& c, const Result& failure, bool pinned) {
 
 void Triage::KeepUnexplained(std::vector<std::string> features, int64_t reruns) {
   Finding finding = *std::exchange(pending_, std::nullopt);
-  finding.features = std::move(features), finding.reruns = reruns;
+  finding.features = std::move(features);
+  finding.reruns = reruns;
   SetId(finding);
   Add(std::move(finding));
 }
@@ -328,7 +331,9 @@ void Triage::Investigate(Case c, const Result& failure, bool pinned, const std::
 bool Triage::Explain(Rerunner& rerunner, const Case& first, const Shrunk& shrunk, const Allowed& valid, bool pinned) {
   Finding finding = Describe(shrunk.c, rerunner.failure());
   const auto [reruns, recurred] = rerunner.Count(shrunk.c);
-  finding.reruns = reruns, finding.recurred = std::max<int64_t>(recurred, reruns > 0), finding.minimal = shrunk.minimal;
+  finding.reruns = reruns;
+  finding.recurred = std::max<int64_t>(recurred, reruns > 0);
+  finding.minimal = shrunk.minimal;
   FindNeeds(finding, MaxScore(shrunk.c, kernel_), rerunner.Problem(valid, 0.5));
   finding.corner &= !pinned;
   SetReach(finding, finding.region);
@@ -344,7 +349,10 @@ bool Triage::Explain(Rerunner& rerunner, const Case& first, const Shrunk& shrunk
     // A convention shows more plainly in a wrong value than in the empty rows that it leads to.
     Trial trial(*plainer);
     const Result result = Rejudge(trial, kernel_, trial.Run(kernel_).value(), reading_).result;
-    if (result.verdict == Verdict::kOverBudget) return Investigate(*plainer, result, pinned, {}), false;
+    if (result.verdict == Verdict::kOverBudget) {
+      Investigate(*plainer, result, pinned, {});
+      return false;
+    }
   }
   if (finding.kind == Verdict::kError || finding.kind == Verdict::kRefused) {
     const std::string signature = Signature(finding.detail);
@@ -413,15 +421,20 @@ bool Triage::Adopt(Finding finding, Trial& trial, const Result& own, int64_t cou
   }
   trial.Confirm(kernel_, own);
   if (entry != nullptr) {
-    finding.known = entry->reason, finding.error = entry->error;
+    finding.known = entry->reason;
+    finding.error = entry->error;
     SetReach(finding, entry->region.Text());
   } else {  // What was seen of other code says nothing of this.
     finding.error = std::max(finding.code == code_ ? finding.error : 0, own.error.total);
     SetReach(finding, finding.code == code_ ? finding.reach : finding.region);
   }
-  finding.ratio = OutcomeOf(result).figures.ratio, finding.detail = result.Detail();
-  finding.kernel = kernel_.name(), finding.settings = kernel_.settings().Stored(), finding.code = code_;
-  finding.count = count, finding.fixed = false;
+  finding.ratio = OutcomeOf(result).figures.ratio;
+  finding.detail = result.Detail();
+  finding.kernel = kernel_.name();
+  finding.settings = kernel_.settings().Stored();
+  finding.code = code_;
+  finding.count = count;
+  finding.fixed = false;
   finding.corner = IsCorner(finding.c, MaxScore(finding.c, kernel_));  // A replay may have stored it as none.
   Add(std::move(finding));
   return true;

@@ -17,7 +17,10 @@ TEST(CaseText, RoundTripsAnyNormalizedCase) {
   Random random(1);
   for (int n = 0; n < 3000; ++n) {
     Case c = DrawCase(random);
-    if (n % 10 == 0) c.before = {DrawCase(random)}, c.params = {{"splits", "4"}, {"mode", R"("a\"b")"}};
+    if (n % 10 == 0) {
+      c.before = {DrawCase(random)};
+      c.params = {{"splits", "4"}, {"mode", R"("a\"b")"}};
+    }
     Case again = c;
     Normalize(again);
     ASSERT_TRUE(again == c) << CaseLine(c);
@@ -84,7 +87,8 @@ TEST(Suites, GiveEachCaseATwinWithNeedles) {
       Case twin = cases[n + 1];
       EXPECT_TRUE(twin.values == Values::kOneHot && twin.scores >= Scores::kNeedleFirst &&
                   twin.scores <= Scores::kNeedleRandom);
-      twin.scores = cases[n].scores, twin.values = cases[n].values;
+      twin.scores = cases[n].scores;
+      twin.values = cases[n].values;
       EXPECT_EQ(CaseLine(twin), CaseLine(cases[n]));
     }
   }

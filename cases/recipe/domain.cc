@@ -76,7 +76,10 @@ Term ParseTerm(const std::string& text) {
     term.ranges = {{-kInfinity, kInfinity}, {std::nan(""), std::nan("")}};
   } else if (equality) {
     Field remainder = field;
-    if (term.modulus > 0) remainder.min = 0, remainder.max = static_cast<double>(term.modulus - 1);
+    if (term.modulus > 0) {
+      remainder.min = 0;
+      remainder.max = static_cast<double>(term.modulus - 1);
+    }
     for (const std::string& item : Split(right, ",")) term.ranges.push_back(ParseRange(remainder, item));
   } else {
     term.ranges = {Bounded(relation, field.Parse(right), whole)};
@@ -307,7 +310,10 @@ void Domain::Satisfy(const Term& term, Case& c, Random& random) const {
 
 bool Domain::Project(Case& c, Random& random) const {
   for (int round = 0; round < 32; ++round) {
-    if (c.batch > int64_t{limits::kLengths}) c.q_lens.clear(), c.kv_lens.clear();  // Normalize would fill them.
+    if (c.batch > int64_t{limits::kLengths}) {
+      c.q_lens.clear();
+      c.kv_lens.clear();
+    }  // Normalize would fill them.
     Normalize(c);
     if (Contains(c)) return IsRunnable(c);
     for (const Clause& clause : clauses_) {

@@ -122,7 +122,10 @@ void Steer(Case& c, const Field& field, double value) {
       storage.capacity = c.kv_len - 1;
     } else {
       storage.form = Form::kDense;
-      if (storage.invalid == Invalid::kHeads) c.kv_heads = std::max<int64_t>(c.kv_heads, 2), c.q_heads = c.kv_heads + 1;
+      if (storage.invalid == Invalid::kHeads) {
+        c.kv_heads = std::max<int64_t>(c.kv_heads, 2);
+        c.q_heads = c.kv_heads + 1;
+      }
     }
   }
 }

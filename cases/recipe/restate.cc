@@ -98,7 +98,8 @@ std::optional<Case> InSomeForm(const Case& c, const Domain& domain) {
 
 Tensor FoldMask(const Attention& attention, const Case& restated) {
   std::vector<int64_t> shape = MaskShape(restated);
-  shape[2] = attention.q.shape[2], shape[3] = attention.k.shape[2];
+  shape[2] = attention.q.shape[2];
+  shape[3] = attention.k.shape[2];
   Tensor mask = Tensor::Uninitialized(MaskDType(restated), shape);
   std::vector<double> bias(shape[3]);
   for (int64_t row = 0; attention.batch() * attention.q_heads() > 0 && row < shape[0] * shape[1] * shape[2]; ++row) {

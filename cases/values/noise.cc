@@ -65,7 +65,10 @@ void NoiseRowsImpl(Noise noise, uint64_t key, int64_t first_row, int64_t rows, i
       for (uint32_t i = 0; i < run; ++i) bits[at + i] = RandomBits(row_key, static_cast<uint32_t>(column) + i);
       at += run;
       column += run;
-      if (column == width) column = 0, ++row;
+      if (column == width) {
+        column = 0;
+        ++row;
+      }
     }
     if (noise == Noise::kNormal) Shape<Noise::kNormal>(bits, count, gain, shift, values + done);
     if (noise == Noise::kUniform) Shape<Noise::kUniform>(bits, count, gain, shift, values + done);

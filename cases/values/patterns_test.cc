@@ -79,7 +79,11 @@ TEST(Patterns, ShrinkingKeepsTheValuesThatRemain) {
   const Case large = ParseCase(
       R"({"dtype":"f16","batch":3,"q_heads":4,"q_len":70,"kv_len":300,"head_dim":40,"mask":"bool","mask_pattern":"random"})");
   Case small = large;
-  small.batch = 2, small.q_heads = small.kv_heads = 3, small.q_len = 9, small.kv_len = 131, small.head_dim = 7;
+  small.batch = 2;
+  small.q_heads = small.kv_heads = 3;
+  small.q_len = 9;
+  small.kv_len = 131;
+  small.head_dim = 7;
   const Attention before = Expand(large).attention, after = Expand(small).attention;
   for (const auto member : {&Attention::q, &Attention::k, &Attention::v, &Attention::mask}) {
     Tensor corner = before.*member;

@@ -172,7 +172,8 @@ ExitCode RunBench(const Arguments& arguments, const Context& context) {
 
   if (context.json) {
     json value = ReportJson(report, kernels);
-    value["run"] = run.id(), value["seconds"] = Now() - start;
+    value["run"] = run.id();
+    value["seconds"] = Now() - start;
     PrintJson(value);
   } else {
     PrintReport(report, kernels);

@@ -116,11 +116,14 @@ json BlameJson(const Blame& blame, const std::string& kernel) {
   const auto named = [](const Revision& commit) { return json{{"commit_id", commit.id}, {"subject", commit.subject}}; };
   json value = blame.candidates.size() == 1 ? named(blame.candidates.front())
                                             : json{{"commit_id", nullptr}, {"subject", nullptr}};
-  value["kernel"] = kernel, value["sought"] = blame.reason;
+  value["kernel"] = kernel;
+  value["sought"] = blame.reason;
   for (const Revision& commit : blame.candidates) value["candidates"].push_back(named(commit));
   for (const BisectStep& step : blame.steps) {
     json& item = value["steps"].emplace_back(named(step.commit));
-    item["result"] = Name(step.assessment.mark), item["detail"] = step.assessment.detail, item["run"] = step.run;
+    item["result"] = Name(step.assessment.mark);
+    item["detail"] = step.assessment.detail;
+    item["run"] = step.run;
     item["log"] = step.log.empty() ? json() : json(step.log);
   }
   return value;

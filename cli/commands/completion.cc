@@ -89,7 +89,10 @@ Words Candidates(const std::vector<Syntax>& all, const Words& typed, const std::
 ExitCode Complete(const std::vector<Syntax>& all, const std::string& line) {
   Words typed = Split(line, " \t");
   std::string current;
-  if (typed.size() > 1 && !line.ends_with(' ')) current = typed.back(), typed.pop_back();
+  if (typed.size() > 1 && !line.ends_with(' ')) {
+    current = typed.back();
+    typed.pop_back();
+  }
   for (const std::string& word : typed.empty() ? Words() : Candidates(all, typed, current)) {
     if (word.starts_with(current)) fmt::print("{}\n", Printable(word));
   }

@@ -109,8 +109,11 @@ Checked CheckRecordings(const Flags& flags, const Settings& settings) {
         "calls to `attnfuzz replay`");
   }
   const Commit commit = settings.repo.empty() ? Commit{settings.commit} : CommitOf(settings, {});
-  for (EntryInfo& entry : checked.entries)
-    entry.commit_id = commit.id, entry.repo = commit.repo, entry.subject = commit.subject;
+  for (EntryInfo& entry : checked.entries) {
+    entry.commit_id = commit.id;
+    entry.repo = commit.repo;
+    entry.subject = commit.subject;
+  }
   return checked;
 }
 
@@ -164,14 +167,16 @@ Check CheckOf(const Item& item, const std::string& kernel, const Recording& reco
   Check check{kernel, item.file};
   std::string label = "pass", lines;
   if (IsFailure(result.verdict)) {
-    check.state = Check::kFailed, label = Paint("FAIL", Colour::kRed);
+    check.state = Check::kFailed;
+    label = Paint("FAIL", Colour::kRed);
     check.message = Name(result.verdict);
     if (result.verdict == Verdict::kOverBudget) check.message += fmt::format(", {:.5g}x", figures.ratio);
     lines = fmt::format("  case    {}\n  worst   {}\n", Printable(Describe(shape)), result.Detail());
     for (const auto& names : judged.fits)
       lines += fmt::format("  {:<7} {}\n", &names == judged.fits.data() ? "fits" : "or", FitText(names));
   } else if (result.verdict == Verdict::kUndecided) {
-    check.state = Check::kWarned, label = "undecided";
+    check.state = Check::kWarned;
+    label = "undecided";
     check.message = "proves nothing: f32 cannot resolve its scores, or zeros would pass";
   } else {
     check.message = fmt::format("{:.3g} of the budget, rms {:.3g}", figures.ratio, figures[kOut].rms);

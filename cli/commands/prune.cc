@@ -42,7 +42,10 @@ ExitCode PruneDatabase(const Arguments& arguments, const Context& context) {
   PruneOptions options{.seconds = zero ? 0 : ParseDuration(age, "--older-than"), .dry_run = arguments.dry_run};
   if (!arguments.max_db.empty()) options.max_bytes = ParseSize(arguments.max_db, "--max-db");
   const Pruned pruned = Prune(context.db, options);
-  if (!context.json) return PrintText(arguments, pruned), kExitClean;
+  if (!context.json) {
+    PrintText(arguments, pruned);
+    return kExitClean;
+  }
   nlohmann::json runs = nlohmann::json::array();
   for (const Pruned::Run& run : pruned.runs)
     runs.push_back({{"run", run.id}, {"started", run.started}, {"results", run.results}});

@@ -39,7 +39,9 @@ void Recognize(const Finding& stored, RunPlan& plan, Summary& summary) {
     for (Finding& finding : kernel.findings) {
       if (finding.kind != stored.kind) continue;
       Finding recognized = stored;
-      recognized.ratio = finding.ratio, recognized.detail = finding.detail, recognized.count = 1,
+      recognized.ratio = finding.ratio;
+      recognized.detail = finding.detail;
+      recognized.count = 1;
       recognized.fixed = false;
       if (!finding.others.empty()) recognized.others = finding.others;
       finding = recognized;
@@ -86,7 +88,8 @@ ExitCode EmitProgram(const Arguments& arguments, const Context& context) {
   if (context.json) {
     const bool same = stored && stored->kind == result.verdict;
     Finding finding = same ? *stored : Finding{.kernel = kernel, .kind = result.verdict, .c = named.cases.front()};
-    finding.ratio = result.figures.ratio, finding.detail = result.Detail();
+    finding.ratio = result.figures.ratio;
+    finding.detail = result.Detail();
     PrintJson(EmittedJson(emitted, finding, arguments.output, Now() - start));
   } else if (arguments.output.empty()) {
     fmt::print("{}", emitted.text);

@@ -82,7 +82,10 @@ ExitCode SubmitArray(const Arguments& arguments, const Context& context) {
     for (const std::string& warning : CheckKernels(array, arguments.sbatch))
       fmt::print(stderr, "attnfuzz: {}\n", Printable(warning, true));
   }
-  if (arguments.dry_run) return ShowJobs(array, jobs, context), kExitClean;
+  if (arguments.dry_run) {
+    ShowJobs(array, jobs, context);
+    return kExitClean;
+  }
   const auto [tasks, merge] = Submit(array, arguments.sbatch);
   if (context.json) {
     PrintJson({{"folder", array.folder.string()},

@@ -51,7 +51,10 @@ std::vector<std::string> Problems(const Collected& collected) {
 
 TaskProgress Sum(const Collected& collected) {
   TaskProgress sum;
-  for (const TaskProgress& task : collected.tasks) sum.cases += task.cases, sum.seconds += task.seconds;
+  for (const TaskProgress& task : collected.tasks) {
+    sum.cases += task.cases;
+    sum.seconds += task.seconds;
+  }
   return sum;
 }
 

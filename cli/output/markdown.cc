@@ -48,7 +48,8 @@ std::string MarkdownSummary(const Checks& checks) {
     const std::string row = fmt::format("| {} | {} | {} | {} |\n", kLabels[check.state], Cell(check.group),
                                         Cell(check.name), Cell(check.message));
     if (rows == kMaxRows || table.size() + row.size() > kPartBytes) break;
-    table += row, ++rows;
+    table += row;
+    ++rows;
     if (check.text.empty() || details.size() + check.text.size() > kPartBytes) continue;
     const std::string block =
         fmt::format("{0}text\n{1}{2}{0}\n", Fence(check.text, 3), check.text, check.text.ends_with('\n') ? "" : "\n");

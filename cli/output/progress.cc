@@ -21,7 +21,8 @@ std::string ProgressText(const Summary& summary) {
   int64_t findings = 0, undecided = 0, refused = 0;
   for (const KernelReport& kernel : summary.kernels) {
     findings += std::ssize(kernel.findings);
-    undecided += kernel.totals.Count(Verdict::kUndecided), refused += kernel.totals.Count(Verdict::kRefused);
+    undecided += kernel.totals.Count(Verdict::kUndecided);
+    refused += kernel.totals.Count(Verdict::kRefused);
   }
   const double cases = static_cast<double>(summary.Cases()), percent = 100 / std::max(cases, 1.0);
   return fmt::format("{}  {}  {}/s  {:.0f}% undecided  {:.0f}% refused  {}{}", Duration(summary.seconds),
@@ -59,7 +60,8 @@ Summary RunWithProgress(const RunPlan& plan) {
     if (live) {
       Show(fmt::format("\r{}\033[K", ProgressText(so_far)));
     } else if (so_far.seconds >= next_line || so_far.locked != was_locked) {
-      next_line = so_far.seconds + kQuietProgressSeconds, was_locked = so_far.locked;
+      next_line = so_far.seconds + kQuietProgressSeconds;
+      was_locked = so_far.locked;
       Show(ProgressText(so_far) + "\n");
     }
   });

@@ -104,7 +104,8 @@ class Timer {
 
  private:
   void Stop(Measurement::Status status, std::string reason) {
-    measurement_.status = status, measurement_.reason = std::move(reason);
+    measurement_.status = status;
+    measurement_.reason = std::move(reason);
     measurement_.repetitions.clear();
   }
 
@@ -134,7 +135,10 @@ class Timer {
     Result result{{.output_hash = HashOutput(trial_->calls()[0].attention, outputs)}};
     if (result.output_hash == right_hash_) return true;
     trial_->Check(0, outputs, kernel_, &result);
-    if (!IsFailure(result.verdict)) return right_hash_ = result.output_hash, true;
+    if (!IsFailure(result.verdict)) {
+      right_hash_ = result.output_hash;
+      return true;
+    }
     trial_->Confirm(kernel_, result);
     Fail(result, fmt::format("{}: {}", Name(result.verdict), result.Detail()));
     return false;
@@ -149,7 +153,10 @@ class Timer {
   // The nanoseconds of one call among measurement_.calls.
   std::optional<double> TimeCall() {
     const Response response = kernel_.Invoke(call_, work_, {Patience::kLong, measurement_.calls});
-    if (response.kind == Response::kNoRoom) return Stop(Measurement::kSkipped, response.message), std::nullopt;
+    if (response.kind == Response::kNoRoom) {
+      Stop(Measurement::kSkipped, response.message);
+      return std::nullopt;
+    }
     if (const auto behavior = VerdictByBehavior(response, Step::kWithinBudget)) {
       Fail({{.verdict = behavior->first}}, behavior->second);
       return std::nullopt;
@@ -241,8 +248,10 @@ BenchReport Bench(const std::vector<Kernel*>& kernels, const std::vector<Case>& 
   }
   for (Timer& timer : timers) {
     Measurement& m = report.measurements.emplace_back(std::move(timer.measurement()));
-    if (m.status == Measurement::kTimed && m.repetitions.empty())
-      m.status = Measurement::kSkipped, m.reason = "interrupted";
+    if (m.status == Measurement::kTimed && m.repetitions.empty()) {
+      m.status = Measurement::kSkipped;
+      m.reason = "interrupted";
+    }
   }
   Store(report.measurements, database, run);
   return report;

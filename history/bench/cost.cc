@@ -14,7 +14,10 @@ int64_t CountVisible(const Attention& attention, int64_t b, int64_t h, std::vect
     const KeyRange keys = attention.Band(b, i);
     attention.Bias(b, h, i, keys, bias.data());
     for (int64_t j = keys.begin; j < keys.end; ++j) {
-      if (bias[j - keys.begin] != -HUGE_VAL) ++scores, seen[j] = 1;
+      if (bias[j - keys.begin] != -HUGE_VAL) {
+        ++scores;
+        seen[j] = 1;
+      }
     }
   }
   return scores;

@@ -18,7 +18,8 @@ class Reporter : public benchmark::JSONReporter {
     std::erase_if(restated, [](const Run& run) { return !run.counters.contains("calibration_ns"); });
     for (Run& run : restated) {
       run.cpu_accumulated_time = run.real_accumulated_time;
-      run.run_name.iterations.clear(), run.run_name.repetitions.clear();
+      run.run_name.iterations.clear();
+      run.run_name.repetitions.clear();
     }
     JSONReporter::ReportRuns(restated);
   }

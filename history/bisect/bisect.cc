@@ -110,8 +110,11 @@ class Bisection {
   // As the user would have logged it from their own checkout, which outlasts the tree.
   EntryInfo EntryFor(const Revision& commit, const Kernel* kernel) const {
     EntryInfo entry = kernel != nullptr ? EntryOf(*kernel) : EntryInfo();
-    entry.kernel = plan_.settings.kernel, entry.settings = plan_.settings.Stored();
-    entry.commit_id = commit.id, entry.subject = commit.subject, entry.repo = range_.repository;
+    entry.kernel = plan_.settings.kernel;
+    entry.settings = plan_.settings.Stored();
+    entry.commit_id = commit.id;
+    entry.subject = commit.subject;
+    entry.repo = range_.repository;
     return entry;
   }
 

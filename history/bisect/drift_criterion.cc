@@ -121,7 +121,10 @@ class Drifts : public Criterion {
     std::string detail = ChangeText(*chosen);
     if (const int64_t count = std::ranges::count_if(worse, alerts); count > 1)
       detail += fmt::format(" (one of {} changes; --metric and --only choose another)", count);
-    metric_ = chosen->metric, to_ = chosen->to, slice_text_ = chosen->slice, slice_ = Domain::Parse(chosen->slice);
+    metric_ = chosen->metric;
+    to_ = chosen->to;
+    slice_text_ = chosen->slice;
+    slice_ = Domain::Parse(chosen->slice);
     // Times are noisy, so a step is judged by the end that it is nearer to.
     if (timed()) threshold_ = std::sqrt(chosen->factor) - 1;
     Narrow(good_, slice_);

@@ -226,20 +226,29 @@ class Comparer {
     change.factor = change.low = change.high = (1 + change.after) / (1 + change.before);
     // A failure that gives way to a verdict which proves nothing is no gain.
     change.worse = Severity(to) >= Severity(from) || (IsFailure(from) && to != Verdict::kPass);
-    change.from = Name(from), change.to = Name(to), change.moved = moved.Count();
+    change.from = Name(from);
+    change.to = Name(to);
+    change.moved = moved.Count();
   }
 
   void AddShift(const std::string& metric, const Shift& shift, double low, double high) {
     std::vector<size_t> indices = shift.cases.Indices();
     std::vector<double> before, after;
-    for (const size_t i : indices) before.push_back(measurements_[i]->before), after.push_back(measurements_[i]->after);
+    for (const size_t i : indices) {
+      before.push_back(measurements_[i]->before);
+      after.push_back(measurements_[i]->after);
+    }
     // The example comes from the quarter that moved furthest.
     std::ranges::sort(indices, {}, [&](size_t i) { return -measurements_[i]->move.size * shift.mean; });
     indices.resize((indices.size() + 3) / 4);
     Change& change = Add(metric, *shift.slice, indices);
-    change.factor = std::exp(shift.mean), change.low = std::exp(low), change.high = std::exp(high);
+    change.factor = std::exp(shift.mean);
+    change.low = std::exp(low);
+    change.high = std::exp(high);
     change.worse = shift.mean > 0;
-    change.cases = std::ssize(before), change.before = Median(before), change.after = Median(after);
+    change.cases = std::ssize(before);
+    change.before = Median(before);
+    change.after = Median(after);
   }
 
   // The rms of a thousand elements does not treble by chance, so even one such case is a change. The interval is the

@@ -109,7 +109,10 @@ const Slice* BestFit(const std::vector<Slice>& slices, const CaseSet& marked, in
     if (hits < least) continue;
     const double score = static_cast<double>(hits * hits) / static_cast<double>(slice.members.Count()) /
                          std::pow(kCoverConditionCost, slice.conditions);
-    if (score > best_score) best = &slice, best_score = score;
+    if (score > best_score) {
+      best = &slice;
+      best_score = score;
+    }
   }
   return best;
 }

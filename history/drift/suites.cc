@@ -63,7 +63,10 @@ const Entry* SuiteIndex::Partner(const Entry& entry, const std::vector<Entry>& c
   for (const Entry& other : candidates) {
     const double shared = other.id == entry.id ? 0 : Shared(entry, other);
     const int fit = shared == 0 ? 0 : 1 + 3 * AreAlike(entry, other) + (shared >= 0.5) + (shared >= enough);
-    if (fit > best_fit) best = &other, best_fit = fit;
+    if (fit > best_fit) {
+      best = &other;
+      best_fit = fit;
+    }
     if (best_fit == kBestFit) break;
   }
   return best;

@@ -266,7 +266,10 @@ class Tracker {
     Entries compared;
     const auto compare = [&](const Entry& run, const Entries& candidates) {
       const Entry* before = suites_.Partner(run, candidates, kNearlyAll);
-      if (before != nullptr) AddStep("given", Read(*before), run), compared.push_back(run);
+      if (before != nullptr) {
+        AddStep("given", Read(*before), run);
+        compared.push_back(run);
+      }
     };
     for (const Entry& run : news) compare(run, OfSuite(olds, run));
     const Entry& latest = news.front();

@@ -32,7 +32,10 @@ json EntryJson(const Database& database, const Entry& entry) {
   int64_t cases = 0;
   Statement row =
       database.Query("SELECT name, count FROM _total JOIN _verdict v ON v.id = verdict WHERE entry = ?", entry.id);
-  while (row.Next()) verdicts[row.Text(0)] = row.Int(1), cases += row.Int(1);
+  while (row.Next()) {
+    verdicts[row.Text(0)] = row.Int(1);
+    cases += row.Int(1);
+  }
   return {{"run", entry.run},
           {"name", entry.name},
           {"command", entry.command},
@@ -65,7 +68,10 @@ json ReportData(const Database& database, const std::vector<std::string>& patter
   const Ancestry ancestry(all);
   std::map<std::string, std::vector<Entry>> by_kernel;
   std::set<std::string> runs;
-  for (const Entry& entry : all) by_kernel[entry.info.kernel].push_back(entry), runs.insert(entry.run);
+  for (const Entry& entry : all) {
+    by_kernel[entry.info.kernel].push_back(entry);
+    runs.insert(entry.run);
+  }
 
   SnapshotReader reader(database);
   std::vector<Latest> latest;

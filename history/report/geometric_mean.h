@@ -10,7 +10,10 @@ class GeometricMean {
  public:
   // Leaves out what has no logarithm: zero, infinity, and the NaN of a figure that was not measured.
   void Add(double value) {
-    if (value > 0 && std::isfinite(value)) logs_ += std::log(value), ++count_;
+    if (value > 0 && std::isfinite(value)) {
+      logs_ += std::log(value);
+      ++count_;
+    }
   }
 
   int64_t count() const { return count_; }

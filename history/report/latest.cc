@@ -79,7 +79,10 @@ const Latest* MostShared(const std::vector<const Latest*>& kernels, DType dtype)
   for (const Latest* kernel : kernels) {
     int64_t shared = 0;
     for (const auto& [id, row] : kernel->rows) shared += row.dtype == dtype ? takers[id] - 1 : 0;
-    if (shared > most) most = shared, best = kernel;
+    if (shared > most) {
+      most = shared;
+      best = kernel;
+    }
   }
   return best;
 }

@@ -50,7 +50,9 @@ void DrawSizes(Case& c, Random& random) {
   c.batch = random.LogUpTo(3);
   c.kv_heads = random.LogUpTo(3);
   c.q_heads = c.kv_heads * random.LogUpTo(5);
-  c.q_len = length(200), c.kv_len = length(4000), c.head_dim = length(160);
+  c.q_len = length(200);
+  c.kv_len = length(4000);
+  c.head_dim = length(160);
   if (random.Chance(0.3)) c.v_dim = length(160);
   if (random.Chance(0.1)) *random.OneOf({&c.batch, &c.q_heads, &c.q_len, &c.kv_len, &c.head_dim, &c.v_dim}) = 0;
   if (random.Chance(0.5)) c.q_lens = {random.Between(0, c.q_len), c.q_len, random.Between(0, c.q_len)};
@@ -60,8 +62,11 @@ void DrawSizes(Case& c, Random& random) {
   if (random.Chance(0.2)) c.steps = {random.LogUpTo(8), 1};
   c.storage.capacity = c.kv_len + random.Between(0, 40);
   c.storage.page_size = random.LogUpTo(128);
-  c.block_q = random.LogUpTo(128), c.block_k = random.LogUpTo(128), c.sparsity = random.Unit();
-  c.mask_size = random.LogUpTo(c.kv_len), c.needle = random.Between(0, c.kv_len);
+  c.block_q = random.LogUpTo(128);
+  c.block_k = random.LogUpTo(128);
+  c.sparsity = random.Unit();
+  c.mask_size = random.LogUpTo(c.kv_len);
+  c.needle = random.Between(0, c.kv_len);
 }
 
 Case Draw(Random& random) {

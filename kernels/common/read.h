@@ -47,10 +47,15 @@ inline const char* Describe(const attnfuzz_call& call, Problem& p) {
   p = Problem{};
   p.options = *call.options;
   const auto query_axes = packed ? kPacked : kBatched, key_axes = paged ? kPaged : query_axes;
-  p.q = view("q", query_axes), p.out = view("out", query_axes);
+  p.q = view("q", query_axes);
+  p.out = view("out", query_axes);
   p.lse = view("lse", packed ? std::array{-1, 0, 1, -1} : std::array{0, 1, 2, -1});
-  p.k = view(cached ? "k_cache" : "k", key_axes), p.v = view(cached ? "v_cache" : "v", key_axes);
-  if (form == ATTNFUZZ_CACHE) p.new_k = view("k", kBatched), p.new_v = view("v", kBatched);
+  p.k = view(cached ? "k_cache" : "k", key_axes);
+  p.v = view(cached ? "v_cache" : "v", key_axes);
+  if (form == ATTNFUZZ_CACHE) {
+    p.new_k = view("k", kBatched);
+    p.new_v = view("v", kBatched);
+  }
   if (form == ATTNFUZZ_SPARSE) p.blocks = view("blocks", kBatched);
   if (find("mask") != nullptr) p.mask = view("mask", kBatched);
 
@@ -64,8 +69,10 @@ inline const char* Describe(const attnfuzz_call& call, Problem& p) {
 
   if (paged) p.pages_per_sequence = find("block_table")->shape[1];
   p.dtype = p.q.dtype;
-  p.heads = p.q.size.head, p.kv_heads = p.k.size.head;
-  p.head_dim = p.q.size.channel, p.v_dim = p.v.size.channel;
+  p.heads = p.q.size.head;
+  p.kv_heads = p.k.size.head;
+  p.head_dim = p.q.size.channel;
+  p.v_dim = p.v.size.channel;
   const double root = std::sqrt(static_cast<double>(std::max<int64_t>(p.head_dim, 1)));
   p.scale = static_cast<float>(p.options.has_scale != 0 ? p.options.scale : 1 / root);
   return nullptr;

@@ -37,7 +37,10 @@ void ExpectSeededCasesPass(const attnfuzz_kernel& kernel, uint64_t first_seed, i
     ASSERT_LE(run.verdict, Verdict::kUndecided)
         << kernel.name << ": " << Name(run.verdict) << " " << run.ratio << " " << run.detail << "\n"
         << CaseLine(c);
-    if (run.verdict == Verdict::kPass) ++decided, forms.insert(c.storage.form);
+    if (run.verdict == Verdict::kPass) {
+      ++decided;
+      forms.insert(c.storage.form);
+    }
   }
   EXPECT_EQ(forms.size(), 7U);
   EXPECT_GT(decided, count / 2);

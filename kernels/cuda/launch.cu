@@ -109,7 +109,8 @@ float* Scratch(int64_t floats) {
   static int64_t capacity = 0;
   if (floats > capacity) {
     Check(cudaFree(memory));
-    memory = nullptr, capacity = 0;
+    memory = nullptr;
+    capacity = 0;
     Check(cudaMalloc(&memory, floats * sizeof(float)));
     capacity = floats;
   }
@@ -124,8 +125,10 @@ LaunchPlan MakePlan(const Problem& p, int64_t queries, const Recipe& recipe) {
   plan.band_rows = p.blocks ? std::min(p.options.block_q, rows) : rows;
   const int64_t tiles_per_band = Ceil(plan.band_rows, kTileRows), tiles = Ceil(rows, plan.band_rows) * tiles_per_band;
   if (tiles > kMostBlocks / recipe.splits / head_groups / p.batch) Refuse("the call needs 2^31 blocks or more");
-  plan.tiles_per_band = static_cast<unsigned>(tiles_per_band), plan.tiles = static_cast<unsigned>(tiles);
-  plan.head_groups = static_cast<unsigned>(head_groups), plan.splits = static_cast<unsigned>(recipe.splits);
+  plan.tiles_per_band = static_cast<unsigned>(tiles_per_band);
+  plan.tiles = static_cast<unsigned>(tiles);
+  plan.head_groups = static_cast<unsigned>(head_groups);
+  plan.splits = static_cast<unsigned>(recipe.splits);
   if (recipe.splits > 1) {
     plan.partials = Scratch(p.q.size.batch * p.q.size.token * p.heads * recipe.splits * plan.PartialFloats());
   }

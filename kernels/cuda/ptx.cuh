@@ -76,7 +76,10 @@ __device__ __forceinline__ float RoundedProduct(float x, float y) { return __fmu
 
 using emulator::CopyAsync;
 
-inline void WaitForCopies() { emulator::CommitCopies(), emulator::WaitForCopies(0); }
+inline void WaitForCopies() {
+  emulator::CommitCopies();
+  emulator::WaitForCopies(0);
+}
 inline void LoadMatrices(uint32_t (&to)[4], const void* row) { emulator::LoadMatrices(to, row, false); }
 inline void LoadMatricesTransposed(uint32_t (&to)[4], const void* row) { emulator::LoadMatrices(to, row, true); }
 

@@ -167,7 +167,10 @@ class WarpRows {
   __device__ __forceinline__ void StorePartial(int half) const {
     float* partial = plan_.Partial(work_.b, work_.Head(Row(half)), work_.Query(Row(half)));
     partial += work_.split * plan_.PartialFloats();
-    if (Column() == 0) partial[0] = peak_[half], partial[1] = sum_[half];
+    if (Column() == 0) {
+      partial[0] = peak_[half];
+      partial[1] = sum_[half];
+    }
 #pragma unroll
     for (int n = 0; n < kDim / 4; ++n) {
       const int c = n / 2 * 8 + Column() + n % 2;

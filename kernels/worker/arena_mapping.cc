@@ -6,7 +6,8 @@ namespace attnfuzz {
 
 void ArenaMapping::Region::Unmap() {
   if (base != nullptr) munmap(base, size);
-  base = nullptr, size = 0;
+  base = nullptr;
+  size = 0;
 }
 
 std::byte* ArenaMapping::Cover(int fd, int64_t bytes) {
@@ -14,7 +15,10 @@ std::byte* ArenaMapping::Cover(int fd, int64_t bytes) {
   if (bytes > region.size) {
     region.Unmap();
     void* base = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, fd, 0);
-    if (base != MAP_FAILED) region.base = base, region.size = bytes;
+    if (base != MAP_FAILED) {
+      region.base = base;
+      region.size = bytes;
+    }
   }
   return static_cast<std::byte*>(region.base);
 }

@@ -41,7 +41,10 @@ std::vector<uint32_t> TakeCoverage() {
   uint32_t index = 0;
   for (const std::span<uint8_t> counters : Counters()) {
     for (uint8_t& count : counters) {
-      if (count != 0) hits.push_back(index << 8 | count), count = 0;
+      if (count != 0) {
+        hits.push_back(index << 8 | count);
+        count = 0;
+      }
       ++index;
     }
   }

@@ -77,7 +77,8 @@ std::string RunOnDevice(const attnfuzz_kernel& kernel, cuda::Device& device, Dec
   } catch (const cuda::Error& error) {
     using enum protocol::DeviceError;
     reply.device_error = called ? kFault : error.code() == cuda::kOutOfMemory ? kNoRoom : kSetup;
-    reply.status = ATTNFUZZ_ERROR, reply.needs_restart = 1;
+    reply.status = ATTNFUZZ_ERROR;
+    reply.needs_restart = 1;
     return error.what();
   }
   return std::string(request.message());

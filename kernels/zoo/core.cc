@@ -32,7 +32,8 @@ class Core {
   void AttendHead(int64_t b, int64_t head) {
     const int64_t kv_head = KvHeadOf(job_, head);
     if (b != b_ || kv_head != kv_head_) staged_.Load(job_, b, kv_head);
-    b_ = b, kv_head_ = kv_head;
+    b_ = b;
+    kv_head_ = kv_head;
     int64_t queries = job_.QLen(b);
     if (job_.Has(kLoneQueryDropped) && job_.IsCausal() && queries > 2 * kQueryTile) {
       if (queries % (2 * kQueryTile) == 1) --queries;

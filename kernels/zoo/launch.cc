@@ -138,7 +138,8 @@ int32_t Launch(const attnfuzz_call* call) try {
   ReadVisibility(job);
   ReadStrides(job);
   if (job.Has(kPlanKeepsScale) || job.Has(kPlanKeepsStrides)) ReusePlan(job);
-  job.k_bytes = BytesOf(given.k), job.v_bytes = BytesOf(given.v);
+  job.k_bytes = BytesOf(given.k);
+  job.v_bytes = BytesOf(given.v);
   Attend(job);
   return ATTNFUZZ_OK;
 } catch (const std::bad_alloc&) {

@@ -93,7 +93,9 @@ int64_t KvHeadOf(const Job& job, int64_t head) {
 }
 
 void Staged::Load(const Job& job, int64_t b, int64_t kv_head) {
-  count_ = job.KvLen(b), head_dim_ = job.head_dim, v_dim_ = job.v_dim;
+  count_ = job.KvLen(b);
+  head_dim_ = job.head_dim;
+  v_dim_ = job.v_dim;
   if (job.Has(kValueTailLoaded) && job.block_table != nullptr) {
     if (job.v.size.token % 8 == 0) count_ = (count_ + 7) / 8 * 8;
   }

@@ -18,7 +18,8 @@ void Hide(Range hidden, Range keys, float* bias) {
 }  // namespace
 
 void Sight::Aim(const Job& job, int64_t b, int64_t head, int64_t i) {
-  query_ = i, length_ = job.KvLen(b);
+  query_ = i;
+  length_ = job.KvLen(b);
   int64_t shift = 0;
   if (job.Has(kOffsetFromLongest) && job.options.causal == ATTNFUZZ_BOTTOM_RIGHT) {
     shift = job.options.max_kv_len - job.options.max_q_len - (length_ - job.QLen(b));

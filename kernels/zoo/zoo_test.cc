@@ -47,7 +47,8 @@ TEST(Zoo, CoversEveryVerdictFormAndAllowance) {
     const bool control = entry["kind"] == "control";
     if (entry.contains("allow")) (control ? control_allowances : faulty_allowances).insert(entry.value("allow", ""));
     if (control) continue;
-    ++faulty, narrow += entry.value("narrow", false) ? 1 : 0;
+    ++faulty;
+    narrow += entry.value("narrow", false) ? 1 : 0;
     verdicts.insert(entry.value("verdict", ""));
     forms.insert(WitnessOf(entry).storage.form);
   }

@@ -61,7 +61,8 @@ class Buffer {
  private:
   void Free() {
     if (size_ > 0) cudaFree(memory_);
-    memory_ = nullptr, size_ = 0;
+    memory_ = nullptr;
+    size_ = 0;
   }
 
   void* memory_ = nullptr;

@@ -52,7 +52,10 @@ class SlabSender {
 
   void Add(const Block& block) {
     const int64_t head = block.batch * a_.kv_heads() + block.kv_head;
-    if (head != head_) head_ = head, facts_ = InspectHead(a_, block.batch, block.kv_head, expected_.allow);
+    if (head != head_) {
+      head_ = head;
+      facts_ = InspectHead(a_, block.batch, block.kv_head, expected_.allow);
+    }
     keys_.Plan(a_, block, expected_);
     const int64_t chunks = std::ssize(keys_.chunks()), first_chunk = std::ssize(slab_.chunks);
     const auto index = static_cast<int32_t>(slab_.blocks.size());

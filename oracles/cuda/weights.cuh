@@ -125,7 +125,9 @@ class RowWeigher {
   }
 
   __device__ __forceinline__ double Score(const Key& key) const { return key.place->value; }
-  __device__ __forceinline__ double ScoreError(const Key& key) const { return key.place->bound + Rule::MaxError(sums_.max); }
+  __device__ __forceinline__ double ScoreError(const Key& key) const {
+    return key.place->bound + Rule::MaxError(sums_.max);
+  }
 
   __device__ __forceinline__ Weight WeightOf(const Key& key) const {
     const double score = Score(key), log_p = score - sums_.max - log_sum_;

@@ -183,7 +183,8 @@ CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent stop) {
 }
 
 CUresult cuMemGetInfo_v2(size_t* free, size_t* total) {
-  *free = FreeBytes(), *total = TotalBytes();
+  *free = FreeBytes();
+  *total = TotalBytes();
   return State();
 }
 
@@ -204,7 +205,8 @@ CUresult cuMemFree_v2(CUdeviceptr address) {
 CUresult cuMemGetAddressRange_v2(CUdeviceptr* base, size_t* bytes, CUdeviceptr address) {
   const auto found = Holder(address, 1);
   if (found == allocations.end()) return kNotFound;
-  *base = found->first, *bytes = found->second;
+  *base = found->first;
+  *bytes = found->second;
   return State();
 }
 

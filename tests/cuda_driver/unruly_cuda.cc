@@ -68,7 +68,8 @@ std::vector<float> Attend(const float* q, const std::vector<float>& k, const std
     for (int64_t c = 0; c < dim; ++c) score += static_cast<double>(q[c]) * k[key + c] / std::sqrt(dim);
     const double next = std::fmax(peak, score), keep = std::exp(peak - next), weight = std::exp(score - next);
     for (int64_t c = 0; c < dim; ++c) weighted[c] = weighted[c] * keep + weight * v[key + c];
-    sum = sum * keep + weight, peak = next;
+    sum = sum * keep + weight;
+    peak = next;
   }
   for (double& value : weighted) value /= sum;
   return {weighted.begin(), weighted.end()};
@@ -92,9 +93,18 @@ int32_t Serve(const attnfuzz_call& call) {
   const bool triggered = k.shape[2] > 40;
   if (call.stream == nullptr) throw std::runtime_error("no stream");
   if (name == "tells") return attnfuzz_decline(&call, ATTNFUZZ_ERROR, Placement(q).c_str());
-  if (name == "strays_if_invalid") return Launch("stray_store", nullptr, call.stream), ATTNFUZZ_REFUSED;
-  if (name == "strays" && triggered) return Launch("stray_store", nullptr, call.stream), ATTNFUZZ_OK;
-  if (name == "hangs" && triggered) return Launch("spin", k.data, call.stream), ATTNFUZZ_OK;
+  if (name == "strays_if_invalid") {
+    Launch("stray_store", nullptr, call.stream);
+    return ATTNFUZZ_REFUSED;
+  }
+  if (name == "strays" && triggered) {
+    Launch("stray_store", nullptr, call.stream);
+    return ATTNFUZZ_OK;
+  }
+  if (name == "hangs" && triggered) {
+    Launch("spin", k.data, call.stream);
+    return ATTNFUZZ_OK;
+  }
   if (name == "forgets" && triggered) return ATTNFUZZ_OK;
 
   if (name.ends_with("workspace")) {
@@ -103,7 +113,10 @@ int32_t Serve(const attnfuzz_call& call) {
       Driver("cuMemAlloc_v2", &workspace, size_t{32} << 20);
     } catch (const std::runtime_error&) {
       if (name == "ignores_workspace") return ATTNFUZZ_OK;
-      if (name == "assumes_workspace") return Launch("stray_store", nullptr, call.stream), ATTNFUZZ_OK;
+      if (name == "assumes_workspace") {
+        Launch("stray_store", nullptr, call.stream);
+        return ATTNFUZZ_OK;
+      }
       return attnfuzz_decline(&call, ATTNFUZZ_ERROR,
                               name == "names_workspace" ? "cudaMalloc: out of memory" : "failed");
     }

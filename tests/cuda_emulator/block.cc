@@ -121,7 +121,8 @@ void TryStep(int waiter) {
     operands[lane] = warp.operands[lane];
   }
   thread.step(operands);
-  warp.converging &= ~lanes, warp.ready |= lanes;
+  warp.converging &= ~lanes;
+  warp.ready |= lanes;
 }
 
 // A fiber serves the thread of its number in one block after another.
@@ -146,7 +147,10 @@ void PrepareThreads() {
     block.threads[n].copies.clear();
     block.warps[n / 32].live |= 1U << n % 32;
   }
-  for (Warp& warp : block.warps) warp.ready = warp.live, warp.descending = block.random() % 2 == 0;
+  for (Warp& warp : block.warps) {
+    warp.ready = warp.live;
+    warp.descending = block.random() % 2 == 0;
+  }
 }
 
 }  // namespace
@@ -154,8 +158,11 @@ void PrepareThreads() {
 cudaError_t RunBlock(const std::function<void()>& thread, size_t shared_bytes, uint64_t seed) {
   thread_local bool used = false;
   if (!std::exchange(used, true)) std::memset(dynamic_shared_memory, 0xFF, sizeof(dynamic_shared_memory));
-  block.body = &thread, block.shared = dynamic_shared_memory, block.shared_bytes = shared_bytes;
-  block.error = cudaSuccess, block.votes = 0;
+  block.body = &thread;
+  block.shared = dynamic_shared_memory;
+  block.shared_bytes = shared_bytes;
+  block.error = cudaSuccess;
+  block.votes = 0;
   block.random.seed(seed * 0x9E3779B97F4A7C15 >> 33);
   PrepareThreads();
 
@@ -180,7 +187,8 @@ int SyncBlock(bool vote) {
 void Converge(unsigned mask, WarpStep step, void* operands) {
   if ((mask >> Lane() & 1) == 0) Trap(cudaErrorLaunchFailure, "a lane is not in its own mask");
   Warp& warp = block.warps[block.running / 32];
-  Self().mask = mask, Self().step = step;
+  Self().mask = mask;
+  Self().step = step;
   warp.operands[Lane()] = operands;
   warp.converging |= 1U << Lane();
   TryStep(block.running);

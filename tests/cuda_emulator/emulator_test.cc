@@ -86,7 +86,10 @@ TEST(Emulator, ACopyArrivesWhenItsGroupIsAwaited) {
   alignas(16) static const char kSource[16] = {1, 2, 3};
   std::vector<int> seen;
   RunKernel(1, 1, 32, [&] {
-    for (const int group : {0, 1}) CopyAsync(dynamic_shared_memory + 16 * group, kSource, 2), CommitCopies();
+    for (const int group : {0, 1}) {
+      CopyAsync(dynamic_shared_memory + 16 * group, kSource, 2);
+      CommitCopies();
+    }
     for (const int left : {2, 1, 0}) {
       WaitForCopies(left);
       for (const int at : {1, 2, 17}) seen.push_back(dynamic_shared_memory[at]);

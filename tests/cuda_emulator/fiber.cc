@@ -31,7 +31,8 @@ Fiber::~Fiber() {
 
 void Fiber::SwitchTo(Fiber& next) {
   if (&next == this) return;
-  leaving = this, entering = &next;
+  leaving = this;
+  entering = &next;
   void* fake_stack = nullptr;
   const bool fresh = next.entry_ != nullptr && next.mapping_ == nullptr;
   if (fresh) next.Allocate();

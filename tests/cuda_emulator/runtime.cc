@@ -44,8 +44,14 @@ const char* cudaGetErrorString(cudaError_t error) {
   }
 }
 
-cudaError_t cudaGetDeviceCount(int* count) { return *count = 1, cudaSuccess; }
-cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
+cudaError_t cudaGetDeviceCount(int* count) {
+  *count = 1;
+  return cudaSuccess;
+}
+cudaError_t cudaGetDevice(int* device) {
+  *device = 0;
+  return cudaSuccess;
+}
 cudaError_t cudaSetDevice(int device) { return Note(device == 0 ? cudaSuccess : cudaErrorInvalidDevice); }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {
@@ -91,7 +97,8 @@ cudaError_t AllowSharedMemory(const void* kernel, int bytes) {
 
 cudaError_t Launch(const cudaLaunchConfig_t& config, const void* kernel, const std::function<void()>& thread) {
   const std::lock_guard lock(device_mutex);
-  gridDim = config.gridDim, blockDim = config.blockDim;
+  gridDim = config.gridDim;
+  blockDim = config.blockDim;
   if (!Within(gridDim, {0x7FFFFFFF, 65535, 65535}) || !Within(blockDim, {1024, 1024, 64}) ||
       blockDim.x * blockDim.y * blockDim.z > 1024) {
     return Note(cudaErrorInvalidConfiguration);
