@@ -10,7 +10,6 @@
 
 #include "base/words.h"
 #include "campaign/inheritance.h"
-#include "campaign/supervisor.h"
 #include "db/pacer.h"
 #include "harness/process.h"
 #include "triage/known.h"

@@ -4,11 +4,11 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
-#include <cstring>
+#include <cerrno>
 
 #include "cluster/array.h"
 #include "db/pacer.h"
-#include "db/run_writer.h"
+#include "db/sampler.h"
 #include "harness/process.h"
 
 namespace attnfuzz {

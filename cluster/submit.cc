@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <boost/algorithm/string/replace.hpp>
 #include <cmath>
 #include <cstring>
 #include <nlohmann/json.hpp>
@@ -56,8 +57,8 @@ double TaskMinutes(const RunPlan& plan) { return std::ceil(plan.seconds.value_or
 // A job without a limit gets the partition's default, which may be minutes. The tasks' limit is one that the partition
 // allows, so Slurm may lower a longer one as far as that.
 void AddMergeTime(std::vector<std::string>& command, const Array& array) {
-  constexpr double kCoreBytesPerSecond = 1e6, kMergedBytesPerSecond = 1e7,
-                   kUsualCores = 16;  // All err on the slow side.
+  // All err on the slow side.
+  constexpr double kCoreBytesPerSecond = 1e6, kMergedBytesPerSecond = 1e7, kUsualCores = 16;
   const RunPlan& plan = array.plan;
   auto bytes = static_cast<double>(plan.room.shipped_bytes.value());
   if (plan.seconds)
@@ -73,14 +74,9 @@ void AddMergeTime(std::vector<std::string>& command, const Array& array) {
 
 // A path as one of sbatch's patterns.
 std::string Pattern(const fs::path& path) {
-  std::string pattern;
-  for (const char letter : path.string()) {
-    if (letter == '\\')
-      throw InputError(
-          fmt::format("Slurm cannot write logs under {}, for its backslash; give --folder", path.string()));
-    pattern.append(letter == '%' ? 2 : 1, letter);
-  }
-  return pattern;
+  if (path.string().find('\\') != std::string::npos)
+    throw InputError(fmt::format("Slurm cannot write logs under {}, for its backslash; give --folder", path.string()));
+  return boost::replace_all_copy(path.string(), "%", "%%");
 }
 
 std::string Script(const Array& array, const SbatchOptions& options, std::string_view role) {
@@ -96,9 +92,8 @@ void WriteStart(const Array& array) {
   if (access(array.plan.database.c_str(), W_OK) != 0)
     throw InputError(fmt::format("cannot write {}: {}", array.plan.database, std::strerror(errno)));
   const StableView view(database);
-  Selection start{.first_sequence = Selection::kNoResults};
-  start.runs.emplace();
-  start.inheritance.emplace();
+  Selection start{
+      .runs = std::set<int64_t>(), .first_sequence = Selection::kNoResults, .inheritance = std::set<std::string>()};
   for (const Settings& settings : array.plan.kernels) {
     const KernelPast past = LoadPast(database, settings);
     for (const std::string& name : past.names) {

@@ -64,8 +64,7 @@ std::pair<int64_t, fs::path> ClaimAttempt(const fs::path& task_folder) {
 TaskProgress Inherit(const Array& array, int64_t task, const std::string& path) {
   const Database local(path, Database::kCreate);
   Transaction transaction(local);
-  Selection no_results{.first_sequence = Selection::kNoResults};
-  no_results.inheritance.emplace();
+  Selection no_results{.first_sequence = Selection::kNoResults, .inheritance = std::set<std::string>()};
   {
     const Database start(array.StartFile(), Database::kExisting);
     for (const Settings& settings : array.plan.kernels) no_results.inheritance->merge(LoadPast(start, settings).names);

@@ -11,7 +11,6 @@
 #include "cases/recipe/case_text.h"
 #include "cases/recipe/restate.h"
 #include "cases/values/expand.h"
-#include "harness/answer.h"
 #include "harness/entry.h"
 #include "harness/interrupt.h"
 #include "history/bench/calibration.h"
@@ -23,14 +22,47 @@ namespace {
 constexpr double kWarmUpSeconds = 0.05, kSecondsPerSeries = 1, kMaxCalls = 1e7;
 constexpr int64_t kMinRepetitions = 10, kMaxRepetitions = 200;
 
-double QuantileNs(const std::vector<TimedRepetition>& repetitions, double share) {
+double QuantileNs(const std::vector<Repetition>& repetitions, double share) {
   if (repetitions.empty()) return std::nan("");
   std::vector<double> times(repetitions.size());
-  std::ranges::transform(repetitions, times.begin(), &TimedRepetition::ns);
+  std::ranges::transform(repetitions, times.begin(), &Repetition::ns);
   std::ranges::sort(times);
   const double place = share * static_cast<double>(times.size() - 1);
   const auto below = static_cast<size_t>(place);
   return std::lerp(times[below], times[std::min(below + 1, times.size() - 1)], place - std::floor(place));
+}
+
+// Counts the visible scores of one head, and marks their keys.
+int64_t CountVisible(const Attention& attention, int64_t b, int64_t h, std::vector<char>& seen) {
+  std::vector<double> bias(seen.size());
+  int64_t scores = 0;
+  for (int64_t i = 0; i < attention.QLen(b); ++i) {
+    const KeyRange keys = attention.Band(b, i);
+    attention.Bias(b, h, i, keys, bias.data());
+    for (int64_t j = keys.begin; j < keys.end; ++j) {
+      if (bias[j - keys.begin] != -HUGE_VAL) {
+        ++scores;
+        seen[j] = 1;
+      }
+    }
+  }
+  return scores;
+}
+
+Cost CostOf(const Attention& attention) {
+  int64_t scores = 0, rows = 0;
+  for (int64_t b = 0; b < attention.batch() && attention.q_heads() > 0; ++b) {
+    const int64_t group = attention.q_heads() / attention.kv_heads();
+    for (int64_t first = 0; first < attention.q_heads(); first += group) {
+      std::vector<char> seen(attention.KvLen(b));
+      for (int64_t h = first; h < first + group; ++h) scores += CountVisible(attention, b, h, seen);
+      rows += group * attention.QLen(b) + std::ranges::count(seen, 1);
+    }
+  }
+  const int64_t width = attention.head_dim() + attention.v_dim();
+  const int64_t mask = attention.mask ? attention.mask.Count() * SizeOf(attention.mask.dtype) : 0;
+  return {2 * static_cast<double>(scores) * static_cast<double>(width),
+          static_cast<double>(rows * width * SizeOf(attention.dtype()) + mask)};
 }
 
 std::optional<std::string> ObjectionToTiming(const Kernel& kernel, const Case& c) {
@@ -92,14 +124,14 @@ class Timer {
     return options.repetitions.value_or(std::clamp(fitting, kMinRepetitions, kMaxRepetitions));
   }
 
-  std::optional<TimedRepetition> Repeat() {
+  std::optional<Repetition> Repeat() {
     if (!live()) return std::nullopt;
     if (const size_t done = measurement_.repetitions.size(); done == 0 || std::has_single_bit(done)) Refresh();
     const double before = TimeCalibrationLoad();
     const std::optional<double> ns = TimeCall();
     if (!ns) return std::nullopt;
     // A stall in the load itself says nothing of the machine's speed, and seldom hits both.
-    return measurement_.repetitions.emplace_back(TimedRepetition{*ns, std::min(before, TimeCalibrationLoad())});
+    return measurement_.repetitions.emplace_back(Repetition{*ns, std::min(before, TimeCalibrationLoad())});
   }
 
  private:
@@ -198,7 +230,7 @@ std::string TimeAll(const std::vector<Kernel*>& kernels, std::deque<Timer>& time
     if (repetitions == 0) continue;
     planned += repetitions;
     const Measurement& m = timer.measurement();
-    const auto repeat = [&]() -> std::optional<TimedRepetition> {
+    const auto repeat = [&]() -> std::optional<Repetition> {
       options.progress(done++, planned);
       run.FlushIfDue();
       try {
@@ -220,7 +252,7 @@ void Store(const std::vector<Measurement>& measurements, const Database& databas
   for (const Measurement& m : measurements) {
     const uint64_t id = CaseId(m.c);
     int number = 0;
-    for (const TimedRepetition& repetition : m.repetitions)
+    for (const Repetition& repetition : m.repetitions)
       insert.With(run.entry_id(m.kernel), id, number++, m.calls, repetition.ns, repetition.calibration_ns).Run();
   }
   transaction.Commit();

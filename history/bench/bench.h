@@ -8,7 +8,7 @@
 
 #include "db/run_writer.h"
 #include "harness/kernel.h"
-#include "history/bench/cost.h"
+#include "history/drift/snapshot.h"
 
 namespace attnfuzz {
 
@@ -21,9 +21,10 @@ struct BenchOptions {
   std::function<void(int64_t, int64_t)> progress = [](int64_t, int64_t) {};
 };
 
-struct TimedRepetition {
-  double ns = 0;  // Of one call.
-  double calibration_ns = 0;
+// The least that any kernel must do for a call.
+struct Cost {
+  double flops = 0;  // Of the two products, over the visible scores.
+  double bytes = 0;  // Q, the output and the mask, and each row of K and V that some query sees, all once.
 };
 
 // One kernel on one case.
@@ -38,7 +39,7 @@ struct Measurement {
 
   Cost cost;
   int32_t calls = 0;  // In a repetition.
-  std::vector<TimedRepetition> repetitions;
+  std::vector<Repetition> repetitions;
 
   double MedianNs() const;
   double Spread() const;  // The range between the quartiles, over the median.

@@ -40,7 +40,7 @@ void Initialize() {
 }
 
 void Repeat(benchmark::State& state, const Series& series, std::exception_ptr& failure) {
-  std::optional<TimedRepetition> repetition;
+  std::optional<Repetition> repetition;
   try {
     if (!failure) repetition = series.repeat();
   } catch (...) {

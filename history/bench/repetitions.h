@@ -17,7 +17,7 @@ struct Series {
   int64_t repetitions = 1;
   Cost cost;
   // Makes one repetition. Empty ends the series.
-  std::function<std::optional<TimedRepetition>()> repeat;
+  std::function<std::optional<Repetition>()> repeat;
 };
 
 // Returns Google Benchmark's JSON. An exception from a repetition ends every series, and is thrown on.

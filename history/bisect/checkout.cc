@@ -2,7 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <cstdlib>
 #include <fstream>
 
 #include "base/errors.h"
@@ -56,8 +55,6 @@ void Borrow(const Source& source, const fs::path& tree) {
   }
 }
 
-void Clean(const fs::path& tree, bool keep_ignored) { GitOutput(tree, {"clean", keep_ignored ? "-qffd" : "-qffdx"}); }
-
 struct Submodule {
   std::string name, path, commit;
 };
@@ -95,7 +92,7 @@ void CheckOutAll(const Source& source, const std::string& commit, const fs::path
   if (fs::is_regular_file(tree / ".git")) fs::remove_all(tree);  // It was fetched, and borrows nothing.
   if (!fs::exists(tree / ".git")) Borrow(source, tree);
   GitOutput(tree, {"checkout", "-q", "--force", "--detach", commit, "--"});
-  Clean(tree, keep_ignored);
+  GitOutput(tree, {"clean", keep_ignored ? "-qffd" : "-qffdx"});
   for (const Submodule& submodule : SubmodulesOf(tree)) {
     const Source theirs = source.Submodule(submodule.name, submodule.path);
     if (theirs.Has(submodule.commit)) {

@@ -1,7 +1,5 @@
 #include <fmt/format.h>
 
-#include <algorithm>
-
 #include "harness/entry.h"
 #include "history/bisect/criterion.h"
 

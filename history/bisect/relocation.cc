@@ -7,8 +7,8 @@
 
 #include "base/errors.h"
 #include "base/words.h"
+#include "harness/git.h"
 #include "harness/identity.h"
-#include "history/bisect/checkout.h"
 
 namespace attnfuzz {
 namespace {

@@ -15,6 +15,7 @@
 #include "base/json_text.h"
 #include "base/words.h"
 #include "cases/recipe/case_text.h"
+#include "db/finding.h"
 
 namespace attnfuzz {
 namespace {
@@ -51,7 +52,7 @@ std::string Section(const Snapshot& snapshot) {
                      {"allow", entry.info.allow},
                      {"versions", json::parse(entry.info.versions, nullptr, false)},
                      {"cases", snapshot.samples.size()}};
-  std::string text = "\n" + head.dump(-1, ' ', false, json::error_handler_t::replace) + "\n";
+  std::string text = "\n" + DumpJson(head) + "\n";
   for (const auto& [id, sample] : snapshot.samples) {
     if (const std::optional<Outcome>& outcome = sample.outcome) {
       text += fmt::format("{} {} {} {} {} {}\n", IdText(id), Name(outcome->verdict),

@@ -10,7 +10,6 @@
 #include "cases/recipe/case_text.h"
 #include "history/drift/ancestry.h"
 #include "history/drift/shifts.h"
-#include "history/drift/text.h"
 
 namespace attnfuzz {
 namespace {
@@ -48,8 +47,7 @@ double LeastError(const Pair& pair, bool unsteady) {
 
 Measurement ReadRms(const Figures& a, const Figures& b, double least) {
   // Below 1, the error of correct rounding, the answer happens to be exact and a ratio means nothing.
-  return Measurement{
-      a[kOut].rms, b[kOut].rms, {std::log(std::max(b[kOut].rms, 1.0) / std::max(a[kOut].rms, 1.0)), 0.02, least}};
+  return {a[kOut].rms, b[kOut].rms, {std::log(std::max(b[kOut].rms, 1.0) / std::max(a[kOut].rms, 1.0)), 0.02, least}};
 }
 
 // A bias is signed and mostly near zero, so its own ratio is noise. It counts by what it adds to the rms error.
@@ -57,15 +55,14 @@ Measurement ReadBias(const Figures& a, const Figures& b, double least) {
   const double old_square = a[kOut].bias * a[kOut].bias, new_square = b[kOut].bias * b[kOut].bias;
   const double scatter =
       std::max((a[kOut].rms * a[kOut].rms - old_square + b[kOut].rms * b[kOut].rms - new_square) / 2, 0.25);
-  return Measurement{
-      a[kOut].bias, b[kOut].bias, {std::log((scatter + new_square) / (scatter + old_square)) / 2, 0.02, least}};
+  return {a[kOut].bias, b[kOut].bias, {std::log((scatter + new_square) / (scatter + old_square)) / 2, 0.02, least}};
 }
 
 // This is the worst of a few roundings in f32, so it is coarse, and may be zero.
 Measurement ReadLse(const Figures& a, const Figures& b, double least) {
   constexpr double kSpacing = 0x1p-23;
   const double size = std::log((b[kLse].max_error + kSpacing) / (a[kLse].max_error + kSpacing));
-  return Measurement{a[kLse].max_error, b[kLse].max_error, {size, 0.2, least > kLeast ? kLeastUnsteadyF32 : 0.05}};
+  return {a[kLse].max_error, b[kLse].max_error, {size, 0.2, least > kLeast ? kLeastUnsteadyF32 : 0.05}};
 }
 
 std::optional<Measurement> ReadError(const Pair& pair, decltype(ReadRms) read, bool unsteady) {
@@ -165,11 +162,9 @@ class Comparer {
       if (from == to || (pairs_[i].Identical() && JudgesOutput(from) && JudgesOutput(to))) continue;
       groups.try_emplace({from, to}, pairs_.size()).first->second.Add(i);
     }
-    for (auto& [verdicts, marked] : groups) {
-      for (const Slice* slice : Cover(Slices(), marked)) {
-        AddVerdict(*slice, marked & slice->members, verdicts.first, verdicts.second);
-        marked = marked.Without(slice->members);
-      }
+    for (const auto& [verdicts, marked] : groups) {
+      for (const auto& [slice, moved] : Cover(Slices(), marked))
+        AddVerdict(*slice, moved, verdicts.first, verdicts.second);
     }
   }
 
@@ -263,12 +258,10 @@ class Comparer {
     for (const Shift& shift : shifts) {
       if (shift.mean * direction > std::log(1.25)) jumped = jumped.Without(shift.cases);
     }
-    for (const Slice* slice : Cover(Slices(), jumped)) {
-      const CaseSet cases = jumped & slice->members;
+    for (const auto& [slice, cases] : Cover(Slices(), jumped)) {
       std::vector<double> sizes;
       for (const size_t i : cases.Indices()) sizes.push_back(measurements_[i]->move.size);
       AddShift("rms", {slice, cases, Median(sizes), 0}, std::ranges::min(sizes), std::ranges::max(sizes));
-      jumped = jumped.Without(cases);
     }
   }
 

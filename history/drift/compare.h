@@ -54,6 +54,9 @@ bool TimesCompare(const Entry& a, const Entry& b);
 // Whether both ran the same committed code in the same surroundings.
 bool SameCode(const Entry& a, const Entry& b);
 
+// What differs between two runs besides the kernel's code and results, a sentence each.
+std::vector<std::string> Differences(const Snapshot& before, const Snapshot& after);
+
 // "5%" or "0.05". Throws InputError.
 double ParseThreshold(const std::string& text);
 

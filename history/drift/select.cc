@@ -1,7 +1,6 @@
 #include "history/drift/select.h"
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 #include <fnmatch.h>
 
 #include <algorithm>

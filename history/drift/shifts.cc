@@ -124,15 +124,16 @@ std::vector<Shift> FindShifts(const std::vector<Slice>& slices, const std::vecto
   return Search(slices, moves, model).Run();
 }
 
-std::vector<const Slice*> Cover(const std::vector<Slice>& slices, CaseSet marked) {
-  std::vector<const Slice*> cover;
+std::vector<std::pair<const Slice*, CaseSet>> Cover(const std::vector<Slice>& slices, CaseSet marked) {
+  std::vector<std::pair<const Slice*, CaseSet>> cover;
   while (const int64_t count = marked.Count()) {
     const Slice *whole = BestFit(slices, marked, count), *part = BestFit(slices, marked, 1);
     const bool dense = 3 * count >= whole->members.Count();
     // Cases that are scattered all over are one change, and not many small ones.
     const bool scattered = 3 * part->members.CountShared(marked) < count;
-    cover.push_back(dense || scattered || cover.size() + 1 == kMostCovers ? whole : part);
-    marked = marked.Without(cover.back()->members);
+    const Slice* slice = dense || scattered || cover.size() + 1 == kMostCovers ? whole : part;
+    cover.emplace_back(slice, marked & slice->members);
+    marked = marked.Without(slice->members);
   }
   return cover;
 }

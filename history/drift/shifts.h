@@ -32,7 +32,8 @@ struct Shift {
 std::vector<Shift> FindShifts(const std::vector<Slice>& slices, const std::vector<std::optional<Move>>& moves,
                               const NoiseModel& model);
 
-// A few simple slices that between them hold every marked case, and few others.
-std::vector<const Slice*> Cover(const std::vector<Slice>& slices, CaseSet marked);
+// A few simple slices that between them hold every marked case, and few others. Each comes with the marked cases
+// that it is the first to hold.
+std::vector<std::pair<const Slice*, CaseSet>> Cover(const std::vector<Slice>& slices, CaseSet marked);
 
 }  // namespace attnfuzz

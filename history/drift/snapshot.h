@@ -14,7 +14,8 @@ namespace attnfuzz {
 
 // One repetition of `bench`.
 struct Repetition {
-  double ns, calibration_ns;
+  double ns;  // Of one call.
+  double calibration_ns;
 };
 
 // What is known of one case.

@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "history/drift/snapshot.h"
-#include "history/entries.h"
 
 namespace attnfuzz {
 

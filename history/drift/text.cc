@@ -1,9 +1,9 @@
-#include "history/drift/text.h"
-
+// The part of compare.h that is about words.
 #include <fmt/format.h>
 
 #include <nlohmann/json.hpp>
 
+#include "base/json_text.h"
 #include "base/words.h"
 #include "history/drift/compare.h"
 
@@ -22,9 +22,7 @@ std::map<std::string, std::array<std::string, 2>> Versions(const EntryInfo& befo
   for (const int side : {0, 1}) {
     const auto parsed = nlohmann::json::parse((side == 0 ? before : after).versions, nullptr, false);
     if (!parsed.is_object()) continue;
-    for (const auto& [name, value] : parsed.items()) {
-      versions[name][side] = value.is_string() ? value.get<std::string>() : value.dump();
-    }
+    for (const auto& [name, value] : parsed.items()) versions[name][side] = ScalarText(value);
   }
   return versions;
 }

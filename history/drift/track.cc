@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <filesystem>
 #include <ranges>
-#include <set>
 #include <utility>
 
 #include "history/drift/ancestry.h"
@@ -47,10 +46,10 @@ constexpr int64_t kOneMissingIn = 10;
 class Tracker {
  public:
   Tracker(const Database& database, const DriftRequest& request)
-      : database_(database), request_(request), reader_(database), suites_(database), all_(LoadEntries(database)) {
-    Entries chosen = OfKernels(all_, request.kernels);
-    std::erase_if(chosen, [](const Entry& entry) { return !IsSuiteRun(entry); });
-    series_ = BySeries(chosen);
+      : database_(database), request_(request), reader_(database), suites_(database) {
+    for (const Entry& entry : chosen_) {
+      if (IsSuiteRun(entry)) series_[KeyOf(entry)].push_back(entry);
+    }
     if (request.baseline.empty()) return;
     std::error_code error;
     if (std::filesystem::exists(request.baseline, error)) {
@@ -94,9 +93,8 @@ class Tracker {
   }
 
   const Snapshot& Read(const Entry& entry) {
-    const auto known = snapshots_.find(entry.id);
-    return known != snapshots_.end() ? known->second
-                                     : snapshots_.emplace(entry.id, Narrowed(reader_.Read(entry))).first->second;
+    if (!snapshots_.contains(entry.id)) snapshots_.emplace(entry.id, Narrowed(reader_.Read(entry)));
+    return snapshots_.at(entry.id);
   }
 
   Entries OfSuite(Entries runs, const Entry& entry) {
@@ -139,7 +137,7 @@ class Tracker {
   }
 
   void CompareLatest() {
-    const Ancestry ancestry(OfKernels(all_, request_.kernels));
+    const Ancestry ancestry(chosen_);
     for (const auto& [key, series] : series_) CompareSeries(series, ancestry);
     for (const Snapshot& mark : baseline_) {
       if (!request_.kernels.empty() || series_.contains(KeyOf(mark.entry))) continue;
@@ -245,8 +243,7 @@ class Tracker {
   }
 
   void CompareGiven() {
-    const Entries entries = OfKernels(all_, request_.kernels);
-    const auto olds = BySeries(Named(entries, request_.old_name)), news = BySeries(Named(entries, request_.new_name));
+    const auto olds = BySeries(Named(chosen_, request_.old_name)), news = BySeries(Named(chosen_, request_.new_name));
     // Two lone kernels are compared whatever their names, as two builds of a plugin would be.
     const bool lone = olds.size() == 1 && news.size() == 1;
     for (const auto& [key, runs] : news) {
@@ -315,7 +312,8 @@ class Tracker {
   const DriftRequest& request_;
   SnapshotReader reader_;
   SuiteIndex suites_;
-  Entries all_, newest_;
+  const Entries all_ = LoadEntries(database_), chosen_ = OfKernels(all_, request_.kernels);
+  Entries newest_;
   std::map<SeriesKey, Entries> series_;
   std::map<int64_t, Snapshot> snapshots_;
   std::vector<Snapshot> baseline_;

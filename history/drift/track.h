@@ -29,8 +29,8 @@ struct Drift {
   std::vector<Step> steps;
   std::vector<Entry> accepted;     // By this request.
   std::vector<std::string> notes;  // What could not be compared, and what to run.
-  std::vector<std::string>
-      gaps;  // Likewise, where so much of a reference was not run that the lack of an alert proves nothing.
+  // Likewise, where so much of a reference was not run that the lack of an alert proves nothing.
+  std::vector<std::string> gaps;
 };
 
 // Throws InputError if there is nothing to compare, or with `accept`, nothing to accept.

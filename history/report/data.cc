@@ -18,15 +18,6 @@ namespace {
 
 using nlohmann::json;
 
-std::vector<Entry> Select(const Database& database, const std::vector<std::string>& patterns) {
-  const std::vector<Entry> entries = LoadEntries(database);
-  if (entries.empty()) {
-    throw InputError(
-        fmt::format("{} has no runs; run `attnfuzz fuzz` or `attnfuzz replay drift` first", database.path()));
-  }
-  return OfKernels(entries, patterns);
-}
-
 json EntryJson(const Database& database, const Entry& entry) {
   json verdicts = json::object();
   int64_t cases = 0;
@@ -64,7 +55,12 @@ json CoveredJson(const std::vector<Entry>& entries, const json& listed) {
 }  // namespace
 
 json ReportData(const Database& database, const std::vector<std::string>& patterns) {
-  const std::vector<Entry> all = Select(database, patterns);
+  const std::vector<Entry> stored = LoadEntries(database);
+  if (stored.empty()) {
+    throw InputError(
+        fmt::format("{} has no runs; run `attnfuzz fuzz` or `attnfuzz replay drift` first", database.path()));
+  }
+  const std::vector<Entry> all = OfKernels(stored, patterns);
   const Ancestry ancestry(all);
   std::map<std::string, std::vector<Entry>> by_kernel;
   std::set<std::string> runs;

@@ -141,7 +141,6 @@ json SideBySideJson(const std::vector<Latest>& kernels) {
   json rows = json::array();
   for (const DType dtype : {DType::kF16, DType::kBF16, DType::kF32}) {
     std::vector<const Latest*> left;
-    left.reserve(kernels.size());
     for (const Latest& kernel : kernels) left.push_back(&kernel);
     while (const Latest* baseline = MostShared(left, dtype)) {
       AddPaired(*baseline, *baseline, dtype, rows);

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
+#include <boost/algorithm/string/replace.hpp>
 #include <cstring>
 #include <filesystem>
 #include <fstream>
@@ -54,9 +55,7 @@ std::string RandomHex() {
 
 // Only a < can end a script element or open a comment in it, and JSON has one only inside a string.
 std::string ForScriptElement(std::string_view json) {
-  std::string safe;
-  for (const char byte : json) byte == '<' ? safe += "\\u003c" : safe += byte;
-  return safe;
+  return boost::replace_all_copy(std::string(json), "<", "\\u003c");
 }
 
 bool IsSqliteFile(const fs::path& path) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <ranges>
 #include <set>
 #include <span>
 
@@ -38,11 +39,11 @@ double BenchedNs(const Sample& sample) {
 // Each case is paired with its own first value, so that equal outputs give equal points, whichever cases come and go
 // between them. A case that joins later starts on the line. Runs that have less than a quarter of the cases of the
 // fullest one are of another suite, and are left out.
-json Series(const std::vector<const Tracked*>& runs, Measure measure, DType dtype) {
+json Series(const std::vector<Tracked>& runs, Measure measure, DType dtype) {
   std::vector<std::map<uint64_t, double>> values(runs.size());
   size_t fullest = 0;
   for (size_t n = 0; n < runs.size(); ++n) {
-    for (const auto& [id, sample] : runs[n]->snapshot.samples) {
+    for (const auto& [id, sample] : runs[n].snapshot.samples) {
       const double value = sample.c->dtype == dtype ? measure(sample) : 0;
       if (value > 0 && std::isfinite(value)) values[n][id] = value;
     }
@@ -63,12 +64,12 @@ json Series(const std::vector<const Tracked*>& runs, Measure measure, DType dtyp
     }
     const double line = paired.count() > 0 ? paired.value() : all.value();
     for (const auto& [id, value] : values[n]) firsts.emplace(id, value / line);
-    points.push_back({{"entry", runs[n]->index}, {"value", line}, {"cases", all.count()}});
+    points.push_back({{"entry", runs[n].index}, {"value", line}, {"cases", all.count()}});
   }
   return points;
 }
 
-json SeriesByDType(const std::vector<const Tracked*>& runs, Measure measure) {
+json SeriesByDType(const std::vector<Tracked>& runs, Measure measure) {
   json series = json::object();
   for (const DType dtype : {DType::kF16, DType::kBF16, DType::kF32}) {
     json points = Series(runs, measure, dtype);
@@ -77,20 +78,15 @@ json SeriesByDType(const std::vector<const Tracked*>& runs, Measure measure) {
   return series;
 }
 
-bool TimedAlike(const Tracked& a, const Tracked& b) {
-  const Entry &x = a.snapshot.entry, &y = b.snapshot.entry;
-  return x.machine == y.machine && x.info.device == y.info.device && x.info.threads == y.info.threads;
-}
-
 // The nearest of `earlier` that has half of the run's cases, or else the nearest that has any.
-const Tracked* Predecessor(const Tracked& run, std::span<const Tracked* const> earlier, Metrics metrics) {
+const Tracked* Predecessor(const Snapshot& run, std::span<const Tracked> earlier, Metrics metrics) {
   const Tracked* partial = nullptr;
-  for (size_t n = earlier.size(); n-- > 0;) {
-    if (!metrics.error && !TimedAlike(run, *earlier[n])) continue;
+  for (const Tracked& other : earlier | std::views::reverse) {
+    if (!metrics.error && !TimesCompare(run.entry, other.snapshot.entry)) continue;
     size_t shared = 0;
-    for (const auto& [id, sample] : run.snapshot.samples) shared += earlier[n]->snapshot.samples.count(id);
-    if (shared > 0 && 2 * shared >= run.snapshot.samples.size()) return earlier[n];
-    if (shared > 0 && partial == nullptr) partial = earlier[n];
+    for (const auto& [id, sample] : run.samples) shared += other.snapshot.samples.count(id);
+    if (shared > 0 && 2 * shared >= run.samples.size()) return &other;
+    if (shared > 0 && partial == nullptr) partial = &other;
   }
   return partial;
 }
@@ -105,38 +101,35 @@ json ChangeJson(const Change& change, const Snapshot& after) {
           {"text", ChangeText(change)}, {"cases", change.cases},  {"dtypes", dtypes}};
 }
 
-void AddSteps(const std::vector<const Tracked*>& runs, Metrics metrics, std::vector<json>& steps) {
+void AddSteps(const std::vector<Tracked>& runs, Metrics metrics, std::vector<json>& steps) {
   for (size_t n = 1; n < runs.size(); ++n) {
-    const Tracked* before = Predecessor(*runs[n], std::span(runs).first(n), metrics);
+    const Tracked* before = Predecessor(runs[n].snapshot, std::span(runs).first(n), metrics);
     if (before == nullptr) continue;
-    const Comparison comparison = Compare(before->snapshot, runs[n]->snapshot, metrics);
+    const Comparison comparison = Compare(before->snapshot, runs[n].snapshot, metrics);
     json changes = json::array();
-    for (const Change& change : comparison.changes) changes.push_back(ChangeJson(change, runs[n]->snapshot));
+    for (const Change& change : comparison.changes) changes.push_back(ChangeJson(change, runs[n].snapshot));
     steps.push_back(
-        {{"before", before->index}, {"after", runs[n]->index}, {"notes", comparison.notes}, {"changes", changes}});
+        {{"before", before->index}, {"after", runs[n].index}, {"notes", comparison.notes}, {"changes", changes}});
   }
 }
 
 }  // namespace
 
 json TimelineJson(SnapshotReader& reader, const std::vector<Entry>& entries) {
-  std::vector<Tracked> tracked;
+  std::vector<Tracked> pinned, benched;
   for (size_t n = 0; n < entries.size(); ++n) {
-    if (IsTracked(entries[n])) tracked.push_back({n, reader.Read(entries[n])});
-  }
-  std::vector<const Tracked*> pinned, benched;
-  for (const Tracked& run : tracked) {
-    (run.snapshot.entry.has_timings ? benched : pinned).push_back(&run);
+    if (IsTracked(entries[n])) (entries[n].has_timings ? benched : pinned).push_back({n, reader.Read(entries[n])});
   }
   std::vector<json> steps;
   AddSteps(pinned, {.error = true, .time = true}, steps);
   AddSteps(benched, {.error = false, .time = true}, steps);
   std::ranges::sort(steps, {}, [](const json& step) { return step.at("after").get<size_t>(); });
 
-  std::vector<const Tracked*> timed = benched.empty() ? pinned : benched;
-  const Tracked* last = timed.empty() ? nullptr : timed.back();
-  std::erase_if(timed, [&](const Tracked* run) { return !TimedAlike(*run, *last); });
-  return {{"error", SeriesByDType(pinned, Rms)},
+  const json error = SeriesByDType(pinned, Rms);
+  std::vector<Tracked>& timed = benched.empty() ? pinned : benched;
+  const size_t last = timed.empty() ? 0 : timed.back().index;
+  std::erase_if(timed, [&](const Tracked& run) { return !TimesCompare(entries[run.index], entries[last]); });
+  return {{"error", error},
           {"time", SeriesByDType(timed, benched.empty() ? ReplayedNs : BenchedNs)},
           {"benched", !benched.empty()},
           {"steps", steps}};
