@@ -5,7 +5,6 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#include "base/errors.h"
 #include "harness/interrupt.h"
 #include "kernels/wire.h"
 
@@ -17,12 +16,8 @@ constexpr int kPipeBytes = 1 << 20, kPollMs = 50;
 }  // namespace
 
 Channel::Channel() {
-  int ends[2];
-  if (pipe2(ends, O_CLOEXEC) != 0) throw InternalError(std::string("cannot make a pipe: ") + std::strerror(errno));
-  reader_ = FileDescriptor(ends[0]);
-  writer_ = FileDescriptor(ends[1]);
-  fcntl(ends[0], F_SETFL, O_NONBLOCK);
-  fcntl(ends[0], F_SETPIPE_SZ, kPipeBytes);
+  std::tie(reader_, writer_) = Pipe();
+  fcntl(reader_.get(), F_SETPIPE_SZ, kPipeBytes);
   std::tie(readers_wakeup_, writers_wakeup_) = SocketPair();
 }
 

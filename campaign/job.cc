@@ -7,7 +7,6 @@
 #include <algorithm>
 
 #include "base/limits.h"
-#include "campaign/libfuzzer_driver.h"
 #include "cases/recipe/case_text.h"
 #include "cases/recipe/footprint.h"
 #include "harness/answer.h"
@@ -25,39 +24,27 @@ constexpr size_t kMaxOthers = 8;
 
 }  // namespace
 
-Job::Job(const RunPlan& plan, const std::vector<Inheritance>& inherited, const std::vector<KnownFindings>& known,
-         const JobShare& share, Channel& channel)
-    : plan_(plan),
-      inherited_(inherited),
-      known_(known),
-      share_(share),
-      channel_(channel),
-      random_(share.seed),
-      deadline_(share.deadline) {}
-
-void Job::Run(const RunPlan& plan, const std::vector<Inheritance>& inherited, const std::vector<KnownFindings>& known,
-              const JobShare& share, Channel& channel) {
+void Job::Run() {
   // Tensors of a few megabytes come and go with every case. Returning them to the system each time costs more than the
   // rest.
   mallopt(M_MMAP_THRESHOLD, 32 << 20);
   mallopt(M_TRIM_THRESHOLD, 256 << 20);
-  ShareCores(plan.jobs);
+  ShareCores(plan_.jobs);
   OwnDescendants();
   TakeDescendantsAlong();
-  Job job(plan, inherited, known, share, channel);
-  job.Guarded([&] {
-    job.Load();
-    for (size_t kernel = 0; kernel < inherited.size(); ++kernel) {
-      for (const Finding& finding : inherited[kernel].open) job.Retry(kernel, finding);
+  Guarded([&] {
+    Load();
+    for (size_t kernel = 0; kernel < inherited_.size(); ++kernel) {
+      for (const Finding& finding : inherited_[kernel].open) Retry(kernel, finding);
     }
-    for (size_t n = share.index; n < plan.pinned.size(); n += plan.jobs) job.Replay(n);
-    if (plan.search) Search(job);
+    for (size_t n = share_.index; n < plan_.pinned.size(); n += plan_.jobs) Replay(n);
+    if (plan_.search) Search(*this);
   });
-  job.Finish();
+  Finish();
 }
 
 void Job::Load() {
-  TriageOptions options{.out_of_time = [this] { return deadline_ && Now() > *deadline_ + kGraceSeconds; },
+  TriageOptions options{.out_of_time = [this] { return share_.deadline && Now() > *share_.deadline + kGraceSeconds; },
                         .changed = [this] { PublishFindings(); },
                         .ask_others = [this](Finding& finding) { AskOthers(finding); }};
   options.max_effort *= plan_.effort;
@@ -72,7 +59,7 @@ void Job::Load() {
   Publish();
   channel_.AwaitSaved();  // The run may have to wait for the database.
   start_ = Now();
-  if (plan_.seconds && !share_.deadline) deadline_ = start_ + *plan_.seconds;
+  if (plan_.seconds && !share_.deadline) share_.deadline = start_ + *plan_.seconds;
 }
 
 void Job::Publish() {
@@ -164,7 +151,7 @@ void Job::Replay(size_t index) {
       channel_.Send(Message::kSkipped, header, *objection);
       continue;
     }
-    if (deadline_ && Now() > *deadline_ - *plan_.seconds / 2) {
+    if (share_.deadline && Now() > *share_.deadline - *plan_.seconds / 2) {
       channel_.Send(Message::kDeferred, header, "the second half of the time is for the search");
       continue;
     }
@@ -197,8 +184,8 @@ bool Job::Fuzz(size_t owner, Trial& trial, const std::function<void(size_t, cons
 }
 
 bool Job::IsDone() const {
-  return WasInterrupted() || (share_.runs && drawn_ >= *share_.runs) || (deadline_ && Now() >= *deadline_) ||
-         (plan_.first && found_);
+  return WasInterrupted() || (share_.runs && drawn_ >= *share_.runs) ||
+         (share_.deadline && Now() >= *share_.deadline) || (plan_.first && found_);
 }
 
 void Job::Guarded(const std::function<void()>& work) {

@@ -18,7 +18,7 @@ struct JobShare {
   int index = 0;
   uint64_t seed = 0;
   std::optional<int64_t> runs;
-  std::optional<double> deadline;  // Set for a job that replaces a killed one.
+  std::optional<double> deadline;  // Given to a job that replaces a killed one. Any other sets it once it has loaded.
   bool retried = false;            // The job that it replaces had begun to log, and so to retry the open findings.
   // How far its pinned cases are done: past so many pairs of a case and a kernel, counting those of all the jobs.
   size_t replayed = 0;
@@ -30,9 +30,12 @@ inline constexpr int kJobInterrupted = 10, kJobFoundFirst = 11;
 
 class Job {
  public:
+  Job(const RunPlan& plan, const std::vector<Inheritance>& inherited, const std::vector<KnownFindings>& known,
+      const JobShare& share, Channel& channel)
+      : plan_(plan), inherited_(inherited), known_(known), share_(share), channel_(channel), random_(share.seed) {}
+
   // Never returns, since libFuzzer's driver does not. Errors go down the channel.
-  [[noreturn]] static void Run(const RunPlan& plan, const std::vector<Inheritance>& inherited,
-                               const std::vector<KnownFindings>& known, const JobShare& share, Channel& channel);
+  [[noreturn]] void Run();
 
   // For the search.
   const RunPlan& plan() const { return plan_; }
@@ -51,9 +54,6 @@ class Job {
   [[noreturn]] void Finish();
 
  private:
-  Job(const RunPlan& plan, const std::vector<Inheritance>& inherited, const std::vector<KnownFindings>& known,
-      const JobShare& share, Channel& channel);
-
   void Load();
   void Retry(size_t kernel, const Finding& finding);
   void Replay(size_t index);
@@ -69,11 +69,13 @@ class Job {
   JobShare share_;
   Channel& channel_;
   Random random_;
-  std::optional<double> deadline_;
   std::vector<std::unique_ptr<Subject>> subjects_;
   bool loaded_ = false, found_ = false;
   int64_t drawn_ = 0;
   double start_ = 0, next_report_ = 0, next_trim_ = 0;
 };
+
+// Runs libFuzzer over case lines until the job is done. It keeps the corpus and picks the parents; the mutator is ours.
+[[noreturn]] void Search(Job& job);
 
 }  // namespace attnfuzz

@@ -1,5 +1,4 @@
-#include "campaign/libfuzzer_driver.h"
-
+// Defines Search of campaign/job.h.
 #include <fcntl.h>
 #include <fmt/format.h>
 #include <unistd.h>
@@ -10,6 +9,8 @@
 #include <unordered_map>
 #include <utility>
 
+#include "base/words.h"
+#include "campaign/job.h"
 #include "cases/recipe/case_text.h"
 #include "harness/interrupt.h"
 
@@ -169,20 +170,12 @@ void Search(Job& running) {
   job = &running;
   searcher = &state;
   // The supervisor owns signals, time and memory. libFuzzer must neither watch them nor write files.
-  std::vector<std::string> flags = {"attnfuzz",
-                                    "-verbosity=0",
-                                    "-timeout=0",
-                                    "-rss_limit_mb=0",
-                                    "-malloc_limit_mb=0",
-                                    "-report_slow_units=1000000",
-                                    "-detect_leaks=0",
-                                    "-len_control=0",
-                                    "-mutate_depth=1",
-                                    "-cross_over=0",
-                                    "-reduce_inputs=0",
-                                    "-purge_allocator_interval=-1",
-                                    fmt::format("-max_len={}", kMaxLine),
-                                    fmt::format("-seed={}", running.random().Between(1, INT32_MAX))};
+  std::vector<std::string> flags = Split(
+      "attnfuzz -verbosity=0 -timeout=0 -rss_limit_mb=0 -malloc_limit_mb=0 -report_slow_units=1000000 -detect_leaks=0 "
+      "-len_control=0 -mutate_depth=1 -cross_over=0 -reduce_inputs=0 -purge_allocator_interval=-1",
+      " ");
+  flags.push_back(fmt::format("-max_len={}", kMaxLine));
+  flags.push_back(fmt::format("-seed={}", running.random().Between(1, INT32_MAX)));
   for (const char* signal : {"segv", "bus", "abrt", "ill", "fpe", "int", "term", "xfsz", "usr1", "usr2"}) {
     flags.push_back(fmt::format("-handle_{}=0", signal));
   }

@@ -99,8 +99,6 @@ bool Subject::Wants(Trial& trial) const {
                              [&](const auto& param) { return kernel_.settings().params.contains(param.first); });
 }
 
-bool Subject::Fails(const Result& result) const { return result.Fails(kernel_.settings()); }
-
 void Subject::CountCovered(const Case& c) {
   for (const auto& [name, values] : kernel_.settings().params)
     param_values_[name].insert(c.params.contains(name) ? c.params.at(name) : values.front());

@@ -4,7 +4,6 @@
 #include <atomic>
 #include <deque>
 #include <map>
-#include <memory>
 #include <optional>
 #include <set>
 #include <string>
@@ -40,7 +39,7 @@ class Subject {
   Result Run(Trial& trial, Random& random, bool searching);
 
   // Whether the verdict is one for triage.
-  bool Fails(const Result& result) const;
+  bool Fails(const Result& result) const { return result.Fails(kernel_.settings()); }
 
   void Note(const std::string& note);
   void MarkFixed(const std::string& id) { report_.fixed.push_back(id); }

@@ -12,8 +12,6 @@
 
 #include "campaign/job.h"
 #include "cases/recipe/case_text.h"
-#include "db/corpus.h"
-#include "db/recordings.h"
 #include "harness/interrupt.h"
 #include "harness/provenance.h"
 #include "kernels/wire.h"
@@ -29,10 +27,7 @@ constexpr double kProgressSeconds = 0.25;
 constexpr int kMaxReplacements = 20, kSleepMs = 10;
 
 // How long the database may stay locked. Merging or pruning a night takes minutes.
-double LockSeconds() {
-  const char* text = std::getenv("ATTNFUZZ_LOCK_WAIT");
-  return text != nullptr && *text != '\0' ? ParseDuration(text, "ATTNFUZZ_LOCK_WAIT") : 600;
-}
+double LockSeconds() { return ParseDuration(EnvironmentOr("ATTNFUZZ_LOCK_WAIT", "600"), "ATTNFUZZ_LOCK_WAIT"); }
 
 struct RunningJob {
   JobShare share;
@@ -70,11 +65,9 @@ class Campaign {
   }
 
   ~Campaign() {
-    for (const RunningJob& job : jobs_) {
-      if (job.pid > 0) {
-        kill(job.pid, SIGKILL);
-        waitpid(job.pid, nullptr, 0);
-      }
+    for (const pid_t pid : LivingJobs()) {
+      kill(pid, SIGKILL);
+      waitpid(pid, nullptr, 0);
     }
     KillStrays();
   }
@@ -118,7 +111,7 @@ class Campaign {
     RunningJob& job = jobs_.emplace_back(RunningJob{share});
     if ((job.pid = ForkBoundChild()) == 0) {
       job.channel.BecomeWriter();
-      Job::Run(plan_, inherited_, known_, share, job.channel);
+      Job(plan_, inherited_, known_, share, job.channel).Run();
     }
     job.channel.BecomeReader();
   }
@@ -126,9 +119,7 @@ class Campaign {
   void Stop() {
     if (stop_time_) return;
     stop_time_ = Now();
-    for (const RunningJob& job : jobs_) {
-      if (job.pid > 0) kill(job.pid, SIGTERM);
-    }
+    for (const pid_t pid : LivingJobs()) kill(pid, SIGTERM);
   }
 
   void Fail(const std::string& error, bool ours) {
@@ -292,12 +283,8 @@ class Campaign {
   void Begin(const std::vector<KernelReport>& reports) {
     std::vector<EntryInfo> entries;
     for (const KernelReport& report : reports) entries.push_back(report.entry);
-    const RunInfo info{plan_.command,
-                       plan_.search ? std::optional(plan_.seed) : std::nullopt,
-                       plan_.jobs,
-                       MachineKind(),
-                       std::string(ProgramVersion()),
-                       plan_.room};
+    const std::optional<int64_t> seed = plan_.search ? std::optional(plan_.seed) : std::nullopt;
+    const RunInfo info{plan_.command, seed, plan_.jobs, MachineKind(), std::string(ProgramVersion()), plan_.room};
     database_.emplace(plan_.database, Database::kCreate, [this](double waited) { return WaitsForLock(waited); });
     writer_.emplace(*database_, info, entries);
     if (!plan_.pinned.empty()) writer_->SetSuite(plan_.pinned);

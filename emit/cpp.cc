@@ -57,9 +57,10 @@ std::string CoverageHooks(const std::string& plugin) {
   return fmt::format("{}", fmt::join(hooks, ""));
 }
 
-class Writer {
+class Writer : ProgramWriter {
  public:
-  Writer(const Script& script, const Kernel& kernel) : script_(script), kernel_(kernel), features_(script.features) {}
+  Writer(const Script& script, const Kernel& kernel)
+      : ProgramWriter(script, {"{", "}", "NAN", "INFINITY", "// ", Unpack}), kernel_(kernel) {}
 
   std::string Program(const std::string& file) {
     std::string calls;
@@ -71,25 +72,17 @@ class Writer {
     }
     const std::string hooks = CoverageHooks(kernel_.target().target);
     if (!hooks.empty()) features_.insert("coverage");
-    if (lists_.packed_any()) features_.insert("packed");
     if (kernel_.descriptor().device.starts_with("cuda")) features_.insert("cuda");
-    return FillTemplate(kTemplate, features_,
-                        {{"COMMAND", CompileCommand(file)},
-                         {"HEADING", fmt::format("// {}", fmt::join(script_.heading, "\n// "))},
-                         {"ABI", Declarations()},
-                         {"HOOKS", hooks},
-                         {"PLUGIN", Quoted(kernel_.target().target)},
-                         {"NAME", Quoted(kernel_.target().name)},
-                         {"BYTES", std::to_string(script_.bytes)},
-                         {"CALLS", calls},
-                         {"NAMES", fmt::format("{}", fmt::join(names, ", "))},
-                         {"REPEATS", std::to_string(script_.repeats)},
-                         {"SECONDS", std::to_string(script_.seconds)}});
+    return FillTemplate(kTemplate, {{"COMMAND", CompileCommand(file)},
+                                    {"ABI", Declarations()},
+                                    {"HOOKS", hooks},
+                                    {"PLUGIN", Quoted(kernel_.target().target)},
+                                    {"NAME", Quoted(kernel_.target().name)},
+                                    {"CALLS", calls},
+                                    {"NAMES", fmt::format("{}", fmt::join(names, ", "))}});
   }
 
  private:
-  bool Has(const char* feature) const { return features_.contains(feature); }
-
   // People paste this into a shell, so it names the file only if no shell or compiler could misread the name.
   std::string CompileCommand(const std::string& file) const {
     const std::filesystem::path name = std::filesystem::path(file).filename();
@@ -109,7 +102,7 @@ class Writer {
       text += fmt::format("  Add(\"{}\", {}, {}, {{{}}}, {{{}}}{}{});\n", tensor.name, tensor.at, TypeName(view.dtype),
                           fmt::join(view.Shape(), ", "),
                           fmt::join(view.strides.begin(), view.strides.begin() + view.rank, ", "),
-                          tensor.values ? ", " + lists_.List(tensor.values, 2) : "",
+                          tensor.values ? ", " + List(tensor.values, 2) : "",
                           tensor.values && tensor.first > 0 ? fmt::format(", {}", tensor.first) : "");
     }
     return text;
@@ -123,7 +116,7 @@ class Writer {
     for (const auto& [name, value] : call.params)
       params.push_back(fmt::format("{{{}, {}}}", Quoted(name), Quoted(value)));
     return fmt::format("Run({{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}}}, {{{}}}, {{{}}})", o.size,
-                       o.form, o.layout, o.causal, o.window_align, o.has_scale, lists_.Number(DType::kF64, o.scale),
+                       o.form, o.layout, o.causal, o.window_align, o.has_scale, Number(DType::kF64, o.scale),
                        o.window_left, o.window_right, o.max_q_len, o.max_kv_len, o.start_pos, o.block_q, o.block_k,
                        fmt::join(named, ", "), fmt::join(params, ", "));
   }
@@ -133,10 +126,10 @@ class Writer {
     const int64_t width = std::ssize(answer.exact) / std::ssize(answer.rows);
     std::string rows = CountsFromZero(answer.rows) && answer.row_budget.empty()
                            ? ""
-                           : fmt::format(", /*rows=*/{}, {}", lists_.List(answer.rows, 4), width);
-    if (!answer.row_budget.empty()) rows += fmt::format(", /*row_budget=*/{}", lists_.List(answer.row_budget, 1, 4));
-    return fmt::format(R"(Compare("{}", /*exact=*/{}, /*budget=*/{}{}))", name, lists_.List(answer.exact, width, 4),
-                       lists_.List(answer.budget, width, 4), rows);
+                           : fmt::format(", /*rows=*/{}, {}", List(answer.rows, 4), width);
+    if (!answer.row_budget.empty()) rows += fmt::format(", /*row_budget=*/{}", List(answer.row_budget, 1, 4));
+    return fmt::format(R"(Compare("{}", /*exact=*/{}, /*budget=*/{}{}))", name, List(answer.exact, width, 4),
+                       List(answer.budget, width, 4), rows);
   }
 
   std::string Judged(const ScriptCall& call) {
@@ -155,7 +148,7 @@ class Writer {
       text += fmt::format("    Tell(rms <= {0}, \"RMS error \" + std::to_string(rms / {0}) + \" times its limit\");\n",
                           *call.rms_limit);
     }
-    if (!call.nan_rows.empty()) text += fmt::format("    ExpectNan({});\n", lists_.List(call.nan_rows, 4));
+    if (!call.nan_rows.empty()) text += fmt::format("    ExpectNan({});\n", List(call.nan_rows, 4));
     return fmt::format("{}  const bool served = Served({});\n  if (served) {{\n{}  }}\n", marks, Run(call.call), text);
   }
 
@@ -173,7 +166,7 @@ class Writer {
   }
 
   std::string CallText(const ScriptCall& call, const std::string& suffix) {
-    const std::string inputs = "Tensors" + suffix, extents = lists_.List(call.extents, 2);
+    const std::string inputs = "Tensors" + suffix, extents = List(call.extents, 2);
     std::string body;
     if (call.check == Step::kNothing) {
       body =
@@ -192,10 +185,7 @@ class Writer {
                        suffix, body);
   }
 
-  const Script& script_;
   const Kernel& kernel_;
-  std::set<std::string> features_;
-  ListWriter lists_{{"{", "}", "NAN", "INFINITY", Unpack}};
 };
 
 }  // namespace

@@ -33,9 +33,10 @@ struct Source {
   std::string preamble, run;
 };
 
-class Writer {
+class Writer : ProgramWriter {
  public:
-  Writer(const Script& script, Kernel& kernel) : script_(script), kernel_(kernel), features_(script.features) {}
+  Writer(const Script& script, Kernel& kernel)
+      : ProgramWriter(script, {"[", "]", "nan", "inf", "# ", Unpack}), kernel_(kernel) {}
 
   std::string Program() {
     std::string calls;
@@ -45,24 +46,16 @@ class Writer {
       calls += CallText(call, suffix);
       names.push_back("one_call" + suffix);
     }
-    if (lists_.packed_any()) features_.insert("packed");
     if (Has("invalid")) features_.erase("append");
     if (Has("crash") || Has("hang")) features_.insert("faults");
     if (!Has("invalid") && (Has("unwritten") || !kernel_.target().bundled)) features_.insert("perturb");
-    return FillTemplate(kTemplate, features_,
-                        {{"HEADING", fmt::format("# {}", fmt::join(script_.heading, "\n# "))},
-                         {"ENVIRONMENT", Environment()},
-                         {"KERNEL", fmt::format("{}\n\n\n{}", Trim(preamble_), fmt::join(runs_, "\n\n"))},
-                         {"BYTES", std::to_string(script_.bytes)},
-                         {"CALLS", calls},
-                         {"NAMES", fmt::format("[{}]", fmt::join(names, ", "))},
-                         {"REPEATS", std::to_string(script_.repeats)},
-                         {"SECONDS", std::to_string(script_.seconds)}});
+    return FillTemplate(kTemplate, {{"ENVIRONMENT", Environment()},
+                                    {"KERNEL", fmt::format("{}\n\n\n{}", Trim(preamble_), fmt::join(runs_, "\n\n"))},
+                                    {"CALLS", calls},
+                                    {"NAMES", fmt::format("[{}]", fmt::join(names, ", "))}});
   }
 
  private:
-  bool Has(const char* feature) const { return features_.contains(feature); }
-
   // A fault may depend on how the work is shared among threads.
   std::string Environment() const {
     std::vector<std::string> lines;
@@ -106,7 +99,7 @@ class Writer {
       text += fmt::format("        \"{}\": strided({}, {}, [{}], [{}]{}{}),\n", tensor.name, tensor.at,
                           TypeName(view.dtype), fmt::join(view.Shape(), ", "),
                           fmt::join(view.strides.begin(), view.strides.begin() + view.rank, ", "),
-                          tensor.values ? ", " + lists_.List(tensor.values, 8) : "",
+                          tensor.values ? ", " + List(tensor.values, 8) : "",
                           tensor.values && tensor.first > 0 ? fmt::format(", first={}", tensor.first) : "");
     }
     return text + "    }\n";
@@ -115,11 +108,11 @@ class Writer {
   std::string Compare(const char* name, const ScriptAnswer& answer, size_t indent) {
     features_.insert("compare");
     const int64_t width = std::ssize(answer.exact) / std::ssize(answer.rows);
-    std::string more = CountsFromZero(answer.rows) ? "" : fmt::format(", rows={}", lists_.List(answer.rows, indent));
-    if (!answer.row_budget.empty()) more += fmt::format(", row_budget={}", lists_.List(answer.row_budget, 1, indent));
+    std::string more = CountsFromZero(answer.rows) ? "" : fmt::format(", rows={}", List(answer.rows, indent));
+    if (!answer.row_budget.empty()) more += fmt::format(", row_budget={}", List(answer.row_budget, 1, indent));
     if (!more.empty()) more += fmt::format(", width={}", width);
     return fmt::format(R"(compare("{0}", got["{0}"], exact={1}, budget={2}{3}))", name,
-                       lists_.List(answer.exact, width, indent), lists_.List(answer.budget, width, indent), more);
+                       List(answer.exact, width, indent), List(answer.budget, width, indent), more);
   }
 
   // A function may leave out any output but the first.
@@ -140,8 +133,7 @@ class Writer {
     if (call.rms_limit) {
       text += fmt::format("    tell(rms <= {0}, f\"RMS error {{rms:.4g}}, limit {0:.4g}\")\n", *call.rms_limit);
     }
-    if (!call.nan_rows.empty())
-      text += fmt::format("    expect_nan(got[\"out\"], rows={})\n", lists_.List(call.nan_rows, 4));
+    if (!call.nan_rows.empty()) text += fmt::format("    expect_nan(got[\"out\"], rows={})\n", List(call.nan_rows, 4));
     return marks + text;
   }
 
@@ -168,7 +160,7 @@ class Writer {
   std::string CallText(const ScriptCall& call, const std::string& suffix) {
     const Source source(kernel_.Source(call.call));
     const std::string run = AddSource(source, suffix), inputs = "tensors" + suffix;
-    const std::string extents = lists_.List(call.extents, 4);
+    const std::string extents = List(call.extents, 4);
     OutputSet given;  // Those that the program needs a tensor for.
     for (const Output& output : kOutputs)
       given[output.id] =
@@ -188,10 +180,7 @@ class Writer {
                        Inputs(call, extents, given), suffix, body);
   }
 
-  const Script& script_;
   Kernel& kernel_;
-  std::set<std::string> features_;
-  ListWriter lists_{{"[", "]", "nan", "inf", Unpack}};
   std::string preamble_;
   std::vector<std::string> runs_;
   std::map<std::string, std::string> run_names_;  // By the function's text.

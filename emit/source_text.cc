@@ -81,8 +81,12 @@ std::string Wrapped(const std::vector<std::string>& words, size_t indent) {
   return text + '\n';
 }
 
-std::string FillTemplate(std::string_view text, const std::set<std::string>& features,
-                         const std::map<std::string, std::string>& values) {
+std::string ProgramWriter::FillTemplate(std::string_view text, std::map<std::string, std::string> values) const {
+  values["HEADING"] =
+      fmt::format("{}{}", syntax_.comment, fmt::join(script_.heading, std::string("\n") + syntax_.comment));
+  values["BYTES"] = std::to_string(script_.bytes);
+  values["REPEATS"] = std::to_string(script_.repeats);
+  values["SECONDS"] = std::to_string(script_.seconds);
   std::string filled;
   std::vector<bool> applies = {true};
   while (!text.empty()) {
@@ -90,8 +94,7 @@ std::string FillTemplate(std::string_view text, const std::set<std::string>& fea
     text.remove_prefix(line.size());
     if (line.starts_with("@if ")) {
       const bool negated = line[4] == '!';
-      applies.push_back(applies.back() &&
-                        features.contains(std::string(Trim(line.substr(negated ? 5 : 4)))) != negated);
+      applies.push_back(applies.back() && Has(Trim(line.substr(negated ? 5 : 4))) != negated);
     } else if (line.starts_with("@end")) {
       applies.pop_back();
     } else if (applies.back()) {
@@ -106,7 +109,7 @@ std::string FillTemplate(std::string_view text, const std::set<std::string>& fea
   return filled;
 }
 
-std::string ListWriter::Number(DType dtype, double value) const {
+std::string ProgramWriter::Number(DType dtype, double value) const {
   if (std::isnan(value)) return syntax_.nan;
   if (std::isinf(value)) return fmt::format("{}{}", value < 0 ? "-" : "", syntax_.infinity);
   if (value == 0 && std::signbit(value)) return "-0.0";
@@ -120,7 +123,7 @@ std::string ListWriter::Number(DType dtype, double value) const {
   return text;
 }
 
-std::optional<std::string> ListWriter::Literal(const Tensor& values, size_t indent) const {
+std::optional<std::string> ProgramWriter::Literal(const Tensor& values, size_t indent) const {
   if (3 * values.Count() > kMaxLiteralCharacters) return std::nullopt;
   std::vector<std::string> numbers;
   for (int64_t n = 0; n < values.Count(); ++n) {
@@ -145,9 +148,9 @@ std::optional<std::string> ListWriter::Literal(const Tensor& values, size_t inde
   return fmt::format("{}\n{}{:{}}{}", syntax_.open, Wrapped(words, indent + kStep), "", indent, syntax_.close);
 }
 
-std::string ListWriter::List(const Tensor& values, size_t indent) {
+std::string ProgramWriter::List(const Tensor& values, size_t indent) {
   if (const auto literal = Literal(values, indent)) return *literal;
-  packed_any_ = true;
+  features_.insert("packed");
   const Tensor stored = values.dtype == DType::kBF16 ? values.As(DType::kF32) : values;  // Python's struct lacks bf16.
   const std::string digits = Base64(Deflated(stored));
   const size_t width = kColumns - indent - kStep - 2;
@@ -158,11 +161,11 @@ std::string ListWriter::List(const Tensor& values, size_t indent) {
   return text + fmt::format("\n{:{}})", "", indent);
 }
 
-std::string ListWriter::List(const std::vector<int64_t>& values, size_t indent) {
+std::string ProgramWriter::List(const std::vector<int64_t>& values, size_t indent) {
   return List(Matrix(DType::kI64, values, 1), indent);
 }
 
-std::string ListWriter::List(const std::vector<double>& values, int64_t width, size_t indent) {
+std::string ProgramWriter::List(const std::vector<double>& values, int64_t width, size_t indent) {
   return List(Matrix(DType::kF64, values, width), indent);
 }
 

@@ -20,35 +20,37 @@ std::string Quoted(std::string_view text);
 // The words in lines of up to 120 columns, each starting with `indent` spaces.
 std::string Wrapped(const std::vector<std::string>& words, size_t indent);
 
-// Keeps the lines between "@if FEATURE" or "@if !FEATURE" and its "@end" that apply, and replaces each @NAME@.
-// What it puts in is not read again.
-std::string FillTemplate(std::string_view text, const std::set<std::string>& features,
-                         const std::map<std::string, std::string>& values);
-
-// Writes lists of numbers that read back exactly: a literal if that is short, or else a call that unpacks them.
-class ListWriter {
- public:
+// What the writers of both languages are built on.
+class ProgramWriter {
+ protected:
   struct Syntax {
-    const char *open, *close, *nan, *infinity;
+    const char *open, *close, *nan, *infinity, *comment;
     std::string (*unpack)(DType dtype, int64_t count);  // The call, up to its last argument: zlib's bytes in base64.
   };
 
-  explicit ListWriter(Syntax syntax) : syntax_(syntax) {}
+  ProgramWriter(const Script& script, Syntax syntax) : script_(script), features_(script.features), syntax_(syntax) {}
 
-  // `indent` is that of the line on which the list starts. A tensor is row-major.
+  bool Has(std::string_view feature) const { return features_.contains(std::string(feature)); }
+
+  // Keeps the lines between "@if FEATURE" or "@if !FEATURE" and its "@end" that apply, and replaces each @NAME@ from
+  // `values` or the script. What it puts in is not read again.
+  std::string FillTemplate(std::string_view text, std::map<std::string, std::string> values) const;
+
+  // Numbers that read back exactly: a literal if that is short, or else a call that unpacks them, which adds the
+  // feature "packed". `indent` is that of the line on which the list starts. A tensor is row-major.
   std::string List(const Tensor& values, size_t indent);
   std::string List(const std::vector<int64_t>& values, size_t indent);
   std::string List(const std::vector<double>& values, int64_t width, size_t indent);
 
   std::string Number(DType dtype, double value) const;
 
-  bool packed_any() const { return packed_any_; }
+  const Script& script_;
+  std::set<std::string> features_;
 
  private:
   std::optional<std::string> Literal(const Tensor& values, size_t indent) const;
 
   Syntax syntax_;
-  bool packed_any_ = false;
 };
 
 // The names of the outputs as string literals, with commas between them.

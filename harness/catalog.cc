@@ -43,15 +43,6 @@ json AskForList(bool python, const Settings& settings, json request) {
   return answer.at("kernels");
 }
 
-void AddNative(std::vector<BundledKernel>& kernels, const std::string& family) {
-  for (const json& kernel : AskForList(false, Settings(), {{"target", PluginOf(family)}})) {
-    kernels.push_back({.name = family + "." + kernel.at("name").get<std::string>(),
-                       .domain = kernel.at("domain"),
-                       .allow = kernel.at("allow"),
-                       .device = kernel.at("device")});
-  }
-}
-
 bool IsBundledName(const std::string& name) {
   return name.find_first_of(":/") == std::string::npos && !name.ends_with(".so") && !name.ends_with(".py");
 }
@@ -79,7 +70,14 @@ std::vector<BundledKernel> BundledKernels(const std::string& family, const std::
     if (file.path().extension() == ".so" && wanted(file.path().stem())) families.insert(file.path().stem());
   }
   std::vector<BundledKernel> kernels;
-  for (const std::string& found : families) AddNative(kernels, found);
+  for (const std::string& found : families) {
+    for (const json& kernel : AskForList(false, Settings(), {{"target", PluginOf(found)}})) {
+      kernels.push_back({.name = found + "." + kernel.at("name").get<std::string>(),
+                         .domain = kernel.at("domain"),
+                         .allow = kernel.at("allow"),
+                         .device = kernel.at("device")});
+    }
+  }
   for (const auto& [name, install] : kOptionalFamilies) {
     if (wanted(name) && !families.contains(FamilyOf(name)))
       kernels.push_back(
@@ -129,12 +127,10 @@ std::vector<std::string> ExpandKernelNames(const std::vector<std::string>& patte
     if (!matched.empty()) continue;
     std::vector<std::string> known;
     for (const BundledKernel& kernel : BundledKernels()) known.push_back(kernel.name);
-    const std::string suggestion = Suggestion(pattern, known);
-    throw InputError(fmt::format(
-        "unknown kernel '{}'{}", pattern,
-        !suggestion.empty()
-            ? suggestion
-            : "; `attnfuzz kernels` lists the bundled ones, and your own is FILE.py:FUNCTION or LIBRARY.so"));
+    std::string advice = Suggestion(pattern, known);
+    if (advice.empty())
+      advice = "; `attnfuzz kernels` lists the bundled ones, and your own is FILE.py:FUNCTION or LIBRARY.so";
+    throw InputError(fmt::format("unknown kernel '{}'{}", pattern, advice));
   }
   return names;
 }

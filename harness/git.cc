@@ -9,10 +9,7 @@
 namespace attnfuzz {
 namespace {
 
-std::set<std::string>& Refusals() {
-  static std::set<std::string> refusals;
-  return refusals;
-}
+std::set<std::string> refusals;
 
 }  // namespace
 
@@ -39,12 +36,12 @@ std::optional<std::string> Git(const std::filesystem::path& folder, const std::v
   if (finished.ok) return std::string(Trim(finished.output));
   for (const std::string& line : Split(finished.errors, "\n")) {
     if (!line.starts_with("git config --global --add safe.directory ")) continue;  // It is so in every language.
-    Refusals().insert(
+    refusals.insert(
         fmt::format("git will not read the commits of a checkout that another user owns; to trust it, run: {}", line));
   }
   return std::nullopt;
 }
 
-const std::set<std::string>& GitRefusals() { return Refusals(); }
+const std::set<std::string>& GitRefusals() { return refusals; }
 
 }  // namespace attnfuzz

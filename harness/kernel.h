@@ -86,8 +86,8 @@ class Kernel {
   int64_t unjudged() const { return unjudged_; }
   void SetAside() {
     ++unjudged_;
-    worker_.reset();
-  }  // Its own leaks may have filled the GPU.
+    worker_.reset();  // Its own leaks may have filled the GPU.
+  }
 
   // `work` is the Work of the call, which stretches its time limit.
   Response Invoke(const Call& call, double work, const CallOptions& options = {});

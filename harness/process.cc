@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <boost/algorithm/string/replace.hpp>
 #include <charconv>
 #include <csignal>
 #include <cstring>
@@ -26,12 +27,7 @@ namespace attnfuzz {
 namespace {
 
 bool owns_descendants = false;
-
-// The children that are no strays.
-std::set<pid_t>& Accounted() {
-  static std::set<pid_t> children;
-  return children;
-}
+std::set<pid_t> accounted;  // The children that are no strays.
 
 [[noreturn]] void Execute(const Launch& launch, int failure) {
   setpgid(0, 0);
@@ -76,6 +72,13 @@ std::pair<FileDescriptor, FileDescriptor> SocketPair() {
   return {FileDescriptor(ends[0]), FileDescriptor(ends[1])};
 }
 
+std::pair<FileDescriptor, FileDescriptor> Pipe() {
+  int ends[2];
+  if (pipe2(ends, O_CLOEXEC) != 0) throw InternalError(fmt::format("cannot make a pipe: {}", std::strerror(errno)));
+  fcntl(ends[0], F_SETFL, O_NONBLOCK);
+  return {FileDescriptor(ends[0]), FileDescriptor(ends[1])};
+}
+
 void AdoptOrphans() { prctl(PR_SET_CHILD_SUBREAPER, 1); }
 
 std::vector<pid_t> ChildrenOf(pid_t parent) {
@@ -91,7 +94,7 @@ std::vector<pid_t> ChildrenOf(pid_t parent) {
 
 void OwnDescendants() {
   const std::vector<pid_t> children = ChildrenOf(getpid());  // A shell that execs us leaves us its own, as in >(tee).
-  Accounted() = {children.begin(), children.end()};
+  accounted = {children.begin(), children.end()};
   owns_descendants = true;
   AdoptOrphans();
 }
@@ -101,7 +104,7 @@ void KillStrays(const std::vector<pid_t>& spared) {
     std::vector<pid_t> strays = ChildrenOf(getpid());
     // No kernel runs in our own group, but the orphans of those earlier children do.
     std::erase_if(strays, [&](pid_t child) {
-      return Accounted().contains(child) || std::ranges::count(spared, child) > 0 || getpgid(child) == getpgrp() ||
+      return accounted.contains(child) || std::ranges::count(spared, child) > 0 || getpgid(child) == getpgrp() ||
              kill(child, SIGKILL) != 0;
     });
     if (strays.empty()) return;
@@ -156,10 +159,10 @@ Process::Process(const Launch& launch) {
     waitpid(pid_, nullptr, 0);
     throw InputError(fmt::format("cannot run {}: {}", launch.arguments[0], std::strerror(error)));
   }
-  Accounted().insert(pid_);
+  accounted.insert(pid_);
 }
 
-Process::Process(pid_t orphan) : pid_(orphan) { Accounted().insert(pid_); }
+Process::Process(pid_t orphan) : pid_(orphan) { accounted.insert(pid_); }
 
 Process::~Process() {
   kill(-pid_, SIGKILL);
@@ -169,7 +172,7 @@ Process::~Process() {
   }
   while (waitpid(-pid_, nullptr, 0) > 0) {  // Those of its children that have become ours.
   }
-  Accounted().erase(pid_);
+  accounted.erase(pid_);
   KillStrays();
 }
 
@@ -182,6 +185,11 @@ std::string DescribeExit(int wait_status) {
   if (WIFSIGNALED(wait_status))
     return fmt::format("signal {} ({})", WTERMSIG(wait_status), strsignal(WTERMSIG(wait_status)));
   return fmt::format("exit code {}", WEXITSTATUS(wait_status));
+}
+
+std::string EnvironmentOr(const char* name, const std::string& fallback) {
+  const char* value = std::getenv(name);
+  return value != nullptr && *value != '\0' ? value : fallback;
 }
 
 std::optional<std::string> FindProgram(const std::string& name, const std::string& fallback) {
@@ -218,8 +226,7 @@ Finished RunProgram(Launch launch) {
       if (count == 0) streams[n].fd = -1;
     }
   }
-  finished.wait_status = *process.Poll();
-  finished.ok = finished.wait_status == 0;
+  finished.ok = process.Poll() == 0;
   return finished;
 }
 
@@ -228,9 +235,7 @@ std::string ShellQuote(const std::string& text) {
     return std::isalnum(letter) != 0 || std::strchr("_-./:=,%+@", letter) != nullptr;
   };
   if (!text.empty() && std::ranges::all_of(text, is_plain)) return text;
-  std::string quoted = "'";
-  for (const char letter : text) quoted += letter == '\'' ? std::string("'\\''") : std::string(1, letter);
-  return quoted + "'";
+  return "'" + boost::replace_all_copy(text, "'", R"('\'')") + "'";
 }
 
 }  // namespace attnfuzz

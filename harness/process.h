@@ -46,6 +46,9 @@ class SharedCounters {
 // The two ends of a stream socket.
 std::pair<FileDescriptor, FileDescriptor> SocketPair();
 
+// The reader, which never blocks, and the writer.
+std::pair<FileDescriptor, FileDescriptor> Pipe();
+
 struct Launch {
   std::vector<std::string> arguments;              // The first is looked up in PATH.
   std::string folder;                              // Empty: the current one.
@@ -101,9 +104,11 @@ std::string DescribeExit(int wait_status);
 
 struct Finished {
   bool ok = false;  // Exit code 0.
-  int wait_status = 0;
   std::string output, errors;
 };
+
+// A variable that is empty counts as unset.
+std::string EnvironmentOr(const char* name, const std::string& fallback);
 
 // The absolute path of a program in PATH, or else in the folder `fallback`.
 std::optional<std::string> FindProgram(const std::string& name, const std::string& fallback = "");

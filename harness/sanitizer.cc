@@ -26,13 +26,8 @@ const std::vector<std::string> kTools = {"memcheck", "racecheck", "initcheck", "
 constexpr std::string_view kOwnFailures[] = {"Device not supported", "Failed to initialize", "No attachable process",
                                              "before first instrumented API call", "Internal Sanitizer Error"};
 
-std::string Variable(const char* name, const char* fallback) {
-  const char* value = std::getenv(name);
-  return value != nullptr && *value != '\0' ? value : fallback;
-}
-
 std::string FindSanitizer() {
-  const std::string toolkit = Variable("CUDA_HOME", "/usr/local/cuda") + "/bin";
+  const std::string toolkit = EnvironmentOr("CUDA_HOME", "/usr/local/cuda") + "/bin";
   if (const auto path = FindProgram("compute-sanitizer", toolkit)) return *path;
   throw InputError(fmt::format(
       "--sanitize needs compute-sanitizer, which is neither in PATH nor in {}; it comes with the CUDA toolkit",
@@ -57,7 +52,7 @@ SanitizerLogs::SanitizerLogs(const std::string& tool) {
                                  Suggestion(tool, kTools)));
   }
   const std::string program = FindSanitizer();
-  folder_ = fs::absolute(Variable("TMPDIR", "/tmp")) / "attnfuzz-XXXXXX";
+  folder_ = fs::absolute(EnvironmentOr("TMPDIR", "/tmp")) / "attnfuzz-XXXXXX";
   if (mkdtemp(folder_.data()) == nullptr)
     throw InputError(fmt::format("cannot make the folder {}: {}", folder_, std::strerror(errno)));
   std::string escaped;

@@ -9,6 +9,7 @@
 
 #include "base/errors.h"
 #include "base/words.h"
+#include "harness/process.h"
 
 namespace attnfuzz {
 namespace {
@@ -104,8 +105,7 @@ SettingTexts Overlay(SettingTexts base, const SettingTexts& overrides) {
 
 Settings Settings::Parse(std::string kernel, SettingTexts texts) {
   Settings settings{.kernel = std::move(kernel), .texts = std::move(texts), .folder = std::filesystem::current_path()};
-  if (const char* python = std::getenv("ATTNFUZZ_PYTHON"); python != nullptr && *python != '\0')
-    settings.python = python;
+  settings.python = EnvironmentOr("ATTNFUZZ_PYTHON", settings.python);
   for (const auto& [name, values] : settings.texts) {
     for (const std::string& text : values) Apply(settings, name, text);
   }

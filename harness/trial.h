@@ -30,6 +30,8 @@ struct Result : Outcome {
   // Whether it is about finite values that lie beyond an element's budget or a row's.
   bool IsBeyondBudget() const { return attnfuzz::IsBeyondBudget(verdict) && message.empty(); }
 
+  bool IsCrashOrHang() const { return verdict == Verdict::kCrash || verdict == Verdict::kHang; }
+
   bool Fails(const Settings& settings) const {
     return IsFailure(verdict) || (verdict == Verdict::kRefused && settings.strict && !no_room);
   }

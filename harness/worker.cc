@@ -77,13 +77,10 @@ std::byte* Arena::Reserve(int64_t bytes) {
 }
 
 std::pair<FileDescriptor, FileDescriptor> Worker::Connect() {
-  auto [socket, their_socket] = SocketPair();
-  int ends[2];
-  if (pipe2(ends, O_CLOEXEC) != 0) throw InternalError(fmt::format("cannot make a pipe: {}", std::strerror(errno)));
-  output_ = FileDescriptor(ends[0]);
-  socket_ = std::move(socket);
-  fcntl(output_.get(), F_SETFL, O_NONBLOCK);
-  return {std::move(their_socket), FileDescriptor(ends[1])};
+  std::pair<FileDescriptor, FileDescriptor> theirs;
+  std::tie(socket_, theirs.first) = SocketPair();
+  std::tie(output_, theirs.second) = Pipe();
+  return theirs;
 }
 
 Worker::Worker(Launch launch, const Arena* arena, bool wrapped) : wrapped_(wrapped) {

@@ -11,10 +11,11 @@ namespace {
 constexpr int64_t kMaxKeys = 1 << 20, kMaxRows = 1 << 17, kMaxHeadDim = 576;
 constexpr int64_t kGridLimit = 1 << 16;  // Where a 16-bit index, or an axis of a launch grid, ends.
 
+int64_t PowerOfTwoUpTo(int64_t size) { return static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(size))); }
+
 // A multiple of a tile of 8 to 1,024, or next to one.
 int64_t TileEdge(Random& random, int64_t high) {
-  const int64_t tile = std::min<int64_t>(int64_t{8} << random.Between(0, 7),
-                                         std::bit_floor(static_cast<uint64_t>(std::max<int64_t>(high, 1))));
+  const int64_t tile = std::min(int64_t{8} << random.Between(0, 7), PowerOfTwoUpTo(std::max<int64_t>(high, 1)));
   return std::clamp<int64_t>(tile * random.LogUpTo(high / tile) + random.Between(-1, 1), 1, std::max<int64_t>(high, 1));
 }
 
@@ -25,7 +26,7 @@ int64_t Length(Random& random, int64_t high) {
 // In the top octaves of what can be afforded, often next to a power of two, where index types and launch grids end.
 int64_t Stretched(Random& random, int64_t high) {
   const int64_t top = std::max<int64_t>(high >> random.Between(0, 2), 1);
-  const auto power = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(top)));
+  const int64_t power = PowerOfTwoUpTo(top);
   if (random.Chance(0.3)) return std::max<int64_t>(power + random.Between(-1, 1), 1);
   const int64_t size = random.Between(top / 2 + 1, top), tile = std::min(int64_t{8} << random.Between(0, 7), power);
   return random.Chance(0.5) ? size : std::max<int64_t>(size / tile * tile + random.Between(-1, 1), 1);
@@ -139,8 +140,8 @@ void DrawMagnitudes(Case& c, Random& random) {
   } else {
     const bool half = c.dtype == DType::kF16;
     c.value_gain = random.Chance(0.6) ? random.Between(4, half ? 15 : 30) : -random.Between(6, half ? 22 : 40);
-    if (c.value_gain > 0 &&
-        random.Chance(0.5)) {  // Flat attention over large values of one sign overflows a narrow sum.
+    // Flat attention over large values of one sign overflows a narrow sum.
+    if (c.value_gain > 0 && random.Chance(0.5)) {
       c.scores = Scores::kConstant;
       c.values = random.OneOf({Values::kConstant, Values::kLargeMean, Values::kUniform});
     }
@@ -259,7 +260,7 @@ void DrawFormOptions(Case& c, Random& random) {
   if (storage.form != Form::kSparse) return;
   const auto block = [&](int64_t length) {
     const int64_t size = std::max<int64_t>(length / random.LogUpTo(24), 1);
-    return random.Chance(0.7) ? static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(size))) : size;
+    return random.Chance(0.7) ? PowerOfTwoUpTo(size) : size;
   };
   c.block_q = block(c.q_len);
   c.block_k = block(c.kv_len);

@@ -1,7 +1,5 @@
 #include "search/generator.h"
 
-#include <algorithm>
-
 #include "search/draws.h"
 
 namespace attnfuzz {

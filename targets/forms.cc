@@ -1,3 +1,2 @@
-#include "targets/forms.h"
-
-const char* attnfuzz::TargetForms() { return ATTNFUZZ_FORMS; }
+// The forms of this program, separated by commas. Nothing else tells the targets apart.
+const char* TargetForms() { return ATTNFUZZ_FORMS; }

@@ -33,8 +33,7 @@ bool AllClose(const Expected& expected, const Tensor& out) {
   for (size_t r = 0; r < expected.rows.size(); ++r) {
     const ExpectedRow& row = expected.rows[r];
     for (int64_t d = 0; d < expected[kOut].width; ++d) {
-      const double want = expected[kOut].exact[r * expected[kOut].width + d],
-                   got = out.Get(row.batch, row.head, row.query, d);
+      const double want = expected[kOut].Exact(r)[d], got = out.Get(row.batch, row.head, row.query, d);
       if (!(std::abs(got - want) <= kTolerance * (1 + std::abs(want)))) return false;
     }
   }

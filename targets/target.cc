@@ -8,7 +8,8 @@
 #include "cases/recipe/case_text.h"
 #include "harness/trial.h"
 #include "search/generator.h"
-#include "targets/forms.h"
+
+const char* TargetForms();  // In forms.cc, which is compiled for each program.
 
 namespace attnfuzz {
 namespace {
@@ -28,13 +29,12 @@ constexpr int kSkipInput = -1;        // Keeps an input out of the corpus.
 Settings SettingsFromEnvironment() {
   SettingTexts texts;
   const auto read = [&](const char* setting, const char* variable) {
-    if (const char* value = std::getenv(variable); value != nullptr && *value != '\0') texts[setting] = {value};
+    if (const std::string value = EnvironmentOr(variable, ""); !value.empty()) texts[setting] = {value};
   };
   read("only", "ATTNFUZZ_ONLY");
   read("allow", "ATTNFUZZ_ALLOW");
   read("param", "ATTNFUZZ_PARAM");
-  const char* kernel = std::getenv("ATTNFUZZ_KERNEL");
-  return Settings::Parse(kernel != nullptr && *kernel != '\0' ? kernel : "cpu.flash", texts);
+  return Settings::Parse(EnvironmentOr("ATTNFUZZ_KERNEL", "cpu.flash"), texts);
 }
 
 std::optional<Case> CaseOf(const uint8_t* data, size_t size) {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <functional>
 
 #include "cases/recipe/case_text.h"
 #include "triage/needs.h"
@@ -108,7 +107,7 @@ void DropContradicted(std::vector<Reading>& candidates, Kernel& kernel, const Ca
     if (!other || IsCorner(*other, 0)) continue;
     Trial trial(*other);
     const std::optional<Result> seen = trial.Run(kernel, {.patience = Patience::kShort});
-    if (seen && (seen->verdict == Verdict::kCrash || seen->verdict == Verdict::kHang)) return;
+    if (seen && seen->IsCrashOrHang()) return;
     if (!seen || Rejudge(trial, kernel, *seen, base).result.verdict != Verdict::kPass) continue;
     std::erase_if(candidates, [&](const Reading& reading) {
       return has_convention(reading) && Rejudge(trial, kernel, *seen, base | reading).result.IsBeyondBudget();
@@ -132,7 +131,7 @@ Fits FindFits(Kernel& kernel, const Case& c, const Result& result, const Reading
       if (alive.empty() || !generator.domain().Contains(neighbour) || known(neighbour)) continue;
       Trial next(neighbour);
       const std::optional<Result> seen = next.Run(kernel);
-      if (seen && (seen->verdict == Verdict::kCrash || seen->verdict == Verdict::kHang)) break;
+      if (seen && seen->IsCrashOrHang()) break;
       if (!seen || !HasWrongValues(*seen)) continue;
       for (Candidate& candidate : alive) Try(candidate, next, kernel, *seen, base);
       std::erase_if(alive, std::mem_fn(&Candidate::over_budget));

@@ -27,8 +27,6 @@ struct KnownEntry {
 // In a run, a finding has the id of an entry exactly if that entry covers its failures.
 class KnownFindings {
  public:
-  KnownFindings() = default;
-
   // Each line is an id, a JSON object and a reason. # starts a comment. Throws InputError.
   static KnownFindings Read(const std::string& path);
 

@@ -75,6 +75,8 @@ std::set<int64_t> FewSmallerSizes(int64_t size, int64_t least) {
   return sizes;
 }
 
+int64_t GroupSize(const Case& c) { return c.q_heads / std::max<int64_t>(c.kv_heads, 1); }
+
 // An edit of all the calls at once may ask one of them to grow at its front.
 bool HasOrigins(const Case& c) {
   const auto& [batch, head, query, key, channel] = c.origin;
@@ -197,12 +199,9 @@ class Minimizer {
         true);
     Try([](Case& c) { c.kv_heads = c.q_heads; }, true);
     for (const Field& field : Fields()) {
-      if (field.IsDefault(Current()) || field.Is(Field::kPattern) ||
-          (field.Is(Field::kSize) && field.name != "capacity"))
-        continue;
-      if (field.Is(Field::kRedundant)) continue;
-      if (Try([&](Case& c) { field.set(c, field.Default(c)); }, true)) continue;
-      TryEarlierWords(field, true);
+      if (field.IsDefault(Current()) || field.Is(Field::kPattern) || field.Is(Field::kRedundant)) continue;
+      if (field.Is(Field::kSize) && field.name != "capacity") continue;
+      if (!Try([&](Case& c) { field.set(c, field.Default(c)); }, true)) TryEarlierWords(field, true);
     }
     // Where two tensors must differ, either may be the odd one.
     for (const auto other : {&Storage::q, &Storage::k}) Try([&](Case& c) { std::swap(c.storage.*other, c.storage.v); });
@@ -259,11 +258,10 @@ class Minimizer {
     });
     ShrinkField("batch", 1);
     TrySizes(Current().kv_heads, 1, [](Case& c, int64_t heads) {
-      c.q_heads = c.q_heads / std::max<int64_t>(c.kv_heads, 1) * heads;
+      c.q_heads = GroupSize(c) * heads;
       c.kv_heads = heads;
     });
-    TrySizes(Current().q_heads / std::max<int64_t>(Current().kv_heads, 1), 1,
-             [](Case& c, int64_t group) { c.q_heads = c.kv_heads * group; });
+    TrySizes(GroupSize(Current()), 1, [](Case& c, int64_t group) { c.q_heads = c.kv_heads * group; });
     if (Current().storage.invalid == Invalid::kHeads)
       Try([](Case& c) {
         c.q_heads = 3;
@@ -294,11 +292,10 @@ class Minimizer {
         c.*size = kept;
       });
     };
-    const auto group = [](const Case& c) { return c.q_heads / std::max<int64_t>(c.kv_heads, 1); };
     crop(&Case::batch, &Origin::batch);
     TrySizes(Current().kv_heads, 1, [&](Case& c, int64_t kept) {
-      c.origin.head += (c.kv_heads - kept) * group(c);
-      c.q_heads = kept * group(c);
+      c.origin.head += (c.kv_heads - kept) * GroupSize(c);
+      c.q_heads = kept * GroupSize(c);
       c.kv_heads = kept;
     });
     if (Current().kv_heads == 1) crop(&Case::q_heads, &Origin::head);

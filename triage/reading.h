@@ -16,7 +16,6 @@ struct Reading {
 
   explicit operator bool() const { return allow != 0 || conventions != 0; }
   Reading operator|(const Reading& other) const { return {allow | other.allow, conventions | other.conventions}; }
-  bool operator==(const Reading&) const = default;
 
   std::vector<std::string> Names() const;
   static Reading FromNames(const std::vector<std::string>& names);

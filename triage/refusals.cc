@@ -110,14 +110,6 @@ std::vector<std::string> SizeRule(const Case& base, const Field& field, int64_t 
   return terms;
 }
 
-// The same clauses, as a person would write them.
-std::vector<std::string> Tidy(std::vector<std::string> clauses) {
-  if (std::ranges::count(clauses, "q_len<=kv_len") > 0 && std::erase(clauses, "q_len>=kv_len") > 0) {
-    std::ranges::replace(clauses, std::string("q_len<=kv_len"), std::string("q_len=kv_len"));
-  }
-  return clauses;
-}
-
 }  // namespace
 
 Refusals::Refusals(Experiment refuses, std::optional<Case> accepted)
@@ -143,7 +135,9 @@ void Refusals::AddClauses(const std::vector<std::string>& clauses) {
   for (const std::string& clause : clauses) {
     if (std::ranges::count(all, clause) == 0) all.push_back(clause);
   }
-  all = Tidy(all);
+  // As a person would write the two.
+  if (std::ranges::count(all, "q_len<=kv_len") > 0 && std::erase(all, "q_len>=kv_len") > 0)
+    std::ranges::replace(all, std::string("q_len<=kv_len"), std::string("q_len=kv_len"));
   std::erase_if(all, [&](const std::string& clause) { return disproved_.contains(clause); });
   learned_ = Domain::Parse(fmt::to_string(fmt::join(all, " ")));
 }

@@ -70,8 +70,7 @@ std::optional<Case> Rerunner::Confirm(const Case& c, const std::vector<Case>& hi
 
   int64_t reruns = 0, recurred = 0;
   for (; reruns < kReruns && affordable() && !(at_once && recurred == reruns && reruns >= kSteadyReruns); ++reruns) {
-    const std::optional<Result> result = RunOnce(c, Patience::kLong);
-    if (result) {
+    if (const std::optional<Result> result = RunOnce(c, Patience::kLong)) {
       ++recurred;
       failure_ = *result;
     }
@@ -118,7 +117,7 @@ ShrinkProblem Rerunner::Problem(std::function<bool(const Case&)> allowed, double
 }
 
 bool Rerunner::Recurs(const Case& c) {
-  if (!c.before.empty() || failure_.verdict == Verdict::kCrash || failure_.verdict == Verdict::kHang) return false;
+  if (!c.before.empty() || failure_.IsCrashOrHang()) return false;
   for (int n = 0; n < kSteadyReruns; ++n) {
     if (!RunOnce(c, Patience::kUsual)) return false;
   }
@@ -138,12 +137,10 @@ Shrunk Rerunner::Shrink(const Case& c, const std::function<bool(const Case&)>& a
   return shrunk.value_or(Shrunk{c, false});
 }
 
-Rerunner::Recurrence Rerunner::Count(const Case& c) {
-  Recurrence recurrence;
-  for (; tries_ > 1 && recurrence.reruns < 100 && !out_of_time_(); ++recurrence.reruns) {
-    recurrence.recurred += RunOnce(c, Patience::kUsual).has_value();
-  }
-  return recurrence;
+void Rerunner::CountRecurrences(Finding& finding) {
+  for (; tries_ > 1 && finding.reruns < 100 && !out_of_time_(); ++finding.reruns)
+    finding.recurred += RunOnce(finding.c, Patience::kUsual).has_value();
+  finding.recurred = std::max<int64_t>(finding.recurred, finding.reruns > 0);
 }
 
 }  // namespace attnfuzz

@@ -44,11 +44,8 @@ class Rerunner {
   int64_t reruns() const { return reruns_; }  // That Confirm made.
   double effort() const { return work_ + kernel_.overhead() - first_overhead_; }
 
-  // Of a flaky failure: counts how often the case fails. Both are 0 otherwise.
-  struct Recurrence {
-    int64_t reruns = 0, recurred = 0;
-  };
-  Recurrence Count(const Case& c);
+  // Of a flaky failure: counts in `reruns` and `recurred` how often the case fails. Both stay 0 otherwise.
+  void CountRecurrences(Finding& finding);
 
  private:
   std::optional<Result> RunOnce(const Case& c, Patience patience);

@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "cases/recipe/case_text.h"
@@ -12,7 +13,6 @@
 #include "harness/entry.h"
 #include "harness/interrupt.h"
 #include "triage/causes.h"
-#include "triage/error_map.h"
 #include "triage/needs.h"
 #include "triage/regions.h"
 
@@ -47,6 +47,44 @@ double MaxScore(const Case& c, const Kernel& kernel) {
   if (c.storage.invalid != Invalid::kNone) return 0;
   Trial trial(c);
   return trial.Answer(trial.calls().size() - 1, kernel).max_score;
+}
+
+// See Finding::error_map. A value that is not finite, or a row that breaks a rule, counts as a ratio of a million.
+std::vector<std::vector<float>> ErrorMap(Trial& trial, const Kernel& kernel, const Result& result) {
+  constexpr int64_t kMaxCells = 24;
+  constexpr double kBroken = 1e6;
+  if (result.step >= result.outputs.size()) return {};
+  const Expected& expected = trial.Answer(result.step, kernel);
+  const Outputs& output = result.outputs[result.step];
+  const int64_t rows = std::ssize(expected.rows), width = expected[kOut].width;
+  const int64_t down = std::min(rows, kMaxCells), across = std::min(width, kMaxCells);
+  std::vector<std::vector<float>> map(down, std::vector<float>(across));
+  for (int64_t r = 0; r < rows; ++r) {
+    const ExpectedRow& row = expected.rows[r];
+    double others = 0;  // A wrong element of another output marks its whole row, and so does too long an error.
+    for (size_t id = kOut + 1; row.decided && id < kOutputCount; ++id) {
+      for (int64_t d = 0; output[id] && d < expected[id].width; ++d) {
+        const double error = std::abs(output[id].Get(row.batch, row.head, row.query, d) - expected[id].Exact(r)[d]);
+        if (!(error <= expected[id].Budget(r)[d]))
+          others = std::max(others, std::fmin(error / expected[id].Budget(r)[d], kBroken));
+      }
+    }
+    double squares = 0;
+    for (int64_t d = 0; row.decided && result.verdict == Verdict::kInaccurate && d < width; ++d)
+      squares += std::pow(output[kOut].Get(row.batch, row.head, row.query, d) - expected[kOut].Exact(r)[d], 2);
+    const double length = std::sqrt(squares) / row.row_budget;
+    for (int64_t d = 0; d < width; ++d) {
+      const double got = output[kOut].Get(row.batch, row.head, row.query, d);
+      double ratio = row.decided ? std::abs(got - expected[kOut].Exact(r)[d]) / expected[kOut].Budget(r)[d] : 0;
+      ratio = std::max({ratio, others, length > 1 ? length : 0});
+      const bool stray = row.empty && got != 0 && result.verdict == Verdict::kEmptyRow;
+      if ((row.live && !std::isfinite(got)) || stray || (row.nan && result.verdict == Verdict::kNanHidden))
+        ratio = kBroken;
+      float& cell = map[r * down / rows][d * across / width];
+      cell = std::max(cell, static_cast<float>(std::round(std::min(ratio, kBroken) * 64) / 64));
+    }
+  }
+  return map;
 }
 
 }  // namespace
@@ -110,9 +148,8 @@ void Triage::Count(Cause& cause, const Trial& trial, const Result& result, bool 
   ++cause.finding.count;
   cause.finding.corner &= !pinned;
   if (!cause.finding.known) Extend(cause, trial.c(), result);
-  const bool restarts = result.verdict == Verdict::kCrash || result.verdict == Verdict::kHang;
-  cause.effort +=
-      trial.work() + (restarts ? kernel_.RestartOverhead(result.verdict == Verdict::kHang) : kernel_.CallOverhead());
+  const bool hung = result.verdict == Verdict::kHang;
+  cause.effort += trial.work() + (result.IsCrashOrHang() ? kernel_.RestartOverhead(hung) : kernel_.CallOverhead());
 }
 
 // The entry has explained these failures already, so the simplest one stands for them unshrunk.
@@ -245,16 +282,15 @@ Finding Triage::Describe(const Case& c, const Result& failure) const {
           .count = 1};
 }
 
-void Triage::AddFits(Finding& finding, const std::function<bool(const Case&)>& known,
-                     std::optional<Case>* over_budget) {
-  if (!IsNumeric(finding.kind)) return;
+// Returns Fits::over_budget.
+std::optional<Case> Triage::AddFits(Finding& finding, const Allowed& known) {
+  if (!IsNumeric(finding.kind)) return std::nullopt;
   Trial trial(finding.c);
-  std::optional<Result> result = trial.Run(kernel_);
-  if (!result || !IsFailure(result->verdict)) return;
-  if (finding.reruns > 0) return;
+  const std::optional<Result> result = trial.Run(kernel_);
+  if (!result || !IsFailure(result->verdict) || finding.reruns > 0) return std::nullopt;
   const Fits fits = FindFits(kernel_, finding.c, *result, reading_, generator_, known);
   for (const Reading& reading : fits.readings) finding.fits.push_back(reading.Names());
-  if (over_budget != nullptr) *over_budget = fits.over_budget;
+  return fits.over_budget;
 }
 
 Finding Triage::Unshrunk(const Case& c, const Result& failure, bool pinned) const {
@@ -330,9 +366,7 @@ void Triage::Investigate(Case c, const Result& failure, bool pinned, const std::
 
 bool Triage::Explain(Rerunner& rerunner, const Case& first, const Shrunk& shrunk, const Allowed& valid, bool pinned) {
   Finding finding = Describe(shrunk.c, rerunner.failure());
-  const auto [reruns, recurred] = rerunner.Count(shrunk.c);
-  finding.reruns = reruns;
-  finding.recurred = std::max<int64_t>(recurred, reruns > 0);
+  rerunner.CountRecurrences(finding);
   finding.minimal = shrunk.minimal;
   FindNeeds(finding, MaxScore(shrunk.c, kernel_), rerunner.Problem(valid, 0.5));
   finding.corner &= !pinned;
@@ -343,8 +377,8 @@ bool Triage::Explain(Rerunner& rerunner, const Case& first, const Shrunk& shrunk
     if (result && IsAlike(finding.kind, finding.detail, *result))
       finding.error = std::max(finding.error, result->error.total);
   }
-  std::optional<Case> plainer;
-  AddFits(finding, [&](const Case& other) { return Explaining(other, rerunner.failure()) != nullptr; }, &plainer);
+  const std::optional<Case> plainer =
+      AddFits(finding, [&](const Case& other) { return Explaining(other, rerunner.failure()) != nullptr; });
   if (!finding.fits.empty() && finding.kind != Verdict::kOverBudget && plainer) {
     // A convention shows more plainly in a wrong value than in the empty rows that it leads to.
     Trial trial(*plainer);

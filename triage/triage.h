@@ -85,8 +85,7 @@ class Triage {
   // Makes a finding of a shrunk case. Returns whether that is a new cause with a region of its own.
   bool Explain(Rerunner& rerunner, const Case& first, const Shrunk& shrunk, const Allowed& valid, bool pinned);
   Finding Describe(const Case& c, const Result& failure) const;
-  void AddFits(Finding& finding, const std::function<bool(const Case&)>& known,
-               std::optional<Case>* over_budget = nullptr);
+  std::optional<Case> AddFits(Finding& finding, const Allowed& known);
   bool Add(Finding finding);
   void UpdateReading();
 

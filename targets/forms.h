@@ -1,8 +1,0 @@
-#pragma once
-
-namespace attnfuzz {
-
-// The forms of this program, separated by commas. Nothing else tells the targets apart.
-const char* TargetForms();
-
-}  // namespace attnfuzz
