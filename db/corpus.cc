@@ -10,11 +10,7 @@ constexpr int64_t kLeastLines = 64, kMostLines = 20'000;  // Of one kernel.
 }  // namespace
 
 std::vector<std::string> LoadCorpus(const Database& database, const std::string& kernel) {
-  std::vector<std::string> lines;
-  for (Statement row = database.Query("SELECT line FROM _corpus WHERE kernel = ? ORDER BY id", kernel); row.Next();) {
-    lines.push_back(row.Text(0));
-  }
-  return lines;
+  return database.QueryTexts("SELECT line FROM _corpus WHERE kernel = ? ORDER BY id", kernel);
 }
 
 int64_t CorpusLimit(const Database& database, const std::string& kernel, int64_t bytes) {
@@ -29,11 +25,7 @@ void TrimCorpus(const Database& database, const std::string& kernel, int64_t lin
 }
 
 void TrimCorpus(const Database& database) {
-  std::vector<std::string> kernels;
-  for (Statement row = database.Query("SELECT kernel FROM _corpus GROUP BY 1 HAVING count(*) > ?", kMostLines);
-       row.Next();) {
-    kernels.push_back(row.Text(0));
-  }
+  const auto kernels = database.QueryTexts("SELECT kernel FROM _corpus GROUP BY 1 HAVING count(*) > ?", kMostLines);
   for (const std::string& kernel : kernels) TrimCorpus(database, kernel, kMostLines);
 }
 

@@ -9,7 +9,6 @@
 #include "db/corpus.h"
 #include "db/merge_parts.h"
 #include "db/recordings.h"
-#include "db/run_writer.h"
 #include "db/schema.h"
 
 namespace attnfuzz {
@@ -124,7 +123,7 @@ void CheckSource(const std::string& path) {
 
 Merged MergeOpen(const Database& target, const Connection& source, const CaseOrder& simpler,
                  const Selection& selection) {
-  MergeJob job{target, source, selection};
+  MergeJob job{target, source, simpler, selection};
   std::vector<RunPair> newer;
   for (Statement row = source.Query("SELECT * FROM _run ORDER BY number"); row.Next();) {
     if (selection.runs && !selection.runs->contains(row.Int(0))) continue;
@@ -135,7 +134,7 @@ Merged MergeOpen(const Database& target, const Connection& source, const CaseOrd
     MergeAccepted(job, run);
     if (run.newer) newer.push_back(std::move(run));
   }
-  for (const RunPair& run : newer) MergeFindings(job, run, simpler);
+  for (const RunPair& run : newer) MergeFindings(job, run);
   job.merged.other_rows += MergeRecordings(target, source);
   // A source with no news would only bring back what the corpus has since let go.
   if (job.merged.Any() || selection.inheritance) MergeCorpus(job);

@@ -20,24 +20,24 @@ Evidence EvidenceOf(const Connection& database, const std::string& id) {
   return {row.Real(0), row.Real(1)};
 }
 
-bool PrefersTheirs(const MergeJob& job, const Finding& theirs, const Finding& ours, const CaseOrder& simpler) {
+bool PrefersTheirs(const MergeJob& job, const Finding& theirs, const Finding& ours) {
   const Evidence their = EvidenceOf(job.source, ours.id), our = EvidenceOf(job.target, ours.id);
   // A reproducer that has since passed is of no use for a fault that has come back.
   if (our.fixed > 0 && their.seen > our.fixed) return true;
   if (their.fixed > 0 && our.seen > their.fixed) return false;
   const auto rank = [](const Finding& finding) { return std::tuple(finding.corner, !finding.minimal); };
   if (rank(theirs) != rank(ours)) return rank(theirs) < rank(ours);
-  return theirs.c == ours.c ? their.seen >= our.seen : simpler(theirs.c, ours.c);
+  return theirs.c == ours.c ? their.seen >= our.seen : job.simpler(theirs.c, ours.c);
 }
 
 // `row` has the source's id, kernel, case_id and body.
-void MergeBody(MergeJob& job, const Statement& row, const CaseOrder& simpler) {
+void MergeBody(MergeJob& job, const Statement& row) {
   const std::string id = row.Text(0), body = row.Text(3);
   Statement ours = job.target.Query("SELECT body FROM _finding WHERE id = ?", id);
   const bool known = ours.Next();
   if (known && ours.Text(0) == body) return;
   const Finding theirs = ParseFindingBody(body);
-  if (known && !PrefersTheirs(job, theirs, ParseFindingBody(ours.Text(0)), simpler)) return;
+  if (known && !PrefersTheirs(job, theirs, ParseFindingBody(ours.Text(0)))) return;
   job.target.Execute(R"(INSERT INTO _finding VALUES (?1, ?2, ?3, ?4, NULL)
                         ON CONFLICT (id) DO UPDATE SET case_id = ?3, body = ?4)",
                      id, row.Text(1), row.Int(2), body);
@@ -46,7 +46,7 @@ void MergeBody(MergeJob& job, const Statement& row, const CaseOrder& simpler) {
 
 }  // namespace
 
-void MergeFindings(MergeJob& job, const RunPair& run, const CaseOrder& simpler) {
+void MergeFindings(MergeJob& job, const RunPair& run) {
   const auto& kernels = job.selection.inheritance;
   job.target.Execute("DELETE FROM _sighting WHERE run = ?", run.ours);
   Statement row = job.source.Query(R"(
@@ -56,7 +56,7 @@ void MergeFindings(MergeJob& job, const RunPair& run, const CaseOrder& simpler) 
   while (row.Next()) {
     if (kernels && (!kernels->contains(row.Text(1)) || !row.IsNull(5))) continue;
     const std::string id = row.Text(0);
-    MergeBody(job, row, simpler);
+    MergeBody(job, row);
     if (!row.IsNull(4)) job.target.Execute("INSERT INTO _sighting VALUES (?, ?, ?)", id, run.ours, row.Int(4));
     if (!row.IsNull(5) && row.Int(5) == run.theirs &&
         EvidenceOf(job.source, id).fixed > EvidenceOf(job.target, id).fixed) {

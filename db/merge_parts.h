@@ -18,6 +18,7 @@ struct RunPair {
 struct MergeJob {
   const Database& target;
   const Connection& source;
+  const CaseOrder& simpler;
   const Selection& selection;
   Merged merged;
 };
@@ -26,6 +27,6 @@ struct MergeJob {
 void MergeResults(MergeJob& job, const RunPair& run);
 
 // Takes the sightings and the fixes of a run of which the source has the later snapshot.
-void MergeFindings(MergeJob& job, const RunPair& run, const CaseOrder& simpler);
+void MergeFindings(MergeJob& job, const RunPair& run);
 
 }  // namespace attnfuzz

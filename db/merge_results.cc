@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "db/merge_parts.h"
-#include "db/run_writer.h"
+#include "db/sampler.h"
 #include "db/schema.h"
 
 namespace attnfuzz {

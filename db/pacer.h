@@ -2,6 +2,7 @@
 #pragma once
 
 #include <chrono>
+#include <thread>
 
 namespace attnfuzz {
 
@@ -9,7 +10,12 @@ namespace attnfuzz {
 class Pacer {
  public:
   // Call between transactions. Pauses for long enough to be noticed, once in every second of work.
-  void Yield();
+  void Yield() {
+    using namespace std::chrono_literals;
+    if (std::chrono::steady_clock::now() - since_ < 1s) return;
+    std::this_thread::sleep_for(120ms);
+    since_ = std::chrono::steady_clock::now();
+  }
 
  private:
   std::chrono::steady_clock::time_point since_ = std::chrono::steady_clock::now();

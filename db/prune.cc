@@ -5,7 +5,7 @@
 
 #include "db/moved_log.h"
 #include "db/pacer.h"
-#include "db/run_writer.h"
+#include "db/sampler.h"
 
 namespace attnfuzz {
 namespace {

@@ -116,8 +116,6 @@ void RunWriter::SetSuite(const std::vector<Case>& cases) {
   suite_id_ = IdText(hash);
 }
 
-void RunWriter::SetFindings(std::vector<Finding> findings) { findings_ = std::move(findings); }
-
 void RunWriter::MarkFixed(const std::string& finding_id) {
   if (ever_fixed_.insert(finding_id).second) fixed_.push_back(finding_id);
 }
@@ -173,9 +171,7 @@ void RunWriter::WriteRows() {
 void RunWriter::WriteFindings() {
   for (const std::string& id : fixed_) database_.Execute("UPDATE _finding SET fixed_in = ? WHERE id = ?", number_, id);
   if (!findings_) return;
-  std::vector<std::string> earlier;
-  for (Statement row = database_.Query("SELECT finding FROM _sighting WHERE run = ?", number_); row.Next();)
-    earlier.push_back(row.Text(0));
+  const std::vector<std::string> earlier = database_.QueryTexts("SELECT finding FROM _sighting WHERE run = ?", number_);
   database_.Execute("DELETE FROM _sighting WHERE run = ?", number_);
   for (const Finding& finding : *findings_) {
     database_.Execute(R"(INSERT INTO _finding VALUES (?, ?, ?, ?, NULL)

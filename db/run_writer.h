@@ -3,7 +3,6 @@
 
 #include <array>
 #include <deque>
-#include <map>
 #include <optional>
 #include <set>
 #include <string>
@@ -77,7 +76,7 @@ class RunWriter {
 
   // All the findings of this run so far, with its own counts. One that an earlier call listed and this one does not is
   // taken back.
-  void SetFindings(std::vector<Finding> findings);
+  void SetFindings(std::vector<Finding> findings) { findings_ = std::move(findings); }
 
   // Only the first call for an id counts, so that a run beside this one can open the finding again.
   void MarkFixed(const std::string& finding_id);

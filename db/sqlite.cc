@@ -229,7 +229,6 @@ Statement Connection::UserQuery(std::string_view sql) const {
 }
 
 int64_t Connection::Changes() const { return sqlite3_changes(handle_.get()); }
-bool Connection::InTransaction() const { return sqlite3_get_autocommit(handle_.get()) == 0; }
 
 void Connection::Fail() const { Throw(path_, sqlite3_errcode(handle_.get()), sqlite3_errmsg(handle_.get())); }
 
@@ -239,7 +238,8 @@ Transaction::Transaction(const Connection& connection) : connection_(connection)
 }
 
 Transaction::~Transaction() {
-  if (connection_.InTransaction()) sqlite3_exec(connection_.handle_.get(), "ROLLBACK", nullptr, nullptr, nullptr);
+  sqlite3* handle = connection_.handle_.get();
+  if (sqlite3_get_autocommit(handle) == 0) sqlite3_exec(handle, "ROLLBACK", nullptr, nullptr, nullptr);
 }
 
 void Transaction::Commit() { connection_.ExecuteScript("COMMIT"); }

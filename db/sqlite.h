@@ -8,6 +8,7 @@
 #include <string>
 #include <string_view>
 #include <variant>
+#include <vector>
 
 #include "base/errors.h"
 
@@ -132,6 +133,14 @@ class Connection {
     return statement.Next() && !statement.IsNull(0) ? std::optional(statement.Int(0)) : std::nullopt;
   }
 
+  // The first column of every row.
+  template <typename... Values>
+  std::vector<std::string> QueryTexts(std::string_view sql, const Values&... values) const {
+    std::vector<std::string> texts;
+    for (Statement row = Query(sql, values...); row.Next();) texts.push_back(row.Text(0));
+    return texts;
+  }
+
   // An INSERT with a parameter for each of the columns, which commas separate.
   Statement Insert(const std::string& table, const std::string& columns) const;
 
@@ -142,7 +151,6 @@ class Connection {
   Statement UserQuery(std::string_view sql) const;
 
   int64_t Changes() const;
-  bool InTransaction() const;
 
   void FoldLogOnClose() const;
 

@@ -19,6 +19,7 @@
 #include "harness/entry.h"
 #include "harness/interrupt.h"
 #include "harness/provenance.h"
+#include "recordings/disk.h"
 
 namespace attnfuzz {
 namespace {
@@ -111,20 +112,14 @@ BenchOptions OptionsOf(const Arguments& arguments) {
   return options;
 }
 
-void Write(const std::string& path, const std::string& text, std::ios::openmode mode) {
-  std::ofstream file(path, mode);
-  file << text;
-  file.close();
-  if (!file) throw InputError(fmt::format("cannot write {}: {}", path, std::strerror(errno)));
-}
-
 // A file that cannot be written should be known before the time is spent.
 void CheckOutput(const std::string& path, const std::string& database) {
   std::error_code missing;
   if (std::filesystem::equivalent(path, database, missing))
     throw InputError(fmt::format("-o {} is the database", path));
   const bool existed = std::filesystem::exists(std::filesystem::symlink_status(path, missing));
-  Write(path, "", std::ios::app);
+  if (!std::ofstream(path, std::ios::app))
+    throw InputError(fmt::format("cannot write {}: {}", path, std::strerror(errno)));
   if (!existed) std::filesystem::remove(path);
 }
 
@@ -151,9 +146,8 @@ ExitCode RunBench(const Arguments& arguments, const Context& context) {
     named = FindCases(source, context.db);
     cases.insert(cases.end(), named.cases.begin(), named.cases.end());
   }
-  const std::vector<Settings> all = arguments.sources.size() == 1 && !named.kernel.empty()
-                                        ? arguments.kernels.ResolveStored(named.kernel, named.settings, 1)
-                                        : arguments.kernels.Resolve({}, 1);
+  const std::vector<Settings> all =
+      arguments.sources.size() == 1 ? arguments.kernels.ResolveFor(named) : arguments.kernels.Resolve();
   CatchInterrupts();
   std::deque<Kernel> started;
   std::vector<Kernel*> kernels;
@@ -181,7 +175,7 @@ ExitCode RunBench(const Arguments& arguments, const Context& context) {
                Duration(Now() - start), MachineKind());
   }
   if (!arguments.output.empty() && !report.benchmark_json.empty())
-    Write(arguments.output, report.benchmark_json, std::ios::trunc);
+    WriteTextFile(arguments.output, report.benchmark_json);
   return ExitCodeOf(report, kernels);
 }
 

@@ -56,10 +56,10 @@ Settings DriftingKernel(const KernelFlags& flags, const std::string& database) {
     }
   }
   const auto recalled = [&](const Entry& entry) {
-    return TheOne(flags.ResolveStored(entry.name, entry.info.settings, 1));
+    return TheOne(flags.ResolveStored(entry.name, entry.info.settings));
   };
   if (!flags.HasKernels() && tracked.size() == 1) return recalled(tracked.begin()->second);
-  const Settings named = TheOne(flags.Resolve({}, 1));
+  const Settings named = TheOne(flags.Resolve());
   for (const auto& [kernel, entry] : tracked) {
     if (IsSameKernel(entry.name, entry.info.settings, named)) return recalled(entry);
   }
@@ -69,9 +69,7 @@ Settings DriftingKernel(const KernelFlags& flags, const std::string& database) {
 void PlanDrift(const Arguments& arguments, BisectPlan& plan) {
   const double threshold = ParseThreshold(arguments.threshold.empty() ? "5%" : arguments.threshold);
   std::vector<Case> given;
-  for (const std::string& source : arguments.cases) {
-    for (Case& c : FindCases(source, plan.database).cases) given.push_back(std::move(c));
-  }
+  if (!arguments.cases.empty()) given = CaseSources{arguments.cases}.Resolve(plan.database);
   const auto add = [&](const std::string& metric, const std::string& suite) {
     plan.criteria.push_back(DriftCriterion(given.empty() ? ReadSuite(suite) : given, metric, threshold));
   };
@@ -87,8 +85,7 @@ void PlanFinding(const Arguments& arguments, BisectPlan& plan) {
                                  Counted(std::ssize(named.cases), "case")));
   }
   plan.criteria.push_back(FindingCriterion(named.cases.front(), named.finding, arguments.tries));
-  plan.settings = TheOne(named.kernel.empty() ? arguments.kernels.Resolve({}, 1)
-                                              : arguments.kernels.ResolveStored(named.kernel, named.settings, 1));
+  plan.settings = TheOne(arguments.kernels.ResolveFor(named));
 }
 
 std::string CommitText(const Revision& commit) { return ShortCommit(commit.id) + " " + Printable(commit.subject); }

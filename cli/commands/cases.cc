@@ -5,7 +5,7 @@
 
 #include "cases/recipe/case_text.h"
 #include "cli/flags/case_source.h"
-#include "cli/flags/oracle_flags.h"
+#include "cli/flags/kernel_flags.h"
 #include "recordings/shelf.h"
 
 namespace attnfuzz {
@@ -13,11 +13,11 @@ namespace {
 
 struct Arguments {
   CaseSources cases;
-  OracleFlags narrowing;
+  KernelFlags narrowing;
 };
 
 ExitCode ListCases(const Arguments& arguments, const Context& context) {
-  const Domain only = arguments.narrowing.Resolve().only;
+  const Domain only = arguments.narrowing.Parsed().only;
   std::vector<Case> cases = arguments.cases.Resolve(context.db);
   const size_t skipped = std::erase_if(cases, [&](const Case& c) { return !only.Contains(c); });
   if (cases.empty()) throw InputError(fmt::format("all {} cases are outside --only", skipped));
@@ -40,7 +40,7 @@ ExitCode ListCases(const Arguments& arguments, const Context& context) {
 Action DefineCases(Command& command) {
   auto& arguments = command.Make<Arguments>();
   arguments.cases.Define(command);
-  arguments.narrowing.Define(command, {"only", "no-corners"});
+  arguments.narrowing.DefineOnly(command, {"only", "no-corners"});
   command.Examples({"attnfuzz cases sdpa paged --only dtype=f16 > mine.jsonl"});
   return [&](const Context& context) { return ListCases(arguments, context); };
 }

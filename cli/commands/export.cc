@@ -12,7 +12,7 @@
 #include "cases/recipe/footprint.h"
 #include "cases/values/expand.h"
 #include "cli/flags/case_source.h"
-#include "cli/flags/oracle_flags.h"
+#include "cli/flags/kernel_flags.h"
 #include "cli/output/text.h"
 #include "harness/answer.h"
 #include "oracles/oracle.h"
@@ -31,7 +31,7 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity(), kNan = std
 
 struct Flags {
   std::string source, format = "safetensors", path;
-  OracleFlags oracle;
+  KernelFlags oracle;
 
   bool IsCann() const { return format == "cann"; }
   bool IsFolder() const { return format != "safetensors"; }
@@ -143,7 +143,7 @@ ExitCode Run(const Flags& flags, const Context& context) {
     throw InputError(fmt::format("--format is safetensors, npy or cann, not '{}'", flags.format));
   }
   if (flags.path.empty()) throw InputError("name the file or folder to write with -o");
-  Settings settings = flags.oracle.Resolve();
+  Settings settings = flags.oracle.Parsed();
   const NamedCases named = FindCases(flags.source, context.db);
   SettingTexts stored = named.settings.empty() ? SettingTexts{} : Settings::ParseStored(named.settings);
   for (const std::string& names : stored["allow"]) settings.allow |= ParseAllowances(names);
@@ -173,7 +173,7 @@ Action DefineExport(Command& command) {
                      "A stored id, a case, a file of cases, a suite or a recording");
   command.Option("--format", flags.format, "F", "safetensors (the default), npy or cann");
   command.Option("-o,--output", flags.path, "PATH", "The recording to write, or a folder for several");
-  flags.oracle.Define(command, {"allow", "only", "oracle"});
+  flags.oracle.DefineOnly(command, {"allow", "only", "oracle"});
   command.Examples({"attnfuzz export paged --format cann -o paged-data/"});
   return [&](const Context& context) {
     flags.format = Lowercase(flags.format);

@@ -18,17 +18,15 @@ struct Arguments {
   bool all = false, as_known = false;
 };
 
-Finding Named(const Database& database, const std::string& id, const Context& context) {
-  const std::optional<Finding> finding = FindFinding(database, id);
-  if (!finding)
-    throw InputError(fmt::format("{} has no finding {}; `attnfuzz findings --all` lists them", context.db, id));
-  return *finding;
+Finding Named(const Database& database, const std::string& id) {
+  if (const std::optional<Finding> finding = FindFinding(database, id)) return *finding;
+  throw InputError(fmt::format("{} has no finding {}; `attnfuzz findings --all` lists them", database.path(), id));
 }
 
 void PrintKnown(const Database& database, const Arguments& arguments, const Context& context) {
   std::vector<std::string> lines;
   for (const Finding& finding :
-       arguments.id.empty() ? LoadFindings(database) : std::vector{Named(database, arguments.id, context)}) {
+       arguments.id.empty() ? LoadFindings(database) : std::vector{Named(database, arguments.id)}) {
     if (!finding.fixed || arguments.all || !arguments.id.empty()) lines.push_back(KnownLine(finding));
   }
   if (context.json) return PrintJson({{"lines", lines}});
@@ -44,8 +42,7 @@ void Explain(const Database& database, const Finding& finding, const Context& co
 
 void List(const Database& database, bool all, const Context& context) {
   std::vector<Finding> findings = LoadFindings(database);
-  const auto fixed =
-      static_cast<int64_t>(std::erase_if(findings, [&](const Finding& finding) { return finding.fixed && !all; }));
+  const int64_t fixed = all ? 0 : static_cast<int64_t>(std::erase_if(findings, std::mem_fn(&Finding::fixed)));
   nlohmann::json objects = nlohmann::json::array();
   std::vector<std::vector<std::string>> rows = {{"id", "status", "kernel", "kind", "seen", "needs"}};
   for (const Finding& finding : findings) {
@@ -75,7 +72,7 @@ Action DefineFindings(Command& command) {
       PrintKnown(database, arguments, context);
     } else {
       arguments.id.empty() ? List(database, arguments.all, context)
-                           : Explain(database, Named(database, arguments.id, context), context);
+                           : Explain(database, Named(database, arguments.id), context);
     }
     return kExitClean;
   };

@@ -4,11 +4,10 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
-#include <set>
 
 #include "base/words.h"
 #include "cases/recipe/case_text.h"
-#include "cli/flags/oracle_flags.h"
+#include "cli/flags/kernel_flags.h"
 #include "cli/output/finding_text.h"
 #include "cli/output/summary.h"
 #include "cli/output/text.h"
@@ -28,15 +27,16 @@ constexpr const char* kUnnamedKernel = "recorded";
 
 struct Flags {
   std::vector<std::string> paths, assignments;
-  std::string kernel, layout, scale, causal, lse_layout, commit;
+  std::string lse_layout, commit;
+  Metadata named;  // Of the flags that each give one entry.
   ReadOptions read;
-  OracleFlags oracle;
+  KernelFlags oracle;
   bool sample = false;
 };
 
 // A recording that has been read once and found sound. It is read again to be judged, so only one is in memory.
 struct Item {
-  std::string file;
+  std::string file, kernel;
   size_t entry;
   Rules rules;
 };
@@ -55,8 +55,7 @@ ReadOptions ReadOptionsOf(const Flags& flags) {
     if (equals == std::string::npos) throw InputError(fmt::format("--set takes NAME=VALUE, not '{}'", assignment));
     options.overrides[assignment.substr(0, equals)] = assignment.substr(equals + 1);
   }
-  for (const auto& [name, text] :
-       Metadata{{"kernel", flags.kernel}, {"layout", flags.layout}, {"scale", flags.scale}, {"causal", flags.causal}}) {
+  for (const auto& [name, text] : flags.named) {
     if (!text.empty()) options.overrides[name] = text;
   }
   if (const std::string axes = Lowercase(flags.lse_layout); !axes.empty()) {
@@ -101,7 +100,7 @@ Checked CheckRecordings(const Flags& flags, const Settings& settings) {
     }
     const Rules rules = Within(file.string(), [&] { return RulesOf(recording, settings); });
     const std::string kernel = recording.kernel.empty() ? kUnnamedKernel : recording.kernel;
-    checked.items.push_back({file.string(), AddToEntry(checked.entries, kernel, rules.allow), rules});
+    checked.items.push_back({file.string(), kernel, AddToEntry(checked.entries, kernel, rules.allow), rules});
   }
   if (checked.items.empty()) {
     throw InputError(
@@ -144,12 +143,11 @@ Judged JudgeRecording(const Recording& recording, const Rules& rules, const Sett
   return judged;
 }
 
-json ResultJson(const Item& item, const std::string& kernel, const Recording& recording, const Case& shape,
-                const Judged& judged) {
+json ResultJson(const Item& item, const Recording& recording, const Case& shape, const Judged& judged) {
   const Result& result = judged.result;
   json object = OutcomeJson(result);
   object.update({{"file", item.file},
-                 {"kernel", kernel},
+                 {"kernel", item.kernel},
                  {"case", CaseJson(shape)},
                  {"description", Describe(shape)},
                  {"sampled", result.sampled},
@@ -160,11 +158,10 @@ json ResultJson(const Item& item, const std::string& kernel, const Recording& re
   return object;
 }
 
-Check CheckOf(const Item& item, const std::string& kernel, const Recording& recording, const Case& shape,
-              const Judged& judged) {
+Check CheckOf(const Item& item, const Recording& recording, const Case& shape, const Judged& judged) {
   const Result& result = judged.result;
   const Figures& figures = result.figures;
-  Check check{kernel, item.file};
+  Check check{item.kernel, item.file};
   std::string label = "pass", lines;
   if (IsFailure(result.verdict)) {
     check.state = Check::kFailed;
@@ -189,7 +186,7 @@ Check CheckOf(const Item& item, const std::string& kernel, const Recording& reco
 }
 
 ExitCode Run(const Flags& flags, const Context& context) {
-  Settings settings = flags.oracle.Resolve();
+  Settings settings = flags.oracle.Parsed();
   settings.commit = flags.commit;
   settings.all_rows |= !flags.sample;  // No other case will show a fault in the rows that a sample misses.
   const Checked checked = CheckRecordings(flags, settings);
@@ -207,9 +204,8 @@ ExitCode Run(const Flags& flags, const Context& context) {
     run.FlushIfDue();
     failed += IsFailure(result.verdict);
     undecided += result.verdict == Verdict::kUndecided;
-    const std::string& kernel = checked.entries[item.entry].kernel;
-    results.push_back(ResultJson(item, kernel, recording, shape, judged));
-    const Check check = CheckOf(item, kernel, recording, shape, judged);
+    results.push_back(ResultJson(item, recording, shape, judged));
+    const Check check = CheckOf(item, recording, shape, judged);
     if (!context.json) fmt::print("{}", check.text);
     if (context.checks != nullptr) context.checks->items.push_back(check);
   }
@@ -239,11 +235,11 @@ ExitCode Run(const Flags& flags, const Context& context) {
 Action DefineJudge(Command& command) {
   auto& flags = command.Make<Flags>();
   command.Positionals("FILE|DIR", flags.paths, Command::kRequired, "Recordings, or folders of them");
-  command.Option("-k,--kernel", flags.kernel, "NAME",
+  command.Option("-k,--kernel", flags.named["kernel"], "NAME",
                  "The name to log. Like the flags below, it overrides the metadata");
-  command.Option("--layout", flags.layout, "L", "BHSD, BSHD or BSH");
-  command.Option("--scale", flags.scale, "X", "The factor of the scores");
-  command.Option("--causal", flags.causal, "RULE", "none, top_left or bottom_right");
+  command.Option("--layout", flags.named["layout"], "L", "BHSD, BSHD or BSH");
+  command.Option("--scale", flags.named["scale"], "X", "The factor of the scores");
+  command.Option("--causal", flags.named["causal"], "RULE", "none, top_left or bottom_right");
   command.Repeated("--set", flags.assignments, "NAME=VALUE", "Any other metadata, such as window_left=63");
   command.Repeated("--ignore", flags.read.ignored, "NAME", "A tensor or metadata that the kernel never got");
   command.Flag("--sample", flags.sample, "Judge a sample of a large call's rows, and only that the others are finite");
@@ -254,7 +250,7 @@ Action DefineJudge(Command& command) {
                  "The axes of a raw LSE. Default: TH, but HT for golden_gpu_lse.bin");
   command.Option("--cann", flags.read.cann, "ARGS", "The ten arguments of a CANN folder, in place of its args.txt");
   command.Option("--commit", flags.commit, "ID", "The commit to log. Default: the HEAD of --repo, or none");
-  flags.oracle.Define(command, {"allow", "empty-rows", "max-rms", "track-only", "oracle", "all-rows", "repo"});
+  flags.oracle.DefineOnly(command, {"allow", "empty-rows", "max-rms", "track-only", "oracle", "all-rows", "repo"});
   command.ReportsChecks();
   command.Examples({"attnfuzz judge call.safetensors --causal top_left", "attnfuzz judge cann-data/ --output out.bin"});
   return [&](const Context& context) { return Run(flags, context); };

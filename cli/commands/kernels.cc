@@ -13,22 +13,6 @@
 namespace attnfuzz {
 namespace {
 
-// An adapter is usable if its library is in the Python that it would run in.
-std::vector<std::pair<BundledKernel, std::string>> WithTheirPython(const std::string& flag) {
-  const Config config = Config::Find(std::filesystem::current_path());
-  std::map<std::string, std::vector<BundledKernel>> by_python;
-  std::vector<std::pair<BundledKernel, std::string>> kernels;
-  for (const BundledKernel& kernel : BundledKernels()) {
-    const std::string python = !kernel.python  ? ""
-                               : !flag.empty() ? flag
-                                               : Settings::Parse(kernel.name, config.For(kernel.name)).python;
-    if (kernel.python && !by_python.contains(python)) by_python[python] = BundledKernels("", python);
-    kernels.emplace_back(
-        kernel.python ? *std::ranges::find(by_python[python], kernel.name, &BundledKernel::name) : kernel, python);
-  }
-  return kernels;
-}
-
 std::string Notes(const BundledKernel& kernel, const std::string& python) {
   if (!kernel.usable && !kernel.python) return kernel.install;
   if (!kernel.usable) return fmt::format("not in {}: {}, or name another --python", python, kernel.install);
@@ -40,9 +24,17 @@ std::string Notes(const BundledKernel& kernel, const std::string& python) {
 }
 
 ExitCode ListKernels(const std::string& python_flag, const Context& context) {
+  const Config config = Config::Find(std::filesystem::current_path());
+  std::map<std::string, std::vector<BundledKernel>> by_python;
   nlohmann::json objects = nlohmann::json::array();
   std::vector<std::vector<std::string>> rows = {{"kernel", "usable", "notes"}};
-  for (const auto& [kernel, python] : WithTheirPython(python_flag)) {
+  for (BundledKernel kernel : BundledKernels()) {
+    std::string python;
+    if (kernel.python) {  // An adapter is usable if its library is in the Python that it would run in.
+      python = python_flag.empty() ? Settings::Parse(kernel.name, config.For(kernel.name)).python : python_flag;
+      if (!by_python.contains(python)) by_python[python] = BundledKernels("", python);
+      kernel = *std::ranges::find(by_python[python], kernel.name, &BundledKernel::name);
+    }
     objects.push_back({{"kernel", kernel.name},
                        {"usable", kernel.usable},
                        {"needs_gpu", kernel.device == "cuda"},

@@ -1,7 +1,7 @@
 #include <fmt/format.h>
 
 #include "cases/recipe/case_text.h"
-#include "cli/flags/rerun.h"
+#include "cli/flags/kernel_flags.h"
 #include "cli/output/progress.h"
 #include "cli/output/summary.h"
 
@@ -15,7 +15,7 @@ struct Arguments {
 };
 
 ExitCode MinimizeCase(const Arguments& arguments, const Context& context) {
-  RunPlan plan = RerunPlan("minimize", FindCases(arguments.source, context.db), arguments.kernels, context);
+  RunPlan plan = arguments.kernels.RerunPlan("minimize", FindCases(arguments.source, context.db), context);
   plan.effort = static_cast<double>(arguments.effort.value_or(10));
   Summary summary = RunWithProgress(plan);
   for (KernelReport& kernel : summary.kernels) {

@@ -18,7 +18,7 @@ ExitCode Replay(const Arguments& arguments, const Context& context) {
   RunPlan plan{.command = "replay", .database = context.db, .pinned = arguments.cases.Resolve(context.db)};
   plan.jobs = static_cast<int>(std::min<int64_t>(arguments.jobs.value_or(1), std::ssize(plan.pinned)));
   // One thread by default: a kernel's bits may depend on the number, and runs on different machines should compare.
-  plan.kernels = arguments.kernels.Resolve({}, 1);
+  plan.kernels = arguments.kernels.Resolve();
   return UnderSanitizer(arguments.sanitize, plan, [&] { return Conclude(plan, RunWithProgress(plan), context); });
 }
 

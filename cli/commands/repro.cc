@@ -4,7 +4,7 @@
 
 #include "base/errors.h"
 #include "base/words.h"
-#include "cli/flags/rerun.h"
+#include "cli/flags/kernel_flags.h"
 #include "cli/flags/sanitize.h"
 #include "cli/output/progress.h"
 #include "cli/output/summary.h"
@@ -73,7 +73,7 @@ ExitCode EmitProgram(const Arguments& arguments, const Context& context) {
   const double start = Now();
   const Language language = ParseLanguage(arguments.emit);
   const NamedCases named = FindCases(arguments.source, context.db);
-  const std::vector<Settings> kernels = RerunPlan("repro", named, arguments.kernels, context).kernels;
+  const std::vector<Settings> kernels = arguments.kernels.RerunPlan("repro", named, context).kernels;
   if (named.cases.size() != 1) {
     throw InputError(fmt::format("--emit takes one case, but {} holds {}", arguments.source, named.cases.size()));
   }
@@ -117,7 +117,7 @@ ExitCode Repro(const Arguments& arguments, const Context& context) {
   if (!arguments.emit.empty()) return EmitProgram(arguments, context);
   if (!arguments.output.empty()) throw InputError("-o names the program that --emit writes: add --emit python or cpp");
   const NamedCases named = FindCases(arguments.source, context.db);
-  RunPlan plan = RerunPlan("repro", named, arguments.kernels, context);
+  RunPlan plan = arguments.kernels.RerunPlan("repro", named, context);
   plan.shrink = false;
   return UnderSanitizer(arguments.sanitize, plan, [&] { return Rerun(plan, named, context); });
 }

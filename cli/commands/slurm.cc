@@ -1,6 +1,5 @@
 #include <fmt/chrono.h>
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cmath>
@@ -15,7 +14,6 @@
 #include "cli/output/text.h"
 #include "cluster/submit.h"
 #include "cluster/task.h"
-#include "harness/interrupt.h"
 #include "harness/process.h"
 
 namespace attnfuzz {

@@ -11,9 +11,8 @@
 namespace attnfuzz {
 namespace {
 
-Settings Parse(const std::string& kernel, const SettingTexts& texts, int threads) {
+Settings Parse(const std::string& kernel, const SettingTexts& texts) {
   Settings settings = Settings::Parse(kernel, texts);
-  if (!texts.contains("threads")) settings.threads = threads;
   settings.texts["project"] = ProjectOf(kernel, settings.folder);
   return settings;
 }
@@ -33,6 +32,17 @@ void KernelFlags::Define(Command& command) {
   }
 }
 
+void KernelFlags::DefineOnly(Command& command, const std::vector<std::string>& names) {
+  for (const SettingInfo& info : SettingInfos()) {
+    if (std::ranges::count(names, info.name) == 0) continue;
+    if (info.kind == SettingInfo::kSwitch) {
+      command.Flag("--" + info.name, switches_[info.name], info.help);
+    } else {
+      command.Repeated("--" + info.name, lists_[info.name], info.value_name, info.help);
+    }
+  }
+}
+
 SettingTexts KernelFlags::Texts() const {
   SettingTexts texts;
   for (const SettingInfo& info : SettingInfos()) {
@@ -47,7 +57,7 @@ SettingTexts KernelFlags::Texts() const {
   return texts;
 }
 
-std::vector<Settings> KernelFlags::Resolve(const std::vector<std::string>& fallback, int threads) const {
+std::vector<Settings> KernelFlags::Resolve(const std::vector<std::string>& fallback) const {
   const Config config = Config::Find(std::filesystem::current_path());
   const std::vector<std::string> patterns = HasKernels()               ? kernels_
                                             : config.Kernels().empty() ? fallback
@@ -56,7 +66,7 @@ std::vector<Settings> KernelFlags::Resolve(const std::vector<std::string>& fallb
   std::vector<Settings> kernels;
   const bool on_gpu = Settings::Parse("", Overlay(config.For(""), Texts())).device.starts_with("cuda");
   for (const std::string& name : ExpandKernelNames(patterns, on_gpu)) {
-    Settings settings = Parse(name, Overlay(config.For(name), Texts()), threads);
+    Settings settings = Parse(name, Overlay(config.For(name), Texts()));
     const auto is_repeat = [&, file = KernelPlace(settings).AbsoluteName()](const Settings& other) {
       return KernelPlace(other).AbsoluteName() == file;
     };
@@ -65,22 +75,32 @@ std::vector<Settings> KernelFlags::Resolve(const std::vector<std::string>& fallb
   return kernels;
 }
 
-std::vector<Settings> KernelFlags::ResolveStored(const std::string& kernel, const std::string& stored,
-                                                 int threads) const {
+std::vector<Settings> KernelFlags::ResolveStored(const std::string& kernel, const std::string& stored) const {
   SettingTexts remembered = Settings::ParseStored(stored);
   // These were about that run, and not about how the kernel is called.
   for (const char* name : {"commit", "known", "only", "no-corners"}) remembered.erase(name);
   std::error_code missing;
   if (!std::filesystem::is_directory(remembered["folder"].at(0), missing)) remembered.erase("folder");
-  const auto recalled = [&](const std::string& name) { return Parse(name, Overlay(remembered, Texts()), threads); };
+  const auto recalled = [&](const std::string& name) { return Parse(name, Overlay(remembered, Texts())); };
   if (!HasKernels()) return {recalled(kernel)};
-  std::vector<Settings> kernels = Resolve({}, threads);
+  std::vector<Settings> kernels = Resolve();
   for (Settings& settings : kernels) {
     if (!IsSameKernel(kernel, stored, settings)) continue;
     remembered["folder"] = {settings.folder};
     settings = recalled(settings.kernel);
   }
   return kernels;
+}
+
+std::vector<Settings> KernelFlags::ResolveFor(const NamedCases& named, const std::vector<std::string>& fallback) const {
+  return named.kernel.empty() ? Resolve(fallback) : ResolveStored(named.kernel, named.settings);
+}
+
+RunPlan KernelFlags::RerunPlan(const std::string& command, const NamedCases& named, const Context& context) const {
+  RunPlan plan{.command = command, .database = context.db, .pinned = named.cases};
+  plan.kernels = ResolveFor(named, {"cpu.*"});
+  if (named.finding && named.finding->reruns > 0) plan.tries = static_cast<int>(TriesFor(*named.finding));
+  return plan;
 }
 
 }  // namespace attnfuzz

@@ -37,7 +37,7 @@ RunPlan SearchFlags::Resolve(const Context& context) const {
   plan.jobs = static_cast<int>(std::min({jobs.value_or(UsableCores()), plan.runs.value_or(INT64_MAX), int64_t{4096}}));
   plan.fits_jobs = !jobs;
   if (!max_db.empty()) plan.room.max_file_bytes = ParseSize(max_db, "--max-db");
-  plan.kernels = kernels.Resolve({"cpu.*"}, 1);
+  plan.kernels = kernels.Resolve({"cpu.*"});
   return plan;
 }
 

@@ -4,9 +4,11 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <nlohmann/json.hpp>
 
 #include "base/errors.h"
 #include "cli/output/text.h"
+#include "db/finding.h"
 #include "recordings/disk.h"
 
 namespace attnfuzz {
@@ -20,7 +22,10 @@ bool IsSameFile(const std::string& a, const std::string& b) {
          (fs::absolute(a).lexically_normal() == fs::absolute(b).lexically_normal() || fs::equivalent(a, b, unknown));
 }
 
-void Clean(std::string& text, bool keep_lines) { text = Printable(ValidText(Unpainted(text)), keep_lines); }
+// The way through JSON puts U+FFFD for each byte that is no part of valid UTF-8.
+void Clean(std::string& text, bool keep_lines) {
+  text = Printable(nlohmann::json::parse(DumpJson(Unpainted(text))).get<std::string>(), keep_lines);
+}
 
 }  // namespace
 

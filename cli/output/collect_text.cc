@@ -82,10 +82,9 @@ void AddChecks(const Collected& collected, const Context& context) {
     checks.items.push_back(FindingCheck(collected.findings[n], context.db, n < collected.failing));
   const std::span failing(collected.findings.data(), collected.failing);
   for (const Collected::KernelTotals& totals : collected.kernels) {
-    if (std::ranges::count(failing, totals.kernel, &Finding::kernel) +
-            std::ranges::count(collected.untested, totals.kernel) ==
-        0)
-      checks.items.push_back({totals.kernel, "fuzz", Check::kPassed, CountsText(totals)});
+    if (std::ranges::count(failing, totals.kernel, &Finding::kernel) > 0) continue;
+    if (std::ranges::count(collected.untested, totals.kernel) > 0) continue;
+    checks.items.push_back({totals.kernel, "fuzz", Check::kPassed, CountsText(totals)});
   }
   for (const std::string& problem : Problems(collected))
     checks.items.push_back({"attnfuzz", problem, Check::kError, problem});

@@ -1,8 +1,6 @@
 // Checks as Markdown for a pull request. All that a user or a kernel wrote stands in code, where it stays text.
 #include <fmt/format.h>
 
-#include <algorithm>
-
 #include "cli/output/checks.h"
 #include "cli/output/text.h"
 

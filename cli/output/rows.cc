@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <boost/algorithm/string/replace.hpp>
 #include <nlohmann/json.hpp>
 
 #include "base/words.h"
@@ -16,9 +17,7 @@ std::string CsvField(std::string text) {
   // A spreadsheet would take such a text for a formula.
   if (text.find_first_of("=+-@\t\r") == 0 && !ParseNumber(text)) text.insert(0, "'");
   if (text.find_first_of(",\"\r\n") == std::string::npos) return text;
-  std::string quoted = "\"";
-  for (const char letter : text) quoted.append(letter == '"' ? 2 : 1, letter);
-  return quoted + '"';
+  return '"' + boost::replace_all_copy(text, "\"", "\"\"") + '"';
 }
 
 std::string Cell(const Value& value, RowFormat format) {

@@ -4,7 +4,6 @@
 #include <poll.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <csignal>
 #include <nlohmann/json.hpp>
 #include <system_error>
@@ -14,7 +13,6 @@
 #include "cli/output/progress.h"
 #include "cli/output/summary_text.h"
 #include "cli/output/text.h"
-#include "harness/interrupt.h"
 
 namespace attnfuzz {
 namespace {
@@ -22,14 +20,13 @@ namespace {
 using nlohmann::json;
 
 json KernelJson(const KernelReport& kernel) {
-  json verdicts = json::object(), refusals = json::array();
+  json verdicts = json::object(), refusals = json::array(), results = json::array();
   for (int verdict = 0; verdict < kVerdictCount; ++verdict) {
     if (kernel.totals.counts[verdict] > 0)
       verdicts[std::string(Name(static_cast<Verdict>(verdict)))] = kernel.totals.counts[verdict];
   }
   for (const Refusal& refusal : kernel.refusals)
     refusals.push_back({{"message", refusal.message}, {"count", refusal.count}, {"case", CaseJson(refusal.example)}});
-  json results = json::array();
   for (const auto& [id, outcome] : kernel.results) {
     results.emplace_back(OutcomeJson(outcome))["case_id"] = IdText(id);
   }

@@ -40,25 +40,22 @@ std::string CoveredText(const Covered& covered) {
 }  // namespace
 
 std::string TotalsText(const Totals& totals) {
-  std::vector<std::string> counts = {Grouped(totals.Count(Verdict::kPass)) + " passed"};
-  for (const auto& [count, name] : {std::pair(totals.Failed(), "failed"),
-                                    {totals.Count(Verdict::kUndecided), "undecided"},
-                                    {totals.Count(Verdict::kRefused), "refused"},
-                                    {totals.skipped, "skipped"}}) {
-    if (count > 0 || name != std::string_view("skipped")) counts.push_back(fmt::format("{} {}", Grouped(count), name));
-  }
-  const std::string highest = fmt::format("; highest passing ratio {:.3g}", totals.max_ratios[0]);
-  return fmt::format("{}{}", fmt::join(counts, ", "), totals.Count(Verdict::kPass) == 0 ? "" : highest);
+  const int64_t passed = totals.Count(Verdict::kPass);
+  std::string text =
+      fmt::format("{} passed, {} failed, {} undecided, {} refused", Grouped(passed), Grouped(totals.Failed()),
+                  Grouped(totals.Count(Verdict::kUndecided)), Grouped(totals.Count(Verdict::kRefused)));
+  if (totals.skipped > 0) text += fmt::format(", {} skipped", Grouped(totals.skipped));
+  if (passed > 0) text += fmt::format("; highest passing ratio {:.3g}", totals.max_ratios[0]);
+  return text;
 }
 
 std::string KernelText(const KernelReport& kernel) {
-  std::string text;
   const Totals& totals = kernel.totals;
+  std::string text = fmt::format("{} at {}: {}\n", Paint(Printable(kernel.entry.kernel), Colour::kBold),
+                                 Printable(ShortCommit(kernel.entry.commit_id)), TotalsText(totals));
   const auto line = [&](std::string_view name, const std::string& value) {
     if (!value.empty()) text += fmt::format("  {:<10} {}\n", name, Printable(value));
   };
-  text = fmt::format("{} at {}: {}\n", Paint(Printable(kernel.entry.kernel), Colour::kBold),
-                     Printable(ShortCommit(kernel.entry.commit_id)), TotalsText(totals));
 
   line("allows", kernel.entry.allow);
   for (const std::string& note : kernel.notes) line("note", note);

@@ -5,9 +5,7 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <nlohmann/json.hpp>
 
-#include "db/finding.h"
 #include "harness/process.h"
 
 namespace attnfuzz {
@@ -54,8 +52,6 @@ std::string Unpainted(std::string text) {
     text.erase(at, std::min(text.find('m', at), text.size() - 1) - at + 1);
   return text;
 }
-
-std::string ValidText(std::string_view text) { return nlohmann::json::parse(DumpJson(text)); }
 
 std::string DatabaseFlag(const std::string& database) {
   return database == kDefaultDatabase ? "" : " --db " + ShellQuote(database);

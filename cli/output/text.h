@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <cstdio>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -23,9 +22,6 @@ std::string Paint(std::string_view text, Colour colour);
 
 // Without what Paint added.
 std::string Unpainted(std::string text);
-
-// With U+FFFD for each byte that is no part of valid UTF-8.
-std::string ValidText(std::string_view text);
 
 inline constexpr const char* kDefaultDatabase = "attnfuzz.db";
 
