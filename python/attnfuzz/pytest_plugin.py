@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
 import shlex
 import warnings
 from typing import TYPE_CHECKING, Any, Callable
@@ -33,12 +32,6 @@ def _suite_of(function: object) -> Suite | None:
     return getattr(function, "attnfuzz_suite", None)
 
 
-def _database(suite: Suite) -> str:
-    from attnfuzz.api import fuzzing
-
-    return os.fspath(suite.settings.get("db") or fuzzing.default_database)
-
-
 def _label(case: Case) -> str:
     fields = case["case"]
     shape = "x".join(str(fields[name]) for name in ("batch", "q_heads", "q_len", "kv_len", "head_dim"))
@@ -48,7 +41,7 @@ def _label(case: Case) -> str:
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if suite := _suite_of(metafunc.function):
-        metafunc.parametrize("attnfuzz_case", suite.cases(_database(suite)), ids=_label, indirect=True)
+        metafunc.parametrize("attnfuzz_case", suite.cases(), ids=_label, indirect=True)
 
 
 def _replay_once(request: pytest.FixtureRequest, suite: Suite) -> dict[str, Any]:
@@ -65,7 +58,7 @@ def _replay_once(request: pytest.FixtureRequest, suite: Suite) -> dict[str, Any]
             return dict(json.loads(text))
         items = [item for item in request.session.items if _suite_of(getattr(item, "function", None)) is suite]
         try:
-            report = suite.replay((item.callspec.params["attnfuzz_case"] for item in items), _database(suite))  # type: ignore[attr-defined]
+            report = suite.replay(item.callspec.params["attnfuzz_case"] for item in items)  # type: ignore[attr-defined]
         except (ValueError, TypeError, RuntimeError) as error:  # Each test fails with it.
             report = {"error": str(error)}
         json.dump(report, file)
@@ -89,14 +82,13 @@ def _check(case: Case, report: dict[str, Any], suite: Suite) -> None:
         return
     fails = any(finding["fails_run"] for finding in report["findings"])
     if verdict == "refused" and not any(finding["kind"] == verdict for finding in report["findings"]):
-        pytest.skip(
-            "the kernel refused the case: " + "; or ".join(refusal["message"] for refusal in kernel["refusals"])
-        )
+        reasons = "; or ".join(refusal["message"] for refusal in kernel["refusals"])
+        pytest.skip(f"the kernel refused the case: {reasons}")
     if not fails and report["findings"]:
         pytest.xfail("known: " + "; ".join(str(finding["known"]) for finding in report["findings"]))
     factor = f", {result['ratio']:.4g}x" if verdict == "over-budget" and result["ratio"] is not None else ""
-    database = _database(suite)
-    rerun = ["attnfuzz", "repro", case["case_id"], *(["--db", database] if database != "attnfuzz.db" else [])]
+    flags = ["--db", suite.database] if suite.database != "attnfuzz.db" else []
+    rerun = ["attnfuzz", "repro", case["case_id"], *flags]
     head = f"{verdict}{factor} on {case['description']}\nrerun: {shlex.join(rerun)}"
     pytest.fail(f"{head}\n\nThe failures of this suite, shrunk:\n{report['text']}", pytrace=False)
 

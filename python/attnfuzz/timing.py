@@ -29,8 +29,7 @@ class Section:
     """Adds up the time spent inside it."""
 
     def __init__(self) -> None:
-        self.clock = Clock()
-        self.used = False
+        self.reset(Clock())
 
     def reset(self, clock: Clock) -> None:
         self.clock, self.used = clock, False

@@ -102,10 +102,9 @@ def zoo(setup: Setup) -> Outcome:
 
     def search(name: str) -> Any:
         # A search ends at its first finding, so only a rare fault takes all this time.
-        seconds, jobs = (
-            (setup.sizes.zoo_seconds / 8, 1) if _is_control(name) else (setup.sizes.zoo_seconds, setup.cores)
-        )
-        return setup.search(setup.cuda_kernel(name), seconds, jobs, "--first")
+        if _is_control(name):
+            return setup.search(setup.cuda_kernel(name), setup.sizes.zoo_seconds / 8, 1, "--first")
+        return setup.search(setup.cuda_kernel(name), setup.sizes.zoo_seconds, setup.cores, "--first")
 
     with ThreadPoolExecutor(max(1, len(names))) as pool:
         return judge_zoo(dict(zip(names, pool.map(search, names))))

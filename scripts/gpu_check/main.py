@@ -74,9 +74,9 @@ def make_folder(named: Path | None) -> Path:
 
 
 def run_step(step: Step, setup: Setup) -> Row:
-    start, row = time.monotonic(), step.row(table.NOT_RUN, "interrupted")
+    start = time.monotonic()
     if setup.commands.cancelled.is_set():
-        return row
+        return step.row(table.NOT_RUN, "interrupted")
     try:
         outcome = step.run(setup)
     except NotRun as reason:

@@ -62,14 +62,13 @@ class Setup:
 
     def attnfuzz(self, *words: object, db: str = "attnfuzz.db", environment: dict[str, str] | None = None) -> Any:
         """The command's JSON, with its `exit_code` and `stderr`. If it broke off, `error` says why."""
-        flags, environment = ["--device", "cuda"], dict(environment or {})
+        flags, environment = ["--db", self.out / db, "--json"], dict(environment or {})
         if self.rehearsal:  # Each kernel takes its own device: the mock GPU for a plugin, and the CPU for PyTorch.
             folders = [str(self.built("emulated/libcuda.so.1").parent), os.environ.get("LD_LIBRARY_PATH")]
-            flags = []
             environment.update(LD_LIBRARY_PATH=os.pathsep.join(filter(None, folders)), CUDA_VISIBLE_DEVICES="0")
-        done = self.run(
-            self.built("attnfuzz"), *words, *flags, "--db", self.out / db, "--json", environment=environment
-        )
+        else:
+            flags = ["--device", "cuda", *flags]
+        done = self.run(self.built("attnfuzz"), *words, *flags, environment=environment)
         error = done.problem() if done.stopped or done.code not in (0, 1) else None
         return {**done.json(), "exit_code": done.code, "stderr": done.stderr[-10_000:], "error": error}
 

@@ -104,14 +104,13 @@ class Call:
         named = {"q": q, "k": k, "v": v, **{name: given[name] for name in arrays if name in given}}
         self.tensors = {name: on_host(name, value) for name, value in named.items()}
         for name in "qkv":
-            if type_name(self.tensors[name]) == "f64":
+            array = self.tensors[name]
+            if type_name(array) == "f64":
                 raise ValueError(
                     f"{name} is f64, but attention is judged in f16, bf16 or f32: pass what the kernel got"
                 )
-            if self.tensors[name].ndim < 2:
-                raise ValueError(
-                    f"{name} has shape {list(self.tensors[name].shape)}, with no room for tokens and channels"
-                )
+            if array.ndim < 2:
+                raise ValueError(f"{name} has shape {list(array.shape)}, with no room for tokens and channels")
         if "mask" in self.tensors and self.tensors["mask"].ndim == 0:
             self.tensors["mask"] = self.tensors["mask"].reshape(1)
         if "kv_lens" in self.tensors and self.tensors["kv_lens"].ndim == 0:
@@ -139,10 +138,8 @@ class Call:
         if "cu_seqlens_q" not in tensors and tensors["q"].ndim == 4:
             batch, tokens, heads, width = tensors["q"].shape
             self._unpacked = (batch, tokens, heads)
-            tensors["q"], tensors["q_lens"] = (
-                tensors["q"].reshape(batch * tokens, heads, width),
-                numpy.full(batch, tokens),
-            )
+            tensors["q"] = tensors["q"].reshape(batch * tokens, heads, width)
+            tensors["q_lens"] = numpy.full(batch, tokens)
 
     def _broadcast(self) -> None:
         """PyTorch takes any number of batch axes, and broadcasts those and the heads."""

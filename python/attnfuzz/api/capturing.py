@@ -41,9 +41,8 @@ class _Recorder:
     def _invoke(self, function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         bias: Any = keywords.get("attn_mask", arguments[3] if len(arguments) > 3 else None)
         if is_causal_bias(bias):  # It acts only on what the module holds, which is now our wrapper.
-            return bias.__torch_function__(
-                self._torch.nn.functional.scaled_dot_product_attention, (), arguments, keywords
-            )
+            wrapper = self._torch.nn.functional.scaled_dot_product_attention
+            return bias.__torch_function__(wrapper, (), arguments, keywords)
         return function(*arguments, **keywords)
 
     def call(self, function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -126,11 +125,9 @@ def capture(folder: str | os.PathLike[str], max_bytes: int = 1 << 30) -> Iterato
     # own MultiheadAttention makes while the mode is suspended.
     class Mode(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            return (
-                recorder.call(function, args, kwargs or {})
-                if function is built_in
-                else function(*args, **(kwargs or {}))
-            )
+            if function is built_in:
+                return recorder.call(function, args, kwargs or {})
+            return function(*args, **(kwargs or {}))
 
     def wrapper(*arguments: Any, **keywords: Any) -> Any:
         return recorder.call(original, arguments, keywords)

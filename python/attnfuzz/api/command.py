@@ -36,12 +36,10 @@ def _texts(value: object) -> list[str]:
 
 def run(command: str, *arguments: str | os.PathLike[str]) -> Any:
     """The JSON of a command that passed or found something. Raises ValueError for bad input, or else RuntimeError."""
-    # A worker then finds the modules that this process does.
-    path = os.pathsep.join(os.path.abspath(folder) for folder in sys.path if isinstance(folder, str))
-    same_python = not any(
-        str(word).startswith("--python=") and word != f"--python={sys.executable}" for word in arguments
-    )
-    environment = {**os.environ, INSIDE: "1", **({"PYTHONPATH": path} if same_python else {})}
+    environment = {**os.environ, INSIDE: "1"}
+    if all(word == f"--python={sys.executable}" for word in arguments if str(word).startswith("--python=")):
+        # A worker then finds the modules that this process does.
+        environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(path) for path in sys.path if isinstance(path, str))
     with subprocess.Popen(
         [program.find(), command, "--json", *arguments],
         stdin=subprocess.DEVNULL,

@@ -46,13 +46,6 @@ def _on_recording(name: str, call: Call, folder: Path, settings: Mapping[str, An
         raise ValueError(str(error).replace(f"{file}: ", "")) from None
 
 
-def _judge(call: Call, out: Array, lse: Array | None, settings: Mapping[str, Any]) -> dict[str, Any]:
-    call.add_results(out, lse)
-    with tempfile.TemporaryDirectory(prefix="attnfuzz-") as folder:
-        (result,) = _on_recording("judge", call, Path(folder), settings)["results"]
-    return dict(result)
-
-
 def _wrong_form(call: Call, out: Array) -> str | None:
     q = call.tensors["q"]
     if out.shape != call.out_shape:
@@ -86,7 +79,10 @@ class _Question:
         call = self.call(**changed)
         if problem := _wrong_form(call, self.out):
             raise AssertionError(f"FAIL {problem}")
-        return _judge(call, self.out, self.lse, settings)
+        call.add_results(self.out, self.lse)
+        with tempfile.TemporaryDirectory(prefix="attnfuzz-") as folder:
+            (result,) = _on_recording("judge", call, Path(folder), settings)["results"]
+        return dict(result)
 
     def passes(self, settings: Mapping[str, Any], **changed: Any) -> bool:
         try:
@@ -112,11 +108,9 @@ class _Question:
     def fits(self, settings: Mapping[str, Any], call: Call, result: Mapping[str, Any]) -> Iterator[str]:
         """The other readings that explain it."""
         yield from self.forms(settings, call)
-        for rule in ("top_left", "bottom_right") if call.metadata["causal"] != "none" else ():
-            if rule != call.metadata["causal"] and self.passes(
-                settings, is_causal=None, causal=rule, layout=call.layout
-            ):
-                yield f'passes with causal="{rule}"'
+        other = {"top_left": "bottom_right", "bottom_right": "top_left"}.get(call.metadata["causal"])
+        if other and self.passes(settings, is_causal=None, causal=other, layout=call.layout):
+            yield f'passes with causal="{other}"'
         if result["fit_sets"]:
             sets = (",".join([*settings["allow"], *names]) for names in result["fit_sets"])
             yield "passes with " + " or ".join(f'allow="{names}"' for names in sets)

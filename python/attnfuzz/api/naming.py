@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import hashlib
 import importlib.machinery
 import inspect
@@ -16,7 +15,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 _LOADER = """\
 # Written by attnfuzz, so that `attnfuzz repro` can run a function that has no file of its own.
@@ -28,8 +27,7 @@ kernel = pickle.loads(bytes.fromhex({data!r}))
 """
 
 
-@dataclasses.dataclass(frozen=True)
-class Named:
+class Named(NamedTuple):
     kernel: str
     repo: str | None = None
     scratch: Path | None = None  # A file that only a finding would need again.
@@ -80,12 +78,10 @@ def _pickled(function: object) -> bytes:
             if inspect.isfunction(value):
                 _set_aside_annotations(value, undo)
             # What a decorator made of a function, such as a Triton kernel, may hold locks and compiled code.
-            home = (
-                _home(value)
-                if callable(value) and not inspect.isroutine(value) and not inspect.isclass(value)
-                else None
-            )
-            return (getattr, (_Import(home[0]), home[1])) if home else super().reducer_override(value)
+            is_made = callable(value) and not inspect.isroutine(value) and not inspect.isclass(value)
+            if is_made and (home := _home(value)):
+                return getattr, (_Import(home[0]), home[1])
+            return super().reducer_override(value)
 
     file = io.BytesIO()
     with contextlib.ExitStack() as undo:

@@ -87,11 +87,10 @@ class ProbeCall(NamedTuple):
     def _tensor(self, arrays: Arrays, heads: int, tokens: range, pattern: Any) -> Array:
         """Contiguous in the trial's layout. Zeros follow it, for a kernel that takes K to have as many heads as Q."""
         heads_first = self.layout == "BHSD" and not self.packed
-        places = (
-            [(h, i) for h in range(heads) for i in tokens]
-            if heads_first
-            else [(h, i) for i in tokens for h in range(heads)]
-        )
+        if heads_first:
+            places = [(h, i) for h in range(heads) for i in tokens]
+        else:
+            places = [(h, i) for i in tokens for h in range(heads)]
         slack = [(0.0, 0.0)] * (len(places) * (self.q_heads // heads - 1))
         pairs = arrays.make([pattern(*place) for place in places] + slack, DTYPE_NAMES[self.dtype])
         flat = arrays.library.tile(pairs, (1, self.head_dim // 2))[: len(places)]

@@ -78,11 +78,12 @@ class Probe:
 
     def __post_init__(self) -> None:
         roles, declared = self.roles, self.declared
-        self._form = min(roles.forms, key=_FORMS_BY_CLARITY.index)
+        self._forms = sorted(roles.forms, key=_FORMS_BY_CLARITY.index)
         self._like_flash_attn = any(name in roles.of_name for name in _FLASH_ATTN_NAMES)
         # PyTorch defines is_causal. Beside start_pos, where the queries start, that puts them at the last keys.
         named = ("bottom_right" if "start_pos" in roles else "top_left",) if roles.name("causal") == "is_causal" else ()
         self._alignments = declared.causal or named
+        self._claims_grouping = "enable_gqa" in roles or "kv_heads" in roles
         self._failure = ""
         causal = declared.causal or ("none",)
         if "causal" in roles:
@@ -90,18 +91,15 @@ class Probe:
         self.conventions = Conventions(
             layouts=declared.layout or self._layouts()[:1],
             causal=causal,
-            grouped=self._claims_grouping() if declared.grouped is None else declared.grouped,
+            grouped=self._claims_grouping if declared.grouped is None else declared.grouped,
             lse=declared.lse or ("BHS" if "lse" in roles else "none"),
         )
-
-    def _claims_grouping(self) -> bool:
-        return "enable_gqa" in self.roles or "kv_heads" in self.roles
 
     def _causal(self, alignments: tuple[str, ...]) -> tuple[str, ...]:
         return ("none", *alignments) if "causal" in self.roles else alignments
 
     def _usual_alignment(self) -> tuple[str, ...]:
-        return ("bottom_right",) if self._like_flash_attn or self._form in ("decode", "cache") else ("top_left",)
+        return ("bottom_right",) if self._like_flash_attn or self._forms[0] in ("decode", "cache") else ("top_left",)
 
     def _layouts(self) -> tuple[str, ...]:
         """The likeliest first."""
@@ -113,7 +111,7 @@ class Probe:
     def run(self, seeks_backward: bool) -> Conventions:
         declared = self.declared
         open_causal = "causal" in self.roles and not self._alignments
-        open_grouped = declared.grouped is None and not self._claims_grouping()
+        open_grouped = declared.grouped is None and not self._claims_grouping
         is_settled = len(self._layouts()) == 1 and declared.lse and not open_causal and not open_grouped
         base = None if is_settled and not seeks_backward else self._first_accepted()
         if is_settled:
@@ -195,8 +193,7 @@ class Probe:
 
     def _candidates(self) -> Iterator[ProbeCall]:
         """Without a layout."""
-        forms = sorted(self.roles.forms, key=_FORMS_BY_CLARITY.index)
-        pages = [(form, size) for form in forms for size in ((256, 16) if form == "paged" else (256,))]
+        pages = [(form, size) for form in self._forms for size in ((256, 16) if form == "paged" else (256,))]
         for shape, (form, page_size), causal, dtype in itertools.product(
             _SHAPES, pages, self.conventions.causal[:2], self.dtypes
         ):
@@ -247,11 +244,8 @@ class Probe:
         trial = base.trial._replace(q_heads=2 * base.trial.q_heads)
         if trial.layout == "BSH" and "q_heads" not in self.roles:
             return
-        lost = (
-            *self.conventions.notes,
-            "crashed or hung on grouped heads; declare grouped=True if it should take them",
-        )
-        outcome = self._try(trial, dataclasses.replace(self.conventions, notes=lost))
+        lost = "crashed or hung on grouped heads; declare grouped=True if it should take them"
+        outcome = self._try(trial, dataclasses.replace(self.conventions, notes=(*self.conventions.notes, lost)))
         if outcome is None or outcome.out is None or base.out is None:
             return
         if all(any(distance([head], [known]) < _CLEARLY_NEARER for known in base.out) for head in outcome.out):

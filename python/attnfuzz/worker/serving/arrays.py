@@ -87,7 +87,7 @@ class Arrays(abc.ABC):
 
 class NumpyArrays(Arrays):
     def __init__(self) -> None:
-        self.library = numpy = _require("numpy", "pip install numpy")
+        self.library = numpy = _require("numpy")
         bfloat16 = importlib.import_module("ml_dtypes").bfloat16 if importlib.util.find_spec("ml_dtypes") else None
         super().__init__([bfloat16 if name == "bfloat16" else numpy.dtype(name) for name in DTYPES])
 
@@ -118,7 +118,7 @@ class NumpyArrays(Arrays):
 
 class TorchArrays(Arrays):
     def __init__(self, threads: int) -> None:
-        self.library = torch = _require("torch", "pip install torch")
+        self.library = torch = _require("torch")
         super().__init__([getattr(torch, name, None) for name in DTYPES])
         self.device = torch.device("cpu")
         # Of the last call, for the next one of the same shape.
@@ -173,9 +173,9 @@ def missing_package(package: str, install: str) -> StartError:
     )
 
 
-def _require(package: str, install: str) -> Any:
+def _require(package: str) -> Any:
     if importlib.util.find_spec(package) is None:
-        raise missing_package(package, install)
+        raise missing_package(package, f"pip install {package}")
     try:
         return importlib.import_module(package)
     except Exception as error:

@@ -68,7 +68,7 @@ class Kernel:
         self._lacks_bf16 = len(self._dtypes) < len(wanted)
         if not self._dtypes:
             raise StartError(f"{target.name}: bf16 in NumPy needs ml_dtypes (pip install ml_dtypes)")
-        self._find_roles(settings.params)
+        self._find_roles()
         self._sources = settings.known.get("sources", "") if settings.known else hash_of_sources()
         if settings.known and "conventions" in settings.known:
             self.conventions = Conventions.from_json(settings.known["conventions"])
@@ -95,8 +95,8 @@ class Kernel:
                 declared = dataclasses.replace(declared, layout=(settings.layout.upper(),))
         self._declared = declared
 
-    def _find_roles(self, params: dict[str, Any]) -> None:
-        name = self._target.name
+    def _find_roles(self) -> None:
+        name, params = self._target.name, self._params
         try:
             self._roles = roles = Roles(parameters_of(self._target.function), self._declared, params)
         except StartError as error:
