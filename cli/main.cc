@@ -7,25 +7,10 @@
 
 namespace attnfuzz {
 
-Action DefineFuzz(Command&);
-Action DefineFindings(Command&);
-Action DefineRepro(Command&);
-Action DefineMinimize(Command&);
-Action DefineReplay(Command&);
-Action DefineJudge(Command&);
-Action DefineExport(Command&);
-Action DefineBench(Command&);
-Action DefineDrift(Command&);
-Action DefineBisect(Command&);
-Action DefineRuns(Command&);
-Action DefineKernels(Command&);
-Action DefineQuery(Command&);
-Action DefineReport(Command&);
-Action DefineMerge(Command&);
-Action DefinePrune(Command&);
-Action DefineSlurm(Command&);
-Action DefineCases(Command&);
-Action DefineCompletion(Command&);
+using Definition = Action(Command&);
+Definition DefineFuzz, DefineFindings, DefineRepro, DefineMinimize, DefineReplay, DefineJudge, DefineExport,
+    DefineBench, DefineDrift, DefineBisect, DefineRuns, DefineKernels, DefineQuery, DefineReport, DefineMerge,
+    DefinePrune, DefineSlurm, DefineCases, DefineCompletion;
 
 constexpr CommandInfo kCommands[] = {
     {"fuzz", "Search for failures, minimize them, and log every case", DefineFuzz},
