@@ -1,2 +1,2 @@
-attnfuzz_library(base SOURCES json_text.cc limits.cc machine.cc words.cc)
+attnfuzz_library(base)
 target_include_directories(base SYSTEM PUBLIC ${BOOST_INCLUDE_DIR})

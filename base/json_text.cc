@@ -1,7 +1,5 @@
 #include "base/json_text.h"
 
-#include <fmt/format.h>
-
 #include <nlohmann/json.hpp>
 #include <set>
 
@@ -11,8 +9,6 @@
 
 namespace attnfuzz {
 namespace {
-
-using nlohmann::json;
 
 // Finds malformed text and bad keys. The library's parser callback would take quadratic time on a list of objects.
 class Checker : public json::json_sax_t {
@@ -39,15 +35,15 @@ class Checker : public json::json_sax_t {
 
   bool key(string_t& name) override {
     if (!keys_.back().insert(Lowercase(name)).second)
-      throw InputError(fmt::format("the field '{}' is given twice", Excerpt(Lowercase(name))));
+      throw InputError("the field '{}' is given twice", Excerpt(Lowercase(name)));
     if (keys_.back().size() > limits::kMembers)
-      throw InputError(fmt::format("a JSON object is past the limit of {} fields", limits::kMembers));
+      throw InputError("a JSON object is past the limit of {} fields", limits::kMembers);
     return true;
   }
 
   bool parse_error(size_t, const std::string&, const json::exception& error) override {
     const std::string_view what = error.what();
-    throw InputError(fmt::format("malformed JSON: {}", Excerpt(what.substr(what.find("] ") + 2))));
+    throw InputError("malformed JSON: {}", Excerpt(what.substr(what.find("] ") + 2)));
   }
 
  private:
@@ -67,7 +63,7 @@ size_t JsonEnd(std::string_view text) {
     } else if (letter == '"') {
       quoted = true;
     } else if ((letter == '{' || letter == '[') && ++depth > limits::kNesting) {
-      throw InputError(fmt::format("the JSON is nested past the limit of {} levels", limits::kNesting));
+      throw InputError("the JSON is nested past the limit of {} levels", limits::kNesting);
     } else if ((letter == '}' || letter == ']') && --depth <= 0) {
       return i + 1;
     }
@@ -82,6 +78,10 @@ json ParseJson(std::string_view text) {
   Checker checker;
   json::sax_parse(text, &checker);
   return json::parse(text);
+}
+
+std::string DumpJson(const json& value, int indent) {
+  return value.dump(indent, ' ', false, json::error_handler_t::replace);
 }
 
 std::string ScalarText(const json& value) { return value.is_string() ? value.get<std::string>() : value.dump(); }

@@ -1,4 +1,4 @@
-// JSON from a user's file, within limits.
+// Reading JSON within limits, and writing it.
 #pragma once
 
 #include <nlohmann/json_fwd.hpp>
@@ -7,13 +7,18 @@
 
 namespace attnfuzz {
 
+using nlohmann::json;
+
 // Where the object or array at the start of `text` ends. Throws InputError if it nests past 16 levels.
 size_t JsonEnd(std::string_view text);
 
 // Throws InputError for malformed text, deep nesting, a key given twice, or an object of more than 1000 keys.
-nlohmann::json ParseJson(std::string_view text);
+json ParseJson(std::string_view text);
+
+// JSON text that is valid whatever bytes a kernel's messages held.
+std::string DumpJson(const json& value, int indent = -1);
 
 // A string without its quotes, and anything else as JSON.
-std::string ScalarText(const nlohmann::json& value);
+std::string ScalarText(const json& value);
 
 }  // namespace attnfuzz

@@ -3,10 +3,10 @@
 #include <fmt/format.h>
 
 #include <cmath>
-#include <filesystem>
 
 #include "base/errors.h"
 #include "base/machine.h"
+#include "base/paths.h"
 
 namespace attnfuzz {
 
@@ -26,21 +26,20 @@ std::string Excerpt(std::string_view text) {
 
 void CheckBytes(std::string_view what, size_t bytes, size_t limit) {
   if (bytes <= limit) return;
-  throw InputError(
-      fmt::format("{} has {} bytes, past the limit of {}", what, bytes, BytesText(static_cast<double>(limit))));
+  throw InputError("{} has {} bytes, past the limit of {}", what, bytes, BytesText(static_cast<double>(limit)));
 }
 
 void CheckFileBytes(const std::string& path, size_t limit) {
   std::error_code reported_on_reading;
-  const uintmax_t bytes = std::filesystem::file_size(path, reported_on_reading);
+  const uintmax_t bytes = fs::file_size(path, reported_on_reading);
   if (!reported_on_reading) CheckBytes(path, bytes, limit);
 }
 
 void CheckMemory(std::string_view what, double bytes) {
   const Memory& memory = UsableMemory();
   if (bytes <= memory.bytes) return;
-  throw InputError(fmt::format("{} needs about {} of memory, and {} {}", what, BytesText(bytes), memory.bound,
-                               BytesText(memory.bytes)));
+  throw InputError("{} needs about {} of memory, and {} {}", what, BytesText(bytes), memory.bound,
+                   BytesText(memory.bytes));
 }
 
 std::string OutOfMemoryText() {

@@ -6,15 +6,13 @@
 
 #include <algorithm>
 #include <cmath>
-#include <filesystem>
 #include <fstream>
 
+#include "base/paths.h"
 #include "base/words.h"
 
 namespace attnfuzz {
 namespace {
-
-namespace fs = std::filesystem;
 
 // The least `limit` of this process's cgroup and those above it, in either version of the interface. A container may
 // see its own group as the root, under a path that names it from the host's.

@@ -71,7 +71,7 @@ std::string Suggestion(std::string_view word, std::span<const std::string> known
 
 std::string_view DecodeText(std::string_view bytes, std::string_view source) {
   if (bytes.find('\0') != std::string_view::npos)
-    throw InputError(fmt::format("{} is not text: it holds a zero byte, as UTF-16 does; save it as UTF-8", source));
+    throw InputError("{} is not text: it holds a zero byte, as UTF-16 does; save it as UTF-8", source);
   return bytes.substr(bytes.starts_with("\xEF\xBB\xBF") ? 3 : 0);
 }
 
@@ -84,7 +84,7 @@ std::string ReadTextFile(const std::string& path) {
     CheckBytes(path, text.size() + block.size(), limits::kTextBytes);  // A pipe has no size.
     text += text.empty() ? decoded : block;
   }
-  if (!file.eof() || file.bad()) throw InputError(fmt::format("cannot read {}: {}", path, std::strerror(errno)));
+  if (!file.eof() || file.bad()) throw InputError("cannot read {}: {}", path, std::strerror(errno));
   return text;
 }
 

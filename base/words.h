@@ -1,6 +1,9 @@
 // Reading the words that people type.
 #pragma once
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
 #include <optional>
 #include <span>
 #include <string>
@@ -14,6 +17,10 @@ std::string_view Trim(std::string_view text);
 
 // The trimmed, non-empty pieces between any of `separators`.
 std::vector<std::string> Split(std::string_view text, std::string_view separators);
+
+std::string Join(const auto& values, std::string_view separator) {
+  return fmt::to_string(fmt::join(values, separator));
+}
 
 // The whole of `text` as a finite number.
 std::optional<double> ParseNumber(std::string_view text);

@@ -1,8 +1,5 @@
 #include "campaign/report.h"
 
-#include <fmt/format.h>
-#include <fmt/ranges.h>
-
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
@@ -11,8 +8,6 @@
 #include "triage/causes.h"
 
 namespace attnfuzz {
-
-using nlohmann::json;
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(EntryInfo, kernel, commit_id, repo, subject, device, threads, allow, versions,
                                    settings)
@@ -63,7 +58,7 @@ void KernelReport::Add(const KernelReport& other) {
   const auto both = [&](const std::string& ours, const std::string& theirs) {
     std::vector<std::string> clauses = Split(ours, " ");
     add_new(clauses, Split(theirs, " "));
-    return fmt::to_string(fmt::join(clauses, " "));
+    return Join(clauses, " ");
   };
   learned = both(learned, other.learned);
   passes_only = passes_only && other.passes_only ? std::optional(both(*passes_only, *other.passes_only)) : std::nullopt;

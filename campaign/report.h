@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "base/json_text.h"
 #include "db/finding.h"
 #include "db/run_writer.h"
 #include "triage/refusals.h"
@@ -51,6 +52,6 @@ struct KernelReport {
 std::string EncodeReports(const std::vector<KernelReport>& reports);
 std::vector<KernelReport> DecodeReports(std::string_view text);
 
-nlohmann::json CoveredJson(const Covered& covered);
+json CoveredJson(const Covered& covered);
 
 }  // namespace attnfuzz

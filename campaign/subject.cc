@@ -57,9 +57,9 @@ void Subject::CheckSearchable(Random& random) {
   };
   if (takes_some(searchable_)) return;
   if (!Generator(only).Draw(random, 1e6))
-    throw InputError(fmt::format(
+    throw InputError(
         "no case satisfies --only '{}' within this machine's memory and a search's limit of 2^36 multiply-adds",
-        only.Text()));
+        only.Text());
   // --only may ask for what reaches the kernel only when restated.
   std::vector<std::string_view> restatable;
   for (const Clause& clause : only.clauses()) {
@@ -73,8 +73,7 @@ void Subject::CheckSearchable(Random& random) {
   for (const Clause& clause : native.clauses()) {
     if (!Generator(Domain::Parse(clause.text) & only).Draw(random, 1e6)) reason = clause.text;
   }
-  throw InputError(
-      fmt::format("{} takes no case within --only '{}': it needs {}", kernel_.name(), only.Text(), reason));
+  throw InputError("{} takes no case within --only '{}': it needs {}", kernel_.name(), only.Text(), reason);
 }
 
 const Generator& Subject::NextGenerator(Random& random) {

@@ -10,6 +10,7 @@
 #include <list>
 #include <nlohmann/json.hpp>
 
+#include "base/json_text.h"
 #include "campaign/job.h"
 #include "cases/recipe/case_text.h"
 #include "harness/interrupt.h"
@@ -312,7 +313,7 @@ class Campaign {
         std::erase(report.fixed, finding.id);
         findings.push_back(finding);
       }
-      nlohmann::json covered = CoveredJson(report.covered);
+      json covered = CoveredJson(report.covered);
       for (const Refusal& refusal : report.refusals)
         covered["refusals"].push_back({{"message", refusal.message}, {"count", refusal.count}});
       if (!tallies_[n].deferred.empty()) covered["deferred"] = tallies_[n].deferred;

@@ -24,9 +24,8 @@ Tensor Allocate(DType dtype, const std::vector<int64_t>& shape, bool zeroed) {
   for (int axis = tensor.rank - 1; axis >= 0; --axis) {
     tensor.shape[axis] = shape[axis];
     tensor.strides[axis] = span;
-    if (shape[axis] < 0 || shape[axis] > limits::kTensorBytes / SizeOf(dtype) / span) {
-      throw InputError(fmt::format("a tensor of shape [{}] is past the limit of 8 GiB", fmt::join(shape, ", ")));
-    }
+    if (shape[axis] < 0 || shape[axis] > limits::kTensorBytes / SizeOf(dtype) / span)
+      throw InputError("a tensor of shape [{}] is past the limit of 8 GiB", fmt::join(shape, ", "));
     span *= std::max<int64_t>(shape[axis], 1);
   }
   const size_t bytes = std::max<int64_t>(tensor.Count() * SizeOf(dtype), 1);
@@ -125,7 +124,7 @@ Tensor Tensor::As(DType target) const {
 }
 
 void Copy(const Tensor& from, const Tensor& to) {
-  if (from.shape != to.shape) throw InternalError(fmt::format("copying {} to {}", from.ShapeText(), to.ShapeText()));
+  if (from.shape != to.shape) throw InternalError("copying {} to {}", from.ShapeText(), to.ShapeText());
   if (from.Count() == 0) return;
   Tensor source = from, target = to;
   source.rank = target.rank = std::max(from.rank, to.rank);

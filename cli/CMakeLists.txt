@@ -1,6 +1,4 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cc */*.cc)
-attnfuzz_library(cli COLD SOURCES ${sources}
-                 USES cluster emit history CLI11::CLI11 pugixml::pugixml tomlplusplus::tomlplusplus)
+attnfuzz_library(cli COLD USES cluster emit history CLI11::CLI11 pugixml::pugixml tomlplusplus::tomlplusplus)
 
 # Of an inline function, the linker keeps the first copy. So the optimized libraries come first, and whole.
 set(objects base cases oracles kernels harness search triage campaign db recordings)

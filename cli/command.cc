@@ -42,8 +42,8 @@ void AddCommonOptions(CLI::App& app, Context& context) {
   const char* what = word.starts_with('-') ? "unknown option"
                      : known.empty()       ? "unexpected argument"
                                            : "unknown command";
-  throw InputError(fmt::format("{} '{}'{}", what, name,
-                               suggestion.empty() ? fmt::format("; see `{} --help`", program) : suggestion));
+  throw InputError("{} '{}'{}", what, name,
+                   suggestion.empty() ? fmt::format("; see `{} --help`", program) : suggestion);
 }
 
 Syntax SyntaxOf(const CLI::App& app) {
@@ -102,8 +102,8 @@ void Command::Option(const std::string& names, std::optional<int64_t>& value, in
   const auto parse = [&value, least, names](const std::string& text) {
     const double number = ParseNumber(text).value_or(-1);
     if (number < static_cast<double>(least) || number >= 0x1p53 || number != std::floor(number)) {
-      throw InputError(fmt::format("{} takes a whole number of {} or more, below 2^53, not '{}'",
-                                   Split(names, ",").back(), least, text));
+      throw InputError("{} takes a whole number of {} or more, below 2^53, not '{}'", Split(names, ",").back(), least,
+                       text);
     }
     value = static_cast<int64_t>(number);
   };
@@ -167,8 +167,7 @@ ExitCode RunCommandLine(std::span<const CommandInfo> commands, int argc, char** 
     return kExitClean;
   } catch (const CLI::ParseError& error) {
     const auto chosen = app.get_subcommands();
-    throw InputError(
-        fmt::format("{}; see `attnfuzz {}--help`", error.what(), chosen.empty() ? "" : chosen[0]->get_name() + " "));
+    throw InputError("{}; see `attnfuzz {}--help`", error.what(), chosen.empty() ? "" : chosen[0]->get_name() + " ");
   }
   if (!app.remaining().empty()) ExplainExtra(app, app.remaining().front());
   if (prefix) {
@@ -221,6 +220,6 @@ void FinishOutput() {
     throw std::system_error(errno, std::generic_category(), "cannot write to standard output");
 }
 
-void PrintJson(const nlohmann::json& value) { fmt::print("{}\n", DumpJson(value)); }
+void PrintJson(const json& value) { fmt::print("{}\n", DumpJson(value)); }
 
 }  // namespace attnfuzz

@@ -6,12 +6,12 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "base/json_text.h"
 #include "cli/output/checks.h"
 
 namespace CLI {
@@ -94,6 +94,6 @@ ExitCode ReportingErrors(const std::function<ExitCode()>& work);
 void FinishOutput();
 
 // The one JSON value of --json, on standard output.
-void PrintJson(const nlohmann::json& value);
+void PrintJson(const json& value);
 
 }  // namespace attnfuzz

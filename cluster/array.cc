@@ -11,9 +11,6 @@
 
 namespace attnfuzz {
 
-namespace fs = std::filesystem;
-using nlohmann::json;
-
 json Array::Json() const {
   json kernels = json::array();
   for (const Settings& settings : plan.kernels)
@@ -35,7 +32,7 @@ json Array::Json() const {
 Array Array::Read(const std::string& folder) {
   Array array{.folder = fs::absolute(folder)};
   if (std::error_code error; !fs::exists(array.PlanFile(), error))
-    throw InputError(fmt::format("{} is not a folder that `attnfuzz slurm` made: it has no array.json", folder));
+    throw InputError("{} is not a folder that `attnfuzz slurm` made: it has no array.json", folder);
   try {
     const json object = json::parse(ReadTextFile(array.PlanFile()));
     array.tasks = object.at("tasks");
@@ -56,7 +53,7 @@ Array Array::Read(const std::string& folder) {
     for (const json& kernel : object.at("kernels"))
       plan.kernels.push_back(Settings::Parse(kernel.at("kernel"), kernel.at("settings").get<SettingTexts>()));
   } catch (const json::exception& error) {
-    throw InputError(fmt::format("{} is damaged: {}", array.PlanFile().string(), error.what()));
+    throw InputError("{} is damaged: {}", array.PlanFile().string(), error.what());
   }
   return array;
 }
@@ -71,7 +68,7 @@ std::vector<std::string> Array::Parts(int64_t task) const {
     if (file->path().extension() == ".db") parts.push_back(file->path());
   }
   if (error && error != std::errc::no_such_file_or_directory)
-    throw InputError(fmt::format("cannot read {}: {}", TaskFolder(task).string(), error.message()));
+    throw InputError("cannot read {}: {}", TaskFolder(task).string(), error.message());
   std::ranges::sort(parts);  // Their numbers have leading zeros.
   return parts;
 }

@@ -8,18 +8,18 @@
 // A part appears whole, by a rename, and never changes, so nothing here needs a file lock to be right.
 #pragma once
 
-#include <filesystem>
-#include <nlohmann/json_fwd.hpp>
 #include <string>
 #include <vector>
 
+#include "base/json_text.h"
+#include "base/paths.h"
 #include "campaign/plan.h"
 #include "db/sqlite.h"
 
 namespace attnfuzz {
 
 struct Array {
-  std::filesystem::path folder;  // Absolute.
+  fs::path folder;  // Absolute.
   int64_t tasks = 0;
   double save_seconds = 0;
 
@@ -28,14 +28,14 @@ struct Array {
   RunPlan plan;
   std::string feedback;  // As --feedback gave it.
 
-  nlohmann::json Json() const;
+  json Json() const;
   static Array Read(const std::string& folder);  // Throws InputError.
 
-  std::filesystem::path PlanFile() const { return folder / "array.json"; }
-  std::filesystem::path StartFile() const { return folder / "start.db"; }
-  std::filesystem::path TaskFolder(int64_t task) const { return folder / "tasks" / std::to_string(task); }
-  std::filesystem::path TaskLog(int64_t task) const;
-  std::filesystem::path MergeLog() const { return folder / "merge.log"; }
+  fs::path PlanFile() const { return folder / "array.json"; }
+  fs::path StartFile() const { return folder / "start.db"; }
+  fs::path TaskFolder(int64_t task) const { return folder / "tasks" / std::to_string(task); }
+  fs::path TaskLog(int64_t task) const;
+  fs::path MergeLog() const { return folder / "merge.log"; }
 
   // The parts of all of a task's attempts, oldest first.
   std::vector<std::string> Parts(int64_t task) const;

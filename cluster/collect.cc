@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <fstream>
 
+#include "base/paths.h"
 #include "base/words.h"
 #include "campaign/inheritance.h"
 #include "db/pacer.h"
@@ -17,7 +18,7 @@
 namespace attnfuzz {
 namespace {
 
-std::string LastLine(const std::filesystem::path& log) {
+std::string LastLine(const fs::path& log) {
   constexpr std::streamoff kTail = 400;
   std::ifstream file(log, std::ios::ate);
   if (!file) return "";

@@ -14,8 +14,6 @@
 namespace attnfuzz {
 namespace {
 
-namespace fs = std::filesystem;
-
 // Some file systems cannot sync a folder, and say so with EINVAL.
 std::error_code Sync(const fs::path& path) {
   const FileDescriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
@@ -35,7 +33,7 @@ void Publish(const fs::path& file, const fs::path& name) {
   if (!error) error = Sync(name.parent_path());
   if (!error) return;
   fs::remove(partial, ignored);
-  throw InputError(fmt::format("cannot save {}: {}", name.string(), error.message()));
+  throw InputError("cannot save {}: {}", name.string(), error.message());
 }
 
 }  // namespace

@@ -21,15 +21,13 @@
 namespace attnfuzz {
 namespace {
 
-namespace fs = std::filesystem;
-
 constexpr double kSpareMinutes = 10;  // To load the kernels, finish shrinking and save.
 
 // "-p gpu" is two words, and "--comment=a b" is one.
 void AddOption(std::vector<std::string>& command, const std::string& text) {
   const std::string option(Trim(text));
   if (option.size() < 2 || !option.starts_with('-'))
-    throw InputError(fmt::format("'{}' is no option of sbatch; give one such as --sbatch=--gres=gpu:1", text));
+    throw InputError("'{}' is no option of sbatch; give one such as --sbatch=--gres=gpu:1", text);
   const size_t end = option.find_first_of(" =");
   const bool split = end != std::string::npos && option[end] == ' ';
   command.push_back(split ? option.substr(0, end) : option);
@@ -75,7 +73,7 @@ void AddMergeTime(std::vector<std::string>& command, const Array& array) {
 // A path as one of sbatch's patterns.
 std::string Pattern(const fs::path& path) {
   if (path.string().find('\\') != std::string::npos)
-    throw InputError(fmt::format("Slurm cannot write logs under {}, for its backslash; give --folder", path.string()));
+    throw InputError("Slurm cannot write logs under {}, for its backslash; give --folder", path.string());
   return boost::replace_all_copy(path.string(), "%", "%%");
 }
 
@@ -90,7 +88,7 @@ std::string Script(const Array& array, const SbatchOptions& options, std::string
 void WriteStart(const Array& array) {
   const Database database(array.plan.database, Database::kCreate);  // Now is the time to learn that it cannot be.
   if (access(array.plan.database.c_str(), W_OK) != 0)
-    throw InputError(fmt::format("cannot write {}: {}", array.plan.database, std::strerror(errno)));
+    throw InputError("cannot write {}: {}", array.plan.database, std::strerror(errno));
   const StableView view(database);
   Selection start{
       .runs = std::set<int64_t>(), .first_sequence = Selection::kNoResults, .inheritance = std::set<std::string>()};
@@ -117,7 +115,7 @@ JobId Sbatch(const BatchJob& job, std::string_view what) {
   const std::vector<std::string> lines = Split(finished.output, "\n");
   const std::vector<std::string> id = Split(lines.empty() ? "" : lines.back(), ";");
   if (!finished.ok || id.empty() || id[0].find_first_not_of("0123456789") != std::string::npos)
-    throw InputError(fmt::format("sbatch did not take {}: {}", what, Trim(finished.errors + finished.output)));
+    throw InputError("sbatch did not take {}: {}", what, Trim(finished.errors + finished.output));
   fmt::print(stderr, "{}", finished.errors);
   return {id[0], id.size() > 1 ? id[1] : ""};
 }
@@ -190,9 +188,8 @@ std::vector<std::string> CheckKernels(const Array& array, const SbatchOptions& o
   std::vector<std::string> warnings;
   for (const Settings& settings : array.plan.kernels) {
     if (!KnownFindings::Of(settings).OnBareIds({}).text.empty())
-      throw InputError(
-          fmt::format("{} has an id alone on a line; `attnfuzz fuzz` with that file gives the line that replaces it",
-                      settings.known));
+      throw InputError("{} has an id alone on a line; `attnfuzz fuzz` with that file gives the line that replaces it",
+                       settings.known);
     const Target target = FindTarget(settings);
     std::atomic<int64_t> stalls = 0;
     std::optional<Subject> subject;
@@ -201,7 +198,7 @@ std::vector<std::string> CheckKernels(const Array& array, const SbatchOptions& o
     } catch (const InputError& error) {
       const bool lacks_gpu = NeedsGpu(settings, target, error.what()) && access("/dev/nvidiactl", F_OK) != 0;
       if (!lacks_gpu && options.setup.empty())
-        throw InputError(fmt::format("{}\nIf it loads only on the compute nodes, pass --no-check", error.what()));
+        throw InputError("{}\nIf it loads only on the compute nodes, pass --no-check", error.what());
       warnings.push_back(fmt::format("{} is unchecked, since it does not load here, {}: {}", settings.kernel,
                                      lacks_gpu ? "without a GPU" : "without --setup", error.what()));
       continue;
@@ -218,9 +215,9 @@ Submitted Submit(const Array& array, const SbatchOptions& options) {
   fs::create_directories(array.folder.parent_path(), error);
   const bool made = fs::create_directory(array.folder, error);
   if (!error && !fs::is_empty(array.folder, error))
-    throw InputError(fmt::format("{} is not empty; give --folder a new one", array.folder.string()));
+    throw InputError("{} is not empty; give --folder a new one", array.folder.string());
   if (!error) fs::create_directory(array.TaskLog(0).parent_path(), error);
-  if (error) throw InputError(fmt::format("cannot make {}: {}", array.folder.string(), error.message()));
+  if (error) throw InputError("cannot make {}: {}", array.folder.string(), error.message());
   JobId tasks;
   try {
     WriteStart(array);
@@ -235,8 +232,8 @@ Submitted Submit(const Array& array, const SbatchOptions& options) {
   try {
     return {tasks, Sbatch(CollectJob(array, options, tasks), "the merge job")};
   } catch (const InputError& refusal) {
-    throw InputError(fmt::format("{}\nThe array, job {}, {}; --merge-sbatch gives the merge job its options",
-                                 refusal.what(), tasks.number, Cancel(tasks) ? "was cancelled" : "is still queued"));
+    throw InputError("{}\nThe array, job {}, {}; --merge-sbatch gives the merge job its options", refusal.what(),
+                     tasks.number, Cancel(tasks) ? "was cancelled" : "is still queued");
   }
 }
 

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "base/paths.h"
 #include "cluster/array.h"
 
 namespace attnfuzz {
@@ -21,7 +22,7 @@ struct JobId {
 };
 
 struct BatchJob {
-  std::filesystem::path file;
+  fs::path file;
   std::string script;
   std::vector<std::string> command;
 };

@@ -6,9 +6,9 @@
 
 #include <algorithm>
 #include <csignal>
-#include <cstring>
 
 #include "base/machine.h"
+#include "base/paths.h"
 #include "base/words.h"
 #include "campaign/inheritance.h"
 #include "cluster/shipper.h"
@@ -19,22 +19,13 @@
 namespace attnfuzz {
 namespace {
 
-namespace fs = std::filesystem;
-
 constexpr double kUrgentSeconds = 2;  // The least time between parts, unless --save-every is less.
 constexpr int kLastTries = 3;
 
 // A folder on the node's own disk.
 class Scratch {
  public:
-  Scratch() {
-    const char* base = std::getenv("SLURM_TMPDIR");
-    if (base == nullptr || *base == '\0') base = std::getenv("TMPDIR");
-    if (base == nullptr || *base == '\0') base = "/tmp";
-    path_ = fs::absolute(base) / "attnfuzz-XXXXXX";
-    if (mkdtemp(path_.data()) == nullptr)
-      throw InputError(fmt::format("cannot make a folder in {}: {}; set TMPDIR", base, std::strerror(errno)));
-  }
+  Scratch() : path_(MakeTemporaryFolder(EnvironmentOr("SLURM_TMPDIR", EnvironmentOr("TMPDIR", "/tmp")))) {}
   Scratch(const Scratch&) = delete;
   ~Scratch() {
     std::error_code ignored;
@@ -57,7 +48,7 @@ std::pair<int64_t, fs::path> ClaimAttempt(const fs::path& task_folder) {
     const fs::path folder = task_folder / fmt::format("{:04}", attempt);
     if (fs::create_directory(folder, error)) return {attempt, folder};
   }
-  throw InputError(fmt::format("cannot write in {}: {}", task_folder.string(), error.message()));
+  throw InputError("cannot write in {}: {}", task_folder.string(), error.message());
 }
 
 // Fills the local database with what the array started from, and with what this task has learned since.
@@ -181,10 +172,10 @@ int RunTask(const Array& array, int64_t task, const std::function<int(RunPlan)>&
   for (int tries = 1; !TryToShip(shipper); ++tries, sleep(2)) {
     if (tries < kLastTries) continue;
     scratch.Keep();
-    throw InputError(fmt::format("the last results are only in {} on {}; `attnfuzz merge` takes that file",
-                                 scratch.DatabasePath(), HostName()));
+    throw InputError("the last results are only in {} on {}; `attnfuzz merge` takes that file", scratch.DatabasePath(),
+                     HostName());
   }
-  if (!WIFEXITED(status)) throw InternalError(fmt::format("the search died of {}", DescribeExit(status)));
+  if (!WIFEXITED(status)) throw InternalError("the search died of {}", DescribeExit(status));
   return WEXITSTATUS(status) == 1 ? 0 : WEXITSTATUS(status);
 }
 

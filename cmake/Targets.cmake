@@ -24,10 +24,15 @@ function(attnfuzz_precompile target kind)
   endif()
 endfunction()
 
-# One library per folder. USES lists what it may call: the linker rejects any other folder. Optimizing takes half of the
-# time to compile, so a COLD library, in which no command spends its time, goes without.
+# One library per folder, of all its sources unless SOURCES names them. USES lists what it may call: the linker rejects
+# any other folder. Optimizing takes half of the time to compile, so a COLD library, in which no command spends its
+# time, goes without.
 function(attnfuzz_library name)
   cmake_parse_arguments(ARG COLD "" "SOURCES;USES;OPTIONS" ${ARGN})
+  if(NOT ARG_SOURCES)
+    file(GLOB_RECURSE ARG_SOURCES CONFIGURE_DEPENDS *.cc)
+    list(FILTER ARG_SOURCES EXCLUDE REGEX "(_test|_benchmark|/testing)\\.cc$")
+  endif()
   add_library(${name} STATIC ${ARG_SOURCES})
   target_include_directories(${name} PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/kernels/include)
   target_link_libraries(${name} PUBLIC ${ARG_USES} fmt::fmt nlohmann_json::nlohmann_json)

@@ -1,6 +1,4 @@
-attnfuzz_library(db
-  SOURCES corpus.cc database.cc disk.cc finding.cc lookup.cc merge.cc merge_findings.cc merge_results.cc moved_log.cc
-          pacer.cc prune.cc recordings.cc run_writer.cc sampler.cc schema.cc sqlite.cc
-  USES recordings oracles SQLite::SQLite3)
+attnfuzz_library(db USES recordings oracles SQLite::SQLite3)
 attnfuzz_embed(db schema.sql schema.inc)
 attnfuzz_embed(db results.sql results.inc)
+attnfuzz_test(db_test SOURCES schema_test.cc USES db)

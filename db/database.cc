@@ -6,9 +6,9 @@
 
 #include <chrono>
 #include <cstring>
-#include <filesystem>
 #include <fstream>
 
+#include "base/paths.h"
 #include "base/words.h"
 #include "db/disk.h"
 #include "db/moved_log.h"
@@ -16,8 +16,6 @@
 
 namespace attnfuzz {
 namespace {
-
-namespace fs = std::filesystem;
 
 fs::path FolderOf(const std::string& path) { return Resolved(path).parent_path(); }
 
@@ -33,13 +31,12 @@ bool IsInWalMode(const std::string& path) {
 
 void CheckVersion(const std::string& path, int64_t version) {
   if (version <= kSchemaVersion) return;
-  throw InputError(
-      fmt::format("{} is from a newer release (schema version {}, and this one reads {}); upgrade attnfuzz", path,
-                  version, kSchemaVersion));
+  throw InputError("{} is from a newer release (schema version {}, and this one reads {}); upgrade attnfuzz", path,
+                   version, kSchemaVersion);
 }
 
 [[noreturn]] void RefuseForeign(const std::string& path) {
-  throw InputError(fmt::format("{} is not an attnfuzz database; name another file with --db", path));
+  throw InputError("{} is not an attnfuzz database; name another file with --db", path);
 }
 
 // Some network file systems are mounted without locks, which SQLite would take for a lock that is never released.
@@ -50,9 +47,8 @@ void RequireLocks(const std::string& path) {
   const int error = fcntl(file, F_GETLK, &lock) == 0 ? 0 : errno;
   close(file);
   if (error != ENOLCK && error != ENOSYS && error != EOPNOTSUPP) return;
-  throw InputError(
-      fmt::format("{} is on a network file system without file locks ({}); name a file on a local disk with --db", path,
-                  std::strerror(error)));
+  throw InputError("{} is on a network file system without file locks ({}); name a file on a local disk with --db",
+                   path, std::strerror(error));
 }
 
 // For a file that was made on a local disk and then moved to a network. Under an exclusive lock, SQLite reads the log
@@ -69,9 +65,9 @@ void LeaveWalMode(const std::string& path, const LockPatience& patience) {
     });
   } catch (const DatabaseLocked&) {
     throw DatabaseLocked(
-        fmt::format("{} is on a network file system, and another program has it open in WAL mode, which "
-                    "cannot be shared over a network",
-                    path));
+        "{} is on a network file system, and another program has it open in WAL mode, which "
+        "cannot be shared over a network",
+        path);
   }
 }
 
@@ -79,17 +75,14 @@ void LeaveWalMode(const std::string& path, const LockPatience& patience) {
 Connection::Access PrepareFile(const std::string& path, Database::Mode mode, const LockPatience& patience) {
   using enum Connection::Access;
   const bool exists = Database::Exists(path);
-  if (!exists && mode != Database::kCreate) {
-    throw InputError(fmt::format("there is no database at {}; run `attnfuzz fuzz` first, or name one with --db", path));
-  }
+  if (!exists && mode != Database::kCreate)
+    throw InputError("there is no database at {}; run `attnfuzz fuzz` first, or name one with --db", path);
   if (mode == Database::kAlone) return kExclusive;
   if (MovedLog::Exists(path)) {
-    throw DatabaseFull(
-        fmt::format("{} is being pruned on a full disk, or that was cut short; `attnfuzz prune` finishes it", path));
+    throw DatabaseFull("{} is being pruned on a full disk, or that was cut short; `attnfuzz prune` finishes it", path);
   }
   if (exists && !IsWritable(path)) {
-    if (mode == Database::kCreate)
-      throw InputError(fmt::format("{} or its folder is read-only; name another file with --db", path));
+    if (mode == Database::kCreate) throw InputError("{} or its folder is read-only; name another file with --db", path);
     // A reader in WAL mode would make these two files, unless a writer has.
     const auto has = [&](const char* suffix) { return fs::exists(Resolved(path) += suffix); };
     return !IsInWalMode(path)                  ? kReadWrite
@@ -116,7 +109,7 @@ bool Database::Exists(const std::string& path) {
   if (fs::file_size(path, error) == 0) return false;
   char header[72] = {};
   std::ifstream file(path, std::ios::binary);
-  if (!file) throw InputError(fmt::format("cannot read {}", path));
+  if (!file) throw InputError("cannot read {}", path);
   file.read(header, sizeof header);
   const auto word = [&](int offset) {
     int64_t value = 0;

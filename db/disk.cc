@@ -8,8 +8,6 @@
 namespace attnfuzz {
 namespace {
 
-namespace fs = std::filesystem;
-
 std::optional<struct statfs> FileSystemOf(const fs::path& path) {
   struct statfs system = {};
   for (fs::path place = Resolved(path); statfs(place.c_str(), &system) != 0; place = place.parent_path()) {

@@ -2,20 +2,21 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
+
+#include "base/paths.h"
 
 namespace attnfuzz {
 
 // SQLite keeps its other files beside the one that a link leads to.
-std::filesystem::path Resolved(const std::filesystem::path& path);
+fs::path Resolved(const fs::path& path);
 
 // True unless it is of a kind that is known to be local.
-bool IsOnNetwork(const std::filesystem::path& path);
+bool IsOnNetwork(const fs::path& path);
 
 // 0 if there is none.
-int64_t FileBytes(const std::filesystem::path& path);
+int64_t FileBytes(const fs::path& path);
 
 // Where `path` lies, or would. Huge if the file system does not tell.
-int64_t FreeBytes(const std::filesystem::path& path);
+int64_t FreeBytes(const fs::path& path);
 
 }  // namespace attnfuzz

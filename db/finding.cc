@@ -10,8 +10,6 @@
 
 namespace attnfuzz {
 
-using nlohmann::json;
-
 namespace {
 
 // Release 1.0 kept no relative error, but its worst element gives one.
@@ -52,10 +50,6 @@ json StoredJson(const Finding& finding) {
 }
 
 }  // namespace
-
-std::string DumpJson(const json& value, int indent) {
-  return value.dump(indent, ' ', false, json::error_handler_t::replace);
-}
 
 int64_t TriesFor(const Finding& finding) {
   constexpr int64_t kSteadyTries = 3;

@@ -1,11 +1,11 @@
 // One cause of failures in one kernel, with its smallest case.
 #pragma once
 
-#include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "base/json_text.h"
 #include "cases/recipe/case.h"
 #include "db/database.h"
 #include "oracles/verdict.h"
@@ -54,7 +54,7 @@ struct Finding {
 int64_t TriesFor(const Finding& finding);
 
 // The public form, as --json prints it.
-nlohmann::json FindingJson(const Finding& finding);
+json FindingJson(const Finding& finding);
 
 // With the private members too.
 std::string FindingBody(const Finding& finding);
@@ -62,8 +62,5 @@ Finding ParseFindingBody(const std::string& body);
 
 // Open ones first, corners last.
 std::vector<Finding> LoadFindings(const Database& database);
-
-// JSON text that is valid whatever bytes a kernel's messages held.
-std::string DumpJson(const nlohmann::json& value, int indent = -1);
 
 }  // namespace attnfuzz

@@ -10,8 +10,7 @@ namespace attnfuzz {
 namespace {
 
 void RequireOne(const std::string& prefix, const std::vector<std::string>& ids) {
-  if (ids.size() > 1)
-    throw InputError(fmt::format("the id {} is ambiguous: it fits {}", prefix, fmt::join(ids, " and ")));
+  if (ids.size() > 1) throw InputError("the id {} is ambiguous: it fits {}", prefix, fmt::join(ids, " and "));
 }
 
 }  // namespace
@@ -47,8 +46,7 @@ std::optional<StoredCase> FindCase(const Database& database, const std::string& 
   while (row.Next()) {
     ids.push_back(IdText(row.Int(0)));
     RequireOne(prefix, ids);
-    if (!row.IsNull(2))
-      throw InputError(fmt::format("{} is the recording {}; give that file instead", prefix, row.Text(2)));
+    if (!row.IsNull(2)) throw InputError("{} is the recording {}; give that file instead", prefix, row.Text(2));
     found = {ParseCase(row.Text(1)), row.Text(3), row.Text(4)};
   }
   return found;

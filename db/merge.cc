@@ -1,11 +1,10 @@
 #include "db/merge.h"
 
-#include <fmt/format.h>
 #include <unistd.h>
 
-#include <filesystem>
 #include <vector>
 
+#include "base/paths.h"
 #include "db/corpus.h"
 #include "db/merge_parts.h"
 #include "db/recordings.h"
@@ -13,8 +12,6 @@
 
 namespace attnfuzz {
 namespace {
-
-namespace fs = std::filesystem;
 
 int64_t CasesOf(const Connection& database, int64_t run) {
   return database.QueryInt("SELECT sum(count) FROM _entry e JOIN _total ON entry = e.id WHERE run = ?", run)
@@ -111,10 +108,10 @@ StableView::StableView(const Connection& connection) : reading_(connection.Query
 
 void CheckSource(const std::string& path) {
   std::error_code error;
-  if (!fs::exists(path, error)) throw InputError(fmt::format("there is no database at '{}'", path));
-  if (fs::is_directory(path, error)) throw InputError(fmt::format("{} is a folder; name the databases in it", path));
+  if (!fs::exists(path, error)) throw InputError("there is no database at '{}'", path);
+  if (fs::is_directory(path, error)) throw InputError("{} is a folder; name the databases in it", path);
   try {
-    if (!Database::Exists(path)) throw InputError(fmt::format("{} is empty", path));
+    if (!Database::Exists(path)) throw InputError("{} is empty", path);
   } catch (const InputError& refusal) {
     const std::string_view message = refusal.what();  // Its advice on --db does not apply to a source.
     throw InputError(std::string(message.substr(0, message.rfind("; name another file"))));
@@ -155,9 +152,9 @@ Merged MergeFile(const Database& target, const std::string& source, const CaseOr
   } catch (const DatabaseError& error) {
     std::string_view message = error.what();
     if (message.starts_with(source + ": ")) message.remove_prefix(source.size() + 2);
-    throw DatabaseError(fmt::format("cannot merge {}: {}", source, message));
+    throw DatabaseError("cannot merge {}: {}", source, message);
   } catch (const std::exception& error) {  // A row refers to one that is missing, or its JSON is broken.
-    throw InputError(fmt::format("cannot merge {}: it is damaged ({})", source, error.what()));
+    throw InputError("cannot merge {}: it is damaged ({})", source, error.what());
   }
 }
 

@@ -9,15 +9,13 @@
 #include <array>
 #include <cstdlib>
 #include <exception>
-#include <filesystem>
 #include <vector>
 
+#include "base/paths.h"
 #include "db/disk.h"
 
 namespace attnfuzz {
 namespace {
-
-namespace fs = std::filesystem;
 
 constexpr int64_t kWorkingBytes = 16 << 20;
 constexpr std::string_view kPrefix = "attnfuzz-log-";

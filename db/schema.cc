@@ -5,6 +5,8 @@
 
 #include <boost/algorithm/string/replace.hpp>
 
+#include "base/words.h"
+
 namespace attnfuzz {
 namespace {
 
@@ -25,7 +27,7 @@ std::vector<std::string> MissingFigures(const Connection& database) {
 std::string ResultViews() {
   std::vector<std::string> later = FigureNames();
   for (const char* name : {"ratio", "rms", "bias", "max_error", "lse_error"}) std::erase(later, name);
-  return boost::replace_all_copy(std::string(kResultViews), "@later", fmt::to_string(fmt::join(later, ", ")));
+  return boost::replace_all_copy(std::string(kResultViews), "@later", Join(later, ", "));
 }
 
 }  // namespace
@@ -41,9 +43,9 @@ void UpgradeSchema(const Connection& database) {
   }
   if (database.QueryInt("SELECT 1 FROM runs WHERE status = 'running'")) {
     throw InputError(
-        fmt::format("{} must be upgraded, but a run of an older release is writing to it; let that end, or name "
-                    "another file with --db",
-                    database.path()));
+        "{} must be upgraded, but a run of an older release is writing to it; let that end, or name "
+        "another file with --db",
+        database.path());
   }
   for (const std::string& name : MissingFigures(database))
     database.ExecuteScript(fmt::format("ALTER TABLE _fuzzed ADD {0} REAL; ALTER TABLE _pinned ADD {0} REAL", name));

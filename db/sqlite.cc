@@ -7,9 +7,9 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
-#include <filesystem>
 #include <span>
 
+#include "base/paths.h"
 #include "db/disk.h"
 
 namespace attnfuzz {
@@ -32,7 +32,7 @@ bool Wait(const LockPatience& patience, double start) {
 // A name such as "file:x", "a?b" or ":memory:" is a file's name like any other.
 std::string UriOf(const std::string& path, Connection::Access access) {
   std::string uri = "file://";
-  for (const unsigned char letter : std::filesystem::absolute(path).string()) {
+  for (const unsigned char letter : fs::absolute(path).string()) {
     uri += std::isalnum(letter) != 0 || letter == '/' ? std::string(1, static_cast<char>(letter))
                                                       : fmt::format("%{:02x}", letter);
   }
@@ -55,12 +55,12 @@ int OnlyReads(void*, int action, const char* name, const char* argument, const c
 }
 
 [[noreturn]] void Throw(const std::string& path, int code, std::string_view message) {
-  if (code == SQLITE_BUSY) throw DatabaseLocked(fmt::format("{}: database is locked by another program", path));
+  if (code == SQLITE_BUSY) throw DatabaseLocked("{}: database is locked by another program", path);
   if (code == SQLITE_FULL || code == SQLITE_IOERR || (code == SQLITE_CANTOPEN && FreeBytes(path) < (1 << 20)))
-    throw DatabaseFull(fmt::format("{}: {} ({}`attnfuzz prune` works on a full disk)", path, message,
-                                   code == SQLITE_FULL ? "" : "the disk may be full; "));
-  throw DatabaseError(fmt::format("{}: {}{}", path, message,
-                                  code == SQLITE_CANTOPEN ? " (check that its folder exists and can be written)" : ""));
+    throw DatabaseFull("{}: {} ({}`attnfuzz prune` works on a full disk)", path, message,
+                       code == SQLITE_FULL ? "" : "the disk may be full; ");
+  throw DatabaseError("{}: {}{}", path, message,
+                      code == SQLITE_CANTOPEN ? " (check that its folder exists and can be written)" : "");
 }
 
 }  // namespace
@@ -215,7 +215,7 @@ Statement Connection::UserQuery(std::string_view sql) const {
     if (status == SQLITE_OK) return statement;
     const std::string_view problem = sqlite3_errmsg(handle_.get());
     if (status == SQLITE_AUTH || problem.starts_with("cannot modify")) throw InputError("query is read-only");
-    throw InputError(fmt::format("SQL error: {}", problem));
+    throw InputError("SQL error: {}", problem);
   };
   const char* text = sql.data();
   sqlite3_stmt* first = prepare(text);

@@ -2,9 +2,9 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <filesystem>
 #include <utility>
 
+#include "base/paths.h"
 #include "base/words.h"
 #include "emit/script.h"
 #include "emit/source_text.h"
@@ -54,7 +54,7 @@ std::string CoverageHooks(const std::string& plugin) {
   if (bytes.find("__sancov_lowest_stack") != std::string_view::npos) {
     hooks.insert("thread_local uintptr_t __sancov_lowest_stack;\n");
   }
-  return fmt::format("{}", fmt::join(hooks, ""));
+  return Join(hooks, "");
 }
 
 class Writer : ProgramWriter {
@@ -79,13 +79,13 @@ class Writer : ProgramWriter {
                                     {"PLUGIN", Quoted(kernel_.target().target)},
                                     {"NAME", Quoted(kernel_.target().name)},
                                     {"CALLS", calls},
-                                    {"NAMES", fmt::format("{}", fmt::join(names, ", "))}});
+                                    {"NAMES", Join(names, ", ")}});
   }
 
  private:
   // People paste this into a shell, so it names the file only if no shell or compiler could misread the name.
   std::string CompileCommand(const std::string& file) const {
-    const std::filesystem::path name = std::filesystem::path(file).filename();
+    const fs::path name = fs::path(file).filename();
     const bool plain = (name.extension() == ".cc" || name.extension() == ".cpp") && !name.string().starts_with('-') &&
                        std::ranges::all_of(name.string(), [](unsigned char letter) {
                          return std::isalnum(letter) != 0 || letter == '.' || letter == '_' || letter == '-';

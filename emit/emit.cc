@@ -229,16 +229,14 @@ Emitted Emit(Language language, const Settings& settings, const Case& c, const s
              const std::string& file) {
   const bool python = FindTarget(settings).python;
   if (python != (language == Language::kPython)) {
-    throw InputError(fmt::format("{} is a {} kernel: use --emit {}", settings.kernel, python ? "Python" : "native",
-                                 python ? "python" : "cpp"));
+    throw InputError("{} is a {} kernel: use --emit {}", settings.kernel, python ? "Python" : "native",
+                     python ? "python" : "cpp");
   }
   Kernel kernel(settings);
   Trial trial(WithParams(c, settings));
   const Domain& domain = kernel.descriptor().domain;
-  if (!trial.RestatedFor(kernel)) {
-    throw InputError(
-        fmt::format("{} does not take this case: it needs {}", kernel.name(), domain.Broken(trial.c())->text));
-  }
+  if (!trial.RestatedFor(kernel))
+    throw InputError("{} does not take this case: it needs {}", kernel.name(), domain.Broken(trial.c())->text);
   Observation seen = Observe(trial, kernel, finding && finding->reruns > 0);
   const Result& result = seen.result;
   if (seen.failures > 0) trial.Confirm(kernel, result);

@@ -63,7 +63,7 @@ class Writer : ProgramWriter {
       if (name.starts_with("ATTNFUZZ") && preamble_.find(name) == std::string::npos) continue;
       lines.push_back(fmt::format(R"(os.environ.setdefault("{}", "{}"))", name, kernel_.settings().threads));
     }
-    return fmt::format("{}", fmt::join(lines, "\n"));
+    return Join(lines, "\n");
   }
 
   // Returns the name of the function that makes the call. All calls share the imports, but a later one may bring

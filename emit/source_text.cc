@@ -129,7 +129,7 @@ std::optional<std::string> ProgramWriter::Literal(const Tensor& values, size_t i
   for (int64_t n = 0; n < values.Count(); ++n) {
     numbers.push_back(Number(values.dtype, Load(values.dtype, values.data + n * SizeOf(values.dtype))));
   }
-  const std::string flat = fmt::format("{}", fmt::join(numbers, ", "));
+  const std::string flat = Join(numbers, ", ");
   if (flat.size() <= kInlineColumns) return syntax_.open + flat + syntax_.close;
   if (std::ssize(flat) > kMaxLiteralCharacters) return std::nullopt;
 
@@ -172,7 +172,7 @@ std::string ProgramWriter::List(const std::vector<double>& values, int64_t width
 std::string OutputNames() {
   std::vector<std::string> names;
   for (const Output& output : kOutputs) names.push_back(Quoted(output.name));
-  return fmt::to_string(fmt::join(names, ", "));
+  return Join(names, ", ");
 }
 
 bool CountsFromZero(const std::vector<int64_t>& rows) {

@@ -1,6 +1,5 @@
 #include "harness/catalog.h"
 
-#include <fmt/format.h>
 #include <fnmatch.h>
 
 #include <algorithm>
@@ -8,14 +7,12 @@
 #include <set>
 
 #include "base/errors.h"
+#include "base/json_text.h"
 #include "base/words.h"
 #include "harness/worker.h"
 
 namespace attnfuzz {
 namespace {
-
-namespace fs = std::filesystem;
-using nlohmann::json;
 
 constexpr double kListSeconds = 60;
 
@@ -37,7 +34,7 @@ json AskForList(bool python, const Settings& settings, json request) {
   request["list"] = true;
   Worker worker(WorkerLaunch(python, settings, request.dump()));
   const Worker::Received hello = worker.Receive(kListSeconds);
-  if (!hello.message) throw InputError(fmt::format("the worker that lists kernels {}", worker.Failure(hello)));
+  if (!hello.message) throw InputError("the worker that lists kernels {}", worker.Failure(hello));
   const json answer = json::parse(*hello.message);
   if (answer.contains("error")) throw InputError(answer["error"].get<std::string>());
   return answer.at("kernels");
@@ -59,8 +56,8 @@ fs::path ResourceFolder() {
   for (const fs::path& folder : {home / "lib/attnfuzz", home.parent_path() / "lib/attnfuzz"}) {
     if (fs::exists(folder / "attnfuzz-worker")) return folder;
   }
-  throw InputError(fmt::format("the folder lib/attnfuzz is missing beside {}; link to the program, do not copy it",
-                               ProgramPath().string()));
+  throw InputError("the folder lib/attnfuzz is missing beside {}; link to the program, do not copy it",
+                   ProgramPath().string());
 }
 
 std::vector<BundledKernel> BundledKernels(const std::string& family, const std::string& python) {
@@ -110,7 +107,7 @@ std::vector<std::string> ExpandKernelNames(const std::vector<std::string>& patte
       continue;
     }
     if (FamilyOf(pattern) == "cuda_zoo" && !fs::exists(PluginOf("cuda_zoo")))
-      throw InputError(fmt::format("{} is not built; {}", pattern, kNeedsToolkit));
+      throw InputError("{} is not built; {}", pattern, kNeedsToolkit);
     const bool any_family = FamilyOf(pattern).find_first_of("*?[") != std::string::npos;
     std::vector<BundledKernel> matched = BundledKernels(any_family ? "" : FamilyOf(pattern));
     std::erase_if(matched, [&](const BundledKernel& kernel) {
@@ -121,7 +118,7 @@ std::vector<std::string> ExpandKernelNames(const std::vector<std::string>& patte
     };
     if (!std::ranges::all_of(matched, elsewhere)) std::erase_if(matched, elsewhere);
     for (const BundledKernel& kernel : matched) {
-      if (!kernel.usable) throw InputError(fmt::format("{} is not built; {}", kernel.name, kernel.install));
+      if (!kernel.usable) throw InputError("{} is not built; {}", kernel.name, kernel.install);
       add(kernel.name);
     }
     if (!matched.empty()) continue;
@@ -130,7 +127,7 @@ std::vector<std::string> ExpandKernelNames(const std::vector<std::string>& patte
     std::string advice = Suggestion(pattern, known);
     if (advice.empty())
       advice = "; `attnfuzz kernels` lists the bundled ones, and your own is FILE.py:FUNCTION or LIBRARY.so";
-    throw InputError(fmt::format("unknown kernel '{}'{}", pattern, advice));
+    throw InputError("unknown kernel '{}'{}", pattern, advice);
   }
   return names;
 }
@@ -145,11 +142,11 @@ Target FindTarget(const Settings& settings) {
   const size_t colon = kernel.ends_with(".so") ? std::string::npos : kernel.rfind(':');
   const std::string file = kernel.substr(0, colon), member = colon == std::string::npos ? "" : kernel.substr(colon + 1);
   const bool plugin = file.ends_with(".so") || file.find(".so.") != std::string::npos;
-  if (!plugin && member.empty()) throw InputError(fmt::format("name the function too, as in -k {}:attention", file));
+  if (!plugin && member.empty()) throw InputError("name the function too, as in -k {}:attention", file);
   if (!plugin && !file.ends_with(".py") && file.find('/') == std::string::npos)
     return {.python = true, .target = kernel, .device = "cpu"};
   const fs::path path = (fs::path(settings.folder) / file).lexically_normal();
-  if (!fs::is_regular_file(path)) throw InputError(fmt::format("the kernel's file {} does not exist", path.string()));
+  if (!fs::is_regular_file(path)) throw InputError("the kernel's file {} does not exist", path.string());
   if (plugin) return {.target = path, .name = member};
   return {.python = true, .target = path.string() + ":" + member, .device = "cpu"};
 }

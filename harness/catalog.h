@@ -1,18 +1,18 @@
 // From the name of a kernel to the worker that runs it.
 #pragma once
 
-#include <filesystem>
 #include <string>
 #include <vector>
 
+#include "base/paths.h"
 #include "harness/process.h"
 #include "harness/settings.h"
 
 namespace attnfuzz {
 
 // This program's own file, and the folder beside it with workers, plugins, the Python package and the suites.
-std::filesystem::path ProgramPath();
-std::filesystem::path ResourceFolder();
+fs::path ProgramPath();
+fs::path ResourceFolder();
 
 struct BundledKernel {
   std::string name;

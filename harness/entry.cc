@@ -1,10 +1,9 @@
 #include "harness/entry.h"
 
-#include <fmt/format.h>
-#include <fmt/ranges.h>
-
 #include <nlohmann/json.hpp>
 
+#include "base/json_text.h"
+#include "base/words.h"
 #include "harness/provenance.h"
 
 namespace attnfuzz {
@@ -18,8 +17,8 @@ EntryInfo EntryOf(const Kernel& kernel) {
           .subject = commit.subject,
           .device = kernel.descriptor().device + (sanitizer ? " under " + sanitizer.tool : ""),
           .threads = kernel.settings().threads,
-          .allow = fmt::to_string(fmt::join(AllowanceNames(kernel.rules().allow), ",")),
-          .versions = nlohmann::json(kernel.descriptor().versions).dump(),
+          .allow = Join(AllowanceNames(kernel.rules().allow), ","),
+          .versions = json(kernel.descriptor().versions).dump(),
           .settings = kernel.settings().Stored(),
           .code = commit.code};
 }

@@ -20,7 +20,7 @@ void ForgetGitEnvironment() {
   }
 }
 
-Finished RunGit(const std::filesystem::path& folder, const std::vector<std::string>& arguments) {
+Finished RunGit(const fs::path& folder, const std::vector<std::string>& arguments) {
   Launch launch{.arguments = {"git", "-C", folder},
                 .environment = {{"GIT_TERMINAL_PROMPT", "0"}, {"GIT_OPTIONAL_LOCKS", "0"}}};
   for (const char* setting :
@@ -30,7 +30,7 @@ Finished RunGit(const std::filesystem::path& folder, const std::vector<std::stri
   return RunProgram(launch);
 }
 
-std::optional<std::string> Git(const std::filesystem::path& folder, const std::vector<std::string>& arguments) {
+std::optional<std::string> Git(const fs::path& folder, const std::vector<std::string>& arguments) {
   if (!FindProgram("git")) return std::nullopt;
   const Finished finished = RunGit(folder, arguments);
   if (finished.ok) return std::string(Trim(finished.output));

@@ -3,18 +3,16 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <filesystem>
 #include <map>
 #include <optional>
 
+#include "base/paths.h"
 #include "base/words.h"
 #include "cases/tensor.h"
 #include "harness/git.h"
 
 namespace attnfuzz {
 namespace {
-
-namespace fs = std::filesystem;
 
 bool Exists(const fs::path& path) {
   std::error_code unreadable;

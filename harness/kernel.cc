@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "base/errors.h"
+#include "base/json_text.h"
 #include "base/machine.h"
 #include "cases/recipe/case_text.h"
 #include "harness/interrupt.h"
@@ -17,8 +18,6 @@
 
 namespace attnfuzz {
 namespace {
-
-using nlohmann::json;
 
 constexpr double kStartSeconds = 600, kCompileSeconds = 600;
 constexpr int kMaxKillsWhileLoading = 3;
@@ -109,7 +108,7 @@ Kernel::Kernel(Settings settings) : settings_(std::move(settings)), target_(Find
     descriptor_ = ParseDescriptor(json::parse(known_));
     if (settings_.sanitizer) {
       if (!OnGpu(descriptor_))
-        throw InputError(fmt::format("--sanitize checks CUDA kernels, but the device is {}", descriptor_.device));
+        throw InputError("--sanitize checks CUDA kernels, but the device is {}", descriptor_.device);
       worker_.reset();
       template_.reset();
       Start();
@@ -125,8 +124,7 @@ void Kernel::Start(int kills) {
   // The first worker runs bare, since the wrong guesses of a probe do not belong in the sanitizer's report.
   const bool sanitized = settings_.sanitizer && OnGpu(descriptor_);
   std::optional<double> probe_start;
-  const std::string request =
-      StartRequest(settings_, target_, known_, sanitized).dump(-1, ' ', false, json::error_handler_t::replace);
+  const std::string request = DumpJson(StartRequest(settings_, target_, known_, sanitized));
   worker_ = template_ != nullptr ? template_->Fork(request) : nullptr;
   if (worker_ == nullptr) {
     template_.reset();
@@ -141,8 +139,7 @@ void Kernel::Start(int kills) {
     const double probe_limit = settings_.timeout ? TimeLimit(0, true, Patience::kLong) : 120;
     const Worker::Received received = worker_->Receive(guess.empty() ? kStartSeconds : probe_limit);
     if (received.WasKilled() && kills < kMaxKillsWhileLoading) return Start(kills + 1);
-    if (!received.message && guess.empty())
-      throw InputError(fmt::format("its worker {} while loading", worker_->Failure(received)));
+    if (!received.message && guess.empty()) throw InputError("its worker {} while loading", worker_->Failure(received));
     if (!received.message) {  // The kernel took the probe down. The search will find out why.
       known_ = guess;
       return Start();
@@ -244,7 +241,7 @@ Response Kernel::Exchange(Frame& frame, const std::string& request, double limit
     if (reply.device_error == protocol::DeviceError::kFault) return {Response::kCrash, fmt::format("died of {}", rest)};
     if (reply.device_error == protocol::DeviceError::kNoRoom)
       return {Response::kNoRoom, NotCalled("the case's tensors")};
-    if (fresh) throw InputError(fmt::format("cannot copy a case to the GPU for {}: {}", name(), rest));
+    if (fresh) throw InputError("cannot copy a case to the GPU for {}: {}", name(), rest);
     return in_fresh_worker();
   }
   if (reply.free_bytes >= 0) gpu_memory_.free = reply.free_bytes;
@@ -343,9 +340,8 @@ std::string Kernel::Source(const Call& call) {
   const Worker::Received received = worker_->Receive(kStartSeconds);
   std::string_view rest = received.message ? std::string_view(*received.message) : "";
   protocol::Reply reply{};
-  if (!TakeBytes(rest, reply))
-    throw InternalError(fmt::format("the worker of {} {}", name(), worker_->Failure(received)));
-  if (reply.status != ATTNFUZZ_OK) throw InputError(fmt::format("{}: {}", name(), rest));
+  if (!TakeBytes(rest, reply)) throw InternalError("the worker of {} {}", name(), worker_->Failure(received));
+  if (reply.status != ATTNFUZZ_OK) throw InputError("{}: {}", name(), rest);
   return std::string(rest);
 }
 

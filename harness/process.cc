@@ -15,11 +15,11 @@
 #include <charconv>
 #include <csignal>
 #include <cstring>
-#include <filesystem>
 #include <fstream>
 #include <set>
 
 #include "base/errors.h"
+#include "base/paths.h"
 #include "base/words.h"
 #include "harness/interrupt.h"
 
@@ -66,15 +66,14 @@ SharedCounters::~SharedCounters() { munmap(counters_.data(), counters_.size_byte
 
 std::pair<FileDescriptor, FileDescriptor> SocketPair() {
   int ends[2];
-  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0) {
-    throw InternalError(fmt::format("cannot make a socket: {}", std::strerror(errno)));
-  }
+  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0)
+    throw InternalError("cannot make a socket: {}", std::strerror(errno));
   return {FileDescriptor(ends[0]), FileDescriptor(ends[1])};
 }
 
 std::pair<FileDescriptor, FileDescriptor> Pipe() {
   int ends[2];
-  if (pipe2(ends, O_CLOEXEC) != 0) throw InternalError(fmt::format("cannot make a pipe: {}", std::strerror(errno)));
+  if (pipe2(ends, O_CLOEXEC) != 0) throw InternalError("cannot make a pipe: {}", std::strerror(errno));
   fcntl(ends[0], F_SETFL, O_NONBLOCK);
   return {FileDescriptor(ends[0]), FileDescriptor(ends[1])};
 }
@@ -84,7 +83,7 @@ void AdoptOrphans() { prctl(PR_SET_CHILD_SUBREAPER, 1); }
 std::vector<pid_t> ChildrenOf(pid_t parent) {
   std::vector<pid_t> children;
   std::error_code gone;
-  for (std::filesystem::directory_iterator task(fmt::format("/proc/{}/task", parent), gone), end; task != end;
+  for (fs::directory_iterator task(fmt::format("/proc/{}/task", parent), gone), end; task != end;
        task.increment(gone)) {
     std::ifstream list(task->path() / "children");
     for (pid_t child = 0; list >> child;) children.push_back(child);
@@ -144,7 +143,7 @@ void TakeDescendantsAlong() {
 pid_t ForkBoundChild() {
   std::fflush(nullptr);
   const pid_t parent = getpid(), pid = fork();
-  if (pid < 0) throw InternalError(fmt::format("cannot start a process: {}", std::strerror(errno)));
+  if (pid < 0) throw InternalError("cannot start a process: {}", std::strerror(errno));
   if (pid == 0 && (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != parent)) _exit(1);
   return pid;
 }
@@ -157,7 +156,7 @@ Process::Process(const Launch& launch) {
   int error = 0;
   if (read(ours.get(), &error, sizeof error) == sizeof error) {
     waitpid(pid_, nullptr, 0);
-    throw InputError(fmt::format("cannot run {}: {}", launch.arguments[0], std::strerror(error)));
+    throw InputError("cannot run {}: {}", launch.arguments[0], std::strerror(error));
   }
   accounted.insert(pid_);
 }
@@ -192,12 +191,18 @@ std::string EnvironmentOr(const char* name, const std::string& fallback) {
   return value != nullptr && *value != '\0' ? value : fallback;
 }
 
+std::string MakeTemporaryFolder(const std::string& parent, std::string_view prefix) {
+  std::string name = fs::absolute(parent) / fmt::format("{}XXXXXX", prefix);
+  if (mkdtemp(name.data()) != nullptr) return name;
+  throw InputError("cannot make a folder in {}: {}; set TMPDIR", parent, std::strerror(errno));
+}
+
 std::optional<std::string> FindProgram(const std::string& name, const std::string& fallback) {
   const char* given = std::getenv("PATH");
   const std::string folders = given != nullptr ? given : "/bin:/usr/bin";  // As in execvp.
   for (const std::string& folder : Split(folders + ":" + fallback, ":")) {
-    const std::filesystem::path path = std::filesystem::absolute(folder) / name;
-    if (access(path.c_str(), X_OK) == 0 && std::filesystem::is_regular_file(path)) return path;
+    const fs::path path = fs::absolute(folder) / name;
+    if (access(path.c_str(), X_OK) == 0 && fs::is_regular_file(path)) return path;
   }
   return std::nullopt;
 }

@@ -110,6 +110,9 @@ struct Finished {
 // A variable that is empty counts as unset.
 std::string EnvironmentOr(const char* name, const std::string& fallback);
 
+// Makes a new folder in `parent`, whose name starts with `prefix`. Throws InputError.
+std::string MakeTemporaryFolder(const std::string& parent, std::string_view prefix = "attnfuzz-");
+
 // The absolute path of a program in PATH, or else in the folder `fallback`.
 std::optional<std::string> FindProgram(const std::string& name, const std::string& fallback = "");
 

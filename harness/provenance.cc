@@ -8,6 +8,7 @@
 #include <iterator>
 
 #include "base/errors.h"
+#include "base/paths.h"
 #include "base/words.h"
 #include "harness/git.h"
 
@@ -33,11 +34,10 @@ Commit CommitOf(const Settings& settings, const Descriptor& descriptor) {
   if (!settings.repo.empty()) {
     if (!FindProgram("git")) throw InputError("--repo needs git, which is not in PATH");
     head = HeadOf(settings.repo, "");
-    if (!head && !GitRefusals().empty())
-      throw InputError(fmt::format("--repo {}: {}", settings.repo, *GitRefusals().begin()));
-    if (!head) throw InputError(fmt::format("--repo {} is not a git repository with a commit", settings.repo));
+    if (!head && !GitRefusals().empty()) throw InputError("--repo {}: {}", settings.repo, *GitRefusals().begin());
+    if (!head) throw InputError("--repo {} is not a git repository with a commit", settings.repo);
   } else if (descriptor.version.empty() && !descriptor.file.empty()) {
-    head = HeadOf(std::filesystem::path(descriptor.file).parent_path(), descriptor.file);
+    head = HeadOf(fs::path(descriptor.file).parent_path(), descriptor.file);
   }
   std::ifstream file(descriptor.file, std::ios::binary);
   const std::string bytes(std::istreambuf_iterator<char>(file), {});

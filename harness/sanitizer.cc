@@ -1,24 +1,19 @@
 #include "harness/sanitizer.h"
 
-#include <fmt/format.h>
-#include <unistd.h>
-
 #include <algorithm>
+#include <boost/algorithm/string/replace.hpp>
 #include <cerrno>
 #include <cstdlib>
-#include <cstring>
-#include <filesystem>
 #include <optional>
 #include <set>
 
 #include "base/errors.h"
+#include "base/paths.h"
 #include "base/words.h"
 #include "harness/process.h"
 
 namespace attnfuzz {
 namespace {
-
-namespace fs = std::filesystem;
 
 const std::vector<std::string> kTools = {"memcheck", "racecheck", "initcheck", "synccheck"};
 
@@ -29,9 +24,9 @@ constexpr std::string_view kOwnFailures[] = {"Device not supported", "Failed to 
 std::string FindSanitizer() {
   const std::string toolkit = EnvironmentOr("CUDA_HOME", "/usr/local/cuda") + "/bin";
   if (const auto path = FindProgram("compute-sanitizer", toolkit)) return *path;
-  throw InputError(fmt::format(
+  throw InputError(
       "--sanitize needs compute-sanitizer, which is neither in PATH nor in {}; it comes with the CUDA toolkit",
-      toolkit));
+      toolkit);
 }
 
 // Reads "ERROR SUMMARY: 2 errors" or "RACECHECK SUMMARY: 3 hazards displayed (2 errors, 1 warning)".
@@ -48,15 +43,12 @@ std::optional<int64_t> CountErrors(const std::string& log) {
 
 SanitizerLogs::SanitizerLogs(const std::string& tool) {
   if (std::ranges::count(kTools, tool) == 0) {
-    throw InputError(fmt::format("--sanitize takes memcheck, racecheck, initcheck or synccheck, not '{}'{}", tool,
-                                 Suggestion(tool, kTools)));
+    throw InputError("--sanitize takes memcheck, racecheck, initcheck or synccheck, not '{}'{}", tool,
+                     Suggestion(tool, kTools));
   }
   const std::string program = FindSanitizer();
-  folder_ = fs::absolute(EnvironmentOr("TMPDIR", "/tmp")) / "attnfuzz-XXXXXX";
-  if (mkdtemp(folder_.data()) == nullptr)
-    throw InputError(fmt::format("cannot make the folder {}: {}", folder_, std::strerror(errno)));
-  std::string escaped;
-  for (const char letter : folder_) escaped.append(letter == '%' ? 2 : 1, letter);
+  folder_ = MakeTemporaryFolder(EnvironmentOr("TMPDIR", "/tmp"));
+  const std::string escaped = boost::replace_all_copy(folder_, "%", "%%");
 
   // An interpreter may be a wrapper, and may import for minutes before its first CUDA call.
   sanitizer_ = {tool,

@@ -1,24 +1,21 @@
 #include "harness/settings.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <cmath>
-#include <filesystem>
 #include <nlohmann/json.hpp>
 
 #include "base/errors.h"
+#include "base/json_text.h"
+#include "base/paths.h"
 #include "base/words.h"
 #include "harness/process.h"
 
 namespace attnfuzz {
 namespace {
 
-using nlohmann::json;
-
 double Positive(const std::string& text, std::string_view name) {
   const double value = ParseNumber(text).value_or(0);
-  if (value <= 0) throw InputError(fmt::format("--{} must be a positive number, not '{}'", name, text));
+  if (value <= 0) throw InputError("--{} must be a positive number, not '{}'", name, text);
   return value;
 }
 
@@ -27,15 +24,14 @@ std::string ParamValue(const std::string& text) {
   if (text == "True" || text == "False") return Lowercase(text);
   if (text == "None") return "null";
   const json value = json::parse(text.starts_with('[') || text.starts_with('{') ? "" : text, nullptr, false);
-  return (value.is_discarded() ? json(text) : value).dump(-1, ' ', false, json::error_handler_t::replace);
+  return DumpJson(value.is_discarded() ? json(text) : value);
 }
 
 void AddParam(Settings& settings, const std::string& text) {
   const size_t equals = std::min(text.find('='), text.size());
   const std::string name(Trim(text.substr(0, equals)));
   std::vector<std::string> values = Split(text.substr(std::min(equals + 1, text.size())), ",");
-  if (name.empty() || values.empty())
-    throw InputError(fmt::format("--param takes NAME=VALUE[,VALUE...], not '{}'", text));
+  if (name.empty() || values.empty()) throw InputError("--param takes NAME=VALUE[,VALUE...], not '{}'", text);
   std::ranges::transform(values, values.begin(), ParamValue);
   settings.params[name] = values;
 }
@@ -59,8 +55,7 @@ void Apply(Settings& settings, const std::string& name, const std::string& text)
   if (name == "param") AddParam(settings, text);
   if (name == "oracle") {
     settings.exact = Lowercase(text) == "exact";
-    if (!settings.exact && Lowercase(text) != "fast")
-      throw InputError(fmt::format("--oracle is fast or exact, not '{}'", text));
+    if (!settings.exact && Lowercase(text) != "fast") throw InputError("--oracle is fast or exact, not '{}'", text);
   }
 }
 
@@ -104,7 +99,7 @@ SettingTexts Overlay(SettingTexts base, const SettingTexts& overrides) {
 }
 
 Settings Settings::Parse(std::string kernel, SettingTexts texts) {
-  Settings settings{.kernel = std::move(kernel), .texts = std::move(texts), .folder = std::filesystem::current_path()};
+  Settings settings{.kernel = std::move(kernel), .texts = std::move(texts), .folder = fs::current_path()};
   settings.python = EnvironmentOr("ATTNFUZZ_PYTHON", settings.python);
   for (const auto& [name, values] : settings.texts) {
     for (const std::string& text : values) Apply(settings, name, text);
@@ -115,7 +110,7 @@ Settings Settings::Parse(std::string kernel, SettingTexts texts) {
 std::string Settings::Stored() const {
   json stored = texts;
   stored["folder"] = {folder};
-  return stored.dump(-1, ' ', false, json::error_handler_t::replace);
+  return DumpJson(stored);
 }
 
 SettingTexts Settings::ParseStored(const std::string& stored) { return json::parse(stored).get<SettingTexts>(); }
@@ -133,7 +128,7 @@ double ParseDuration(const std::string& text, std::string_view what) {
     seconds = count && size != units.end() ? seconds + *count * size->second : -1;
     at = end;
   }
-  if (seconds <= 0) throw InputError(fmt::format("{} takes a time such as 90s, 5m or 8h, not '{}'", what, text));
+  if (seconds <= 0) throw InputError("{} takes a time such as 90s, 5m or 8h, not '{}'", what, text);
   return seconds;
 }
 
@@ -149,7 +144,7 @@ int64_t ParseSize(const std::string& text, std::string_view what) {
   const auto count = ParseNumber(lower.substr(0, end));
   const auto unit = units.find(lower.substr(end));
   if (!count || unit == units.end() || *count * unit->second < (unit->second == 1 ? kLeastBareBytes : 1))
-    throw InputError(fmt::format("{} takes a size such as 500MB or 20GB, not '{}'", what, text));
+    throw InputError("{} takes a size such as 500MB or 20GB, not '{}'", what, text);
   return static_cast<int64_t>(std::min(*count * unit->second, 1e18));
 }
 

@@ -10,11 +10,12 @@
 
 #include <csignal>
 #include <cstring>
-#include <filesystem>
 #include <fstream>
 #include <nlohmann/json.hpp>
 
 #include "base/errors.h"
+#include "base/json_text.h"
+#include "base/paths.h"
 #include "base/words.h"
 #include "harness/interrupt.h"
 #include "kernels/wire.h"
@@ -51,14 +52,14 @@ void KillDescendants(pid_t parent) {
 int64_t CountEntries(const std::string& folder) {
   std::error_code gone;
   int64_t count = 0;
-  for (std::filesystem::directory_iterator entry(folder, gone), end; entry != end; entry.increment(gone)) ++count;
+  for (fs::directory_iterator entry(folder, gone), end; entry != end; entry.increment(gone)) ++count;
   return count;
 }
 
 }  // namespace
 
 Arena::Arena() : file_(memfd_create("attnfuzz", MFD_CLOEXEC | MFD_ALLOW_SEALING)) {
-  if (fd() < 0) throw InternalError(fmt::format("cannot make shared memory: {}", std::strerror(errno)));
+  if (fd() < 0) throw InternalError("cannot make shared memory: {}", std::strerror(errno));
   fcntl(fd(), F_ADD_SEALS, F_SEAL_SHRINK);
 }
 
@@ -71,9 +72,9 @@ std::byte* Arena::Reserve(int64_t bytes) {
   if (size > size_ && ftruncate(fd(), size) == 0) size_ = size;
   if (std::byte* base = size <= size_ ? mapping_.Cover(fd(), size) : nullptr) return base;
   throw InputError(
-      fmt::format("cannot map {} MiB of shared memory: {}; raise `ulimit -v` and `ulimit -f`, or add "
-                  "--only 'strides!=far,farther page_order!=far'",
-                  size >> 20, std::strerror(errno)));
+      "cannot map {} MiB of shared memory: {}; raise `ulimit -v` and `ulimit -f`, or add "
+      "--only 'strides!=far,farther page_order!=far'",
+      size >> 20, std::strerror(errno));
 }
 
 std::pair<FileDescriptor, FileDescriptor> Worker::Connect() {
@@ -120,7 +121,7 @@ std::unique_ptr<Worker> Worker::Fork(std::string_view argument) {
   Send(argument);
   const Received answer = Receive(kForkSeconds);
   if (!answer.message) return nullptr;
-  fresh->process_ = std::make_unique<Process>(nlohmann::json::parse(*answer.message).at("pid").get<pid_t>());
+  fresh->process_ = std::make_unique<Process>(json::parse(*answer.message).at("pid").get<pid_t>());
   return fresh;
 }
 

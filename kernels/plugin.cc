@@ -14,30 +14,26 @@ namespace attnfuzz {
 
 std::vector<attnfuzz_kernel> LoadPlugin(const std::string& path) {
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
-  if (library == nullptr) throw InputError(fmt::format("cannot load the plugin: {}", dlerror()));
+  if (library == nullptr) throw InputError("cannot load the plugin: {}", dlerror());
   const auto get = reinterpret_cast<decltype(&attnfuzz_get_plugin)>(dlsym(library, "attnfuzz_get_plugin"));
   const attnfuzz_plugin* plugin = get != nullptr ? get() : nullptr;
-  if (plugin == nullptr) {
-    throw InputError(
-        fmt::format("{} is no attnfuzz plugin: it must define attnfuzz_get_plugin (see attnfuzz_plugin.h)", path));
-  }
+  if (plugin == nullptr)
+    throw InputError("{} is no attnfuzz plugin: it must define attnfuzz_get_plugin (see attnfuzz_plugin.h)", path);
   if (plugin->abi_major != ATTNFUZZ_ABI_MAJOR) {
     throw InputError(
-        fmt::format("{} was built for ABI version {}, but this attnfuzz has version {}; rebuild it with this "
-                    "release's attnfuzz_plugin.h",
-                    path, plugin->abi_major, ATTNFUZZ_ABI_MAJOR));
+        "{} was built for ABI version {}, but this attnfuzz has version {}; rebuild it with this "
+        "release's attnfuzz_plugin.h",
+        path, plugin->abi_major, ATTNFUZZ_ABI_MAJOR);
   }
-  if (plugin->kernel_count <= 0 || plugin->kernels == nullptr)
-    throw InputError(fmt::format("{} holds no kernel", path));
+  if (plugin->kernel_count <= 0 || plugin->kernels == nullptr) throw InputError("{} holds no kernel", path);
 
   std::vector<attnfuzz_kernel> kernels(plugin->kernel_count);
   const size_t size = plugin->kernels->size;  // The plugin's own idea of the struct sets the array's stride.
   for (size_t n = 0; n < kernels.size(); ++n) {
     std::memcpy(&kernels[n], reinterpret_cast<const char*>(plugin->kernels) + n * size,
                 std::min(size, sizeof kernels[n]));
-    if (kernels[n].name == nullptr || kernels[n].run == nullptr) {
-      throw InputError(fmt::format("kernel {} of {} must set size, name and run", n, path));
-    }
+    if (kernels[n].name == nullptr || kernels[n].run == nullptr)
+      throw InputError("kernel {} of {} must set size, name and run", n, path);
   }
   return kernels;
 }
@@ -50,8 +46,7 @@ attnfuzz_kernel LoadKernel(const std::string& path, const std::string& name) {
     names.emplace_back(kernel.name);
   }
   const std::string problem = name.empty() ? "several kernels: add :NAME" : fmt::format("no kernel '{}'", name);
-  throw InputError(
-      fmt::format("{} holds {} (it has {}){}", path, problem, fmt::join(names, ", "), Suggestion(name, names)));
+  throw InputError("{} holds {} (it has {}){}", path, problem, fmt::join(names, ", "), Suggestion(name, names));
 }
 
 }  // namespace attnfuzz

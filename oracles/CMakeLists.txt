@@ -1,8 +1,5 @@
-attnfuzz_library(oracles
-  SOURCES block.cc block_keys.cc block_order.cc compare.cc cuda/oracle.cc exact.cc noise.cc oracle.cc rounding.cc
-          rows.cc rules.cc sample.cc verdict.cc
-  USES cases PkgConfig::hwy Threads::Threads ${CMAKE_DL_LIBS}
-  OPTIONS -fno-math-errno -fno-trapping-math)
+attnfuzz_library(oracles USES cases PkgConfig::hwy Threads::Threads ${CMAKE_DL_LIBS}
+                 OPTIONS -fno-math-errno -fno-trapping-math)
 set_source_files_properties(block.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=fast SKIP_PRECOMPILE_HEADERS ON)
 # The SIMD code keeps vectors in arrays and structs, which vectors of a size unknown at compile time do not allow.
 target_compile_definitions(oracles PRIVATE "HWY_DISABLED_TARGETS=(HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV)")

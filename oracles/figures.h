@@ -1,7 +1,6 @@
 // How far a kernel's outputs are from the answer, over the decided rows.
 #pragma once
 
-#include <bit>
 #include <limits>
 #include <string>
 

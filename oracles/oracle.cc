@@ -151,8 +151,8 @@ void Audit(const Attention& attention, const Expected& expected, size_t row) {
   const ExpectedRow& exact = slow.rows[0];
 
   const auto disagreement = [&](const std::string& what) {
-    return InternalError(fmt::format("the f64 and multiprecision oracles disagree at batch {}, head {}, query {}: {}",
-                                     fast.batch, fast.head, fast.query, what));
+    return InternalError("the f64 and multiprecision oracles disagree at batch {}, head {}, query {}: {}", fast.batch,
+                         fast.head, fast.query, what);
   };
   if (fast.live != exact.live || fast.empty != exact.empty || fast.nan != exact.nan) {
     throw disagreement("they class the row differently");

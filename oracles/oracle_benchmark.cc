@@ -1,10 +1,13 @@
 // The oracle with its budget, the judge, and the f64 multiply-add peak of one core. scripts/bench-oracle reads this.
 #include <benchmark/benchmark.h>
 #include <fmt/format.h>
-#include <sched.h>
 
 #include <cstring>
+#include <nlohmann/json.hpp>
 
+#include "base/json_text.h"
+#include "base/machine.h"
+#include "cases/recipe/case_text.h"
 #include "cases/values/expand.h"
 #include "oracles/verdict.h"
 
@@ -50,13 +53,7 @@ HWY_EXPORT(Peak);
 namespace {
 
 Case Dense(int64_t batch, int64_t heads, int64_t q_len, int64_t kv_len, int64_t head_dim) {
-  return {.dtype = DType::kF16,
-          .batch = batch,
-          .q_heads = heads,
-          .kv_heads = heads,
-          .q_len = q_len,
-          .kv_len = kv_len,
-          .head_dim = head_dim};
+  return {DType::kF16, batch, heads, heads, q_len, kv_len, head_dim};
 }
 
 void TimeExpect(benchmark::State& state, const Case& c) {
@@ -66,8 +63,7 @@ void TimeExpect(benchmark::State& state, const Case& c) {
 
 // Only its wall time means anything.
 void TimeOnAllCores(benchmark::State& state, const Case& c) {
-  cpu_set_t allowed;
-  const int cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : 1;
+  const int cores = UsableCores();
   const Attention attention = Expand(c).attention;
   for (auto _ : state) benchmark::DoNotOptimize(Expect(attention, 0, {.threads = cores}));
   state.counters["cores"] = cores;
@@ -96,38 +92,17 @@ void Register(const char* kind, void (*time)(benchmark::State&, const Case&), Ca
 }
 
 void RegisterVariants(const Case& dense) {
-  const auto variant = [&](const char* kind, auto change) {
-    Case c = dense;
-    change(c);
-    Register(kind, TimeExpect, c);
-  };
-  variant("causal", [](Case& c) { c.options.causal = Causal::kTopLeft; });
-  variant("window", [](Case& c) {
-    c.options.causal = Causal::kTopLeft;
-    c.options.window_left = 63;
-  });
-  variant("blocks", [](Case& c) {
-    c.storage.form = Form::kSparse;
-    c.block_q = c.block_k = 64;
-    c.sparsity = 0.75;
-  });
-  variant("mask", [](Case& c) {
-    c.mask = MaskKind::kBool;
-    c.mask_pattern = MaskPattern::kRandom;
-  });
-  variant("bias", [](Case& c) {
-    c.mask = MaskKind::kAdditive;
-    c.mask_pattern = MaskPattern::kBias;
-  });
-  variant("needle", [](Case& c) {
-    c.scores = Scores::kNeedleLast;
-    c.score_gain = 4;
-  });
-  variant("tiny_values", [](Case& c) {
-    c.dtype = DType::kF32;
-    c.score_gain = 6;
-    c.value_gain = -40;
-  });
+  for (const auto& [kind, fields] : {std::pair{"causal", R"({"causal":"top_left"})"},
+                                     {"window", R"({"causal":"top_left","window_left":63})"},
+                                     {"blocks", R"({"form":"sparse","block_q":64,"block_k":64,"sparsity":0.75})"},
+                                     {"mask", R"({"mask":"bool","mask_pattern":"random"})"},
+                                     {"bias", R"({"mask":"additive","mask_pattern":"bias"})"},
+                                     {"needle", R"({"scores":"needle_last","score_gain":4})"},
+                                     {"tiny_values", R"({"dtype":"f32","score_gain":6,"value_gain":-40})"}}) {
+    json object = CaseJson(dense);
+    object.update(json::parse(fields));
+    Register(kind, TimeExpect, ParseCase(object.dump()));
+  }
 }
 
 }  // namespace

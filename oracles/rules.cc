@@ -24,8 +24,7 @@ int IndexOf(std::string_view text, const std::array<std::string_view, kCount>& n
   const auto found = std::find(names.begin(), names.end(), word);
   if (found != names.end()) return static_cast<int>(found - names.begin());
   const std::vector<std::string> known(names.begin(), names.end());
-  throw InputError(
-      fmt::format("unknown {} '{}' (known: {}){}", what, text, fmt::join(known, ", "), Suggestion(word, known)));
+  throw InputError("unknown {} '{}' (known: {}){}", what, text, fmt::join(known, ", "), Suggestion(word, known));
 }
 
 }  // namespace

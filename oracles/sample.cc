@@ -1,7 +1,6 @@
 #include "oracles/sample.h"
 
 #include <algorithm>
-#include <numeric>
 #include <set>
 
 #include "base/random.h"

@@ -1,7 +1,5 @@
 #include "oracles/verdict.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <cmath>
 
@@ -253,8 +251,8 @@ void CheckShape(const Tensor& tensor, const Attention& a, const Output& output) 
           ? output.id != kOut
           : tensor.shape == std::array{a.batch(), a.q_heads(), a.q.shape[2], a.Width(output)} && IsFloat(tensor.dtype))
     return;
-  throw InternalError(fmt::format("cannot judge {} as {} {} for Q {} and V {}", output.name, Name(tensor.dtype),
-                                  tensor.ShapeText(), a.q.ShapeText(), a.v.ShapeText()));
+  throw InternalError("cannot judge {} as {} {} for Q {} and V {}", output.name, Name(tensor.dtype), tensor.ShapeText(),
+                      a.q.ShapeText(), a.v.ShapeText());
 }
 
 }  // namespace

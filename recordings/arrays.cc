@@ -1,7 +1,6 @@
 #include "recordings/arrays.h"
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <bit>
@@ -73,9 +72,8 @@ int64_t ByteCount(const std::vector<int64_t>& shape, int64_t element_size) {
   int64_t span = 1;
   for (const int64_t size : shape) {
     if (size < 0 || size > limit / span) {
-      throw InputError(fmt::format("the shape [{}] is past the limit of {}",
-                                   Excerpt(fmt::to_string(fmt::join(shape, ", "))),
-                                   empty ? "2^24 for the other axes of an empty array" : "8 GiB for an array"));
+      throw InputError("the shape [{}] is past the limit of {}", Excerpt(Join(shape, ", ")),
+                       empty ? "2^24 for the other axes of an empty array" : "8 GiB for an array");
     }
     span *= std::max<int64_t>(size, 1);
   }
@@ -85,8 +83,8 @@ int64_t ByteCount(const std::vector<int64_t>& shape, int64_t element_size) {
 void Encoding::CheckSize(size_t bytes) const {
   const int64_t expected = ByteCount(shape, size);
   if (bytes == static_cast<size_t>(expected)) return;
-  throw InputError(fmt::format("it has {} bytes of data, but the shape [{}] of {}-byte elements needs {}", bytes,
-                               Excerpt(fmt::to_string(fmt::join(shape, ", "))), size, expected));
+  throw InputError("it has {} bytes of data, but the shape [{}] of {}-byte elements needs {}", bytes,
+                   Excerpt(Join(shape, ", ")), size, expected);
 }
 
 void Arrays::Add(std::string_view name, const Encoding& encoding, std::string_view data) {
@@ -102,7 +100,7 @@ void Arrays::Add(std::string_view name, const Encoding& encoding, std::string_vi
     const Tensor tensor = Decode(encoding, *dtype, data);
     if (encoding.shape.empty())
       return AddText(name, *dtype == DType::kBool ? fmt::to_string(tensor.Get(0) != 0) : fmt::to_string(tensor.Get(0)));
-    if (!tensors.emplace(plain, tensor).second) throw InputError(fmt::format("two arrays are named '{}'", plain));
+    if (!tensors.emplace(plain, tensor).second) throw InputError("two arrays are named '{}'", plain);
   }
 }
 
@@ -113,25 +111,23 @@ void Arrays::CheckRoom(double bytes) const {
 
 void Arrays::AddText(std::string_view name, const std::string& text) {
   const auto [entry, added] = metadata.emplace(PlainName(name), text);
-  if (!added && entry->second != text) {
-    throw InputError(fmt::format("{} is given twice, as '{}' and as '{}'", entry->first, entry->second, text));
-  }
+  if (!added && entry->second != text)
+    throw InputError("{} is given twice, as '{}' and as '{}'", entry->first, entry->second, text);
 }
 
-void Arrays::AddMetadata(const nlohmann::json& object) {
+void Arrays::AddMetadata(const json& object) {
   if (!object.is_object()) throw InputError(R"(the metadata must be a JSON object, such as {"causal":"top_left"})");
   for (const auto& [name, value] : object.items()) {
     if (value.is_null()) continue;
     std::vector<std::string> entries;
-    for (const auto& entry : value.is_array() ? value : nlohmann::json::array({value}))
-      entries.push_back(ScalarText(entry));
-    AddText(name, fmt::to_string(fmt::join(entries, ",")));
+    for (const auto& entry : value.is_array() ? value : json::array({value})) entries.push_back(ScalarText(entry));
+    AddText(name, Join(entries, ","));
   }
 }
 
 void Arrays::AddMetadataText(std::string_view json_text) {
   CheckBytes("the metadata", json_text.size(), limits::kHeaderBytes);
-  AddMetadata(Trim(json_text).starts_with('{') ? ParseJson(json_text) : nlohmann::json());
+  AddMetadata(Trim(json_text).starts_with('{') ? ParseJson(json_text) : json());
 }
 
 }  // namespace attnfuzz

@@ -2,13 +2,12 @@
 #pragma once
 
 #include <map>
-#include <nlohmann/json_fwd.hpp>
-#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "base/errors.h"
+#include "base/json_text.h"
 #include "cases/tensor.h"
 
 namespace attnfuzz {
@@ -46,7 +45,7 @@ struct Arrays {
   void AddText(std::string_view name, const std::string& text);
 
   // The members of a JSON object. A list becomes its entries joined by commas, and null counts as absent.
-  void AddMetadata(const nlohmann::json& object);
+  void AddMetadata(const json& object);
   void AddMetadataText(std::string_view json_text);
 };
 

@@ -16,10 +16,8 @@ Tensor SplitHeads(Contents& contents, const std::string& name, const Shape& shap
   const bool both = shape[1] != kAnySize && shape[3] != kAnySize;
   Tensor tensor = contents.Shaped(name, {shape[0], shape[2], both ? shape[1] * shape[3] : kAnySize}, "[B, S, H * D]");
   const int64_t merged = tensor.shape[2], known = std::max(shape[1], shape[3]);
-  if (known <= 0 || merged % known != 0) {
-    throw InputError(
-        fmt::format("{} has shape {}, but its last axis should be a multiple of {}", name, tensor.ShapeText(), known));
-  }
+  if (known <= 0 || merged % known != 0)
+    throw InputError("{} has shape {}, but its last axis should be a multiple of {}", name, tensor.ShapeText(), known);
   const int64_t heads = shape[1] != kAnySize ? shape[1] : merged / known,
                 width = shape[3] != kAnySize ? shape[3] : merged / known;
   tensor.rank = 4;
@@ -53,17 +51,16 @@ Shape CacheLengths(Contents& contents, const Attention& a, bool appends) {
   const std::optional<double> start = contents.Setting("start_pos");
   const int64_t end = start ? static_cast<int64_t>(*start) + a.q.shape[2] : capacity;
   if (end > capacity)
-    throw InputError(fmt::format("start_pos and the new tokens need {} slots, but the cache has {}", end, capacity));
+    throw InputError("start_pos and the new tokens need {} slots, but the cache has {}", end, capacity);
   if (!contents.Has("kv_lens")) {
     if (appends && !start) throw InputError("form cache needs the tensor kv_lens or the metadata start_pos");
     return Shape(a.batch(), end);
   }
   Shape lengths = contents.Indices("kv_lens", a.batch(), capacity, "the slots in k_cache");
   for (const int64_t length : lengths) {
-    if (length < tokens)
-      throw InputError(fmt::format("kv_lens has {}, but it counts the {} appended tokens too", length, tokens));
+    if (length < tokens) throw InputError("kv_lens has {}, but it counts the {} appended tokens too", length, tokens);
     if (start && length != end)
-      throw InputError(fmt::format("kv_lens has {}, but start_pos and the new tokens make {}", length, end));
+      throw InputError("kv_lens has {}, but start_pos and the new tokens make {}", length, end);
   }
   return lengths;
 }

@@ -15,7 +15,6 @@
 namespace attnfuzz {
 namespace {
 
-namespace fs = std::filesystem;
 using Shape = std::vector<int64_t>;
 
 constexpr int64_t kPageSize = 128, kMaskSize = 1024;
@@ -30,8 +29,8 @@ Tensor ReadRaw(const fs::path& path, DType dtype, const Shape& shape) {
   const MappedFile file(path);
   const int64_t expected = Within(path.string(), [&] { return ByteCount(shape, SizeOf(dtype)); });
   if (std::ssize(file.bytes()) != expected) {
-    throw InputError(fmt::format("{} has {} bytes, but {} [{}] needs {}", path.string(), file.bytes().size(),
-                                 Name(dtype), fmt::join(shape, ", "), expected));
+    throw InputError("{} has {} bytes, but {} [{}] needs {}", path.string(), file.bytes().size(), Name(dtype),
+                     fmt::join(shape, ", "), expected);
   }
   CheckMemory(path.string(), static_cast<double>(expected));
   Tensor tensor = Tensor::Uninitialized(dtype, shape);
@@ -51,8 +50,8 @@ Shape ReadLengths(const fs::path& path, const CannArgs& args, int64_t longest) {
   Shape lengths(first, first + args.batch);
   for (const int64_t length : lengths) {
     if (args.varied ? length >= 0 && length <= longest : length == longest) continue;
-    throw InputError(fmt::format("{} holds the length {}, but the arguments say {}{}", path.string(), length,
-                                 args.varied ? "at most " : "", longest));
+    throw InputError("{} holds the length {}, but the arguments say {}{}", path.string(), length,
+                     args.varied ? "at most " : "", longest);
   }
   return lengths;
 }
@@ -61,8 +60,7 @@ Shape ReadLengths(const fs::path& path, const CannArgs& args, int64_t longest) {
 void CheckTokenCount(const fs::path& path, int64_t expected) {
   if (!fs::exists(path)) return;
   const auto found = static_cast<int64_t>(ReadRaw(path, DType::kI32, {1}).Get(0));
-  if (found != expected)
-    throw InputError(fmt::format("{} holds {}, but the lengths add up to {}", path.string(), found, expected));
+  if (found != expected) throw InputError("{} holds {}, but the lengths add up to {}", path.string(), found, expected);
 }
 
 // Each sequence owns the same number of pages. A case that asks for another order gets them backwards.
@@ -99,7 +97,7 @@ CannArgs CannArgs::Parse(std::string_view text) {
   CheckBytes("the text", text.size(), limits::kHeaderBytes);
   const std::vector<std::string> words = Split(text, " \t\r\n,;\"'"), names = Split(kArguments, " ");
   if (words.size() != names.size())
-    throw InputError(fmt::format("found {} arguments, but expected 10: {}", words.size(), kArguments));
+    throw InputError("found {} arguments, but expected 10: {}", words.size(), kArguments);
   const auto number = [&](int n, double least, double most) {
     const std::string lower = Lowercase(words[n]);
     const Field field{.name = names[n], .min = least, .max = most};
@@ -109,8 +107,7 @@ CannArgs CannArgs::Parse(std::string_view text) {
   };
   const auto size = [&](int n) { return number(n, 1, limits::kLength); };
   const std::optional<DType> dtype = ParseDType(words[8]);
-  if (dtype != DType::kF16 && dtype != DType::kBF16)
-    throw InputError(fmt::format("dtype is half or bf16, not '{}'", words[8]));
+  if (dtype != DType::kF16 && dtype != DType::kBF16) throw InputError("dtype is half or bf16, not '{}'", words[8]);
   return {size(0),
           size(1),
           size(2),
@@ -153,8 +150,8 @@ void AddCannResult(const fs::path& file, std::string_view name, bool heads_first
                                     : Shape{q.shape[0], q.shape[1], 1};
   const int64_t found = std::ssize(MappedFile(file).bytes()), narrow = ByteCount(shape, SizeOf(q.dtype));
   if (found != narrow && found != 2 * narrow) {
-    throw InputError(fmt::format("{} has {} bytes, but [{}] needs {} in {} or {} in f32", file.string(), found,
-                                 fmt::join(shape, ", "), narrow, Name(q.dtype), 2 * narrow));
+    throw InputError("{} has {} bytes, but [{}] needs {} in {} or {} in f32", file.string(), found,
+                     fmt::join(shape, ", "), narrow, Name(q.dtype), 2 * narrow);
   }
   arrays.tensors[std::string(name)] = ReadRaw(file, found == narrow ? q.dtype : DType::kF32, shape);
 }

@@ -1,11 +1,11 @@
 // The data folder of CANN's flash attention inference example: raw arrays, whose shapes ten arguments give.
 #pragma once
 
-#include <filesystem>
 #include <optional>
 #include <string>
 #include <string_view>
 
+#include "base/paths.h"
 #include "cases/recipe/case.h"
 #include "recordings/arrays.h"
 
@@ -24,11 +24,11 @@ struct CannArgs {
 };
 
 // The inputs, under the names of a recording. Throws InputError.
-Arrays ReadCannFolder(const std::filesystem::path& folder, const CannArgs& args);
+Arrays ReadCannFolder(const fs::path& folder, const CannArgs& args);
 
 // Adds a raw file as "out" or "lse". Its size tells whether it holds the type of Q or f32. An LSE is [T, H], or else
 // [H, T] if `heads_first`.
-void AddCannResult(const std::filesystem::path& file, std::string_view name, bool heads_first, Arrays& arrays);
+void AddCannResult(const fs::path& file, std::string_view name, bool heads_first, Arrays& arrays);
 
 // What keeps a case out of a CANN folder, if anything.
 std::optional<std::string> CannObstacle(const Case& c);
@@ -36,7 +36,6 @@ std::optional<std::string> CannObstacle(const Case& c);
 CannArgs CannArgsOf(const Case& c);
 
 // Writes into a folder that exists. `attention` is that of Expand(c), and `answer` is its exact output and LSE.
-void WriteCannFolder(const std::filesystem::path& folder, const Case& c, const Attention& attention,
-                     const Outputs& answer);
+void WriteCannFolder(const fs::path& folder, const Case& c, const Attention& attention, const Outputs& answer);
 
 }  // namespace attnfuzz

@@ -18,7 +18,7 @@ Tensor FromBits(const std::string& name, const Tensor& tensor, DType dtype) {
   for (int64_t n = 0; n < tensor.Count(); ++n) {
     const double bits = Load(tensor.dtype, tensor.data + n * SizeOf(tensor.dtype));
     if (bits < -0x8000 || bits > 0xFFFF)
-      throw InputError(fmt::format("{} holds {}, which is not the bits of a {}", name, bits, Name(dtype)));
+      throw InputError("{} holds {}, which is not the bits of a {}", name, bits, Name(dtype));
     reinterpret_cast<uint16_t*>(floats.data)[n] = static_cast<uint16_t>(static_cast<int32_t>(bits));
   }
   return floats;
@@ -28,9 +28,8 @@ Tensor Narrowed(const std::string& name, const Tensor& tensor, DType dtype) {
   for (int64_t n = 0; n < tensor.Count(); ++n) {
     const double value = Load(tensor.dtype, tensor.data + n * SizeOf(tensor.dtype));
     if (RoundTo(dtype, value) == value || std::isnan(value)) continue;
-    throw InputError(
-        fmt::format("dtype is {0}, but {1} holds {2}, which is no {0}; record the inputs as the kernel got them",
-                    Name(dtype), name, value));
+    throw InputError("dtype is {0}, but {1} holds {2}, which is no {0}; record the inputs as the kernel got them",
+                     Name(dtype), name, value);
   }
   return tensor.As(dtype);
 }
@@ -67,9 +66,8 @@ const Tensor& Contents::Get(const std::string& name) {
   if (!Has(name)) {
     std::vector<std::string> names;
     for (const auto& entry : arrays_.tensors) names.push_back(entry.first);
-    throw InputError(fmt::format("the tensor '{}' is missing (found: {}){}", name,
-                                 names.empty() ? "none" : fmt::to_string(fmt::join(names, ", ")),
-                                 name == "out" ? "; add the kernel's output, or name its file with --output" : ""));
+    throw InputError("the tensor '{}' is missing (found: {}){}", name, names.empty() ? "none" : Join(names, ", "),
+                     name == "out" ? "; add the kernel's output, or name its file with --output" : "");
   }
   used_.insert(name);
   return arrays_.tensors.at(name);
@@ -81,8 +79,7 @@ Tensor Contents::Shaped(const std::string& name, const std::vector<int64_t>& sha
   if (std::ranges::equal(tensor.Shape(), shape, fits)) return tensor;
   std::vector<std::string> sizes;
   for (const int64_t size : shape) sizes.push_back(size == kAnySize ? "any" : std::to_string(size));
-  throw InputError(
-      fmt::format("{} has shape {}, but {} should be [{}]", name, tensor.ShapeText(), axes, fmt::join(sizes, ", ")));
+  throw InputError("{} has shape {}, but {} should be [{}]", name, tensor.ShapeText(), axes, fmt::join(sizes, ", "));
 }
 
 std::vector<int64_t> Contents::Indices(const std::string& name, int64_t count, int64_t most, std::string_view limit) {
@@ -90,10 +87,8 @@ std::vector<int64_t> Contents::Indices(const std::string& name, int64_t count, i
   CheckIntegers(name, tensor);
   std::vector<int64_t> values;
   for (int64_t n = 0; n < tensor.Count(); ++n) {
-    if (tensor.Get(n) < 0 || tensor.Get(n) > static_cast<double>(most)) {
-      throw InputError(
-          fmt::format("{}[{}] is {}, but should be from 0 to {}, {}", name, n, tensor.Get(n), most, limit));
-    }
+    if (tensor.Get(n) < 0 || tensor.Get(n) > static_cast<double>(most))
+      throw InputError("{}[{}] is {}, but should be from 0 to {}, {}", name, n, tensor.Get(n), most, limit);
     values.push_back(static_cast<int64_t>(tensor.Get(n)));
   }
   return values;
@@ -101,13 +96,12 @@ std::vector<int64_t> Contents::Indices(const std::string& name, int64_t count, i
 
 void Contents::CheckAllUsed(std::string_view form) const {
   for (const auto& [name, tensor] : arrays_.tensors) {
-    if (!used_.contains(name)) throw InputError(fmt::format("a recording of form {} takes no tensor '{}'", form, name));
+    if (!used_.contains(name)) throw InputError("a recording of form {} takes no tensor '{}'", form, name);
   }
 }
 
 void CheckIntegers(const std::string& name, const Tensor& tensor) {
-  if (tensor.dtype < DType::kI32)
-    throw InputError(fmt::format("{} must hold integers, not {}", name, Name(tensor.dtype)));
+  if (tensor.dtype < DType::kI32) throw InputError("{} must hold integers, not {}", name, Name(tensor.dtype));
 }
 
 }  // namespace attnfuzz

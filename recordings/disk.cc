@@ -10,6 +10,7 @@
 #include <cstdio>
 #include <cstring>
 #include <fstream>
+#include <random>
 
 #include "base/errors.h"
 #include "base/limits.h"
@@ -17,10 +18,8 @@
 namespace attnfuzz {
 namespace {
 
-namespace fs = std::filesystem;
-
 [[noreturn]] void Fail(std::string_view verb, const fs::path& path, std::string_view reason) {
-  throw InputError(fmt::format("cannot {} {}: {}", verb, path.string(), reason));
+  throw InputError("cannot {} {}: {}", verb, path.string(), reason);
 }
 
 }  // namespace
@@ -73,6 +72,17 @@ void WriteTextFile(const fs::path& path, std::string_view text) {
   file << text;
   file.close();
   if (!file) Fail("write", path, std::strerror(errno));
+}
+
+void ReplaceTextFile(const fs::path& path, std::string_view text) {
+  const fs::path draft = path.parent_path() / fmt::format(".attnfuzz-{:x}", std::random_device()());
+  std::ofstream file(draft, std::ios::binary);
+  file << text;
+  file.close();
+  if (file && std::rename(draft.c_str(), path.c_str()) == 0) return;
+  const int cause = errno;
+  unlink(draft.c_str());
+  Fail("write", path, std::strerror(cause));
 }
 
 }  // namespace attnfuzz

@@ -1,7 +1,6 @@
 #include "recordings/names.h"
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include <algorithm>
 
@@ -40,18 +39,16 @@ void CheckSpelling(const Arrays& arrays, const std::string& name, bool is_tensor
   for (const KnownName& known : KnownNames()) {
     if (!IsRecorded(known) || arrays.tensors.contains(known.name) || arrays.metadata.contains(known.name)) continue;
     // A setting may come as an array, but text is never a tensor.
-    if ((is_tensor || known.Is(KnownName::kSetting)) && Resembles(name, known)) {
-      throw InputError(
-          fmt::format("unknown {} '{}'; did you mean '{}'?", is_tensor ? "tensor" : "metadata", name, known.name));
-    }
+    if ((is_tensor || known.Is(KnownName::kSetting)) && Resembles(name, known))
+      throw InputError("unknown {} '{}'; did you mean '{}'?", is_tensor ? "tensor" : "metadata", name, known.name);
   }
 }
 
 [[noreturn]] void Refuse(const std::string& name, const Unmodelled& option) {
   throw InputError(
-      fmt::format("'{0}' stands for {1}, which changes the answer and cannot be judged; if the kernel never got it, "
-                  "pass --ignore {0}",
-                  name, option.what));
+      "'{0}' stands for {1}, which changes the answer and cannot be judged; if the kernel never got it, "
+      "pass --ignore {0}",
+      name, option.what);
 }
 
 // What `export` writes beside the inputs.
@@ -67,7 +64,7 @@ void Override(Arrays& arrays, const std::string& name, const std::string& text) 
     for (const KnownName& setting : KnownNames()) {
       if (setting.Is(KnownName::kSetting)) settings.push_back(setting.name);
     }
-    throw InputError(fmt::format("a recording has no setting '{}'{}", name, Suggestion(name, settings)));
+    throw InputError("a recording has no setting '{}'{}", name, Suggestion(name, settings));
   }
   arrays.tensors.erase(name);
   arrays.unreadable.erase(name);
@@ -97,7 +94,7 @@ void RefuseUnmodelled(const Arrays& arrays) {
 Arrays KnownArrays(Arrays arrays, const Metadata& overrides, std::vector<std::string>& ignored) {
   for (const auto& [name, text] : overrides) Override(arrays, PlainName(name), text);
   for (const auto& [name, reason] : arrays.unreadable) {
-    if (Find(name) != nullptr || name == "metadata") throw InputError(fmt::format("'{}' {}", name, reason));
+    if (Find(name) != nullptr || name == "metadata") throw InputError("'{}' {}", name, reason);
     ignored.push_back(name);
   }
   Arrays kept;
@@ -108,7 +105,7 @@ Arrays KnownArrays(Arrays arrays, const Metadata& overrides, std::vector<std::st
     } else if (known->Is(KnownName::kSetting)) {
       kept.AddText(name, std::string(Trim(text)));
     } else if (!arrays.tensors.contains(name) && Lowercase(text) != "none") {
-      throw InputError(fmt::format("{} must be a tensor with at least one axis, not the metadata '{}'", name, text));
+      throw InputError("{} must be a tensor with at least one axis, not the metadata '{}'", name, text);
     }
   }
   for (const auto& [name, tensor] : arrays.tensors) {
@@ -120,7 +117,7 @@ Arrays KnownArrays(Arrays arrays, const Metadata& overrides, std::vector<std::st
     } else if (tensor.Count() == 1) {
       kept.AddText(name, fmt::to_string(tensor.Get(0)));
     } else {
-      throw InputError(fmt::format("{} must be one value, not an array of shape {}", name, tensor.ShapeText()));
+      throw InputError("{} must be one value, not an array of shape {}", name, tensor.ShapeText());
     }
   }
   return kept;

@@ -1,21 +1,20 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include <algorithm>
 #include <boost/locale/encoding_utf.hpp>
 #include <cmath>
 #include <cstring>
 #include <nlohmann/json.hpp>
 
+#include "base/json_text.h"
 #include "base/limits.h"
+#include "base/paths.h"
 #include "base/words.h"
 #include "recordings/disk.h"
 #include "recordings/numpy.h"
 
 namespace attnfuzz {
 namespace {
-
-namespace fs = std::filesystem;
 
 constexpr std::string_view kMetadataFile = "metadata.json";
 constexpr size_t kHeaderAlignment = 64;
@@ -25,16 +24,14 @@ std::string_view TakeHeader(std::string_view& bytes) {
   const size_t start = kNpyMagic.size() + 2;
   if (!bytes.starts_with(kNpyMagic) || bytes.size() < start + 4) throw InputError("this is not an .npy file");
   const int version = bytes[kNpyMagic.size()];
-  if (version < 1 || version > 3) throw InputError(fmt::format("version {} of the .npy format is unknown", version));
+  if (version < 1 || version > 3) throw InputError("version {} of the .npy format is unknown", version);
   const size_t length_bytes = version == 1 ? 2 : 4;
   uint32_t length = 0;
   std::memcpy(&length, bytes.data() + start, length_bytes);
   bytes.remove_prefix(start + length_bytes);
   CheckBytes("the header", length, limits::kHeaderBytes);
-  if (length > bytes.size()) {
-    throw InputError(
-        fmt::format("the header needs {} bytes, but only {} follow; is the file cut short?", length, bytes.size()));
-  }
+  if (length > bytes.size())
+    throw InputError("the header needs {} bytes, but only {} follow; is the file cut short?", length, bytes.size());
   const std::string_view header = bytes.substr(0, length);
   bytes.remove_prefix(length);
   return header;
@@ -43,14 +40,14 @@ std::string_view TakeHeader(std::string_view& bytes) {
 // The rest of the header, from the value of `key` on.
 std::string_view ValueOf(std::string_view header, std::string_view key) {
   const size_t colon = header.find(':', header.rfind(key));
-  if (colon == std::string_view::npos) throw InputError(fmt::format("the header has no {}", key));
+  if (colon == std::string_view::npos) throw InputError("the header has no {}", key);
   return Trim(header.substr(colon + 1));
 }
 
 int64_t ParseSize(std::string_view text) {
   const double size = ParseNumber(text).value_or(-1);
   if (size < 0 || size > 0x1p53 || size != std::floor(size))
-    throw InputError(fmt::format("'{}' in the header is no size", Excerpt(text)));
+    throw InputError("'{}' in the header is no size", Excerpt(text));
   return static_cast<int64_t>(size);
 }
 
@@ -80,7 +77,7 @@ void AddStrings(Arrays& arrays, std::string_view name, const Encoding& encoding,
                 const std::function<std::string_view()>& data) {
   const int64_t expected = ByteCount(encoding.shape, encoding.size * letter_size);
   if (size != static_cast<size_t>(expected))
-    throw InputError(fmt::format("it has {} bytes of text, but its header says {}", size, expected));
+    throw InputError("it has {} bytes of text, but its header says {}", size, expected);
   if (size > limits::kHeaderBytes) {
     arrays.unreadable[PlainName(name)] =
         fmt::format("is past the limit of {} for text", BytesText(limits::kHeaderBytes));
@@ -153,7 +150,7 @@ Arrays ReadNpyFolder(const fs::path& folder) {
   std::vector<fs::path> paths = ListFolder(folder);
   std::erase_if(paths, std::not_fn(IsNumpyMember));
   if (paths.size() > limits::kMembers)
-    throw InputError(fmt::format("{} is past the limit of {} arrays", folder.string(), limits::kMembers));
+    throw InputError("{} is past the limit of {} arrays", folder.string(), limits::kMembers);
   Arrays arrays;
   for (const fs::path& path : paths) {
     const MappedFile file(path);
@@ -164,7 +161,7 @@ Arrays ReadNpyFolder(const fs::path& folder) {
 
 void WriteNpyFolder(const fs::path& folder, const Arrays& arrays) {
   for (const auto& [name, tensor] : arrays.tensors) WriteNewFile(folder / (name + ".npy"), NpyHeader(tensor), {tensor});
-  WriteNewFile(folder / kMetadataFile, nlohmann::json(arrays.metadata).dump(2) + "\n");
+  WriteNewFile(folder / kMetadataFile, json(arrays.metadata).dump(2) + "\n");
 }
 
 }  // namespace attnfuzz

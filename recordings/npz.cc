@@ -1,4 +1,3 @@
-#include <fmt/format.h>
 #include <unzip.h>
 
 #include <algorithm>
@@ -60,15 +59,14 @@ void Inflate(unzFile archive, size_t wanted, size_t size, std::string& bytes) {
     const size_t done = bytes.size(), step = std::min(wanted - done, kReadStep);
     bytes.resize(done + step);
     const int got = unzReadCurrentFile(archive, bytes.data() + done, static_cast<unsigned>(step));
-    if (got <= 0) throw InputError(fmt::format("it unpacks to {} bytes, but the archive says {}", done, size));
+    if (got <= 0) throw InputError("it unpacks to {} bytes, but the archive says {}", done, size);
     bytes.resize(done + got);
   }
 }
 
 void AddEntry(unzFile archive, const char* name, const unz_file_info64& info, Arrays& arrays) {
-  if ((info.flag & 1) != 0 || unzOpenCurrentFile(archive) != UNZ_OK) {
+  if ((info.flag & 1) != 0 || unzOpenCurrentFile(archive) != UNZ_OK)
     throw InputError("it is damaged, encrypted, or compressed by a method other than deflate");
-  }
   const size_t size = info.uncompressed_size;
   std::string start, bytes;
   Inflate(archive, std::min(size, kStartBytes), size, start);
@@ -95,11 +93,9 @@ void ForEachMember(unzFile archive, Visit visit) {
         unzGetCurrentFileInfo64(archive, &info, name, sizeof name - 1, nullptr, 0, nullptr, 0) != UNZ_OK) {
       throw InputError(kDamaged);
     }
-    if (++entries > limits::kMembers)
-      throw InputError(fmt::format("the archive is past the limit of {} entries", limits::kMembers));
-    if (std::string_view(name).ends_with("/data.pkl")) {
+    if (++entries > limits::kMembers) throw InputError("the archive is past the limit of {} entries", limits::kMembers);
+    if (std::string_view(name).ends_with("/data.pkl"))
       throw InputError("this is a pickle from torch.save; write it with safetensors.torch.save_file");
-    }
     if (IsNumpyMember(name)) visit(name, info);
   }
 }
@@ -119,7 +115,7 @@ Arrays ParseNpz(std::string_view bytes) {
   });
   CheckBytes("unpacked, the archive", unpacked, limits::kFileBytes);
   if (unpacked > bytes.size() * kMaxInflation)
-    throw InputError(fmt::format("the archive claims {} bytes, more than its {} can hold", unpacked, bytes.size()));
+    throw InputError("the archive claims {} bytes, more than its {} can hold", unpacked, bytes.size());
   CheckMemory("unpacked, the archive", static_cast<double>(unpacked));
 
   Arrays arrays;

@@ -2,10 +2,10 @@
 // NumPy has no bf16. Two-byte void elements, which ml_dtypes writes, are read as bf16, and bf16 is written as uint16.
 #pragma once
 
-#include <filesystem>
 #include <functional>
 #include <string_view>
 
+#include "base/paths.h"
 #include "recordings/arrays.h"
 
 namespace attnfuzz {
@@ -25,12 +25,12 @@ struct LazyFile {
 };
 
 // A folder or archive consists of NAME.npy files and an optional metadata.json. Other files are left alone.
-bool IsNumpyMember(const std::filesystem::path& file);
-void ParseNumpyMember(const std::filesystem::path& path, const LazyFile& file, Arrays& arrays);
+bool IsNumpyMember(const fs::path& file);
+void ParseNumpyMember(const fs::path& path, const LazyFile& file, Arrays& arrays);
 
-Arrays ReadNpyFolder(const std::filesystem::path& folder);
+Arrays ReadNpyFolder(const fs::path& folder);
 
 // The folder must exist.
-void WriteNpyFolder(const std::filesystem::path& folder, const Arrays& arrays);
+void WriteNpyFolder(const fs::path& folder, const Arrays& arrays);
 
 }  // namespace attnfuzz

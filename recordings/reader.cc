@@ -1,7 +1,5 @@
 #include "recordings/reader.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 
 #include "base/limits.h"
@@ -13,8 +11,6 @@
 
 namespace attnfuzz {
 namespace {
-
-namespace fs = std::filesystem;
 
 bool IsFolder(const fs::path& path) {
   std::error_code reported_on_reading;
@@ -68,9 +64,8 @@ Arrays ReadArchive(const fs::path& path) {
 
 Arrays ReadCann(const fs::path& folder, const ReadOptions& options) {
   const std::string saved = (folder / "args.txt").string();
-  if (options.cann.empty() && !Exists(saved)) {
-    throw InputError(fmt::format("{} is missing; give the generator's ten arguments with --cann \"ARGS\"", saved));
-  }
+  if (options.cann.empty() && !Exists(saved))
+    throw InputError("{} is missing; give the generator's ten arguments with --cann \"ARGS\"", saved);
   if (options.cann.empty()) CheckFileBytes(saved, limits::kHeaderBytes);
   const std::string text = options.cann.empty() ? ReadTextFile(saved) : options.cann;
   return ReadCannFolder(folder, Within(options.cann.empty() ? saved : "--cann", [&] { return CannArgs::Parse(text); }));
@@ -79,9 +74,8 @@ Arrays ReadCann(const fs::path& folder, const ReadOptions& options) {
 void AddResult(const fs::path& recording, const std::string& name, const ReadOptions& options, Arrays& arrays) {
   const fs::path given = name == "out" ? options.output : options.lse;
   if (given.empty()) return;
-  if (options.several && (given.is_absolute() || !IsFolder(recording))) {
+  if (options.several && (given.is_absolute() || !IsFolder(recording)))
     throw InputError("with several recordings, --output and --lse name a file inside each one's folder");
-  }
   const fs::path file = options.several || Exists(recording / given) ? recording / given : given;
   if (IsCannFolder(recording) && Extension(file) != ".npy") {
     return AddCannResult(file, name, options.lse_heads_first.value_or(file.filename() == "golden_gpu_lse.bin"), arrays);
@@ -101,9 +95,8 @@ FoundRecordings FindRecordings(const fs::path& path) {
   std::vector<fs::path> visited;
   FoundRecordings found;
   Collect(path, visited, found);
-  if (found.recordings.empty()) {
-    throw InputError(fmt::format("{} holds no recording: no .safetensors, .npz, q.npy or q.bin", path.string()));
-  }
+  if (found.recordings.empty())
+    throw InputError("{} holds no recording: no .safetensors, .npz, q.npy or q.bin", path.string());
   return found;
 }
 

@@ -1,11 +1,11 @@
 // Finds recordings on disk and reads them, whatever their format. Throws InputError, which names the file.
 #pragma once
 
-#include <filesystem>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "base/paths.h"
 #include "recordings/recording.h"
 
 namespace attnfuzz {
@@ -23,16 +23,16 @@ struct ReadOptions {
 };
 
 // Whether the name is that of a file that holds a whole recording.
-bool IsRecordingFile(const std::filesystem::path& path);
+bool IsRecordingFile(const fs::path& path);
 
 struct FoundRecordings {
-  std::vector<std::filesystem::path> recordings;  // In order. Never empty.
-  std::vector<std::filesystem::path> left_out;    // The files that are no part of any.
+  std::vector<fs::path> recordings;  // In order. Never empty.
+  std::vector<fs::path> left_out;    // The files that are no part of any.
 };
 
 // `path` itself if it is a recording, or else the recordings below that folder.
-FoundRecordings FindRecordings(const std::filesystem::path& path);
+FoundRecordings FindRecordings(const fs::path& path);
 
-Recording ReadRecording(const std::filesystem::path& path, const ReadOptions& options = {});
+Recording ReadRecording(const fs::path& path, const ReadOptions& options = {});
 
 }  // namespace attnfuzz

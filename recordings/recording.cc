@@ -1,7 +1,5 @@
 #include "recordings/recording.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <cmath>
 
@@ -32,20 +30,17 @@ Form FormOf(Contents& contents, Layout layout) {
 
 void CheckSizes(const Attention& a, const Outputs& outputs) {
   if (a.kv_heads() == 0 ? a.q_heads() != 0 : a.q_heads() % a.kv_heads() != 0) {
-    throw InputError(fmt::format("the {} heads of q cannot be split evenly over the {} of k; is the layout right?",
-                                 a.q_heads(), a.kv_heads()));
+    throw InputError("the {} heads of q cannot be split evenly over the {} of k; is the layout right?", a.q_heads(),
+                     a.kv_heads());
   }
   const double scores = static_cast<double>(a.batch() * a.q_heads() * a.q.shape[2]) * static_cast<double>(a.k.shape[2]);
-  if (scores > limits::kScores)
-    throw InputError(fmt::format("the call has {:.3g} scores, and the limit is 2^42", scores));
+  if (scores > limits::kScores) throw InputError("the call has {:.3g} scores, and the limit is 2^42", scores);
   for (const Output& output : kOutputs) {
     const Tensor& tensor = outputs[output.id];
     if (!IsFloat(tensor.dtype))
-      throw InputError(fmt::format("{} holds {}, not floats{}", output.name, Name(tensor.dtype), kBitsHint));
-    if (tensor && !output.dtype && tensor.dtype != a.dtype() && SizeOf(tensor.dtype) <= SizeOf(a.dtype())) {
-      throw InputError(
-          fmt::format("{} is {}, but should be {} like q, or wider", output.name, Name(tensor.dtype), Name(a.dtype())));
-    }
+      throw InputError("{} holds {}, not floats{}", output.name, Name(tensor.dtype), kBitsHint);
+    if (tensor && !output.dtype && tensor.dtype != a.dtype() && SizeOf(tensor.dtype) <= SizeOf(a.dtype()))
+      throw InputError("{} is {}, but should be {} like q, or wider", output.name, Name(tensor.dtype), Name(a.dtype()));
   }
 }
 
@@ -57,9 +52,9 @@ Causal ReadCausal(const Contents& contents, const Attention& a) {
   for (int64_t b = 0; b < a.batch(); ++b) {
     if (a.QLen(b) == a.KvLen(b)) continue;
     throw InputError(
-        fmt::format("causal '{}' is ambiguous with {} queries and {} keys: say top_left (as in PyTorch) or "
-                    "bottom_right (as in flash_attn)",
-                    word, a.QLen(b), a.KvLen(b)));
+        "causal '{}' is ambiguous with {} queries and {} keys: say top_left (as in PyTorch) or "
+        "bottom_right (as in flash_attn)",
+        word, a.QLen(b), a.KvLen(b));
   }
   return Causal::kTopLeft;
 }
@@ -91,8 +86,8 @@ Tensor ReadMask(Contents& contents, const Call& call) {
   if (call.storage.capacity > 1 && mask.shape[3] == call.storage.capacity) mask = mask.Slice(3, 0, a.k.shape[2]);
   const int64_t full[] = {a.batch(), a.q_heads(), a.q.shape[2], a.k.shape[2]};
   if (!std::ranges::equal(mask.shape, full, [](int64_t size, int64_t wanted) { return size == 1 || size == wanted; })) {
-    throw InputError(fmt::format("mask has shape {}, which does not broadcast to [B, H, Sq, Sk] = [{}, {}, {}, {}]",
-                                 given.ShapeText(), full[0], full[1], full[2], full[3]));
+    throw InputError("mask has shape {}, which does not broadcast to [B, H, Sq, Sk] = [{}, {}, {}, {}]",
+                     given.ShapeText(), full[0], full[1], full[2], full[3]);
   }
   return mask;
 }
@@ -103,9 +98,9 @@ void CopyBlockList(const Tensor& from, const Tensor& to, int64_t b, int64_t h, i
     const double given = from.Get(b, h, row, n), block = given == -1 ? kNoBlock : given;
     if (block != kNoBlock && (block <= previous || block >= static_cast<double>(from.shape[3]))) {
       throw InputError(
-          fmt::format("blocks[{},{},{},{}] is {}, but each row should list blocks below {} in rising order, then "
-                      "padding of 65535 or -1",
-                      b, h, row, n, given, from.shape[3]));
+          "blocks[{},{},{},{}] is {}, but each row should list blocks below {} in rising order, then "
+          "padding of 65535 or -1",
+          b, h, row, n, given, from.shape[3]);
     }
     Store(DType::kU16, to.At(b, h, row, n), previous = block);
   }
@@ -116,7 +111,7 @@ void ReadBlocks(Contents& contents, Attention& a) {
   a.block_k = static_cast<int64_t>(contents.Setting("block_k").value_or(0));
   if (a.block_q == 0 || a.block_k == 0) throw InputError("form sparse needs the metadata block_q and block_k");
   const int64_t rows = (a.q.shape[2] + a.block_q - 1) / a.block_q, columns = (a.k.shape[2] + a.block_k - 1) / a.block_k;
-  if (columns >= kNoBlock) throw InputError(fmt::format("there are {} key blocks, and the limit is 65534", columns));
+  if (columns >= kNoBlock) throw InputError("there are {} key blocks, and the limit is 65534", columns);
   const Tensor given = contents.Shaped("blocks", {a.batch(), a.q_heads(), rows, columns},
                                        "[B, H, ceil(Sq / block_q), ceil(Sk / block_k)]");
   CheckIntegers("blocks", given);
@@ -144,12 +139,11 @@ std::optional<Case> ReadExportedCase(const Contents& contents, const Attention& 
 
 void CheckInputType(const std::string& name, const Tensor& tensor, const Tensor& q) {
   if (tensor.dtype > DType::kBF16) {
-    throw InputError(fmt::format(
+    throw InputError(
         "{} is {}, but attention is judged in f16, bf16 or f32{}", name, Name(tensor.dtype),
-        IsFloat(tensor.dtype) ? "; save the inputs in the kernel's type, or give the metadata dtype" : kBitsHint));
+        IsFloat(tensor.dtype) ? "; save the inputs in the kernel's type, or give the metadata dtype" : kBitsHint);
   }
-  if (tensor.dtype != q.dtype)
-    throw InputError(fmt::format("{} is {}, but q is {}", name, Name(tensor.dtype), Name(q.dtype)));
+  if (tensor.dtype != q.dtype) throw InputError("{} is {}, but q is {}", name, Name(tensor.dtype), Name(q.dtype));
 }
 
 Recording ToRecording(Arrays arrays, const Metadata& overrides, Parts parts) {

@@ -14,8 +14,6 @@
 namespace attnfuzz {
 namespace {
 
-using nlohmann::json;
-
 constexpr size_t kLengthBytes = 8;
 
 struct TypeName {
@@ -42,9 +40,8 @@ const TypeName* FindType(const std::string& name) {
 std::vector<int64_t> Sizes(const json& entry, const char* key) {
   const auto is_size = [](const json& value) { return value.is_number_integer() && value.get<int64_t>() >= 0; };
   const auto list = entry.find(key);
-  if (list == entry.end() || !list->is_array() || !std::all_of(list->begin(), list->end(), is_size)) {
-    throw InputError(fmt::format("its {} must be a list of sizes", key));
-  }
+  if (list == entry.end() || !list->is_array() || !std::all_of(list->begin(), list->end(), is_size))
+    throw InputError("its {} must be a list of sizes", key);
   return list->get<std::vector<int64_t>>();
 }
 
@@ -53,8 +50,8 @@ void AddTensor(Arrays& arrays, const std::string& name, const json& entry, std::
   const std::vector<int64_t> shape = Sizes(entry, "shape"), offsets = Sizes(entry, "data_offsets");
   if (offsets.size() != 2 || offsets[0] > offsets[1]) throw InputError("its data_offsets must be a start and an end");
   if (offsets[1] > std::ssize(data)) {
-    throw InputError(fmt::format("it ends at byte {} of the data, but there are only {}; is the file cut short?",
-                                 offsets[1], data.size()));
+    throw InputError("it ends at byte {} of the data, but there are only {}; is the file cut short?", offsets[1],
+                     data.size());
   }
   unclaimed -= offsets[1] - offsets[0];
   if (unclaimed < 0) throw InputError("its data overlaps that of another tensor");
@@ -89,17 +86,14 @@ std::string Header(const Arrays& arrays, std::vector<Tensor>& tensors) {
 }  // namespace
 
 Arrays ParseSafetensors(std::string_view bytes) {
-  if (bytes.size() <= kLengthBytes || bytes[kLengthBytes] != '{') {
+  if (bytes.size() <= kLengthBytes || bytes[kLengthBytes] != '{')
     throw InputError(bytes.empty() ? "the file is empty" : "this is neither a safetensors file nor an .npz");
-  }
   uint64_t length = 0;
   std::memcpy(&length, bytes.data(), kLengthBytes);
   bytes.remove_prefix(kLengthBytes);
   CheckBytes("the header", length, limits::kHeaderBytes);
-  if (length > bytes.size()) {
-    throw InputError(
-        fmt::format("the header needs {} bytes, but only {} follow; is the file cut short?", length, bytes.size()));
-  }
+  if (length > bytes.size())
+    throw InputError("the header needs {} bytes, but only {} follow; is the file cut short?", length, bytes.size());
   const json header = ParseJson(bytes.substr(0, length));
   const std::string_view data = bytes.substr(length);
   int64_t unclaimed = std::ssize(data);
@@ -114,7 +108,7 @@ Arrays ParseSafetensors(std::string_view bytes) {
   return arrays;
 }
 
-void WriteSafetensors(const std::filesystem::path& path, const Arrays& arrays) {
+void WriteSafetensors(const fs::path& path, const Arrays& arrays) {
   std::vector<Tensor> tensors;
   const std::string header = Header(arrays, tensors);
   WriteNewFile(path, header, tensors);

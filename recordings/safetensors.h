@@ -1,9 +1,9 @@
 // The safetensors format: the length of a JSON header, the header, and the tensors' bytes.
 #pragma once
 
-#include <filesystem>
 #include <string_view>
 
+#include "base/paths.h"
 #include "recordings/arrays.h"
 
 namespace attnfuzz {
@@ -11,7 +11,7 @@ namespace attnfuzz {
 // Throws InputError.
 Arrays ParseSafetensors(std::string_view bytes);
 
-void WriteSafetensors(const std::filesystem::path& path, const Arrays& arrays);
+void WriteSafetensors(const fs::path& path, const Arrays& arrays);
 std::string SafetensorsBytes(const Arrays& arrays);
 
 }  // namespace attnfuzz

@@ -1,7 +1,5 @@
 #include "recordings/shelf.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <map>
 
@@ -51,7 +49,7 @@ Attention Read(uint64_t hash) {
   const Recording recording = bytes.empty() ? ReadRecording(path, {.parts = Parts::kInputs})
                                             : ToRecording(ParseSafetensors(bytes), {}, Parts::kInputs);
   Attention tensors = TensorsOf(recording.call.attention);
-  if (HashTensors(tensors) != hash) throw InputError(fmt::format("{} now holds other values", path));
+  if (HashTensors(tensors) != hash) throw InputError("{} now holds other values", path);
   return tensors;
 }
 
@@ -72,17 +70,16 @@ void AddOptions(const Attention& a, Case& c) {
 
 }  // namespace
 
-Case ShelveFile(const std::filesystem::path& path) {
+Case ShelveFile(const fs::path& path) {
   const Recording recording = ReadRecording(path, {.parts = Parts::kInputs});
   if (recording.exported_from) return *recording.exported_from;
   const Attention& a = recording.call.attention;
-  if (a.blocks)
-    throw InputError(fmt::format("{} has a block list of its own, which only `judge` takes", path.string()));
+  if (a.blocks) throw InputError("{} has a block list of its own, which only `judge` takes", path.string());
   Case c = CaseOf(recording);
   AddOptions(a, c);
   const Attention tensors = TensorsOf(a);
   c.recording = HashTensors(tensors);
-  PlaceOf(c.recording, tensors).path = std::filesystem::absolute(path).lexically_normal();
+  PlaceOf(c.recording, tensors).path = fs::absolute(path).lexically_normal();
   Normalize(c);
   return Within(path.string(), [&] { return ParseCase(CaseLine(c)); });  // Which checks the limits of a case.
 }

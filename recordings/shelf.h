@@ -1,19 +1,18 @@
 // The recordings that this process can take a case's values from, by their hash. Forked jobs inherit the shelf.
 #pragma once
 
-#include <filesystem>
 #include <optional>
 #include <string>
-#include <string_view>
 #include <vector>
 
+#include "base/paths.h"
 #include "cases/values/crop.h"
 
 namespace attnfuzz {
 
 // The case that makes a recording's call again: the one that it was exported from, or else one that names it.
 // Throws InputError.
-Case ShelveFile(const std::filesystem::path& path);
+Case ShelveFile(const fs::path& path);
 
 // For a recording that an earlier process shelved. Neither reads it yet.
 void ShelvePath(uint64_t hash, const std::string& path);

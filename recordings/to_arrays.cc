@@ -1,6 +1,5 @@
 // From a case to the arrays of a recording.
 #include <algorithm>
-#include <numeric>
 
 #include "cases/layout/forms.h"
 #include "cases/recipe/case_text.h"

@@ -1,5 +1,4 @@
 // Recordings of packed and paged sequences.
-#include <fmt/format.h>
 
 #include <algorithm>
 #include <numeric>
@@ -23,7 +22,7 @@ Sequences ReadSequences(Contents& contents, const std::string& offsets, const st
                         int64_t tokens, const std::string& tensor) {
   const std::string limit = "the tokens in " + tensor;
   if (!contents.Has(offsets) && !contents.Has(lengths))
-    throw InputError(fmt::format("packed sequences need the tensor {} or {}", offsets, lengths));
+    throw InputError("packed sequences need the tensor {} or {}", offsets, lengths);
   Sequences found;
   if (contents.Has(lengths)) found.lengths = contents.Indices(lengths, batch, tokens, limit);
   if (contents.Has(offsets)) {
@@ -33,19 +32,17 @@ Sequences ReadSequences(Contents& contents, const std::string& offsets, const st
     found.starts.resize(found.lengths.size() + 1);
     std::partial_sum(found.lengths.begin(), found.lengths.end(), found.starts.begin() + 1);
   }
-  if (found.starts.empty() || found.starts[0] != 0 || !std::ranges::is_sorted(found.starts)) {
-    throw InputError(fmt::format("{} must start at 0 and never fall", offsets));
-  }
+  if (found.starts.empty() || found.starts[0] != 0 || !std::ranges::is_sorted(found.starts))
+    throw InputError("{} must start at 0 and never fall", offsets);
   if (found.starts.back() != tokens) {
-    throw InputError(fmt::format("{} has {} tokens, but {} gives {}", tensor, tokens,
-                                 contents.Has(offsets) ? offsets : lengths, found.starts.back()));
+    throw InputError("{} has {} tokens, but {} gives {}", tensor, tokens, contents.Has(offsets) ? offsets : lengths,
+                     found.starts.back());
   }
   for (size_t b = 0; b + 1 < found.starts.size(); ++b) {
     const int64_t room = found.starts[b + 1] - found.starts[b];
     if (!contents.Has(lengths)) found.lengths.push_back(room);
     if (found.lengths[b] > room)
-      throw InputError(
-          fmt::format("{}[{}] is {}, but {} leaves it {} tokens", lengths, b, found.lengths[b], offsets, room));
+      throw InputError("{}[{}] is {}, but {} leaves it {} tokens", lengths, b, found.lengths[b], offsets, room);
   }
   return found;
 }
@@ -55,10 +52,8 @@ Tensor Padded(DType dtype, const Lengths& lengths, int64_t heads, int64_t width)
   const Lengths shape = {std::ssize(lengths), heads, lengths.empty() ? 0 : std::ranges::max(lengths), width};
   double elements = 1;
   for (const int64_t size : shape) elements *= static_cast<double>(std::max<int64_t>(size, 1));
-  if (elements > limits::kElements) {
-    throw InputError(
-        fmt::format("padded to the longest, the sequences have {:.3g} elements, and the limit is 2^30", elements));
-  }
+  if (elements > limits::kElements)
+    throw InputError("padded to the longest, the sequences have {:.3g} elements, and the limit is 2^30", elements);
   CheckMemory("padded to the longest, a tensor", elements * static_cast<double>(SizeOf(dtype)));
   return Tensor::Zeros(dtype, shape);
 }
@@ -79,10 +74,8 @@ Tensor Gathered(const Tensor& pool, const Tensor& table, const Lengths& lengths)
   for (int64_t b = 0; b < padded.shape[0]; ++b) {
     for (int64_t first = 0; first < lengths[b]; first += size) {
       const double page = table.Get(b, first / size);
-      if (page < 0 || page >= static_cast<double>(pool.shape[0])) {
-        throw InputError(
-            fmt::format("block_table[{},{}] is {}, but the cache has {} pages", b, first / size, page, pool.shape[0]));
-      }
+      if (page < 0 || page >= static_cast<double>(pool.shape[0]))
+        throw InputError("block_table[{},{}] is {}, but the cache has {} pages", b, first / size, page, pool.shape[0]);
       const int64_t count = std::min(size, lengths[b] - first);
       Copy(pool.Slice(0, static_cast<int64_t>(page), 1).Slice(1, 0, count).Transposed(1, 2),
            padded.Slice(0, b, 1).Slice(2, first, count));

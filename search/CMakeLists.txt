@@ -1,2 +1,2 @@
-attnfuzz_library(search SOURCES draws.cc feedback.cc generator.cc USES harness)
+attnfuzz_library(search USES harness)
 attnfuzz_test(search_test SOURCES generator_test.cc USES search)

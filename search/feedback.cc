@@ -1,7 +1,5 @@
 #include "search/feedback.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <cmath>
 
@@ -31,9 +29,8 @@ Feedback Feedback::Parse(const std::string& text) {
   Feedback feedback{false, false, false};
   for (const std::string& name : Split(Lowercase(text), ", ")) {
     if (name == "none") continue;
-    if (name != "error" && name != "shape" && name != "edges") {
-      throw InputError(fmt::format("--feedback takes error, shape, edges or none, not '{}'", name));
-    }
+    if (name != "error" && name != "shape" && name != "edges")
+      throw InputError("--feedback takes error, shape, edges or none, not '{}'", name);
     (name == "error" ? feedback.error : name == "shape" ? feedback.shape : feedback.edges) = true;
   }
   return feedback;

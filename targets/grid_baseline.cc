@@ -2,10 +2,10 @@
 // inputs, judged by allclose and by the rule "at most twice the error of eager attention". Prints JSON.
 #include <fmt/format.h>
 
-#include <algorithm>
 #include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "base/json_text.h"
 #include "harness/trial.h"
 
 namespace attnfuzz {
@@ -40,13 +40,13 @@ bool AllClose(const Expected& expected, const Tensor& out) {
   return true;
 }
 
-nlohmann::json RunGrid(const std::vector<std::string>& names) {
+json RunGrid(const std::vector<std::string>& names) {
   Kernel eager(Settings::Parse("zoo.ok_low_scores", {}));  // Rounds its scores and weights, as eager attention does.
   std::deque<Trial> trials;
   std::vector<double> baselines;
   for (const Case& c : Grid()) baselines.push_back(trials.emplace_back(c).Run(eager).value().figures[kOut].max_error);
 
-  nlohmann::json verdicts;
+  json verdicts;
   for (const std::string& name : names) {
     Kernel kernel(Settings::Parse(name, {}));
     bool allclose = false, twice = false;

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 #include <sanitizer/asan_interface.h>
 
-#include <algorithm>
 #include <cfenv>
 #include <span>
 
@@ -21,7 +20,7 @@ std::string Or(const char* text, const char* fallback) { return text != nullptr 
 
 // The cpu family is compiled into this program, with the sanitizers.
 attnfuzz_kernel Load(const std::string& name, const Target& target) {
-  if (target.python) throw InputError(fmt::format("{} is not native; run `attnfuzz fuzz -k` on it instead", name));
+  if (target.python) throw InputError("{} is not native; run `attnfuzz fuzz -k` on it instead", name);
   const attnfuzz_plugin& own = *attnfuzz_get_plugin();
   for (const attnfuzz_kernel& kernel : std::span(own.kernels, own.kernel_count)) {
     if (name == fmt::format("cpu.{}", kernel.name)) return kernel;
@@ -76,9 +75,8 @@ Kernel::Kernel(Settings settings) : settings_(std::move(settings)), target_(Find
   descriptor_.rules = {ParseAllowances(Or(loaded.allow, "")), ParseEmptyRows(Or(loaded.empty_rows, "zero"))};
   descriptor_.outputs = OutputsOf(loaded);
   descriptor_.device = Or(loaded.device, "cpu");
-  if (descriptor_.device != "cpu") {
-    throw InputError(fmt::format("{} does not run on the CPU; run `attnfuzz fuzz -k` on it instead", name()));
-  }
+  if (descriptor_.device != "cpu")
+    throw InputError("{} does not run on the CPU; run `attnfuzz fuzz -k` on it instead", name());
   rules_ = {descriptor_.rules.allow | settings_.allow, descriptor_.rules.empty_rows};
 }
 

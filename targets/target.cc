@@ -51,9 +51,8 @@ class Fuzzer {
       : kernel_(SettingsFromEnvironment()),
         wanted_(Domain::Parse(fmt::format("form={}", TargetForms())) & kernel_.settings().only),
         generator_(kernel_.descriptor().domain & wanted_, kernel_.settings().params) {
-    if (Random random(0); !generator_.Draw(random, kMaxWork)) {
-      throw InputError(fmt::format("{} takes no case with {}", kernel_.name(), wanted_.Text()));
-    }
+    if (Random random(0); !generator_.Draw(random, kMaxWork))
+      throw InputError("{} takes no case with {}", kernel_.name(), wanted_.Text());
   }
   Fuzzer(const Fuzzer&) = delete;
 

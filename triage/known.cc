@@ -1,15 +1,13 @@
 #include "triage/known.h"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
-#include <filesystem>
 #include <nlohmann/json.hpp>
 #include <sstream>
 
 #include "base/errors.h"
 #include "base/json_text.h"
 #include "base/limits.h"
+#include "base/paths.h"
 #include "base/words.h"
 #include "db/lookup.h"
 #include "harness/identity.h"
@@ -19,8 +17,6 @@
 
 namespace attnfuzz {
 namespace {
-
-using nlohmann::json;
 
 constexpr double kErrorMargin = 4;  // An entry covers errors up to this many times its own.
 constexpr std::string_view kSeparators = " \t:,;#";
@@ -33,19 +29,17 @@ std::string_view PastSeparators(std::string_view text) {
 KnownEntry ParseEntry(const json& object) {
   const std::vector<std::string> keys = {"kernel", "kind", "region", "error", "fits", "message"};
   for (const auto& [key, value] : object.items()) {
-    if (std::ranges::count(keys, key) == 0)
-      throw InputError(fmt::format("unknown key '{}'{}", Excerpt(key), Suggestion(key, keys)));
+    if (std::ranges::count(keys, key) == 0) throw InputError("unknown key '{}'{}", Excerpt(key), Suggestion(key, keys));
   }
   const auto member = [&](const char* key, bool (json::*is_right)() const noexcept, const char* what) -> const json& {
     if (!object.contains(key) || !(object[key].*is_right)())
-      throw InputError(fmt::format("'{}' must be {}; {}", key, what, kAdvice));
+      throw InputError("'{}' must be {}; {}", key, what, kAdvice);
     return object[key];
   };
   const auto text = [&](const char* key) { return member(key, &json::is_string, "a string").get<std::string>(); };
 
   const std::optional<Verdict> kind = ParseVerdict(Lowercase(text("kind")));
-  if (!kind || *kind < Verdict::kRefused)
-    throw InputError(fmt::format("'{}' is no kind of failure", Excerpt(text("kind"))));
+  if (!kind || *kind < Verdict::kRefused) throw InputError("'{}' is no kind of failure", Excerpt(text("kind")));
   KnownEntry entry{.kernel = text("kernel"), .kind = *kind, .region = Domain::Parse(text("region"))};
   if (IsNumeric(*kind)) entry.error = member("error", &json::is_number, "a number");
   if (object.contains("message") || GoesByMessage(*kind, "")) entry.message = text("message");
@@ -67,7 +61,7 @@ bool KnownEntry::Covers(Trial& trial, const Kernel& tested, const Result& failur
 void KnownFindings::ReadLine(std::string_view text, const std::string& place) {
   const std::string_view id = text.substr(0, std::min(text.find_first_of(kSeparators), text.find('{')));
   if (!LooksLikeId(id) || id.size() < 6)
-    throw InputError(fmt::format("expected a finding's id, not '{}'; {}", Excerpt(id.empty() ? text : id), kAdvice));
+    throw InputError("expected a finding's id, not '{}'; {}", Excerpt(id.empty() ? text : id), kAdvice);
   const std::string_view rest = PastSeparators(text.substr(id.size()));
   if (!rest.starts_with('{')) return bare_.push_back({place, Lowercase(id), std::string(rest)});
 
@@ -78,7 +72,7 @@ void KnownFindings::ReadLine(std::string_view text, const std::string& place) {
   entry.reason = reason.empty() ? "no reason given" : reason;
   for (const KnownEntry& other : entries_) {
     if (other.id == entry.id && other.kernel != entry.kernel)
-      throw InputError(fmt::format("{} is listed for {} already; give this line another id", entry.id, other.kernel));
+      throw InputError("{} is listed for {} already; give this line another id", entry.id, other.kernel);
   }
   ids_.push_back(entry.id);
   entries_.push_back(std::move(entry));
@@ -104,7 +98,7 @@ KnownFindings KnownFindings::Of(const Settings& settings) {
   if (settings.known.empty()) return {};
   KnownFindings known = Read(settings.known);
   const KernelPlace place(settings);
-  const std::string folder = std::filesystem::path(settings.known).parent_path();
+  const std::string folder = fs::path(settings.known).parent_path();
   std::erase_if(known.entries_, [&](const KnownEntry& entry) { return !place.HasName(entry.kernel, folder); });
   return known;
 }
@@ -143,10 +137,10 @@ std::string KnownLine(const Finding& finding) {
                                    {"kind", Name(finding.kind)},
                                    {"region", finding.reach}};
   if (IsNumeric(finding.kind)) object["error"] = ParseNumber(fmt::format("{:.2g}", finding.error)).value();
-  if (!finding.fits.empty()) object["fits"] = fmt::to_string(fmt::join(finding.fits.front(), ","));
+  if (!finding.fits.empty()) object["fits"] = Join(finding.fits.front(), ",");
   if (GoesByMessage(finding.kind, finding.detail))
     object["message"] = finding.detail.substr(0, finding.detail.find(kRaisedAt));
-  return finding.id + " " + object.dump(-1, ' ', false, json::error_handler_t::replace);
+  return finding.id + " " + DumpJson(object);
 }
 
 bool FailsRun(const Finding& finding, const Settings& settings) {

@@ -4,10 +4,10 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <cmath>
 #include <map>
 #include <set>
 
+#include "base/words.h"
 #include "cases/recipe/fields.h"
 
 namespace attnfuzz {
@@ -357,8 +357,8 @@ void FindNeeds(Finding& finding, double max_score, const ShrinkProblem& problem)
   analysis.Sizes();
   analysis.Values(max_score);
   finding.features = {analysis.features.begin(), analysis.features.end()};
-  finding.needs = fmt::to_string(fmt::join(analysis.phrases, "; "));
-  finding.region = fmt::to_string(fmt::join(analysis.clauses, " "));
+  finding.needs = Join(analysis.phrases, "; ");
+  finding.region = Join(analysis.clauses, " ");
   finding.corner = IsCorner(finding.c, max_score);
 }
 

@@ -1,7 +1,6 @@
 #include "triage/reading.h"
 
 #include <algorithm>
-#include <limits>
 #include <numbers>
 
 namespace attnfuzz {

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "base/words.h"
 #include "triage/causes.h"
 
 namespace attnfuzz {
@@ -139,7 +140,7 @@ void Refusals::AddClauses(const std::vector<std::string>& clauses) {
   if (std::ranges::count(all, "q_len<=kv_len") > 0 && std::erase(all, "q_len>=kv_len") > 0)
     std::ranges::replace(all, std::string("q_len<=kv_len"), std::string("q_len=kv_len"));
   std::erase_if(all, [&](const std::string& clause) { return disproved_.contains(clause); });
-  learned_ = Domain::Parse(fmt::to_string(fmt::join(all, " ")));
+  learned_ = Domain::Parse(Join(all, " "));
 }
 
 Refusal* Refusals::Refused(const Case& c, const std::string& message, bool learn) {

@@ -7,6 +7,7 @@
 #include <map>
 #include <utility>
 
+#include "base/words.h"
 #include "cases/recipe/restate.h"
 #include "search/generator.h"
 #include "triage/needs.h"
@@ -34,7 +35,7 @@ std::string Admitting(const Clause& clause, const std::vector<Term::Range>& valu
 
 std::string Joined(std::vector<std::string> clauses) {
   std::erase(clauses, "");
-  return fmt::to_string(fmt::join(clauses, " "));
+  return Join(clauses, " ");
 }
 
 // Goes by `samples` of the region, and is false without any.
@@ -58,7 +59,7 @@ std::string Opposite(const Domain& region, double least_size, const std::vector<
                                                                   {"<=", ">"}, {">", "<="},  {"<", ">="}};
     terms.push_back(text.replace(at, length, kOpposites.at(text.substr(at, length))));
   }
-  return fmt::to_string(fmt::join(terms, "|"));
+  return Join(terms, "|");
 }
 
 }  // namespace

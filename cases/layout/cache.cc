@@ -10,10 +10,10 @@ void AddCache(Frame& frame, const std::string& name, const Tensor& source, Place
   const Attention& a = frame.call().attention;
   const Storage& storage = frame.call().storage;
   const int64_t capacity = storage.capacity > 0 ? storage.capacity : source.shape[2], tokens = a.q.shape[2];
-  Frame::SlotLayout plan{name + "_cache", source.dtype, source.Shape(), AxisOrder(storage.layout), placement};
-  plan.shape[2] = capacity;
+  Frame::SlotLayout slot{name + "_cache", source.dtype, source.Shape(), AxisOrder(storage.layout), placement};
+  slot.shape[2] = capacity;
   Slot& cache =
-      frame.Add(plan, [&, holds](const Tensor& to) { CopySequences(source, a.kv_lens, to, storage.fill, holds); });
+      frame.Add(slot, [&, holds](const Tensor& to) { CopySequences(source, a.kv_lens, to, storage.fill, holds); });
   if (storage.form == Form::kDecode) return;
 
   cache.undo = [&, holds, capacity, tokens](const Tensor& to) {
@@ -22,10 +22,10 @@ void AddCache(Frame& frame, const std::string& name, const Tensor& source, Place
       FillUnused(to.Slice(0, b, 1).Slice(2, start, end - start), storage.fill, holds);
     }
   };
-  plan.name = name;
-  plan.shape[2] = tokens;
-  if (placement.strides >= Strides::kFar) plan.placement.strides = Strides::kContiguous;
-  frame.Add(plan, [&, tokens](const Tensor& to) {
+  slot.name = name;
+  slot.shape[2] = tokens;
+  if (placement.strides >= Strides::kFar) slot.placement.strides = Strides::kContiguous;
+  frame.Add(slot, [&, tokens](const Tensor& to) {
     for (int64_t b = 0; b < a.batch(); ++b)
       Copy(source.Slice(0, b, 1).Slice(2, a.KvLen(b) - tokens, tokens), to.Slice(0, b, 1));
   });

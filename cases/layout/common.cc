@@ -56,8 +56,8 @@ std::vector<int> AxisOrder(Layout layout) {
 }
 
 void AddIndices(Frame& frame, const char* name, std::vector<int64_t> values, const std::vector<int64_t>& shape) {
-  const Frame::SlotLayout plan{name, DType::kI32, shape.empty() ? std::vector{std::ssize(values)} : shape};
-  frame.Add(plan, [values = std::move(values)](const Tensor& to) {
+  const Frame::SlotLayout slot{name, DType::kI32, shape.empty() ? std::vector{std::ssize(values)} : shape};
+  frame.Add(slot, [values = std::move(values)](const Tensor& to) {
     std::ranges::transform(values, reinterpret_cast<int32_t*>(to.data),
                            [](int64_t x) { return static_cast<int32_t>(x); });
   });
@@ -79,9 +79,9 @@ void AddBatchedQueries(Frame& frame) {
   frame.Add({"q", a.dtype(), a.q.Shape(), order, storage.q},
             [&](const Tensor& to) { CopySequences(a.q, a.q_lens, to, storage.fill, Holds::kKeys); });
   if (a.mask) {
-    Frame::SlotLayout plan{"mask", a.mask.dtype, a.mask.Shape(), {}, storage.mask};
-    if (storage.mask_expand) plan.expanded = {a.batch(), a.q_heads(), q_len, a.k.shape[2]};
-    frame.Add(plan, [&](const Tensor& to) {
+    Frame::SlotLayout slot{"mask", a.mask.dtype, a.mask.Shape(), {}, storage.mask};
+    if (storage.mask_expand) slot.expanded = {a.batch(), a.q_heads(), q_len, a.k.shape[2]};
+    frame.Add(slot, [&](const Tensor& to) {
       if (to.Count() > 0) Copy(a.mask, to);
     });
   }

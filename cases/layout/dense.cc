@@ -6,12 +6,12 @@ namespace {
 
 void AddKeys(Frame& frame, const char* name, const Tensor& source, Placement placement, Holds holds) {
   const Call& call = frame.call();
-  Frame::SlotLayout plan{name, source.dtype, source.Shape(), AxisOrder(call.storage.layout), placement};
-  if (call.storage.invalid == Invalid::kKvMismatch && holds == Holds::kValues) ++plan.shape[2];
-  plan.expanded = plan.shape;
-  if (source.Count() > 0 && call.storage.SharesBatch()) plan.shape[0] = 1;
-  if (source.Count() > 0 && call.storage.SharesHeads()) plan.shape[1] = 1;
-  frame.Add(plan, [&call, &source, holds](const Tensor& to) {
+  Frame::SlotLayout slot{name, source.dtype, source.Shape(), AxisOrder(call.storage.layout), placement};
+  if (call.storage.invalid == Invalid::kKvMismatch && holds == Holds::kValues) ++slot.shape[2];
+  slot.expanded = slot.shape;
+  if (source.Count() > 0 && call.storage.SharesBatch()) slot.shape[0] = 1;
+  if (source.Count() > 0 && call.storage.SharesHeads()) slot.shape[1] = 1;
+  frame.Add(slot, [&call, &source, holds](const Tensor& to) {
     CopySequences(source, call.attention.kv_lens, to, call.storage.fill, holds);
   });
 }

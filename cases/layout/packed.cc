@@ -15,8 +15,8 @@ std::vector<int64_t> Starts(const std::vector<int64_t>& lengths) {
 
 void AddPacked(Frame& frame, const char* name, const Tensor& source, const std::vector<int64_t>& starts,
                Placement placement) {
-  const Frame::SlotLayout plan{name, source.dtype, {starts.back(), source.shape[1], source.shape[3]}, {}, placement};
-  frame.Add(plan, [&source, starts](const Tensor& to) {
+  const Frame::SlotLayout slot{name, source.dtype, {starts.back(), source.shape[1], source.shape[3]}, {}, placement};
+  frame.Add(slot, [&source, starts](const Tensor& to) {
     for (int64_t b = 0; b < source.shape[0]; ++b) {
       const int64_t length = starts[b + 1] - starts[b];
       Copy(Tokens(source, b, length), to.Slice(0, starts[b], length));

@@ -54,13 +54,13 @@ void AddPool(Frame& frame, const char* name, const Tensor& source, Placement pla
              const std::shared_ptr<const Pages>& pages) {
   const Call& call = frame.call();
   const int64_t size = call.storage.page_size;
-  Frame::SlotLayout plan{
+  Frame::SlotLayout slot{
       name, source.dtype, {pages->used.back() + 1, size, source.shape[1], source.shape[3]}, {}, placement};
   if (call.storage.page_order == PageOrder::kFar) {
-    plan.used = pages->used;
-    if (placement.strides >= Strides::kFar) plan.placement.strides = Strides::kContiguous;
+    slot.used = pages->used;
+    if (placement.strides >= Strides::kFar) slot.placement.strides = Strides::kContiguous;
   }
-  frame.Add(plan, [&call, &source, holds, pages, size](const Tensor& pool) {
+  frame.Add(slot, [&call, &source, holds, pages, size](const Tensor& pool) {
     FillUnused(pool.Slice(0, pages->spare, 1), call.storage.fill, holds);
     for (int64_t b = 0; b < source.shape[0]; ++b) {
       for (int64_t first = 0; first < call.attention.KvLen(b); first += size) {

@@ -18,23 +18,20 @@
 namespace attnfuzz {
 namespace {
 
-using nlohmann::json;
-
 json ParseCaseJson(std::string_view text) {
   if (!text.starts_with('{') && !text.starts_with('[')) {
-    throw InputError(fmt::format(
+    throw InputError(
         R"(a case is a JSON object, such as {{"dtype":"f16","q_len":8,"kv_len":65,"head_dim":64}}, not {:?})",
-        text.substr(0, 20)));
+        text.substr(0, 20));
   }
   CheckBytes("the case", text.size(), limits::kCaseBytes);
   return ParseJson(text);
 }
 
 std::vector<int64_t> ReadLengths(const std::string& name, const json& value) {
-  if (!value.is_array())
-    throw InputError(fmt::format("{} must be a list of lengths, not {}", name, Excerpt(value.dump())));
+  if (!value.is_array()) throw InputError("{} must be a list of lengths, not {}", name, Excerpt(value.dump()));
   if (const size_t limit = name == "steps" ? limits::kSteps : limits::kLengths; value.size() > limit)
-    throw InputError(fmt::format("{} has {} entries, past the limit of {}", name, value.size(), limit));
+    throw InputError("{} has {} entries, past the limit of {}", name, value.size(), limit);
   Field length = GetField("kv_len");
   length.name = "an entry of " + name;
   std::vector<int64_t> lengths;
@@ -47,8 +44,8 @@ uint64_t ReadRecordingHash(const json& value) {
   uint64_t hash = 0;
   const char* end = text.data() + text.size();
   if (text.size() == 16 && std::from_chars(text.data(), end, hash, 16).ptr == end && hash != 0) return hash;
-  throw InputError(fmt::format("recording is 16 hex digits in quotes, as `attnfuzz cases FILE` prints them, not {}",
-                               Excerpt(value.dump())));
+  throw InputError("recording is 16 hex digits in quotes, as `attnfuzz cases FILE` prints them, not {}",
+                   Excerpt(value.dump()));
 }
 
 Origin ReadOrigin(const json& value) {
@@ -61,9 +58,8 @@ Params ReadParams(const json& value) {
   if (!value.is_object()) throw InputError(R"(params must be an object, such as {"num_splits":4})");
   Params params;
   for (const auto& [name, entry] : value.items()) {
-    if (entry.is_structured() || name.find('\0') != std::string::npos) {
-      throw InputError(fmt::format("the param '{}' must be a number, a boolean, null or a string", name));
-    }
+    if (entry.is_structured() || name.find('\0') != std::string::npos)
+      throw InputError("the param '{}' must be a number, a boolean, null or a string", name);
     params[name] = entry.dump();
   }
   return params;
@@ -71,35 +67,28 @@ Params ReadParams(const json& value) {
 
 void CheckLengths(const char* name, const std::vector<int64_t>& lengths, int64_t batch, int64_t longest) {
   if (lengths.empty()) return;
-  if (std::ssize(lengths) != batch) {
-    throw InputError(fmt::format("{}s has {} entries, but batch is {}", name, lengths.size(), batch));
-  }
-  if (std::ranges::max(lengths) != longest) {
-    throw InputError(
-        fmt::format("{0} is {1}, but the longest of {0}s is {2}", name, longest, std::ranges::max(lengths)));
-  }
+  if (std::ssize(lengths) != batch)
+    throw InputError("{}s has {} entries, but batch is {}", name, lengths.size(), batch);
+  if (std::ranges::max(lengths) != longest)
+    throw InputError("{0} is {1}, but the longest of {0}s is {2}", name, longest, std::ranges::max(lengths));
 }
 
 // The contradictions that deserve a sentence of their own.
 void CheckSizes(const Case& c) {
   const Form form = c.storage.form;
   if (c.storage.invalid != Invalid::kHeads && (c.kv_heads == 0 ? c.q_heads != 0 : c.q_heads % c.kv_heads != 0)) {
-    throw InputError(
-        fmt::format("q_heads={} cannot be split evenly over kv_heads={}; set kv_heads to a divisor, such as {}",
-                    c.q_heads, c.kv_heads, std::gcd(c.q_heads, c.kv_heads)));
+    throw InputError("q_heads={} cannot be split evenly over kv_heads={}; set kv_heads to a divisor, such as {}",
+                     c.q_heads, c.kv_heads, std::gcd(c.q_heads, c.kv_heads));
   }
   CheckLengths("q_len", c.q_lens, c.batch, c.q_len);
   CheckLengths("kv_len", c.kv_lens, c.batch, c.kv_len);
-  if (form == Form::kDense && (!c.q_lens.empty() || !c.kv_lens.empty())) {
+  if (form == Form::kDense && (!c.q_lens.empty() || !c.kv_lens.empty()))
     throw InputError("q_lens and kv_lens need a form with lengths, such as padded, packed or paged");
-  }
   if (form == Form::kDecode && c.q_len != 1) throw InputError("form decode has a q_len of 1");
-  if ((form == Form::kDecode || form == Form::kCache) && !c.q_lens.empty()) {
+  if ((form == Form::kDecode || form == Form::kCache) && !c.q_lens.empty())
     throw InputError("the forms decode and cache take no q_lens");
-  }
-  if (form == Form::kCache && (c.kv_lens.empty() ? c.kv_len : std::ranges::min(c.kv_lens)) < c.q_len) {
+  if (form == Form::kCache && (c.kv_lens.empty() ? c.kv_len : std::ranges::min(c.kv_lens)) < c.q_len)
     throw InputError("in form cache, kv_len counts the appended tokens too, so it cannot be below q_len");
-  }
 }
 
 // Normalizes a case, but never away from what its text asked for.
@@ -111,8 +100,8 @@ Case Settle(const Case& given) {
   for (const Field& field : Fields()) {
     if (field.Is(Field::kDerived) || field.IsDefault(given) || field.get(c) == field.get(given)) continue;
     if (field.name == "mask_dtype" && field.AppliesTo(c)) continue;  // It only spelled out Q's type.
-    throw InputError(fmt::format("{} {} needs {}", field.name, field.Text(field.get(given)),
-                                 field.when.text.empty() ? "other sizes" : field.when.text));
+    throw InputError("{} {} needs {}", field.name, field.Text(field.get(given)),
+                     field.when.text.empty() ? "other sizes" : field.when.text);
   }
   if (c.origin != given.origin) throw InputError("origin needs a recording");
   if (c.steps != given.steps) {
@@ -123,15 +112,14 @@ Case Settle(const Case& given) {
 }
 
 Case FromJson(const json& object, bool is_earlier) {
-  if (!object.is_object())
-    throw InputError(fmt::format("a case is a JSON object, but this is of type {}", object.type_name()));
+  if (!object.is_object()) throw InputError("a case is a JSON object, but this is of type {}", object.type_name());
   Case c;
   std::vector<std::string> given;
   std::optional<double> start_pos;
   for (const auto& [key, value] : object.items()) {
     std::string name = Lowercase(Trim(key));
     std::ranges::replace(name, '-', '_');
-    if (std::ranges::count(given, name) > 0) throw InputError(fmt::format("the field '{}' is given twice", name));
+    if (std::ranges::count(given, name) > 0) throw InputError("the field '{}' is given twice", name);
     if (name == "q_lens" || name == "kv_lens" || name == "steps") {
       (name == "q_lens" ? c.q_lens : name == "kv_lens" ? c.kv_lens : c.steps) = ReadLengths(name, value);
     } else if (name == "params") {
@@ -143,14 +131,14 @@ Case FromJson(const json& object, bool is_earlier) {
     } else if (name == "before") {
       if (is_earlier || !value.is_array()) throw InputError("before is a list of cases that have no before");
       if (value.size() > limits::kEarlierCalls)
-        throw InputError(fmt::format("before has {} cases, past the limit of {}", value.size(), limits::kEarlierCalls));
+        throw InputError("before has {} cases, past the limit of {}", value.size(), limits::kEarlierCalls);
       for (const json& earlier : value) c.before.push_back(FromJson(earlier, true));
     } else if (const Field& field = GetField(name); value.is_null()) {
       continue;
     } else if (name == "start_pos") {
       start_pos = field.Parse(ScalarText(value));
     } else if (field.Is(Field::kDerived)) {
-      throw InputError(fmt::format("{} follows from other fields: it belongs in --only, not in a case", name));
+      throw InputError("{} follows from other fields: it belongs in --only, not in a case", name);
     } else {
       field.set(c, field.Parse(ScalarText(value)));
     }
@@ -164,9 +152,8 @@ Case FromJson(const json& object, bool is_earlier) {
   if (absent("kv_len") && !c.kv_lens.empty()) c.kv_len = std::ranges::max(c.kv_lens);
   if (start_pos) {
     const int64_t total = c.q_len + static_cast<int64_t>(*start_pos);
-    if (c.storage.form != Form::kCache || (!absent("kv_len") && c.kv_len != total)) {
+    if (c.storage.form != Form::kCache || (!absent("kv_len") && c.kv_len != total))
       throw InputError("start_pos needs form cache, where kv_len is start_pos + q_len");
-    }
     c.kv_len = total;
   }
   return Settle(c);
@@ -198,8 +185,7 @@ void ForEachCaseText(std::string_view text, std::string_view source, Visit visit
     }
     if (at = list; at != std::string_view::npos) throw InputError("the list is never closed; is the file cut short?");
   } catch (const InputError& error) {
-    throw InputError(
-        fmt::format("{}, line {}: {}", source, std::ranges::count(text.substr(0, at), '\n') + 1, error.what()));
+    throw InputError("{}, line {}: {}", source, std::ranges::count(text.substr(0, at), '\n') + 1, error.what());
   }
 }
 
@@ -210,7 +196,7 @@ Case ParseCase(std::string_view text) { return FromJson(ParseCaseJson(Trim(text)
 std::vector<Case> ParseCases(std::string_view text, std::string_view source) {
   const auto objects = static_cast<size_t>(std::ranges::count(text, '{'));
   if (objects > limits::kObjects)
-    throw InputError(fmt::format("{} has {} JSON objects, past the limit of {}", source, objects, limits::kObjects));
+    throw InputError("{} has {} JSON objects, past the limit of {}", source, objects, limits::kObjects);
   CheckMemory(source, static_cast<double>(objects * sizeof(Case)));
   std::vector<Case> cases;
   cases.reserve(objects);

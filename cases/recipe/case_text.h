@@ -1,11 +1,11 @@
 // A case as one line of JSON.
 #pragma once
 
-#include <nlohmann/json_fwd.hpp>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "base/json_text.h"
 #include "cases/recipe/case.h"
 
 namespace attnfuzz {
@@ -22,7 +22,7 @@ std::vector<std::string> CaseMembers(const Case& c);
 std::string CaseLine(const Case& c);
 
 // The canonical members plus every plain field, an absent scale being null. ParseCase reads it back.
-nlohmann::json CaseJson(const Case& c);
+json CaseJson(const Case& c);
 
 // A hash of the canonical line, so that a field added later changes no id.
 uint64_t CaseId(const Case& c);

@@ -1,7 +1,6 @@
 #include "cases/recipe/domain.h"
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cmath>
@@ -38,7 +37,7 @@ Term::Range ParseRange(const Field& field, const std::string& text) {
   if (dots == std::string::npos) return {field.Parse(text), field.Parse(text)};
   const Term::Range range{dots == 0 ? -kInfinity : field.Parse(text.substr(0, dots)),
                           dots + 2 == text.size() ? kInfinity : field.Parse(text.substr(dots + 2))};
-  if (!(range.low <= range.high)) throw InputError(fmt::format("the range {} is empty", text));
+  if (!(range.low <= range.high)) throw InputError("the range {} is empty", text);
   return range;
 }
 
@@ -52,19 +51,17 @@ Term ParseTerm(const std::string& text) {
   const std::string left = Lowercase(text.substr(0, begin)), relation = text.substr(begin, end - begin),
                     right = text.substr(end);
   const bool equality = relation == "=" || relation == "==" || relation == "!=";
-  if (!equality && relation != "<" && relation != "<=" && relation != ">" && relation != ">=") {
-    throw InputError(fmt::format("'{}' is none of =, !=, <, <=, > and >=", relation));
-  }
+  if (!equality && relation != "<" && relation != "<=" && relation != ">" && relation != ">=")
+    throw InputError("'{}' is none of =, !=, <, <=, > and >=", relation);
   const size_t percent = left.find('%');
   Term term{.field = &GetField(left.substr(0, percent)), .negated = relation == "!="};
   const Field& field = *term.field;
   const bool whole = !field.Is(Field::kReal);
-  if (!field.words.empty() && !equality) throw InputError(fmt::format("{} is no number: use = or !=", field.name));
+  if (!field.words.empty() && !equality) throw InputError("{} is no number: use = or !=", field.name);
   if (percent != std::string::npos) {
     const double modulus = ParseNumber(left.substr(percent + 1)).value_or(0);
-    if (!whole || !field.words.empty() || modulus < 1 || modulus > field.max || modulus != std::floor(modulus)) {
+    if (!whole || !field.words.empty() || modulus < 1 || modulus > field.max || modulus != std::floor(modulus))
       throw InputError("a remainder needs a size and a positive whole number, as in kv_len%128=0");
-    }
     term.modulus = static_cast<int64_t>(modulus);
   }
   if (field.words.empty() && term.modulus == 0) term.other = FindField(Lowercase(right));
@@ -200,10 +197,10 @@ void Domain::Add(const std::string& clause) {
     for (const std::string& term : Split(clause, "|")) parsed.terms.push_back(ParseTerm(term));
     if (parsed.terms.empty()) throw InputError("no field is named");
   } catch (const InputError& error) {
-    throw InputError(fmt::format("in '{}': {}", Excerpt(clause), error.what()));
+    throw InputError("in '{}': {}", Excerpt(clause), error.what());
   }
   if (clauses_.size() == limits::kClauses)
-    throw InputError(fmt::format("a set of cases is past the limit of {} clauses", limits::kClauses));
+    throw InputError("a set of cases is past the limit of {} clauses", limits::kClauses);
   clauses_.push_back(std::move(parsed));
 }
 
@@ -213,7 +210,7 @@ Domain Domain::Parse(std::string_view text) {
   try {
     CheckSmallestCase(domain.clauses_);
   } catch (const InputError& error) {
-    throw InputError(fmt::format("at the least sizes of '{}', {}", Excerpt(text), error.what()));
+    throw InputError("at the least sizes of '{}', {}", Excerpt(text), error.what());
   }
   return domain;
 }
@@ -327,7 +324,7 @@ bool Domain::Project(Case& c, Random& random) const {
 std::string Domain::Text() const {
   std::vector<std::string_view> texts;
   for (const Clause& clause : clauses_) texts.push_back(clause.text);
-  return fmt::to_string(fmt::join(texts, " "));
+  return Join(texts, " ");
 }
 
 }  // namespace attnfuzz

@@ -56,19 +56,15 @@ double Field::Parse(std::string_view text) const {
     const std::string word = Respell(*this, text);
     const auto found = std::ranges::find(words, word, Lowercase);
     if (found != words.end()) return static_cast<double>(found - words.begin());
-    throw InputError(fmt::format("{} is one of {}, not '{}'{}", name, fmt::join(words, ", "), Excerpt(text),
-                                 Suggestion(word, words)));
+    throw InputError("{} is one of {}, not '{}'{}", name, fmt::join(words, ", "), Excerpt(text),
+                     Suggestion(word, words));
   }
   if (name == "scale" && Lowercase(text) == "default") return std::numeric_limits<double>::quiet_NaN();
   const auto value = ParseNumber(text);
-  if (!value || (!Is(kReal) && *value != std::floor(*value))) {
-    throw InputError(
-        fmt::format("{} must be a {}number, not '{}'", name, Is(kReal) ? "finite " : "whole ", Excerpt(text)));
-  }
-  if (*value < min || *value > max) {
-    throw InputError(
-        fmt::format("{} is {}, outside its limits of {} to {}", name, Excerpt(text), Text(min), Text(max)));
-  }
+  if (!value || (!Is(kReal) && *value != std::floor(*value)))
+    throw InputError("{} must be a {}number, not '{}'", name, Is(kReal) ? "finite " : "whole ", Excerpt(text));
+  if (*value < min || *value > max)
+    throw InputError("{} is {}, outside its limits of {} to {}", name, Excerpt(text), Text(min), Text(max));
   return Is(kFloat) ? static_cast<float>(*value) : *value;
 }
 
@@ -94,7 +90,7 @@ const Field& GetField(std::string_view name) {
   for (const Field& field : Fields()) names.push_back(field.name);
   std::ranges::sort(names, {}, [](const std::string& known) { return std::pair(known.size(), known); });
   std::erase(names, name);
-  throw InputError(fmt::format("unknown field '{}'{}", Excerpt(name), Suggestion(name, names)));
+  throw InputError("unknown field '{}'{}", Excerpt(name), Suggestion(name, names));
 }
 
 void Steer(Case& c, const Field& field, double value) {

@@ -1,8 +1,5 @@
 #include "cases/recipe/restate.h"
 
-#include <algorithm>
-#include <limits>
-
 #include "cases/values/masks.h"
 
 namespace attnfuzz {

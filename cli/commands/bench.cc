@@ -8,10 +8,11 @@
 #include <csignal>
 #include <cstring>
 #include <deque>
-#include <filesystem>
 #include <fstream>
 #include <nlohmann/json.hpp>
 
+#include "base/json_text.h"
+#include "base/paths.h"
 #include "cases/recipe/case_text.h"
 #include "cli/flags/case_source.h"
 #include "cli/flags/kernel_flags.h"
@@ -23,8 +24,6 @@
 
 namespace attnfuzz {
 namespace {
-
-using nlohmann::json;
 
 constexpr int64_t kMaxRepetitions = 100'000;
 
@@ -99,7 +98,7 @@ json ReportJson(const BenchReport& report, const std::vector<Kernel*>& kernels) 
 
 BenchOptions OptionsOf(const Arguments& arguments) {
   if (arguments.repetitions > kMaxRepetitions)
-    throw InputError(fmt::format("--repetitions is at most {}", Grouped(kMaxRepetitions)));
+    throw InputError("--repetitions is at most {}", Grouped(kMaxRepetitions));
   BenchOptions options{.repetitions = arguments.repetitions};
   if (!arguments.repetition_time.empty())
     options.seconds = ParseDuration(arguments.repetition_time, "--repetition-time");
@@ -115,12 +114,10 @@ BenchOptions OptionsOf(const Arguments& arguments) {
 // A file that cannot be written should be known before the time is spent.
 void CheckOutput(const std::string& path, const std::string& database) {
   std::error_code missing;
-  if (std::filesystem::equivalent(path, database, missing))
-    throw InputError(fmt::format("-o {} is the database", path));
-  const bool existed = std::filesystem::exists(std::filesystem::symlink_status(path, missing));
-  if (!std::ofstream(path, std::ios::app))
-    throw InputError(fmt::format("cannot write {}: {}", path, std::strerror(errno)));
-  if (!existed) std::filesystem::remove(path);
+  if (fs::equivalent(path, database, missing)) throw InputError("-o {} is the database", path);
+  const bool existed = fs::exists(fs::symlink_status(path, missing));
+  if (!std::ofstream(path, std::ios::app)) throw InputError("cannot write {}: {}", path, std::strerror(errno));
+  if (!existed) fs::remove(path);
 }
 
 ExitCode ExitCodeOf(const BenchReport& report, const std::vector<Kernel*>& kernels) {
@@ -130,9 +127,8 @@ ExitCode ExitCodeOf(const BenchReport& report, const std::vector<Kernel*>& kerne
     const auto is_timed = [&](const Measurement& m) { return m.kernel == n && m.status == Measurement::kTimed; };
     if (std::ranges::any_of(report.measurements, is_timed)) continue;
     if (report.interrupted) throw Interrupted();
-    throw InputError(
-        fmt::format("nothing was timed on {}, since every case was skipped or refused; name a case that it takes",
-                    kernels[n]->name()));
+    throw InputError("nothing was timed on {}, since every case was skipped or refused; name a case that it takes",
+                     kernels[n]->name());
   }
   return kExitClean;
 }

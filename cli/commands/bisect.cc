@@ -4,9 +4,10 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <filesystem>
 #include <nlohmann/json.hpp>
 
+#include "base/json_text.h"
+#include "base/paths.h"
 #include "cli/flags/case_source.h"
 #include "cli/flags/kernel_flags.h"
 #include "cli/output/text.h"
@@ -16,8 +17,6 @@
 
 namespace attnfuzz {
 namespace {
-
-using nlohmann::json;
 
 struct Arguments {
   KernelFlags kernels;
@@ -38,7 +37,7 @@ void CheckUsage(const Arguments& arguments) {
     throw InputError("bisect logs each step under its own commit: leave out --commit");
   const std::vector<std::string> metrics = {"verdict", "rms", "bias", "lse_error", "time"};
   if (!arguments.metric.empty() && std::ranges::count(metrics, arguments.metric) == 0)
-    throw InputError(fmt::format("--metric is one of {}, not '{}'", fmt::join(metrics, ", "), arguments.metric));
+    throw InputError("--metric is one of {}, not '{}'", fmt::join(metrics, ", "), arguments.metric);
 }
 
 Settings TheOne(const std::vector<Settings>& kernels) {
@@ -81,8 +80,8 @@ void PlanDrift(const Arguments& arguments, BisectPlan& plan) {
 void PlanFinding(const Arguments& arguments, BisectPlan& plan) {
   const NamedCases named = FindCases(arguments.source, plan.database);
   if (named.cases.size() != 1) {
-    throw InputError(fmt::format("{} holds {}; name one, or pass them with --drift --cases", arguments.source,
-                                 Counted(std::ssize(named.cases), "case")));
+    throw InputError("{} holds {}; name one, or pass them with --drift --cases", arguments.source,
+                     Counted(std::ssize(named.cases), "case"));
   }
   plan.criteria.push_back(FindingCriterion(named.cases.front(), named.finding, arguments.tries));
   plan.settings = TheOne(arguments.kernels.ResolveFor(named));
@@ -105,7 +104,7 @@ void PrintBlame(const Blame& blame) {
   }
   fmt::print("  sought  {}\n", Printable(blame.reason));
   fmt::print("  steps   {}, each logged as a run\n", blame.steps.size());
-  if (const std::filesystem::path log = blame.steps.front().log; !log.empty())
+  if (const fs::path log = blame.steps.front().log; !log.empty())
     fmt::print("  logs    {}\n", Printable(log.parent_path().string()));
 }
 

@@ -3,6 +3,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "base/json_text.h"
 #include "cases/recipe/case_text.h"
 #include "cli/flags/case_source.h"
 #include "cli/flags/kernel_flags.h"
@@ -20,14 +21,14 @@ ExitCode ListCases(const Arguments& arguments, const Context& context) {
   const Domain only = arguments.narrowing.Parsed().only;
   std::vector<Case> cases = arguments.cases.Resolve(context.db);
   const size_t skipped = std::erase_if(cases, [&](const Case& c) { return !only.Contains(c); });
-  if (cases.empty()) throw InputError(fmt::format("all {} cases are outside --only", skipped));
-  nlohmann::json objects = nlohmann::json::array();
+  if (cases.empty()) throw InputError("all {} cases are outside --only", skipped);
+  json objects = json::array();
   for (const Case& c : cases) {
     const std::string file = ShelvedPath(c.recording);
     objects.push_back({{"case_id", IdText(CaseId(c))},
                        {"case", CaseJson(c)},
                        {"description", Describe(c)},
-                       {"file", file.empty() ? nlohmann::json() : nlohmann::json(file)}});
+                       {"file", file.empty() ? json() : json(file)}});
     if (!context.json) fmt::print("{}\n", CaseLine(c));
   }
   if (context.json) PrintJson({{"cases", objects}});

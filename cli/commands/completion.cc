@@ -109,8 +109,7 @@ Action DefineCompletion(Command& command) {
   return [&](const Context& context) {
     if (!arguments.line.empty()) return Complete(command.AllSyntax(), arguments.line);
     const auto script = kScripts.find(Lowercase(arguments.shell));
-    if (script == kScripts.end())
-      throw InputError(fmt::format("the shell is bash, zsh or fish, not '{}'", arguments.shell));
+    if (script == kScripts.end()) throw InputError("the shell is bash, zsh or fish, not '{}'", arguments.shell);
     context.json ? PrintJson({{"shell", script->first}, {"script", script->second}}) : fmt::print("{}", script->second);
     return kExitClean;
   };

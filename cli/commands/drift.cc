@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "base/json_text.h"
 #include "cases/recipe/case_text.h"
 #include "cli/command.h"
 #include "cli/output/text.h"
@@ -14,15 +15,13 @@
 namespace attnfuzz {
 namespace {
 
-using nlohmann::json;
-
 struct Arguments {
   DriftRequest request;
   std::string threshold = "5%";
   std::vector<std::string> only;
 };
 
-std::string RerunCommand(const Change& change, const Step& step, const Context& context) {
+std::string RerunCommand(const Change& change, const DriftStep& step, const Context& context) {
   const std::string db = DatabaseFlag(context.db);
   if (!change.file.empty()) return "attnfuzz judge " + ShellQuote(change.file) + db;
   return fmt::format("attnfuzz {} {} -k {}{}", change.metric == "time" ? "bench" : "repro", IdText(change.case_id),
@@ -30,7 +29,7 @@ std::string RerunCommand(const Change& change, const Step& step, const Context& 
 }
 
 // Empty unless both runs are of commits in a repository, and the new one descends from the old.
-std::string BisectCommand(const Step& step, const Context& context) {
+std::string BisectCommand(const DriftStep& step, const Context& context) {
   const EntryInfo &good = step.before.info, &bad = step.after.info;
   if (bad.repo.empty() || good.commit_id == bad.commit_id) return "";
   if (good.commit_id.ends_with("-dirty") || bad.commit_id.ends_with("-dirty")) return "";
@@ -41,10 +40,10 @@ std::string BisectCommand(const Step& step, const Context& context) {
 }
 
 // Takes from each comparison with a mark what the one with the previous run has shown already. Returns how many.
-std::vector<int64_t> DropRepeats(std::vector<Step>& steps, double threshold) {
+std::vector<int64_t> DropRepeats(std::vector<DriftStep>& steps, double threshold) {
   std::vector<int64_t> dropped(steps.size());
   for (size_t i = 1; i < steps.size(); ++i) {
-    const Step& first = steps[i - 1];
+    const DriftStep& first = steps[i - 1];
     if (first.after.id != steps[i].after.id) continue;
     dropped[i] = static_cast<int64_t>(std::erase_if(steps[i].comparison.changes, [&](const Change& change) {
       return std::ranges::any_of(first.comparison.changes, [&](const Change& shown) {
@@ -63,7 +62,7 @@ json EntryJson(const Entry& entry) {
           {"commit_id", entry.info.commit_id}};
 }
 
-json ChangeJson(const Change& change, const Step& step, double threshold, const Context& context) {
+json ChangeJson(const Change& change, const DriftStep& step, double threshold, const Context& context) {
   json object = {{"kernel", change.kernel},
                  {"metric", change.metric},
                  {"slice", change.slice},
@@ -87,7 +86,7 @@ json ChangeJson(const Change& change, const Step& step, double threshold, const 
 json DriftJson(const Drift& drift, double threshold, const Context& context) {
   json report = {{"threshold", threshold},    {"changes", json::array()}, {"comparisons", json::array()},
                  {"accepted", json::array()}, {"notes", drift.notes},     {"gaps", drift.gaps}};
-  for (const Step& step : drift.steps) {
+  for (const DriftStep& step : drift.steps) {
     const Comparison& comparison = step.comparison;
     report["comparisons"].push_back({{"kernel", step.after.info.kernel},
                                      {"since", step.since},
@@ -108,7 +107,7 @@ std::string EntryText(const Entry& entry) {
   return Printable(ShortCommit(entry.info.commit_id)) + (entry.run.empty() ? "" : " (run " + entry.run + ")");
 }
 
-void PrintStep(const Step& step, int64_t repeats, double threshold, const Context& context) {
+void PrintStep(const DriftStep& step, int64_t repeats, double threshold, const Context& context) {
   const Comparison& comparison = step.comparison;
   const bool mark = step.since != "given" && step.since != "previous";
   fmt::print("{}  {}{} -> {}{}\n", Paint(Printable(step.after.info.kernel), Colour::kBold),
@@ -140,7 +139,7 @@ void AddChecks(const Drift& drift, const std::vector<int64_t>& repeats, double t
   std::list<Check>& checks = context.checks->items;
   context.checks->headline =
       fmt::format("{} at a threshold of {:g}%", Counted(std::ssize(drift.steps), "comparison"), 100 * threshold);
-  for (const Step& step : drift.steps) {
+  for (const DriftStep& step : drift.steps) {
     const std::string& kernel = step.after.info.kernel;
     const std::string span = fmt::format("{} -> {}", EntryText(step.before), EntryText(step.after));
     for (const Change& change : step.comparison.changes) {
@@ -177,7 +176,7 @@ ExitCode RunDrift(const Arguments& arguments, const Context& context) {
   Drift drift = TrackDrift(database, request);
   const std::vector<int64_t> repeats = DropRepeats(drift.steps, threshold);
   int64_t alerts = 0;
-  for (const Step& step : drift.steps) {
+  for (const DriftStep& step : drift.steps) {
     for (const Change& change : step.comparison.changes) alerts += !step.accepted && change.Alerts(threshold) ? 1 : 0;
   }
 

@@ -1,12 +1,13 @@
 // attnfuzz export: cases as files, with their answer and budget, for a kernel that runs elsewhere.
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <limits>
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "base/json_text.h"
+#include "base/paths.h"
 #include "base/words.h"
 #include "cases/recipe/case_text.h"
 #include "cases/recipe/footprint.h"
@@ -23,9 +24,6 @@
 
 namespace attnfuzz {
 namespace {
-
-namespace fs = std::filesystem;
-using nlohmann::json;
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity(), kNan = std::numeric_limits<double>::quiet_NaN();
 
@@ -84,7 +82,7 @@ void Write(const Case& c, const fs::path& path, const Flags& flags, const Settin
   std::error_code error;
   if (const fs::path folder = flags.IsFolder() ? path : path.parent_path(); !folder.empty())
     fs::create_directories(folder, error);
-  if (error) throw InputError(fmt::format("cannot write {}: {}", path.string(), error.message()));
+  if (error) throw InputError("cannot write {}: {}", path.string(), error.message());
   const Call call = Expand(c);
   const Answer answer = AnswerOf(call.attention, settings);
   if (flags.IsCann()) return WriteCannFolder(path, c, call.attention, answer.exact);
@@ -95,7 +93,7 @@ void Write(const Case& c, const fs::path& path, const Flags& flags, const Settin
     arrays.tensors["budget" + suffix] = AsRecorded(call, answer.budget[output.id]);
   }
   arrays.tensors["budget_row"] = AsRecorded(call, answer.row_budget);
-  if (settings.allow != 0) arrays.metadata["allow"] = fmt::to_string(fmt::join(AllowanceNames(settings.allow), ","));
+  if (settings.allow != 0) arrays.metadata["allow"] = Join(AllowanceNames(settings.allow), ",");
   (flags.IsFolder() ? WriteNpyFolder : WriteSafetensors)(path, arrays);
 }
 
@@ -110,7 +108,7 @@ void CheckFree(const fs::path& path, const Flags& flags) {
   std::error_code error;  // Writing reports what is wrong with a path that cannot be examined.
   if (!fs::exists(path, error) || (flags.IsFolder() && fs::is_directory(path, error) && fs::is_empty(path, error)))
     return;
-  throw InputError(fmt::format("{} exists; remove it, or choose another path with -o", path.string()));
+  throw InputError("{} exists; remove it, or choose another path with -o", path.string());
 }
 
 Exports ListExports(const std::vector<Case>& cases, const Flags& flags, const Settings& settings) {
@@ -135,20 +133,19 @@ Exports ListExports(const std::vector<Case>& cases, const Flags& flags, const Se
 std::string SkippedText(const Exports& exports) {
   std::vector<std::string> reasons;
   for (const auto& [reason, count] : exports.skipped) reasons.push_back(fmt::format("{} skipped: {}", count, reason));
-  return fmt::to_string(fmt::join(reasons, "; "));
+  return Join(reasons, "; ");
 }
 
 ExitCode Run(const Flags& flags, const Context& context) {
-  if (flags.format != "safetensors" && flags.format != "npy" && !flags.IsCann()) {
-    throw InputError(fmt::format("--format is safetensors, npy or cann, not '{}'", flags.format));
-  }
+  if (flags.format != "safetensors" && flags.format != "npy" && !flags.IsCann())
+    throw InputError("--format is safetensors, npy or cann, not '{}'", flags.format);
   if (flags.path.empty()) throw InputError("name the file or folder to write with -o");
   Settings settings = flags.oracle.Parsed();
   const NamedCases named = FindCases(flags.source, context.db);
   SettingTexts stored = named.settings.empty() ? SettingTexts{} : Settings::ParseStored(named.settings);
   for (const std::string& names : stored["allow"]) settings.allow |= ParseAllowances(names);
   const Exports exports = ListExports(named.cases, flags, settings);
-  if (exports.targets.empty()) throw InputError(fmt::format("no case can be exported. {}", SkippedText(exports)));
+  if (exports.targets.empty()) throw InputError("no case can be exported. {}", SkippedText(exports));
   json files = json::array();
   for (const auto& [c, path] : exports.targets) {
     Write(c, path, flags, settings);

@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "base/json_text.h"
 #include "cases/recipe/case_text.h"
 #include "cli/command.h"
 #include "cli/output/finding_text.h"
@@ -20,7 +21,7 @@ struct Arguments {
 
 Finding Named(const Database& database, const std::string& id) {
   if (const std::optional<Finding> finding = FindFinding(database, id)) return *finding;
-  throw InputError(fmt::format("{} has no finding {}; `attnfuzz findings --all` lists them", database.path(), id));
+  throw InputError("{} has no finding {}; `attnfuzz findings --all` lists them", database.path(), id);
 }
 
 void PrintKnown(const Database& database, const Arguments& arguments, const Context& context) {
@@ -43,7 +44,7 @@ void Explain(const Database& database, const Finding& finding, const Context& co
 void List(const Database& database, bool all, const Context& context) {
   std::vector<Finding> findings = LoadFindings(database);
   const int64_t fixed = all ? 0 : static_cast<int64_t>(std::erase_if(findings, std::mem_fn(&Finding::fixed)));
-  nlohmann::json objects = nlohmann::json::array();
+  json objects = json::array();
   std::vector<std::vector<std::string>> rows = {{"id", "status", "kernel", "kind", "seen", "needs"}};
   for (const Finding& finding : findings) {
     objects.push_back(FindingJson(finding));

@@ -1,10 +1,11 @@
 // attnfuzz judge: verdicts on outputs that were recorded elsewhere.
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "base/json_text.h"
+#include "base/paths.h"
 #include "base/words.h"
 #include "cases/recipe/case_text.h"
 #include "cli/flags/kernel_flags.h"
@@ -20,8 +21,6 @@
 
 namespace attnfuzz {
 namespace {
-
-using nlohmann::json;
 
 constexpr const char* kUnnamedKernel = "recorded";
 
@@ -52,15 +51,14 @@ ReadOptions ReadOptionsOf(const Flags& flags) {
   ReadOptions options = flags.read;
   for (const std::string& assignment : flags.assignments) {
     const size_t equals = assignment.find('=');
-    if (equals == std::string::npos) throw InputError(fmt::format("--set takes NAME=VALUE, not '{}'", assignment));
+    if (equals == std::string::npos) throw InputError("--set takes NAME=VALUE, not '{}'", assignment);
     options.overrides[assignment.substr(0, equals)] = assignment.substr(equals + 1);
   }
   for (const auto& [name, text] : flags.named) {
     if (!text.empty()) options.overrides[name] = text;
   }
   if (const std::string axes = Lowercase(flags.lse_layout); !axes.empty()) {
-    if (axes != "th" && axes != "ht")
-      throw InputError(fmt::format("--lse-layout is TH or HT, not '{}'", flags.lse_layout));
+    if (axes != "th" && axes != "ht") throw InputError("--lse-layout is TH or HT, not '{}'", flags.lse_layout);
     options.lse_heads_first = axes == "ht";
   }
   return options;
@@ -78,21 +76,20 @@ Rules RulesOf(const Recording& recording, const Settings& settings) {
 size_t AddToEntry(std::vector<EntryInfo>& entries, const std::string& kernel, Allowances allow) {
   const size_t index = std::ranges::find(entries, kernel, &EntryInfo::kernel) - entries.begin();
   if (index == entries.size()) entries.push_back({.kernel = kernel, .device = "recorded"});
-  entries[index].allow = fmt::to_string(fmt::join(AllowanceNames(ParseAllowances(entries[index].allow) | allow), ","));
+  entries[index].allow = Join(AllowanceNames(ParseAllowances(entries[index].allow) | allow), ",");
   return index;
 }
 
 Checked CheckRecordings(const Flags& flags, const Settings& settings) {
   Checked checked{ReadOptionsOf(flags)};
-  std::vector<std::filesystem::path> files;
+  std::vector<fs::path> files;
   for (const std::string& path : flags.paths) {
     const FoundRecordings found = FindRecordings(path);
     files.insert(files.end(), found.recordings.begin(), found.recordings.end());
-    for (const std::filesystem::path& file : found.left_out)
-      checked.left_out.emplace_back(file, "is no part of a recording");
+    for (const fs::path& file : found.left_out) checked.left_out.emplace_back(file, "is no part of a recording");
   }
   checked.read.several = files.size() > 1;
-  for (const std::filesystem::path& file : files) {
+  for (const fs::path& file : files) {
     const Recording recording = ReadRecording(file, checked.read);
     if (recording.had_dropout) {
       checked.left_out.emplace_back(file, "has no output, as the call had dropout");
@@ -179,8 +176,7 @@ Check CheckOf(const Item& item, const Recording& recording, const Case& shape, c
     check.message = fmt::format("{:.3g} of the budget, rms {:.3g}", figures.ratio, figures[kOut].rms);
   }
   if (result.sampled) lines += "  sampled: the other rows were only checked to be finite\n";
-  if (!recording.ignored.empty())
-    lines += fmt::format("  ignored {}\n", Printable(fmt::to_string(fmt::join(recording.ignored, ", "))));
+  if (!recording.ignored.empty()) lines += fmt::format("  ignored {}\n", Printable(Join(recording.ignored, ", ")));
   check.text = fmt::format("{} {}  {}\n{}", label, Printable(item.file), check.message, lines);
   return check;
 }
@@ -224,8 +220,7 @@ ExitCode Run(const Flags& flags, const Context& context) {
   if (failed > 0) return kExitFound;
   for (size_t n = 0; n < checked.entries.size(); ++n) {
     if (run.totals(n).Count(Verdict::kPass) == 0)
-      throw InputError(
-          fmt::format("nothing was decided on {}: every recording is undecided", checked.entries[n].kernel));
+      throw InputError("nothing was decided on {}: every recording is undecided", checked.entries[n].kernel);
   }
   return kExitClean;
 }

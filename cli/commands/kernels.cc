@@ -2,9 +2,11 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <filesystem>
 #include <nlohmann/json.hpp>
 
+#include "base/json_text.h"
+#include "base/paths.h"
+#include "base/words.h"
 #include "cli/command.h"
 #include "cli/flags/config.h"
 #include "cli/output/text.h"
@@ -20,13 +22,13 @@ std::string Notes(const BundledKernel& kernel, const std::string& python) {
   if (kernel.device == "cuda") notes.emplace_back("needs a GPU");
   if (kernel.untried) notes.emplace_back("untried");
   if (!kernel.allow.empty()) notes.push_back(fmt::format("allows {}", fmt::join(kernel.allow, ", ")));
-  return fmt::to_string(fmt::join(notes, "; "));
+  return Join(notes, "; ");
 }
 
 ExitCode ListKernels(const std::string& python_flag, const Context& context) {
-  const Config config = Config::Find(std::filesystem::current_path());
+  const Config config = Config::Find(fs::current_path());
   std::map<std::string, std::vector<BundledKernel>> by_python;
-  nlohmann::json objects = nlohmann::json::array();
+  json objects = json::array();
   std::vector<std::vector<std::string>> rows = {{"kernel", "usable", "notes"}};
   for (BundledKernel kernel : BundledKernels()) {
     std::string python;
@@ -39,8 +41,8 @@ ExitCode ListKernels(const std::string& python_flag, const Context& context) {
                        {"usable", kernel.usable},
                        {"needs_gpu", kernel.device == "cuda"},
                        {"untried", kernel.untried},
-                       {"python", kernel.python ? nlohmann::json(python) : nlohmann::json()},
-                       {"install", kernel.usable ? nlohmann::json() : nlohmann::json(kernel.install)}});
+                       {"python", kernel.python ? json(python) : json()},
+                       {"install", kernel.usable ? json() : json(kernel.install)}});
     rows.push_back({kernel.name, kernel.usable ? "yes" : "no", Notes(kernel, python)});
   }
   context.json ? PrintJson(objects) : PrintTable(rows);

@@ -2,9 +2,9 @@
 
 #include <fmt/format.h>
 
-#include <filesystem>
 #include <nlohmann/json.hpp>
 
+#include "base/paths.h"
 #include "cli/command.h"
 #include "cli/output/text.h"
 #include "harness/interrupt.h"
@@ -18,10 +18,9 @@ std::vector<std::string> CheckedSources(const std::vector<std::string>& paths, c
   std::vector<std::string> sources;
   for (const std::string& path : paths) {
     CheckSource(path);
-    if (std::error_code missing; !std::filesystem::equivalent(path, target, missing)) sources.push_back(path);
+    if (std::error_code missing; !fs::equivalent(path, target, missing)) sources.push_back(path);
   }
-  if (sources.empty())
-    throw InputError(fmt::format("{} is the target itself; name another target with --db", paths.front()));
+  if (sources.empty()) throw InputError("{} is the target itself; name another target with --db", paths.front());
   if (sources.size() < paths.size())
     fmt::print(stderr, "attnfuzz: leaving out {}, which is the target\n", Printable(target));
   return sources;
@@ -39,7 +38,7 @@ ExitCode Merge(const std::vector<std::string>& paths, const Context& context) {
     if (merged.Any()) FinishMerge(target);
     transaction.Commit();
   } catch (const InputError& error) {
-    throw InputError(fmt::format("{}; nothing was merged", error.what()));
+    throw InputError("{}; nothing was merged", error.what());
   }
   const double seconds = Now() - start;
   const std::string count = Counted(std::ssize(sources), "database");

@@ -4,6 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "base/json_text.h"
 #include "cli/command.h"
 #include "cli/output/text.h"
 #include "harness/settings.h"
@@ -46,7 +47,7 @@ ExitCode PruneDatabase(const Arguments& arguments, const Context& context) {
     PrintText(arguments, pruned);
     return kExitClean;
   }
-  nlohmann::json runs = nlohmann::json::array();
+  json runs = json::array();
   for (const Pruned::Run& run : pruned.runs)
     runs.push_back({{"run", run.id}, {"started", run.started}, {"results", run.results}});
   PrintJson({{"dry_run", arguments.dry_run},

@@ -1,4 +1,3 @@
-#include <fmt/format.h>
 
 #include "base/words.h"
 #include "cli/command.h"
@@ -16,7 +15,7 @@ struct Arguments {
 RowFormat FormatOf(const Arguments& arguments, const Context& context) {
   const std::string name = context.json ? "json" : arguments.csv ? "csv" : Lowercase(arguments.format);
   if (name != "table" && name != "csv" && name != "json")
-    throw InputError(fmt::format("--format is table, csv or json, not '{}'", name));
+    throw InputError("--format is table, csv or json, not '{}'", name);
   return name == "table" ? RowFormat::kTable : name == "csv" ? RowFormat::kCsv : RowFormat::kJson;
 }
 

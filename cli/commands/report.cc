@@ -4,6 +4,7 @@
 #include <set>
 #include <sstream>
 
+#include "base/json_text.h"
 #include "cases/recipe/case_text.h"
 #include "cli/command.h"
 #include "cli/output/finding_text.h"
@@ -13,8 +14,6 @@
 
 namespace attnfuzz {
 namespace {
-
-using nlohmann::json;
 
 struct Arguments {
   std::string output = "report.html";

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/errors.h"
+#include "base/json_text.h"
 #include "base/words.h"
 #include "cli/flags/kernel_flags.h"
 #include "cli/flags/sanitize.h"
@@ -53,16 +54,16 @@ Language ParseLanguage(const std::string& text) {
   const std::string word = Lowercase(text);
   if (word == "python" || word == "py") return Language::kPython;
   if (word == "cpp" || word == "c++") return Language::kCpp;
-  throw InputError(fmt::format("--emit takes python or cpp, not '{}'", text));
+  throw InputError("--emit takes python or cpp, not '{}'", text);
 }
 
 // The keys of a run's report, though none is logged, and what was written.
-nlohmann::json EmittedJson(const Emitted& emitted, const Finding& finding, const std::string& file, double seconds) {
-  nlohmann::json report = {{"run", nullptr},
-                           {"cases", 1},
-                           {"seconds", seconds},
-                           {"findings", nlohmann::json::array()},
-                           {"verdict", Name(emitted.result.verdict)}};
+json EmittedJson(const Emitted& emitted, const Finding& finding, const std::string& file, double seconds) {
+  json report = {{"run", nullptr},
+                 {"cases", 1},
+                 {"seconds", seconds},
+                 {"findings", json::array()},
+                 {"verdict", Name(emitted.result.verdict)}};
   if (IsFailure(emitted.result.verdict)) report["findings"].push_back(FindingJson(finding));
   report[file.empty() ? "program" : "file"] = file.empty() ? emitted.text : file;
   return report;
@@ -74,9 +75,8 @@ ExitCode EmitProgram(const Arguments& arguments, const Context& context) {
   const Language language = ParseLanguage(arguments.emit);
   const NamedCases named = FindCases(arguments.source, context.db);
   const std::vector<Settings> kernels = arguments.kernels.RerunPlan("repro", named, context).kernels;
-  if (named.cases.size() != 1) {
-    throw InputError(fmt::format("--emit takes one case, but {} holds {}", arguments.source, named.cases.size()));
-  }
+  if (named.cases.size() != 1)
+    throw InputError("--emit takes one case, but {} holds {}", arguments.source, named.cases.size());
   if (kernels.size() != 1) throw InputError("--emit takes one kernel: name it with -k");
   const std::string& kernel = kernels.front().kernel;
   const std::optional<Finding> stored =

@@ -6,6 +6,8 @@
 #include <nlohmann/json.hpp>
 #include <random>
 
+#include "base/json_text.h"
+#include "base/paths.h"
 #include "base/words.h"
 #include "cli/flags/search_flags.h"
 #include "cli/output/collect_text.h"
@@ -19,8 +21,6 @@
 namespace attnfuzz {
 namespace {
 
-namespace fs = std::filesystem;
-
 constexpr int64_t kMaxTasks = 4'000'001;  // The most that Slurm can be set up for.
 
 struct Arguments {
@@ -33,7 +33,7 @@ struct Arguments {
 
 Array ArrayOf(const Arguments& arguments, const Context& context) {
   if (!arguments.tasks) throw InputError("say how many tasks to submit with --tasks");
-  if (*arguments.tasks > kMaxTasks) throw InputError(fmt::format("--tasks takes at most {}", Grouped(kMaxTasks)));
+  if (*arguments.tasks > kMaxTasks) throw InputError("--tasks takes at most {}", Grouped(kMaxTasks));
   Database::Exists(context.db);  // Refuses a file that is something else.
   Array array{.tasks = *arguments.tasks, .plan = arguments.search.Resolve(context)};
   array.feedback = arguments.search.feedback;
@@ -60,7 +60,7 @@ std::string CommandText(const std::vector<std::string>& command) {
 
 void ShowJobs(const Array& array, const std::vector<BatchJob>& jobs, const Context& context) {
   if (context.json) {
-    nlohmann::json objects = nlohmann::json::array();
+    json objects = json::array();
     for (const BatchJob& job : jobs)
       objects.push_back({{"file", job.file.string()}, {"script", job.script}, {"command", job.command}});
     return PrintJson({{"folder", array.folder.string()}, {"array", array.Json()}, {"jobs", objects}});
@@ -89,7 +89,7 @@ ExitCode SubmitArray(const Arguments& arguments, const Context& context) {
     PrintJson({{"folder", array.folder.string()},
                {"array_job", tasks.number},
                {"merge_job", merge.number},
-               {"cluster", tasks.cluster.empty() ? nlohmann::json() : nlohmann::json(tasks.cluster)},
+               {"cluster", tasks.cluster.empty() ? json() : json(tasks.cluster)},
                {"tasks", array.tasks},
                {"seed", array.plan.seed},
                {"summary", array.MergeLog().string()}});
@@ -109,7 +109,7 @@ ExitCode Work(const std::string& folder, const Context& context) {
   const char* text = std::getenv("SLURM_ARRAY_TASK_ID");
   const double index = text == nullptr ? -1 : ParseNumber(text).value_or(-1);
   if (index < 0 || index >= static_cast<double>(array.tasks) || index != std::floor(index))
-    throw InputError(fmt::format("--task needs SLURM_ARRAY_TASK_ID, from 0 to {}", array.tasks - 1));
+    throw InputError("--task needs SLURM_ARRAY_TASK_ID, from 0 to {}", array.tasks - 1);
   const std::vector<Case> pinned = index == 0 ? NightlySuite(array.plan) : std::vector<Case>();
   return static_cast<ExitCode>(RunTask(array, static_cast<int64_t>(index), [&](RunPlan plan) {
     plan.pinned = pinned;

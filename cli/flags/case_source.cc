@@ -4,9 +4,9 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <filesystem>
 #include <set>
 
+#include "base/paths.h"
 #include "base/words.h"
 #include "cases/recipe/case_text.h"
 #include "cases/recipe/fields.h"
@@ -20,11 +20,9 @@
 namespace attnfuzz {
 namespace {
 
-namespace fs = std::filesystem;
-
 NamedCases FromText(const std::string& text, const std::string& source) {
   NamedCases named{ParseCases(text, source)};
-  if (named.cases.empty()) throw InputError(fmt::format("{} holds no case", source));
+  if (named.cases.empty()) throw InputError("{} holds no case", source);
   return named;
 }
 
@@ -33,8 +31,7 @@ NamedCases FromDatabase(const std::string& id, const std::string& path) {
   if (const auto finding = FindFinding(database, id))
     return {{finding->c}, finding, finding->kernel, finding->settings};
   if (const auto stored = FindCase(database, id)) return {{stored->c}, std::nullopt, stored->kernel, stored->settings};
-  throw InputError(
-      fmt::format("{} has no finding or case with the id {}; `attnfuzz findings` lists the findings", path, id));
+  throw InputError("{} has no finding or case with the id {}; `attnfuzz findings` lists the findings", path, id);
 }
 
 NamedCases FromRecordings(const std::string& path) {
@@ -55,8 +52,8 @@ NamedCases FromCases(const std::string& argument, const std::string& database) {
   const std::vector<std::string> suites = Suites();
   if (std::ranges::count(suites, Lowercase(argument)) > 0) return {ReadSuite(Lowercase(argument))};
   if (LooksLikeId(argument)) return FromDatabase(argument, database);
-  throw InputError(fmt::format("'{}' is not a case in JSON, a file, a folder, an id or a suite ({}){}", argument,
-                               fmt::join(suites, ", "), Suggestion(argument, suites)));
+  throw InputError("'{}' is not a case in JSON, a file, a folder, an id or a suite ({}){}", argument,
+                   fmt::join(suites, ", "), Suggestion(argument, suites));
 }
 
 void RequireRecordings(const Case& c, const std::string& database) {
@@ -105,7 +102,7 @@ std::vector<Case> CaseSources::Resolve(const std::string& database) const {
   if (dtypes.empty()) return cases;
   std::vector<Case> converted;
   std::set<uint64_t> seen;
-  for (const std::string& word : Split(fmt::to_string(fmt::join(dtypes, ",")), ", ")) {
+  for (const std::string& word : Split(Join(dtypes, ","), ", ")) {
     const auto dtype = static_cast<DType>(GetField("dtype").Parse(word));
     for (Case c : cases) {
       c.dtype = dtype;

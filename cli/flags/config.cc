@@ -6,16 +6,14 @@
 #include <toml++/toml.h>
 
 #include <algorithm>
-#include <filesystem>
 
 #include "base/errors.h"
 #include "base/limits.h"
+#include "base/paths.h"
 #include "base/words.h"
 
 namespace attnfuzz {
 namespace {
-
-namespace fs = std::filesystem;
 
 std::string ScalarText(const toml::node& node) {
   if (node.is_string()) return **node.as_string();
@@ -46,8 +44,8 @@ void ReadSetting(SettingTexts& settings, std::string name, const toml::node& nod
       std::vector<std::string> names = {"kernel"};
       for (const SettingInfo& known : SettingInfos()) names.push_back(known.name);
       const bool is_kernel = node.is_table() && Suggestion(name, names).empty();
-      throw InputError(fmt::format("unknown setting '{}'{}", name,
-                                   is_kernel ? R"(; a kernel's table is [kernel."NAME"])" : Suggestion(name, names)));
+      throw InputError("unknown setting '{}'{}", name,
+                       is_kernel ? R"(; a kernel's table is [kernel."NAME"])" : Suggestion(name, names));
     }
     if (info->kind == SettingInfo::kSwitch && !node.is_boolean()) throw InputError(name + " is true or false");
     std::vector<std::string> texts = info->kind == SettingInfo::kList ? Texts(node) : std::vector{ScalarText(node)};
@@ -55,7 +53,7 @@ void ReadSetting(SettingTexts& settings, std::string name, const toml::node& nod
     Settings::Parse("", {{name, texts}});
     settings[name] = texts;
   } catch (const InputError& error) {
-    throw InputError(fmt::format("{}, line {}: {}", file.string(), node.source().begin.line, error.what()));
+    throw InputError("{}, line {}: {}", file.string(), node.source().begin.line, error.what());
   }
 }
 
@@ -63,8 +61,8 @@ void ReadSetting(SettingTexts& settings, std::string name, const toml::node& nod
 void ReadKernel(std::map<uint32_t, std::pair<std::string, SettingTexts>>& by_line, const std::string& kernel,
                 const toml::node& node, const fs::path& file) {
   if (!node.is_table()) {
-    throw InputError(fmt::format(R"({}, line {}: expected a table such as [kernel."mine.py:attention"])", file.string(),
-                                 node.source().begin.line));
+    throw InputError(R"({}, line {}: expected a table such as [kernel."mine.py:attention"])", file.string(),
+                     node.source().begin.line);
   }
   SettingTexts settings;
   for (const auto& [key, value] : *node.as_table()) {
@@ -96,10 +94,10 @@ toml::table ReadToml(const std::string& file) {
   try {
     toml::table table = toml::parse(text);
     if (NestsPast(table, limits::kNesting))
-      throw InputError(fmt::format("{} is nested past the limit of {} levels", file, limits::kNesting));
+      throw InputError("{} is nested past the limit of {} levels", file, limits::kNesting);
     return table;
   } catch (const toml::parse_error& error) {
-    throw InputError(fmt::format("{}, line {}: {}", file, error.source().begin.line, error.description()));
+    throw InputError("{}, line {}: {}", file, error.source().begin.line, error.description());
   }
 }
 

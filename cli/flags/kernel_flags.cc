@@ -1,9 +1,9 @@
 #include "cli/flags/kernel_flags.h"
 
 #include <algorithm>
-#include <filesystem>
 
 #include "base/errors.h"
+#include "base/paths.h"
 #include "cli/flags/config.h"
 #include "harness/catalog.h"
 #include "harness/identity.h"
@@ -22,23 +22,17 @@ Settings Parse(const std::string& kernel, const SettingTexts& texts) {
 void KernelFlags::Define(Command& command) {
   command.Repeated("-k,--kernel", kernels_, "K",
                    "A bundled name or glob, FILE.py:FUNCTION, MODULE:FUNCTION or LIBRARY.so[:NAME]");
+  DefineOnly(command, {});
+}
+
+void KernelFlags::DefineOnly(Command& command, const std::vector<std::string>& names) {
   for (const SettingInfo& info : SettingInfos()) {
+    if (!names.empty() && std::ranges::count(names, info.name) == 0) continue;
     const std::string flag = "--" + info.name;
     switch (info.kind) {
       case SettingInfo::kSwitch: command.Flag(flag, switches_[info.name], info.help); break;
       case SettingInfo::kList: command.Repeated(flag, lists_[info.name], info.value_name, info.help); break;
       default: command.Option(flag, values_[info.name], info.value_name, info.help);
-    }
-  }
-}
-
-void KernelFlags::DefineOnly(Command& command, const std::vector<std::string>& names) {
-  for (const SettingInfo& info : SettingInfos()) {
-    if (std::ranges::count(names, info.name) == 0) continue;
-    if (info.kind == SettingInfo::kSwitch) {
-      command.Flag("--" + info.name, switches_[info.name], info.help);
-    } else {
-      command.Repeated("--" + info.name, lists_[info.name], info.value_name, info.help);
     }
   }
 }
@@ -50,15 +44,14 @@ SettingTexts KernelFlags::Texts() const {
     if (switches_.contains(name) && switches_.at(name)) texts[name] = {"true"};
     if (lists_.contains(name) && !lists_.at(name).empty()) texts[name] = lists_.at(name);
     if (!values_.contains(name) || values_.at(name).empty()) continue;
-    texts[name] = {info.kind == SettingInfo::kPath
-                       ? AbsoluteSetting(name, values_.at(name), std::filesystem::current_path())
-                       : values_.at(name)};
+    texts[name] = {info.kind == SettingInfo::kPath ? AbsoluteSetting(name, values_.at(name), fs::current_path())
+                                                   : values_.at(name)};
   }
   return texts;
 }
 
 std::vector<Settings> KernelFlags::Resolve(const std::vector<std::string>& fallback) const {
-  const Config config = Config::Find(std::filesystem::current_path());
+  const Config config = Config::Find(fs::current_path());
   const std::vector<std::string> patterns = HasKernels()               ? kernels_
                                             : config.Kernels().empty() ? fallback
                                                                        : config.Kernels();
@@ -80,7 +73,7 @@ std::vector<Settings> KernelFlags::ResolveStored(const std::string& kernel, cons
   // These were about that run, and not about how the kernel is called.
   for (const char* name : {"commit", "known", "only", "no-corners"}) remembered.erase(name);
   std::error_code missing;
-  if (!std::filesystem::is_directory(remembered["folder"].at(0), missing)) remembered.erase("folder");
+  if (!fs::is_directory(remembered["folder"].at(0), missing)) remembered.erase("folder");
   const auto recalled = [&](const std::string& name) { return Parse(name, Overlay(remembered, Texts())); };
   if (!HasKernels()) return {recalled(kernel)};
   std::vector<Settings> kernels = Resolve();

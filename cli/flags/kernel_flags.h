@@ -15,7 +15,7 @@ class KernelFlags {
   // Adds -k and a flag for each setting.
   void Define(Command& command);
 
-  // For a command that runs no kernel itself: adds a flag for each of these settings, named as in SettingInfos.
+  // For a command that runs no kernel itself: adds a flag for each of these settings, or for all if none is named.
   void DefineOnly(Command& command, const std::vector<std::string>& names);
 
   bool HasKernels() const { return !kernels_.empty(); }

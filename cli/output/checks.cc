@@ -1,20 +1,17 @@
 #include "cli/output/checks.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
-#include <filesystem>
 #include <nlohmann/json.hpp>
 
 #include "base/errors.h"
+#include "base/json_text.h"
+#include "base/paths.h"
 #include "cli/output/text.h"
 #include "db/finding.h"
 #include "recordings/disk.h"
 
 namespace attnfuzz {
 namespace {
-
-namespace fs = std::filesystem;
 
 bool IsSameFile(const std::string& a, const std::string& b) {
   std::error_code unknown;  // Writing says what is wrong with a path that cannot be examined.
@@ -24,7 +21,7 @@ bool IsSameFile(const std::string& a, const std::string& b) {
 
 // The way through JSON puts U+FFFD for each byte that is no part of valid UTF-8.
 void Clean(std::string& text, bool keep_lines) {
-  text = Printable(nlohmann::json::parse(DumpJson(Unpainted(text))).get<std::string>(), keep_lines);
+  text = Printable(json::parse(DumpJson(Unpainted(text))).get<std::string>(), keep_lines);
 }
 
 }  // namespace
@@ -34,7 +31,7 @@ int64_t Checks::Count(Check::State state) const { return std::ranges::count(item
 void CheckFiles::Begin(const std::string& command, const std::string& database) const {
   if (IsSameFile(junit, markdown)) throw InputError("--junit and --markdown name the same file");
   for (const std::string& path : {junit, markdown}) {
-    if (IsSameFile(path, database)) throw InputError(fmt::format("{} is the database; name another file", path));
+    if (IsSameFile(path, database)) throw InputError("{} is the database; name another file", path);
     std::error_code reported_on_writing;
     if (fs::path(path).has_parent_path()) fs::create_directories(fs::path(path).parent_path(), reported_on_writing);
   }

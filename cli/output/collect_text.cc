@@ -6,14 +6,13 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "base/json_text.h"
 #include "cli/output/finding_text.h"
 #include "cli/output/summary_text.h"
 #include "cli/output/text.h"
 
 namespace attnfuzz {
 namespace {
-
-using nlohmann::json;
 
 std::string StateOf(const Collected::Task& task) {
   return task.cases == 0 ? "saved nothing" : task.status == "interrupted" ? "unfinished" : task.status;

@@ -17,8 +17,6 @@
 namespace attnfuzz {
 namespace {
 
-using nlohmann::json;
-
 json KernelJson(const KernelReport& kernel) {
   json verdicts = json::object(), refusals = json::array(), results = json::array();
   for (int verdict = 0; verdict < kVerdictCount; ++verdict) {

@@ -1,6 +1,7 @@
 // The end of a run.
 #pragma once
 
+#include "base/json_text.h"
 #include "campaign/supervisor.h"
 #include "cli/command.h"
 
@@ -10,6 +11,6 @@ namespace attnfuzz {
 ExitCode Conclude(const RunPlan& plan, const Summary& summary, const Context& context);
 
 // Its verdict and figures.
-nlohmann::json OutcomeJson(const Outcome& outcome);
+json OutcomeJson(const Outcome& outcome);
 
 }  // namespace attnfuzz

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <utility>
 
+#include "base/words.h"
 #include "cases/recipe/case_text.h"
 #include "cli/output/finding_text.h"
 #include "cli/output/text.h"
@@ -34,7 +35,7 @@ std::string CoveredText(const Covered& covered) {
   }
   for (const char* size : {"batch", "q_heads", "q_len", "kv_len", "head_dim"})
     parts.push_back(fmt::format("{}<={}", size, covered.largest.at(size)));
-  return fmt::to_string(fmt::join(parts, " "));
+  return Join(parts, " ");
 }
 
 }  // namespace

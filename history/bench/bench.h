@@ -8,6 +8,7 @@
 
 #include "db/run_writer.h"
 #include "harness/kernel.h"
+#include "history/bench/cost.h"
 #include "history/drift/snapshot.h"
 
 namespace attnfuzz {
@@ -19,12 +20,6 @@ struct BenchOptions {
   double seconds = 0.004;
   // Called often, with the repetitions done and planned.
   std::function<void(int64_t, int64_t)> progress = [](int64_t, int64_t) {};
-};
-
-// The least that any kernel must do for a call.
-struct Cost {
-  double flops = 0;  // Of the two products, over the visible scores.
-  double bytes = 0;  // Q, the output and the mask, and each row of K and V that some query sees, all once.
 };
 
 // One kernel on one case.

@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "base/paths.h"
 #include "base/words.h"
 #include "harness/entry.h"
 #include "harness/interrupt.h"
@@ -18,8 +19,6 @@
 namespace attnfuzz {
 namespace {
 
-namespace fs = std::filesystem;
-
 struct Range {
   fs::path repository;
   std::string good, bad;
@@ -30,9 +29,9 @@ std::string ResolveCommit(const fs::path& repository, const std::string& name, s
       RunGit(repository, {"rev-parse", "--verify", "--quiet", "--end-of-options", name + "^{commit}"});
   if (found.ok && !name.starts_with('^')) return std::string(Trim(found.output));
   throw InputError(
-      fmt::format("{} '{}' is no commit of {}; `git log --oneline` lists them, and a shallow clone needs "
-                  "`git fetch --unshallow`",
-                  flag, name, repository.string()));
+      "{} '{}' is no commit of {}; `git log --oneline` lists them, and a shallow clone needs "
+      "`git fetch --unshallow`",
+      flag, name, repository.string());
 }
 
 Range ResolveRange(const BisectPlan& plan) {
@@ -44,11 +43,10 @@ Range ResolveRange(const BisectPlan& plan) {
   };
   if (range.good == range.bad) throw InputError("--good and --bad are the same commit; name an older one as --good");
   if (precedes(range.good, range.bad)) return range;
-  throw InputError(fmt::format("--good {} is not an ancestor of --bad {}; {}", plan.good, plan.bad,
-                               precedes(range.bad, range.good)
-                                   ? "swap them"
-                                   : fmt::format("try the commit of `git merge-base {} {}` as --good",
-                                                 ShellQuote(plan.good), ShellQuote(plan.bad))));
+  throw InputError("--good {} is not an ancestor of --bad {}; {}", plan.good, plan.bad,
+                   precedes(range.bad, range.good) ? "swap them"
+                                                   : fmt::format("try the commit of `git merge-base {} {}` as --good",
+                                                                 ShellQuote(plan.good), ShellQuote(plan.bad)));
 }
 
 class Bisection {
@@ -62,16 +60,16 @@ class Bisection {
   Blame Run() {
     for (const auto& criterion : plan_.criteria) {
       if (TestEnd(range_.good, Place::kGoodEnd, *criterion).mark == Assessment::kBad) {
-        throw InputError(fmt::format("--good {} is bad too ({}); name an older commit as --good", plan_.good,
-                                     steps_.back().assessment.detail));
+        throw InputError("--good {} is bad too ({}); name an older commit as --good", plan_.good,
+                         steps_.back().assessment.detail);
       }
       const Assessment bad = TestEnd(range_.bad, Place::kBadEnd, *criterion);
       if (bad.mark == Assessment::kBad) return {Search(*criterion), bad.detail, steps_};
     }
-    throw InputError(fmt::format(
+    throw InputError(
         "--bad {} is as good as --good {}; {}. Code that the kernel imports or links from outside the tree is the same "
         "at every commit",
-        plan_.bad, plan_.good, plan_.criteria.back()->Advice()));
+        plan_.bad, plan_.good, plan_.criteria.back()->Advice());
   }
 
  private:
@@ -143,10 +141,9 @@ class Bisection {
   Assessment TestEnd(const std::string& id, Place place, Criterion& criterion) {
     Assessment assessment = Test(id, place, criterion);
     if (assessment.mark != Assessment::kSkip) return assessment;
-    throw InputError(
-        fmt::format("{} cannot be tested: {}\nName another commit, or {}. The tree holds only what is committed",
-                    place == Place::kGoodEnd ? "--good " + plan_.good : "--bad " + plan_.bad, assessment.detail,
-                    plan_.build.empty() ? "give --build if the kernel must be built" : "check --build"));
+    throw InputError("{} cannot be tested: {}\nName another commit, or {}. The tree holds only what is committed",
+                     place == Place::kGoodEnd ? "--good " + plan_.good : "--bad " + plan_.bad, assessment.detail,
+                     plan_.build.empty() ? "give --build if the kernel must be built" : "check --build");
   }
 
   // Git picks the commits. Its messages differ by version and language, so the end is read from the graph instead.
@@ -163,7 +160,7 @@ class Bisection {
         return candidates;
       }
       const std::string next = GitOutput(tree, {"rev-parse", "BISECT_HEAD"});
-      if (!tested.insert(next).second) throw InternalError(fmt::format("git bisect is stuck: {}", Trim(last.errors)));
+      if (!tested.insert(next).second) throw InternalError("git bisect is stuck: {}", Trim(last.errors));
       const Assessment::Mark mark = Test(next, Place::kBetween, criterion).mark;
       if (mark == Assessment::kGood) list.push_back("^" + next);
       last = RunGit(tree, {"bisect", Name(mark), next});

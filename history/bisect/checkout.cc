@@ -10,8 +10,6 @@
 namespace attnfuzz {
 namespace {
 
-namespace fs = std::filesystem;
-
 constexpr std::string_view kNul("\0", 1);
 
 // Where a repository of the user's lies. A submodule that they have not checked out may still have its git folder.
@@ -108,7 +106,7 @@ void CheckOutAll(const Source& source, const std::string& commit, const fs::path
 std::string GitOutput(const fs::path& folder, const std::vector<std::string>& arguments) {
   const Finished finished = RunGit(folder, arguments);
   if (!finished.ok)
-    throw InputError(fmt::format("git {} failed in {}: {}", arguments.front(), folder.string(), Trim(finished.errors)));
+    throw InputError("git {} failed in {}: {}", arguments.front(), folder.string(), Trim(finished.errors));
   return std::string(Trim(finished.output));
 }
 

@@ -1,8 +1,5 @@
 #include "history/bisect/relocation.h"
 
-#include <fmt/format.h>
-#include <fmt/ranges.h>
-
 #include <cstdlib>
 
 #include "base/errors.h"
@@ -13,14 +10,12 @@
 namespace attnfuzz {
 namespace {
 
-namespace fs = std::filesystem;
-
 void RefuseBundled(const std::string& kernel) {
   if (!FileOf(kernel).empty() || kernel.find(':') != std::string::npos) return;
-  throw InputError(fmt::format(
+  throw InputError(
       "{} is bundled, so no commit of yours changes it; name a kernel in your repository with -k FILE.py:FUNCTION or "
       "-k LIBRARY.so",
-      kernel));
+      kernel);
 }
 
 std::optional<fs::path> Within(const fs::path& path, const fs::path& folder) {
@@ -39,8 +34,8 @@ fs::path RepositoryOf(const Settings& settings) {
   }
   const Finished top = RunGit(folder, {"rev-parse", "--show-toplevel"});
   if (top.ok) return Trim(top.output);
-  throw InputError(fmt::format("{} is in no git repository that can be read; name the kernel's with --repo DIR\n{}",
-                               folder.string(), Trim(top.errors)));
+  throw InputError("{} is in no git repository that can be read; name the kernel's with --repo DIR\n{}",
+                   folder.string(), Trim(top.errors));
 }
 
 Relocation::Relocation(const Settings& settings, fs::path repository, fs::path tree)
@@ -48,8 +43,8 @@ Relocation::Relocation(const Settings& settings, fs::path repository, fs::path t
   if (const std::string file = FileOf(name_); !file.empty()) {
     const std::optional<fs::path> moved = Moved(fs::path(settings.folder) / file);
     if (!moved) {
-      throw InputError(fmt::format("{} lies outside {}, so it is the same at every commit; name a file inside with -k",
-                                   file, repository_.string()));
+      throw InputError("{} lies outside {}, so it is the same at every commit; name a file inside with -k", file,
+                       repository_.string());
     }
     settings_.kernel = moved->string() + name_.substr(file.size());
   }
@@ -73,19 +68,19 @@ void Relocation::MoveSearchPath(const char* name, const fs::path& folder) const 
     // A virtual environment may lie inside the checkout, but no commit holds it.
     if (place.find("site-packages") == std::string::npos) place = Moved(folder / place).value_or(folder / place);
   }
-  setenv(name, fmt::to_string(fmt::join(places, ":")).c_str(), 1);
+  setenv(name, Join(places, ":").c_str(), 1);
 }
 
 void Relocation::CheckOrigin(const Kernel& kernel) const {
   std::error_code unreadable;
   const fs::path loaded = fs::weakly_canonical(kernel.descriptor().file, unreadable);
   if (Within(loaded, tree_)) return;
-  throw InputError(fmt::format(
-      "{} was loaded from {}, which is {}, not from the commit under test; {}", name_, loaded.string(),
-      Within(loaded, repository_) ? "in your checkout" : "outside the repository",
-      FileOf(name_).empty() ? "set PYTHONPATH to the folder of your checkout that holds the package, which bisect maps "
-                              "to its own tree, or name the file with -k FILE.py:FUNCTION"
-                            : "make --build write the file itself, under the folder where it runs"));
+  throw InputError("{} was loaded from {}, which is {}, not from the commit under test; {}", name_, loaded.string(),
+                   Within(loaded, repository_) ? "in your checkout" : "outside the repository",
+                   FileOf(name_).empty()
+                       ? "set PYTHONPATH to the folder of your checkout that holds the package, which bisect maps "
+                         "to its own tree, or name the file with -k FILE.py:FUNCTION"
+                       : "make --build write the file itself, under the folder where it runs");
 }
 
 }  // namespace attnfuzz

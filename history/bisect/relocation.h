@@ -1,21 +1,21 @@
 // Running a kernel from another tree than the user's checkout.
 #pragma once
 
-#include <filesystem>
 #include <string>
 
+#include "base/paths.h"
 #include "harness/kernel.h"
 
 namespace attnfuzz {
 
 // The top of the repository of --repo, or else of the kernel's file or folder. Throws InputError if there is none.
-std::filesystem::path RepositoryOf(const Settings& settings);
+fs::path RepositoryOf(const Settings& settings);
 
 class Relocation {
  public:
   // Also moves the folders of this process's PYTHONPATH and LD_LIBRARY_PATH, which builds and workers inherit.
   // Throws InputError for a kernel that cannot come from `repository`.
-  Relocation(const Settings& settings, std::filesystem::path repository, std::filesystem::path tree);
+  Relocation(const Settings& settings, fs::path repository, fs::path tree);
 
   // With the kernel's file and folder in the tree.
   const Settings& settings() const { return settings_; }
@@ -25,10 +25,10 @@ class Relocation {
 
  private:
   // The same place in the tree, for a path in the repository.
-  std::optional<std::filesystem::path> Moved(const std::filesystem::path& path) const;
-  void MoveSearchPath(const char* name, const std::filesystem::path& folder) const;
+  std::optional<fs::path> Moved(const fs::path& path) const;
+  void MoveSearchPath(const char* name, const fs::path& folder) const;
 
-  std::filesystem::path repository_, tree_;
+  fs::path repository_, tree_;
   std::string name_;
   Settings settings_;
 };

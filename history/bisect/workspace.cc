@@ -15,8 +15,6 @@
 namespace attnfuzz {
 namespace {
 
-namespace fs = std::filesystem;
-
 constexpr std::string_view kPrefix = "attnfuzz-bisect-", kTree = "tree";
 
 FileDescriptor OpenFolder(const fs::path& folder) {
@@ -47,13 +45,9 @@ void RemoveAbandonedTrees(const fs::path& temporary) {
 Workspace::Workspace() {
   std::error_code error;
   const fs::path temporary = fs::temp_directory_path(error);
-  if (error) throw InputError(fmt::format("TMPDIR names no folder to work in: {}", error.message()));
+  if (error) throw InputError("TMPDIR names no folder to work in: {}", error.message());
   RemoveAbandonedTrees(temporary);
-  std::string name = (fs::canonical(temporary) / kPrefix).string() + "XXXXXX";
-  if (mkdtemp(name.data()) == nullptr)
-    throw InputError(
-        fmt::format("cannot make a folder in {}: {}; set TMPDIR", temporary.string(), std::strerror(errno)));
-  folder_ = name;
+  folder_ = MakeTemporaryFolder(fs::canonical(temporary), kPrefix);
   lock_ = OpenFolder(folder_);
   flock(lock_.get(), LOCK_EX);  // Where locks do not work, nobody else gets one either, and the tree is left alone.
 }
@@ -64,7 +58,7 @@ fs::path Workspace::tree() const { return folder_ / kTree; }
 
 std::optional<std::string> Workspace::Build(const std::string& command, const fs::path& log) const {
   const FileDescriptor file(open(log.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
-  if (file.get() < 0) throw InputError(fmt::format("cannot write {}: {}", log.string(), std::strerror(errno)));
+  if (file.get() < 0) throw InputError("cannot write {}: {}", log.string(), std::strerror(errno));
   Process shell({.arguments = {"/bin/sh", "-c", command},
                  .folder = tree(),
                  .environment = {{"PWD", tree()}},

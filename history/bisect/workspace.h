@@ -1,10 +1,10 @@
 // The temporary folder of one bisection: a work tree, which goes when it ends, and the build logs, which stay.
 #pragma once
 
-#include <filesystem>
 #include <optional>
 #include <string>
 
+#include "base/paths.h"
 #include "harness/process.h"
 
 namespace attnfuzz {
@@ -16,14 +16,14 @@ class Workspace {
   Workspace(const Workspace&) = delete;
   ~Workspace();
 
-  const std::filesystem::path& folder() const { return folder_; }
-  std::filesystem::path tree() const;
+  const fs::path& folder() const { return folder_; }
+  fs::path tree() const;
 
   // Runs a shell command at the top of the tree, with its output added to `log`. Returns how it ended, if it failed.
-  std::optional<std::string> Build(const std::string& command, const std::filesystem::path& log) const;
+  std::optional<std::string> Build(const std::string& command, const fs::path& log) const;
 
  private:
-  std::filesystem::path folder_;
+  fs::path folder_;
   FileDescriptor lock_;  // On the folder, for as long as this process lives.
 };
 

@@ -1,12 +1,12 @@
 #include "history/drift/ancestry.h"
 
 #include <algorithm>
-#include <filesystem>
 #include <limits>
 #include <optional>
 #include <ranges>
 #include <set>
 
+#include "base/paths.h"
 #include "base/words.h"
 #include "harness/git.h"
 
@@ -96,7 +96,7 @@ Ancestry::Ancestry(const std::vector<Entry>& known) {
     if (!hashes.contains(CleanCommit(entry.info.commit_id)) || std::ranges::any_of(ranks_, places)) continue;
     // A database from another machine names folders that are not here, but the working folder may be a clone.
     std::error_code error;
-    const std::string repo = std::filesystem::is_directory(entry.info.repo, error) ? entry.info.repo : ".";
+    const std::string repo = fs::is_directory(entry.info.repo, error) ? entry.info.repo : ".";
     if (asked.insert(repo).second) ranks_.push_back(AskGit(repo, hashes));
   }
 }

@@ -1,26 +1,20 @@
 #include "history/drift/baseline.h"
 
 #include <fmt/format.h>
-#include <unistd.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <charconv>
 #include <cmath>
-#include <cstring>
-#include <fstream>
 #include <nlohmann/json.hpp>
 #include <sstream>
 
 #include "base/json_text.h"
 #include "base/words.h"
 #include "cases/recipe/case_text.h"
-#include "db/finding.h"
+#include "recordings/disk.h"
 
 namespace attnfuzz {
 namespace {
-
-using nlohmann::json;
 
 constexpr std::string_view kMagic = "attnfuzz-baseline", kVersion = "1";
 
@@ -28,16 +22,15 @@ std::string FigureText(double value) { return std::isfinite(value) ? fmt::format
 
 double ParseFigure(const std::string& word) {
   const std::optional<double> number = word == "-" ? kNoFigure : ParseNumber(word);
-  if (!number) throw InputError(fmt::format("'{}' is not a number", word));
+  if (!number) throw InputError("'{}' is not a number", word);
   return *number;
 }
 
 uint64_t ParseId(const std::string& word) {
   uint64_t id = 0;
   const char* end = word.data() + word.size();
-  if (word.size() != 16 || std::from_chars(word.data(), end, id, 16).ptr != end) {
-    throw InputError(fmt::format("'{}' is not 16 hex digits", word));
-  }
+  if (word.size() != 16 || std::from_chars(word.data(), end, id, 16).ptr != end)
+    throw InputError("'{}' is not 16 hex digits", word);
   return id;
 }
 
@@ -102,15 +95,13 @@ void ParseRow(const std::vector<std::string>& words, Snapshot& snapshot) {
 
 void CheckFormat(const std::string& path, const std::string& first_line) {
   const std::vector<std::string> words = Split(first_line, " \t\r");
-  if (words.size() != 2 || words[0] != kMagic) {
-    throw InputError(
-        fmt::format("{} is not a baseline; `attnfuzz drift --accept --baseline NEW_FILE` makes one", path));
-  }
+  if (words.size() != 2 || words[0] != kMagic)
+    throw InputError("{} is not a baseline; `attnfuzz drift --accept --baseline NEW_FILE` makes one", path);
   if (words[1] != kVersion) {
     throw InputError(
-        fmt::format("{} has format {}, and this release reads {}; upgrade, or delete it and run `attnfuzz drift "
-                    "--accept --baseline {}`",
-                    path, words[1], kVersion, path));
+        "{} has format {}, and this release reads {}; upgrade, or delete it and run `attnfuzz drift "
+        "--accept --baseline {}`",
+        path, words[1], kVersion, path);
   }
 }
 
@@ -126,12 +117,12 @@ std::vector<Snapshot> ReadBaseline(const std::string& path) {
   int64_t number = 1;
   size_t promised = 0;
   const auto damaged = [&](std::string_view why) {
-    return InputError(fmt::format("{}:{}: {}; restore it, or delete it and run `attnfuzz drift --accept --baseline {}`",
-                                  path, number, why, path));
+    return InputError("{}:{}: {}; restore it, or delete it and run `attnfuzz drift --accept --baseline {}`", path,
+                      number, why, path);
   };
   const auto check_count = [&] {
     if (snapshots.empty() || snapshots.back().samples.size() == promised) return;
-    throw InputError(fmt::format("the kernel above has {} cases of {}", snapshots.back().samples.size(), promised));
+    throw InputError("the kernel above has {} cases of {}", snapshots.back().samples.size(), promised);
   };
   try {
     while (std::getline(lines, line)) {
@@ -163,15 +154,9 @@ void WriteBaseline(const std::string& path, std::vector<Snapshot> snapshots) {
     const uint64_t first_case = snapshot.samples.empty() ? 0 : snapshot.samples.begin()->first;
     return std::tuple(e.name, e.has_timings, e.info.device, e.machine, e.info.threads, first_case);
   });
-  const std::string draft = fmt::format("{}.{}.tmp", path, getpid());
-  std::ofstream file(draft, std::ios::binary);
-  file << kMagic << " " << kVersion << "\n# case verdict rms bias lse_error output_hash\n";
-  for (const Snapshot& snapshot : snapshots) file << Section(snapshot);
-  file.close();
-  if (file && std::rename(draft.c_str(), path.c_str()) == 0) return;
-  const std::string reason = std::strerror(errno);
-  std::remove(draft.c_str());
-  throw InputError(fmt::format("cannot write {}: {}", path, reason));
+  std::string text = fmt::format("{} {}\n# case verdict rms bias lse_error output_hash\n", kMagic, kVersion);
+  for (const Snapshot& snapshot : snapshots) text += Section(snapshot);
+  ReplaceTextFile(path, text);
 }
 
 }  // namespace attnfuzz

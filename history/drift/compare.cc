@@ -7,6 +7,7 @@
 #include <functional>
 #include <nlohmann/json.hpp>
 
+#include "base/json_text.h"
 #include "cases/recipe/case_text.h"
 #include "history/drift/ancestry.h"
 #include "history/drift/shifts.h"
@@ -25,12 +26,12 @@ struct Pair {
 };
 
 // One metric of one pair.
-struct Measurement {
+struct FigurePair {
   double before, after;
   Move move;
 };
 
-using Read = std::function<std::optional<Measurement>(const Pair&)>;
+using Read = std::function<std::optional<FigurePair>(const Pair&)>;
 
 double Median(std::vector<double> values) {
   std::ranges::sort(values);
@@ -45,13 +46,13 @@ double LeastError(const Pair& pair, bool unsteady) {
   return !unsteady ? kLeast : pair.after->c->dtype == DType::kF32 ? kLeastUnsteadyF32 : kLeastUnsteady;
 }
 
-Measurement ReadRms(const Figures& a, const Figures& b, double least) {
+FigurePair ReadRms(const Figures& a, const Figures& b, double least) {
   // Below 1, the error of correct rounding, the answer happens to be exact and a ratio means nothing.
   return {a[kOut].rms, b[kOut].rms, {std::log(std::max(b[kOut].rms, 1.0) / std::max(a[kOut].rms, 1.0)), 0.02, least}};
 }
 
 // A bias is signed and mostly near zero, so its own ratio is noise. It counts by what it adds to the rms error.
-Measurement ReadBias(const Figures& a, const Figures& b, double least) {
+FigurePair ReadBias(const Figures& a, const Figures& b, double least) {
   const double old_square = a[kOut].bias * a[kOut].bias, new_square = b[kOut].bias * b[kOut].bias;
   const double scatter =
       std::max((a[kOut].rms * a[kOut].rms - old_square + b[kOut].rms * b[kOut].rms - new_square) / 2, 0.25);
@@ -59,18 +60,18 @@ Measurement ReadBias(const Figures& a, const Figures& b, double least) {
 }
 
 // This is the worst of a few roundings in f32, so it is coarse, and may be zero.
-Measurement ReadLse(const Figures& a, const Figures& b, double least) {
+FigurePair ReadLse(const Figures& a, const Figures& b, double least) {
   constexpr double kSpacing = 0x1p-23;
   const double size = std::log((b[kLse].max_error + kSpacing) / (a[kLse].max_error + kSpacing));
   return {a[kLse].max_error, b[kLse].max_error, {size, 0.2, least > kLeast ? kLeastUnsteadyF32 : 0.05}};
 }
 
-std::optional<Measurement> ReadError(const Pair& pair, decltype(ReadRms) read, bool unsteady) {
+std::optional<FigurePair> ReadError(const Pair& pair, decltype(ReadRms) read, bool unsteady) {
   if (!pair.Judged()) return std::nullopt;
   const Outcome &a = *pair.before->outcome, &b = *pair.after->outcome;
   // Such a case is reported by its verdict, and its figures would drown all others.
   if (IsFailure(a.verdict) != IsFailure(b.verdict)) return std::nullopt;
-  Measurement measurement = read(a.figures, b.figures, LeastError(pair, unsteady));
+  FigurePair measurement = read(a.figures, b.figures, LeastError(pair, unsteady));
   if (!std::isfinite(measurement.before + measurement.after + measurement.move.size)) return std::nullopt;
   if (pair.Identical()) measurement.move.size = 0;
   return measurement;
@@ -103,12 +104,12 @@ std::optional<BenchPair> BenchOf(const Pair& pair) {
                             PaceOf(*pair.before, &Repetition::calibration_ns).ns)};
 }
 
-std::optional<Measurement> ReadBench(const Pair& pair) {
+std::optional<FigurePair> ReadBench(const Pair& pair) {
   const std::optional<BenchPair> b = BenchOf(pair);
   if (!b) return std::nullopt;
   constexpr double kBetweenStarts = 0.02;  // Repetitions share a process, and so its luck with memory.
   const double noise = std::hypot(b->before.spread / 3, b->after.spread / 3, kBetweenStarts);
-  return Measurement{b->before.ns, b->after.ns, {std::log(b->after.ns / b->before.ns) - b->machine, noise}};
+  return FigurePair{b->before.ns, b->after.ns, {std::log(b->after.ns / b->before.ns) - b->machine, noise}};
 }
 
 // A busy machine slows all of a run's cases together, and no kernel follows the calibration exactly.
@@ -127,11 +128,11 @@ NoiseModel BenchNoise(const std::vector<Pair>& pairs) {
 // One call with no calibration: on a busy machine, a whole run may take twice as long as the one before.
 constexpr NoiseModel kReplayNoise{.shared = 0.9};
 
-std::optional<Measurement> ReadCall(const Pair& pair) {
+std::optional<FigurePair> ReadCall(const Pair& pair) {
   if (!pair.Judged() || pair.before->outcome->verdict != pair.after->outcome->verdict) return std::nullopt;
   const auto a = static_cast<double>(pair.before->outcome->ns), b = static_cast<double>(pair.after->outcome->ns);
   if (a <= 0 || b <= 0 || pair.after->outcome->verdict == Verdict::kRefused) return std::nullopt;
-  return Measurement{a, b, {std::log(b / a), 0.5}};
+  return FigurePair{a, b, {std::log(b / a), 0.5}};
 }
 
 // With the same output, these differ only if the rules did.
@@ -174,7 +175,7 @@ class Comparer {
     std::vector<std::optional<Move>> moves;
     bool any = false;
     for (const Pair& pair : pairs_) {
-      const std::optional<Measurement>& measurement = measurements_.emplace_back(read(pair));
+      const std::optional<FigurePair>& measurement = measurements_.emplace_back(read(pair));
       moves.push_back(measurement ? std::optional(measurement->move) : std::nullopt);
       any = any || (measurement && std::abs(measurement->move.size) > std::max(kLeast, model.shared));
     }
@@ -268,7 +269,7 @@ class Comparer {
   std::string kernel_;
   std::vector<Pair> pairs_;
   std::vector<Slice> slices_;
-  std::vector<std::optional<Measurement>> measurements_;  // Of the metric in hand.
+  std::vector<std::optional<FigurePair>> measurements_;  // Of the metric in hand.
   std::vector<Change> changes_;
 };
 
@@ -309,7 +310,7 @@ Comparison Compare(const Snapshot& before, const Snapshot& after, Metrics metric
     }
     comparer.Verdicts();
     if (std::ranges::count(comparer.changes(), Name(Verdict::kRefused), &Change::to) > 0) {
-      for (const auto& refusal : nlohmann::json::parse(after.entry.covered).value("refusals", nlohmann::json::array()))
+      for (const auto& refusal : json::parse(after.entry.covered).value("refusals", json::array()))
         comparison.notes.push_back("refused with: " + refusal.at("message").get<std::string>());
     }
     for (const auto& metric : {std::pair("rms", &ReadRms), {"bias", &ReadBias}, {"lse_error", &ReadLse}}) {

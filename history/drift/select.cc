@@ -1,13 +1,12 @@
 #include "history/drift/select.h"
 
-#include <fmt/format.h>
 #include <fnmatch.h>
 
 #include <algorithm>
-#include <filesystem>
 #include <functional>
 #include <set>
 
+#include "base/paths.h"
 #include "base/words.h"
 #include "harness/git.h"
 #include "history/drift/ancestry.h"
@@ -31,8 +30,8 @@ Entries Preferring(const Entries& entries, const std::function<bool(const Entry&
 
 void RequireOne(const std::set<std::string>& ids, const std::string& name, std::string_view what) {
   if (ids.size() < 2) return;
-  throw InputError(fmt::format("'{}' fits {} {}, such as {} and {}; give more of it, as `attnfuzz runs` lists it", name,
-                               ids.size(), what, *ids.begin(), *ids.rbegin()));
+  throw InputError("'{}' fits {} {}, such as {} and {}; give more of it, as `attnfuzz runs` lists it", name, ids.size(),
+                   what, *ids.begin(), *ids.rbegin());
 }
 
 // The commits with results that git means by `name`, in any repository of the entries.
@@ -40,8 +39,7 @@ std::set<std::string> AskGit(const Entries& entries, const std::string& name) {
   std::set<std::string> repos, commits;
   for (const Entry& entry : entries) {
     std::error_code error;
-    if (!entry.info.repo.empty())
-      repos.insert(std::filesystem::is_directory(entry.info.repo, error) ? entry.info.repo : ".");
+    if (!entry.info.repo.empty()) repos.insert(fs::is_directory(entry.info.repo, error) ? entry.info.repo : ".");
   }
   std::string untested;
   for (const std::string& repo : repos) {
@@ -54,9 +52,8 @@ std::set<std::string> AskGit(const Entries& entries, const std::string& name) {
     }
   }
   if (commits.empty() && !untested.empty()) {
-    throw InputError(
-        fmt::format("{} is commit {}, which has no run; check it out, build it and run `attnfuzz replay -k {}`", name,
-                    ShortCommit(untested), entries.back().info.kernel));
+    throw InputError("{} is commit {}, which has no run; check it out, build it and run `attnfuzz replay -k {}`", name,
+                     ShortCommit(untested), entries.back().info.kernel);
   }
   return commits;
 }
@@ -99,22 +96,19 @@ Entries OfKernels(const Entries& entries, const std::vector<std::string>& patter
     if (found.empty()) found = Where(entries, is_named);
     for (const Entry& entry : found) chosen.insert(entry.info.kernel);
     if (!found.empty()) continue;
-    throw InputError(
-        fmt::format("no run has the kernel '{}'; `attnfuzz runs` lists them, and `attnfuzz replay -k {}` makes one{}",
-                    pattern, pattern, Suggestion(pattern, std::vector(known.begin(), known.end()))));
+    throw InputError("no run has the kernel '{}'; `attnfuzz runs` lists them, and `attnfuzz replay -k {}` makes one{}",
+                     pattern, pattern, Suggestion(pattern, std::vector(known.begin(), known.end())));
   }
   return Where(entries, [&](const Entry& entry) { return chosen.contains(entry.info.kernel); });
 }
 
 Entries Named(const Entries& entries, const std::string& name) {
   const Entries named = CleanCommit(name).empty() ? Entries() : OfRunOrCommit(entries, name);
-  if (named.empty())
-    throw InputError(fmt::format("'{}' is no run and no commit with a run; `attnfuzz runs` lists them", name));
+  if (named.empty()) throw InputError("'{}' is no run and no commit with a run; `attnfuzz runs` lists them", name);
   const Entries usable = Where(named, [](const Entry& entry) { return entry.has_pinned || entry.has_timings; });
   if (usable.empty()) {
-    throw InputError(
-        fmt::format("{} has no pinned cases, so it has no case in common with any run; run `attnfuzz replay -k {}`",
-                    name, named.back().info.kernel));
+    throw InputError("{} has no pinned cases, so it has no case in common with any run; run `attnfuzz replay -k {}`",
+                     name, named.back().info.kernel);
   }
   const auto as_named = [&](const Entry& e) {
     return e.info.commit_id.ends_with("-dirty") == name.ends_with("-dirty");

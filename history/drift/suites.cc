@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <ranges>
 
+#include "base/json_text.h"
 #include "cases/recipe/case_text.h"
 #include "history/drift/compare.h"
 
@@ -16,7 +17,7 @@ bool AreAlike(const Entry& a, const Entry& b) {
 }
 
 int64_t CountNotRun(const Snapshot& reference, const Snapshot& run) {
-  const auto deferred = nlohmann::json::parse(run.entry.covered).value("deferred", std::set<std::string>());
+  const auto deferred = json::parse(run.entry.covered).value("deferred", std::set<std::string>());
   return std::ranges::count_if(reference.samples, [&](const auto& item) {
     const auto found = run.samples.find(item.first);
     if (found == run.samples.end()) return !deferred.contains(IdText(item.first));

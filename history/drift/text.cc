@@ -20,7 +20,7 @@ std::string FactorText(double factor, double estimate) {
 std::map<std::string, std::array<std::string, 2>> Versions(const EntryInfo& before, const EntryInfo& after) {
   std::map<std::string, std::array<std::string, 2>> versions;
   for (const int side : {0, 1}) {
-    const auto parsed = nlohmann::json::parse((side == 0 ? before : after).versions, nullptr, false);
+    const auto parsed = json::parse((side == 0 ? before : after).versions, nullptr, false);
     if (!parsed.is_object()) continue;
     for (const auto& [name, value] : parsed.items()) versions[name][side] = ScalarText(value);
   }
@@ -63,9 +63,8 @@ double ParseThreshold(const std::string& text) {
   const bool percent = trimmed.ends_with('%');
   const std::optional<double> number = ParseNumber(Trim(trimmed.substr(0, trimmed.size() - (percent ? 1 : 0))));
   // A bare 5 is more likely 5% than 500%, and a wrong guess would let everything through.
-  if (!number || *number < 0 || (!percent && *number >= 1)) {
-    throw InputError(fmt::format("--threshold takes a share such as 5% or 0.05, not '{}'", text));
-  }
+  if (!number || *number < 0 || (!percent && *number >= 1))
+    throw InputError("--threshold takes a share such as 5% or 0.05, not '{}'", text);
   return percent ? *number / 100 : *number;
 }
 

@@ -4,10 +4,10 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <filesystem>
 #include <ranges>
 #include <utility>
 
+#include "base/paths.h"
 #include "history/drift/ancestry.h"
 #include "history/drift/baseline.h"
 #include "history/drift/select.h"
@@ -52,12 +52,11 @@ class Tracker {
     }
     if (request.baseline.empty()) return;
     std::error_code error;
-    if (std::filesystem::exists(request.baseline, error)) {
+    if (fs::exists(request.baseline, error)) {
       baseline_ = ReadBaseline(request.baseline);
       for (Snapshot& mark : baseline_) NameKernel(mark.entry);
     } else if (!request.accept) {
-      throw InputError(
-          fmt::format("there is no baseline {0}; `attnfuzz drift --accept --baseline {0}` makes it", request.baseline));
+      throw InputError("there is no baseline {0}; `attnfuzz drift --accept --baseline {0}` makes it", request.baseline);
     }
   }
 
@@ -69,7 +68,7 @@ class Tracker {
       drift_.notes.insert(drift_.notes.begin(), drift_.gaps.begin(), drift_.gaps.end());
       if (drift_.notes.empty())
         drift_.notes.emplace_back("no run has pinned cases to compare; run `attnfuzz replay -k KERNEL`");
-      throw InputError(fmt::format("nothing to compare: {}", fmt::join(drift_.notes, "\n")));
+      throw InputError("nothing to compare: {}", fmt::join(drift_.notes, "\n"));
     }
     return std::move(drift_);
   }
@@ -77,7 +76,7 @@ class Tracker {
  private:
   // Gives a mark of the baseline the name that its kernel has in the database.
   void NameKernel(Entry& mark) const {
-    const std::string folder = std::filesystem::absolute(request_.baseline).parent_path();
+    const std::string folder = fs::absolute(request_.baseline).parent_path();
     const auto same = std::find_if(all_.rbegin(), all_.rend(),
                                    [&](const Entry& entry) { return entry.Place().HasName(mark.name, folder); });
     if (same != all_.rend()) mark.info.kernel = same->info.kernel;
@@ -169,7 +168,7 @@ class Tracker {
     });
     if (!has_news() && usual != series.rend()) AddStep("previous", Read(*usual), latest);
 
-    const auto is_new = [&](const Step& step) { return step.after.id == latest.id; };
+    const auto is_new = [&](const DriftStep& step) { return step.after.id == latest.id; };
     if (drift_.gaps.size() > gaps || std::ranges::any_of(drift_.steps, is_new)) return;
     const std::string problem =
         series.size() == 1 ? "has a single run" : fmt::format("has no earlier run of the cases of run {}", latest.run);
@@ -285,12 +284,12 @@ class Tracker {
   void Accept() {
     const auto is_cut_short = [](const Entry& entry) { return entry.status != "finished"; };
     if (const auto cut = std::ranges::find_if(newest_, is_cut_short); cut != newest_.end()) {
-      throw InputError(fmt::format("run {} of {} is {}, so it cannot be the mark; run `{}` to its end", cut->run,
-                                   cut->info.kernel, cut->status, CommandFor(*cut)));
+      throw InputError("run {} of {} is {}, so it cannot be the mark; run `{}` to its end", cut->run, cut->info.kernel,
+                       cut->status, CommandFor(*cut));
     }
     std::erase_if(newest_, [](const Entry& entry) { return !IsTracked(entry); });
     if (newest_.empty()) throw InputError("nothing to accept: the latest runs skipped every case");
-    for (Step& step : drift_.steps) step.accepted = true;
+    for (DriftStep& step : drift_.steps) step.accepted = true;
     drift_.accepted = newest_;
     drift_.gaps.clear();
     if (!request_.baseline.empty()) {

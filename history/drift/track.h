@@ -17,7 +17,7 @@ struct DriftRequest {
   Domain only;  // The cases to compare.
 };
 
-struct Step {
+struct DriftStep {
   // What `before` is: "given", "previous", "accepted", "earliest" or "baseline".
   std::string since;
   Entry before, after;
@@ -26,7 +26,7 @@ struct Step {
 };
 
 struct Drift {
-  std::vector<Step> steps;
+  std::vector<DriftStep> steps;
   std::vector<Entry> accepted;     // By this request.
   std::vector<std::string> notes;  // What could not be compared, and what to run.
   // Likewise, where so much of a reference was not run that the lack of an alert proves nothing.

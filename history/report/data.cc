@@ -3,10 +3,10 @@
 #include <fmt/chrono.h>
 #include <fmt/format.h>
 
-#include <filesystem>
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "base/paths.h"
 #include "harness/provenance.h"
 #include "history/drift/ancestry.h"
 #include "history/drift/select.h"
@@ -15,8 +15,6 @@
 
 namespace attnfuzz {
 namespace {
-
-using nlohmann::json;
 
 json EntryJson(const Database& database, const Entry& entry) {
   json verdicts = json::object();
@@ -56,10 +54,8 @@ json CoveredJson(const std::vector<Entry>& entries, const json& listed) {
 
 json ReportData(const Database& database, const std::vector<std::string>& patterns) {
   const std::vector<Entry> stored = LoadEntries(database);
-  if (stored.empty()) {
-    throw InputError(
-        fmt::format("{} has no runs; run `attnfuzz fuzz` or `attnfuzz replay drift` first", database.path()));
-  }
+  if (stored.empty())
+    throw InputError("{} has no runs; run `attnfuzz fuzz` or `attnfuzz replay drift` first", database.path());
   const std::vector<Entry> all = OfKernels(stored, patterns);
   const Ancestry ancestry(all);
   std::map<std::string, std::vector<Entry>> by_kernel;
@@ -88,7 +84,7 @@ json ReportData(const Database& database, const std::vector<std::string>& patter
     kernel["entries"] = std::move(listed);
     kernels.push_back(std::move(kernel));
   }
-  return {{"database", std::filesystem::path(database.path()).filename().string()},
+  return {{"database", fs::path(database.path()).filename().string()},
           {"version", ProgramVersion()},
           {"runs", runs.size()},
           {"results", results},

@@ -1,10 +1,10 @@
 // What the report shows, as JSON.
 #pragma once
 
-#include <nlohmann/json_fwd.hpp>
 #include <string>
 #include <vector>
 
+#include "base/json_text.h"
 #include "db/database.h"
 
 namespace attnfuzz {
@@ -15,6 +15,6 @@ namespace attnfuzz {
 //
 // `patterns` are names or globs, and none means every kernel. Throws InputError if one fits no kernel, or if there is
 // no run. The time taken does not grow with the number of fuzzed results.
-nlohmann::json ReportData(const Database& database, const std::vector<std::string>& patterns);
+json ReportData(const Database& database, const std::vector<std::string>& patterns);
 
 }  // namespace attnfuzz

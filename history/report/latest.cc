@@ -11,8 +11,6 @@
 namespace attnfuzz {
 namespace {
 
-using nlohmann::json;
-
 constexpr int64_t kSampleBlocks = 64, kBlockRows = 1000;
 // Below this the answer needed next to no rounding, and the figure, which can be as small as any, says little.
 constexpr double kLeastRms = 0.25;

@@ -1,11 +1,11 @@
 // How each kernel stands now: its error against length, and against the other kernels.
 #pragma once
 
-#include <nlohmann/json_fwd.hpp>
 #include <string>
 #include <unordered_map>
 #include <vector>
 
+#include "base/json_text.h"
 #include "cases/dtype.h"
 #include "history/entries.h"
 
@@ -27,10 +27,10 @@ struct Latest {
 Latest ReadLatest(const Database& database, const std::vector<Entry>& entries);
 
 // A list of {dtype, source, bins}. A bin is {kv_len, cases, low, median, high}: percentiles of rms up to that length.
-nlohmann::json LengthsJson(const Latest& latest);
+json LengthsJson(const Latest& latest);
 
 // A list of {dtype, kernel, baseline, cases, rms, rms_ratio, time_ratio}. The baseline is the kernel that shares the
 // most cases, and others are measured against it on the cases that both have. Those left over form further groups.
-nlohmann::json SideBySideJson(const std::vector<Latest>& kernels);
+json SideBySideJson(const std::vector<Latest>& kernels);
 
 }  // namespace attnfuzz

@@ -1,20 +1,17 @@
 #include "history/report/page.h"
 
 #include <fmt/format.h>
-#include <unistd.h>
 
 #include <boost/algorithm/string/replace.hpp>
-#include <cstring>
-#include <filesystem>
 #include <fstream>
 #include <random>
 
 #include "base/errors.h"
+#include "base/paths.h"
+#include "recordings/disk.h"
 
 namespace attnfuzz {
 namespace {
-
-namespace fs = std::filesystem;
 
 constexpr std::string_view kStyle =
 #include "history/report/page.css.inc"
@@ -69,7 +66,7 @@ bool IsSqliteFile(const fs::path& path) {
 fs::path Resolved(const std::string& path) {
   std::error_code error;
   const fs::path resolved = fs::weakly_canonical(fs::absolute(path), error);
-  if (error) throw InputError(fmt::format("cannot use {}: {}", path, error.message()));
+  if (error) throw InputError("cannot use {}: {}", path, error.message());
   return resolved;
 }
 
@@ -79,26 +76,17 @@ void CheckPagePath(const std::string& path, const std::string& database) {
   if (path.empty()) throw InputError("-o needs the name of a file, such as report.html");
   const fs::path target = Resolved(path);
   if (fs::exists(target) && !fs::is_regular_file(target))
-    throw InputError(fmt::format("cannot write {}: it is not a plain file", path));
+    throw InputError("cannot write {}: it is not a plain file", path);
   bool ours = false;
   for (const char* suffix : {"", "-wal", "-shm", "-journal"}) ours |= target == Resolved(database).string() + suffix;
   if (ours || IsSqliteFile(target))
-    throw InputError(fmt::format("{} is a database's file; give -o another name, such as report.html", path));
+    throw InputError("{} is a database's file; give -o another name, such as report.html", path);
 }
 
 void WritePage(const std::string& path, std::string_view data) {
-  const fs::path target = Resolved(path);
-  const fs::path partial = target.parent_path() / fmt::format(".attnfuzz-{}", RandomHex());
-  std::ofstream file(partial, std::ios::binary);
-  if (file) {
-    file << fmt::format(kPage, fmt::arg("nonce", RandomHex()), fmt::arg("style", kStyle), fmt::arg("charts", kCharts),
-                        fmt::arg("sections", kSections), fmt::arg("data", ForScriptElement(data)));
-    file.close();
-  }
-  if (file && std::rename(partial.c_str(), target.c_str()) == 0) return;
-  const int cause = errno;
-  unlink(partial.c_str());
-  throw InputError(fmt::format("cannot write {}: {}", path, std::strerror(cause)));
+  ReplaceTextFile(Resolved(path), fmt::format(kPage, fmt::arg("nonce", RandomHex()), fmt::arg("style", kStyle),
+                                              fmt::arg("charts", kCharts), fmt::arg("sections", kSections),
+                                              fmt::arg("data", ForScriptElement(data))));
 }
 
 }  // namespace attnfuzz

@@ -14,8 +14,6 @@
 namespace attnfuzz {
 namespace {
 
-using nlohmann::json;
-
 struct Tracked {
   size_t index;  // Among all the kernel's entries.
   Snapshot snapshot;

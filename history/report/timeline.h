@@ -1,9 +1,9 @@
 // One kernel's error and time over its commits.
 #pragma once
 
-#include <nlohmann/json_fwd.hpp>
 #include <vector>
 
+#include "base/json_text.h"
 #include "history/drift/snapshot.h"
 
 namespace attnfuzz {
@@ -12,6 +12,6 @@ namespace attnfuzz {
 //   error, time  For each dtype, a list of {entry, value, cases}: the mean rms, or the mean time in ns.
 //   benched      Whether the times are from `bench`, and not from the single calls of a replay.
 //   steps        Each comparison of a run with an earlier one: {before, after, notes, changes}.
-nlohmann::json TimelineJson(SnapshotReader& reader, const std::vector<Entry>& entries);
+json TimelineJson(SnapshotReader& reader, const std::vector<Entry>& entries);
 
 }  // namespace attnfuzz

@@ -10,13 +10,7 @@ namespace attnfuzz {
 namespace {
 
 void Flash(benchmark::State& state, DType dtype) {
-  const Case c{.dtype = dtype,
-               .batch = state.range(0),
-               .q_heads = state.range(1),
-               .kv_heads = state.range(1),
-               .q_len = state.range(2),
-               .kv_len = state.range(3),
-               .head_dim = state.range(4)};
+  const Case c{dtype, state.range(0), state.range(1), state.range(1), state.range(2), state.range(3), state.range(4)};
   const Call call = Expand(c);
   Frame frame(call);
   struct alignas(64) Line {

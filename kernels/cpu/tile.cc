@@ -1,7 +1,5 @@
 #include "kernels/cpu/tile.h"
 
-#include <algorithm>
-
 #include "kernels/common/elements.h"
 
 // The products keep vectors in arrays, which the scalable instruction sets do not allow.

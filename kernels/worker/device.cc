@@ -24,7 +24,7 @@ int Ordinal(const std::string& name) {
     const auto [end, error] = std::from_chars(name.data() + 5, name.data() + name.size(), ordinal);
     if (error == std::errc() && *end == '\0' && ordinal >= 0) return ordinal;
   }
-  throw InputError(fmt::format("a plugin's --device is cpu, cuda or cuda:N, not '{}'", name));
+  throw InputError("a plugin's --device is cpu, cuda or cuda:N, not '{}'", name);
 }
 
 int CountDevices() {
@@ -44,8 +44,8 @@ void RequireDevice(int ordinal) {
   const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
   const std::string hint = visible != nullptr ? fmt::format(" (CUDA_VISIBLE_DEVICES is '{}')", visible) : "";
   if (count == 0) throw InputError("--device cuda needs a GPU, and the NVIDIA driver finds none" + hint);
-  throw InputError(fmt::format("there is no device cuda:{}: the NVIDIA driver finds only cuda:0{}{}", ordinal,
-                               count > 1 ? fmt::format(" to cuda:{}", count - 1) : "", hint));
+  throw InputError("there is no device cuda:{}: the NVIDIA driver finds only cuda:0{}{}", ordinal,
+                   count > 1 ? fmt::format(" to cuda:{}", count - 1) : "", hint);
 }
 
 // From the first element to just past the last.
@@ -68,8 +68,8 @@ Device::Device(const std::string& name, bool exact_allocations) : exact_allocati
     RequireDevice(ordinal);
     Open(ordinal);
   } catch (const Error& error) {
-    throw InputError(fmt::format("cannot use the device {}: {}{}", name, error.what(),
-                                 error.code() == kOutOfMemory ? "; each job takes a context, so try fewer" : ""));
+    throw InputError("cannot use the device {}: {}{}", name, error.what(),
+                     error.code() == kOutOfMemory ? "; each job takes a context, so try fewer" : "");
   }
 }
 

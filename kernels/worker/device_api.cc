@@ -3,19 +3,18 @@
 #include <dlfcn.h>
 #include <fmt/format.h>
 
-#include <filesystem>
-
 #include "base/errors.h"
+#include "base/paths.h"
 
 namespace attnfuzz::cuda {
 namespace {
 
 Driver Load() {
   void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
-  if (library == nullptr) throw InputError(fmt::format("--device cuda needs the NVIDIA driver: {}", dlerror()));
+  if (library == nullptr) throw InputError("--device cuda needs the NVIDIA driver: {}", dlerror());
   const auto find = [&](const char* symbol) {
     if (void* address = dlsym(library, symbol)) return address;
-    throw InputError(fmt::format("the NVIDIA driver is too old: libcuda.so.1 lacks {}", symbol));
+    throw InputError("the NVIDIA driver is too old: libcuda.so.1 lacks {}", symbol);
   };
   Driver driver{};
 #define ATTNFUZZ_FIND(name, symbol, parameters) driver.name = reinterpret_cast<decltype(driver.name)>(find(#symbol));
@@ -43,7 +42,7 @@ std::string DriverRelease() {
   Dl_info info{};
   if (dladdr(reinterpret_cast<void*>(Api().cuInit), &info) == 0) return "";
   std::error_code unreadable;
-  const std::string file = std::filesystem::canonical(info.dli_fname, unreadable).filename();
+  const std::string file = fs::canonical(info.dli_fname, unreadable).filename();
   return file.starts_with(kPrefix) && !file.starts_with("libcuda.so.1") ? file.substr(kPrefix.size()) : "";
 }
 

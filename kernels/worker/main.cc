@@ -1,5 +1,4 @@
 // The process in which a plugin's kernel runs. protocol.h describes what it says.
-#include <fmt/format.h>
 #include <unistd.h>
 
 #include <cfenv>
@@ -8,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/errors.h"
+#include "base/json_text.h"
 #include "base/words.h"
 #include "kernels/plugin.h"
 #include "kernels/wire.h"
@@ -17,8 +17,6 @@
 
 namespace attnfuzz {
 namespace {
-
-using nlohmann::json;
 
 std::string Or(const char* text, const char* fallback) { return text != nullptr ? text : fallback; }
 
@@ -34,9 +32,7 @@ json Describe(const attnfuzz_kernel& kernel, const std::string& path) {
   return descriptor;
 }
 
-void SayHello(const json& hello) {
-  SendMessage(protocol::kSocketFd, hello.dump(-1, ' ', false, json::error_handler_t::replace));
-}
+void SayHello(const json& hello) { SendMessage(protocol::kSocketFd, DumpJson(hello)); }
 
 ArenaMapping arena;
 
@@ -107,13 +103,13 @@ std::string Answer(const attnfuzz_kernel& kernel, cuda::Device* device, std::str
 std::string ChooseDevice(const attnfuzz_kernel& kernel, const std::string& asked) {
   std::string own = Or(kernel.device, "cpu");
   if (own != "cpu" && own != "cuda")
-    throw InputError(fmt::format("its descriptor's device must be \"cpu\" or \"cuda\", not \"{}\"", own));
+    throw InputError("its descriptor's device must be \"cpu\" or \"cuda\", not \"{}\"", own);
   if (asked.empty()) return own;
   if (asked != "cpu" && !asked.starts_with("cuda"))
-    throw InputError(fmt::format("a plugin's --device is cpu, cuda or cuda:N, not '{}'", asked));
+    throw InputError("a plugin's --device is cpu, cuda or cuda:N, not '{}'", asked);
   if (!asked.starts_with(own)) {
-    throw InputError(fmt::format("it is a {} kernel, and cannot take --device {}: its descriptor's device is \"{}\"",
-                                 own == "cpu" ? "CPU" : "CUDA", asked, own));
+    throw InputError("it is a {} kernel, and cannot take --device {}: its descriptor's device is \"{}\"",
+                     own == "cpu" ? "CPU" : "CUDA", asked, own);
   }
   return asked;
 }
@@ -153,7 +149,7 @@ int main(int argc, char** argv) {
     return 2;
   }
   try {
-    attnfuzz::Serve(nlohmann::json::parse(argv[1]));
+    attnfuzz::Serve(attnfuzz::json::parse(argv[1]));
   } catch (const attnfuzz::InputError& error) {
     attnfuzz::SayHello({{"error", error.what()}});
     return 2;

@@ -115,8 +115,8 @@ class SlabSender {
 }  // namespace
 
 // The module is never unloaded, since the CUDA runtime in it leaves handlers for the process's exit.
-CudaOracle::CudaOracle(const std::filesystem::path& module, int ordinal, int64_t slab_bytes) : slab_bytes_(slab_bytes) {
-  if (!std::filesystem::exists(module)) throw std::runtime_error("this build was made without the CUDA Toolkit");
+CudaOracle::CudaOracle(const fs::path& module, int ordinal, int64_t slab_bytes) : slab_bytes_(slab_bytes) {
+  if (!fs::exists(module)) throw std::runtime_error("this build was made without the CUDA Toolkit");
   void* library = dlopen(module.c_str(), RTLD_NOW | RTLD_LOCAL);
   void* open = library == nullptr ? nullptr : dlsym(library, device::kOpenSymbol);
   if (open == nullptr) throw std::runtime_error(dlerror());

@@ -1,9 +1,9 @@
 // The f64 oracle on a GPU. It gives the same answer and budget as the SIMD one, in the caller's own CUDA context.
 #pragma once
 
-#include <filesystem>
 #include <memory>
 
+#include "base/paths.h"
 #include "oracles/oracle.h"
 
 namespace attnfuzz {
@@ -22,7 +22,7 @@ class CudaOracle {
   static constexpr int64_t kSlabBytes = int64_t{512} << 20;
 
   // This and Expect throw std::runtime_error with the reason, if the module, the driver or the device fails.
-  CudaOracle(const std::filesystem::path& module, int ordinal, int64_t slab_bytes = kSlabBytes);
+  CudaOracle(const fs::path& module, int ordinal, int64_t slab_bytes = kSlabBytes);
   ~CudaOracle();
 
   // As the function Expect, but it samples only above kCudaSampleAbove.

@@ -1,0 +1,7 @@
+#pragma once
+
+#include <filesystem>
+
+namespace attnfuzz {
+namespace fs = std::filesystem;
+}
