@@ -33,6 +33,7 @@ endforeach()
 
 if(ATTNFUZZ_TESTS)
   add_subdirectory(tests/cuda_driver)
+  add_subdirectory(tests/fields)
   add_subdirectory(tests/readers)
 endif()
 

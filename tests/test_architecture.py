@@ -38,6 +38,14 @@ def test_a_folder_includes_only_what_it_may_use(folder):
             assert set(re.findall(r'#include "(\w+)/', source.read_text())) <= may_use(folder), source
 
 
+def test_no_two_headers_define_a_type_of_one_name():
+    """The linker would silently take the templates of one for the other."""
+    texts = [header.read_text() for folder in [*USES, "cli"] for header in (ROOT / folder).rglob("*.h")]
+    pattern = r"^(?:struct|class|enum class) (\w+) (?:: .*)?\{"
+    names = [name for text in texts if "namespace attnfuzz {" in text for name in re.findall(pattern, text, re.M)]
+    assert len(names) > 100 and [name for name in set(names) if names.count(name) > 1] == []
+
+
 @pytest.mark.parametrize("folder", ["search", "triage", "campaign"])
 def test_the_search_knows_nothing_of_the_zoo(folder):
     sources = list((ROOT / folder).iterdir())

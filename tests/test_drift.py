@@ -64,7 +64,9 @@ def add_run(cli, commit, rms="rms", ns="ns", where="1", command="replay", status
     entry = edit(cli, f"INSERT INTO _entry {copy} WHERE id = 5", run, commit)
     edit(
         cli,
-        f"""INSERT INTO _pinned SELECT ?, sequence, case_id, file, verdict, ratio, {rms}, bias, max_error, lse_error,
+        f"""INSERT INTO _pinned (entry, sequence, case_id, file, verdict, ratio, rms, bias, max_error, lse_error,
+            output_hash, ns, sampled)
+            SELECT ?, sequence, case_id, file, verdict, ratio, {rms}, bias, max_error, lse_error,
             output_hash + ({rms} != rms) * ?, {ns}, sampled
             FROM _pinned JOIN _case ON id = case_id WHERE entry = 5 AND {where}""",
         *(entry, entry),

@@ -114,7 +114,7 @@ def test_cases_that_cann_cannot_hold_are_counted(cli, tmp_path):
     (tmp_path / "cases.jsonl").write_text("\n".join([case(), case(dtype="f32"), case(dtype="f32", seed=1)]))
     report = cli.json("export", "cases.jsonl", "--format", "cann", "-o", "out")
     assert (len(report["files"]), report["skipped"]) == (1, {"CANN folders need dtype=f16,bf16": 2})
-    assert "no block list" in cli.error("export", "sparse", "--format", "cann", "-o", "none")
+    assert "need form=dense," in cli.error("export", "sparse", "--format", "cann", "-o", "none")
     assert not (tmp_path / "none").exists()
 
 

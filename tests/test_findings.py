@@ -149,10 +149,12 @@ def test_edge_coverage_leads_through_nested_branches(cli):
     flags = ["-O1", "-fsanitize-coverage=inline-8bit-counters"]
     plugin = compile_plugin(ROOT / "tests/kernels/nested.c", cli.folder / "nested.so", *flags, compiler=compiler)
 
-    def cases_to_find(feedback, seed):
+    def cases_deep_inside(feedback, seed):
         cli.db.unlink(missing_ok=True)
         small = ["--only", "q_len<=512 batch<=64 q_heads<=64"]
-        return cli.fuzz(plugin, *small, "--first", "--feedback", feedback, runs=15_000, seed=seed, code=None)["cases"]
+        cli.fuzz(plugin, *small, "--feedback", feedback, runs=2500, seed=seed, code=None)
+        return len(cli.sql("SELECT 1 FROM results WHERE batch = 3 AND head_dim % 16 = 8"))
 
-    guided, unguided = (sum(cases_to_find(feedback, seed) for seed in range(1, 6)) for feedback in ("edges", "none"))
-    assert 2 * guided < unguided
+    # Counts of hundreds move little with the draws, as the time to one rare case would.
+    guided, unguided = (sum(cases_deep_inside(feedback, seed) for seed in (1, 2, 3)) for feedback in ("edges", "none"))
+    assert guided > 3 * unguided > 0

@@ -169,8 +169,8 @@ def test_the_source_of_a_decorated_file_runs_without_attnfuzz(tmp_path):
     source = start("declared.py:breaks_its_promise").source(Staged(PLAIN).request)
     assert source.startswith("# arrays: numpy\n")
     script = tmp_path / "script.py"
-    script.write_text(source + "print(run(dict.fromkeys('qkv', numpy.full((1, 1, 2, 1), 7, 'f4')))[0].ravel())")
-    assert subprocess.run([sys.executable, "-I", script], capture_output=True, text=True).stdout == "[7. 7.]\n"
+    script.write_text(source + "print(run(dict.fromkeys('qkv', numpy.full((1, 1, 2, 1), 7, 'f4')))['out'].ravel())")
+    assert subprocess.check_output([sys.executable, "-I", script], text=True) == "[7. 7.]\n"
 
 
 def test_function_apply_gets_a_scale_and_a_shape_that_it_takes():

@@ -210,7 +210,7 @@ def test_prune_to_a_size_drops_the_oldest_runs_whole(cli):
     for seed in range(3):
         cli.fuzz(FAULTY, *TINY, runs=2500, seed=seed, code=1)
     before = views(cli.db)
-    limit = cli.db.stat().st_size - 350_000
+    limit = cli.db.stat().st_size * 55 // 100
     assert cli.json("prune", "--max-db", limit, "--dry-run")["results"] == 5000
     assert "dropped 5,000 fuzz results of 2 runs" in cli("prune", "--max-db", limit).stdout
     assert rows(cli.db, "SELECT r.seed, count(*) FROM results JOIN runs r USING (run) GROUP BY 1") == [(2, 2500)]

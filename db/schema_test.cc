@@ -1,0 +1,47 @@
+#include "db/schema.h"
+
+#include <gmock/gmock.h>
+
+namespace attnfuzz {
+namespace {
+
+Connection InMemory() { return {":memory:", Connection::Access::kCreate}; }
+
+TEST(Schema, KeepsEachFigureUnderItsOwnName) {
+  const Connection database = InMemory();
+  UpgradeSchema(database);
+  Outcome outcome{.verdict = Verdict::kOverBudget, .output_hash = ~uint64_t{0}, .sampled = true};
+  outcome.figures[kOut] = {1, 2, 3, 4};
+  outcome.figures[kLse] = {5, 6, 7, 8};
+  outcome.figures.ratio = 9;
+  outcome.figures.row_ratio = 10;
+  Statement insert = database.Insert("_pinned", kPinnedColumns + OutcomeColumns());
+  BindOutcome(insert.With(1, 0, 1, nullptr), outcome).Run();
+
+  Statement named = database.Query(
+      "SELECT out_ratio, rms, bias, max_error, lse_ratio, lse_rms, lse_bias, lse_error, ratio, row_ratio, ns FROM "
+      "_pinned");
+  ASSERT_TRUE(named.Next());
+  for (int column = 0; column < 10; ++column) EXPECT_EQ(named.Real(column), column + 1) << named.ColumnName(column);
+  EXPECT_TRUE(named.IsNull(10));
+
+  Statement row = database.Query("SELECT " + OutcomeColumns() + " FROM _pinned");
+  ASSERT_TRUE(row.Next());
+  const Outcome read = ReadOutcome(row, 0);
+  EXPECT_EQ(std::bit_cast<FigureList>(read.figures), std::bit_cast<FigureList>(outcome.figures));
+  EXPECT_EQ(std::tie(read.verdict, read.output_hash, read.ns, read.sampled),
+            std::tie(outcome.verdict, outcome.output_hash, outcome.ns, outcome.sampled));
+}
+
+TEST(Schema, LeavesThePresentOneAlone) {
+  const Connection database = InMemory();
+  UpgradeSchema(database);
+  const std::optional<int64_t> changes = database.QueryInt("PRAGMA schema_version");
+  UpgradeSchema(database);
+  ShowAsPresentSchema(database);
+  EXPECT_EQ(database.QueryInt("PRAGMA schema_version"), changes);
+  EXPECT_EQ(database.QueryInt("SELECT count(*) FROM sqlite_temp_master"), 0);
+}
+
+}  // namespace
+}  // namespace attnfuzz
