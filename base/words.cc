@@ -1,7 +1,5 @@
 #include "base/words.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <boost/algorithm/string.hpp>
 #include <cerrno>

@@ -34,9 +34,8 @@ void Job::Run() {
   TakeDescendantsAlong();
   Guarded([&] {
     Load();
-    for (size_t kernel = 0; kernel < inherited_.size(); ++kernel) {
+    for (size_t kernel = 0; kernel < inherited_.size(); ++kernel)
       for (const Finding& finding : inherited_[kernel].open) Retry(kernel, finding);
-    }
     for (size_t n = share_.index; n < plan_.pinned.size(); n += plan_.jobs) Replay(n);
     if (plan_.search) Search(*this);
   });

@@ -63,9 +63,8 @@ void Subject::CheckSearchable(Random& random) {
   // --only may ask for what reaches the kernel only when restated.
   std::vector<std::string_view> restatable;
   for (const Clause& clause : only.clauses()) {
-    for (const std::string_view name : {"causal", "window", "form", "layout"}) {
+    for (const std::string_view name : {"causal", "window", "form", "layout"})
       if (clause.terms[0].field->name == name) restatable.push_back(name);
-    }
   }
   searchable_ = native.Without(restatable) & only;
   if (takes_some(searchable_)) return;

@@ -211,9 +211,8 @@ class Campaign {
   // Waiting on the wakeups, and not on the pipes, lets a job write many results without waking anyone.
   void Sleep() const {
     std::vector<pollfd> wakeups;
-    for (const RunningJob& job : jobs_) {
+    for (const RunningJob& job : jobs_)
       if (job.pid > 0) wakeups.push_back({job.channel.wakeup(), POLLIN});
-    }
     poll(wakeups.data(), wakeups.size(), kSleepMs);
     // A job closes its wakeup a little before it can be reaped.
     if (std::ranges::any_of(wakeups, [](const pollfd& wakeup) { return (wakeup.revents & POLLHUP) != 0; })) usleep(500);

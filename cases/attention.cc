@@ -1,12 +1,11 @@
 #include "cases/attention.h"
 
 #include <algorithm>
-#include <limits>
 
 namespace attnfuzz {
 namespace {
 
-constexpr double kHidden = -std::numeric_limits<double>::infinity();
+constexpr double kHidden = -kInfinity;
 
 void HideDroppedBlocks(const Attention& a, int64_t b, int64_t h, int64_t i, KeyRange keys, double* bias) {
   int64_t next = keys.begin;  // Keys before it are settled.

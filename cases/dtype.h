@@ -3,10 +3,14 @@
 
 #include <bit>
 #include <cstdint>
+#include <limits>
 #include <optional>
 #include <string_view>
 
 namespace attnfuzz {
+
+inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
+inline constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 
 // The values are those of attnfuzz_dtype in the C ABI. Attention itself runs in the first three.
 enum class DType : int32_t { kF32, kF16, kBF16, kF64, kBool, kI32, kI64, kU16 };

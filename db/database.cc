@@ -78,9 +78,8 @@ Connection::Access PrepareFile(const std::string& path, Database::Mode mode, con
   if (!exists && mode != Database::kCreate)
     throw InputError("there is no database at {}; run `attnfuzz fuzz` first, or name one with --db", path);
   if (mode == Database::kAlone) return kExclusive;
-  if (MovedLog::Exists(path)) {
+  if (MovedLog::Exists(path))
     throw DatabaseFull("{} is being pruned on a full disk, or that was cut short; `attnfuzz prune` finishes it", path);
-  }
   if (exists && !IsWritable(path)) {
     if (mode == Database::kCreate) throw InputError("{} or its folder is read-only; name another file with --db", path);
     // A reader in WAL mode would make these two files, unless a writer has.

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
-#include <limits>
 #include <nlohmann/json.hpp>
 
 #include "cases/recipe/case_text.h"
@@ -82,7 +81,7 @@ Finding ParseFindingBody(const std::string& body) {
           .kernel = object.at("kernel"),
           .kind = ParseVerdict(object.at("kind").get<std::string>()).value(),
           .corner = object.at("corner"),
-          .ratio = ratio.is_null() ? std::numeric_limits<double>::infinity() : ratio.get<double>(),
+          .ratio = ratio.is_null() ? kInfinity : ratio.get<double>(),
           .c = ParseCase(object.at("case").dump()),
           .detail = object.at("detail"),
           .features = object.at("features"),

@@ -23,18 +23,16 @@ bool LooksLikeId(std::string_view text) {
 std::optional<Finding> FindFinding(const Database& database, const std::string& prefix) {
   std::optional<Finding> found;
   std::vector<std::string> ids;
-  for (const Finding& finding : LoadFindings(database)) {
+  for (const Finding& finding : LoadFindings(database))
     if (finding.id.starts_with(Lowercase(prefix))) ids.push_back((found = finding)->id);
-  }
   RequireOne(prefix, ids);
   return found;
 }
 
 std::optional<StoredCase> FindCase(const Database& database, const std::string& prefix) {
   if (!LooksLikeId(prefix)) return std::nullopt;
-  for (const Finding& finding : LoadFindings(database)) {
+  for (const Finding& finding : LoadFindings(database))
     if (IdText(CaseId(finding.c)) == Lowercase(prefix)) return StoredCase{finding.c, finding.kernel, finding.settings};
-  }
   const uint64_t low = std::stoull(prefix + std::string(16 - prefix.size(), '0'), nullptr, 16);
   const uint64_t high = std::stoull(prefix + std::string(16 - prefix.size(), 'f'), nullptr, 16);
   Statement row = database.Query(R"(

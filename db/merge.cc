@@ -2,8 +2,6 @@
 
 #include <unistd.h>
 
-#include <vector>
-
 #include "base/paths.h"
 #include "db/corpus.h"
 #include "db/merge_parts.h"

@@ -1,14 +1,21 @@
 #include "db/schema.h"
 
 #include <gmock/gmock.h>
+#include <unistd.h>
+
+#include "base/paths.h"
 
 namespace attnfuzz {
 namespace {
 
-Connection InMemory() { return {":memory:", Connection::Access::kCreate}; }
+class Schema : public testing::Test {
+ protected:
+  ~Schema() override { fs::remove(database.path()); }
 
-TEST(Schema, KeepsEachFigureUnderItsOwnName) {
-  const Connection database = InMemory();
+  const Connection database{fmt::format("{}schema-{}.db", testing::TempDir(), getpid()), Connection::Access::kCreate};
+};
+
+TEST_F(Schema, KeepsEachFigureUnderItsOwnName) {
   UpgradeSchema(database);
   Outcome outcome{.verdict = Verdict::kOverBudget, .output_hash = ~uint64_t{0}, .sampled = true};
   outcome.figures[kOut] = {1, 2, 3, 4};
@@ -33,8 +40,7 @@ TEST(Schema, KeepsEachFigureUnderItsOwnName) {
             std::tie(outcome.verdict, outcome.output_hash, outcome.ns, outcome.sampled));
 }
 
-TEST(Schema, LeavesThePresentOneAlone) {
-  const Connection database = InMemory();
+TEST_F(Schema, LeavesThePresentOneAlone) {
   UpgradeSchema(database);
   const std::optional<int64_t> changes = database.QueryInt("PRAGMA schema_version");
   UpgradeSchema(database);

@@ -16,7 +16,6 @@
 namespace attnfuzz {
 namespace {
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr double kAnyFiniteError = 1e300;
 constexpr int64_t kMaxAnswerElements = 1 << 13;  // Doubles do not compress, so a larger answer is cut down.
 constexpr int64_t kFarBytes = int64_t{1} << 30;
@@ -160,9 +159,8 @@ double RmsLimit(const Expected& expected, const Outputs& output, double max_rms,
   double squares = 0, count = 0;
   for (size_t n = 0; n < expected.rows.size(); ++n) {
     const ExpectedRow& row = expected.rows[n];
-    for (int64_t d = 0; row.decided && d < expected[kOut].width; ++d, ++count) {
+    for (int64_t d = 0; row.decided && d < expected[kOut].width; ++d, ++count)
       squares += std::pow(output[kOut].Get(row.batch, row.head, row.query, d) - expected[kOut].Exact(n)[d], 2);
-    }
   }
   return std::sqrt(squares / count) * max_rms / rms;
 }
@@ -171,9 +169,8 @@ void AddAnswer(ScriptCall& call, Trial& trial, size_t step, const Kernel& kernel
   const Expected& expected = trial.Answer(step, kernel);
   const Judgement judgement =
       step < result.outputs.size() ? trial.Check(step, result.outputs[step], kernel) : Judgement{};
-  if (IsPastMaxRms(result.verdict, result.message) && step == result.step) {
+  if (IsPastMaxRms(result.verdict, result.message) && step == result.step)
     call.rms_limit = RmsLimit(expected, result.outputs[step], *kernel.settings().max_rms, judgement.figures[kOut].rms);
-  }
   const RowNumbers numbers(call.call);
   const std::set<size_t> chosen = ChooseRows(expected, judgement, call.rms_limit || kernel.settings().all_rows);
   call.partial = expected.sampled || chosen.size() < expected.rows.size();

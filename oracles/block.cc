@@ -30,8 +30,6 @@ HWY_BEFORE_NAMESPACE();
 namespace attnfuzz::HWY_NAMESPACE {
 namespace {
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
-
 constexpr double kLeastWeight = 0x1p-432;  // Just above e^-300. Lighter keys add nothing to the output.
 
 // A chunk whose weight errors are all below this is left out: times the largest value, 2^32, its weights make less
@@ -202,7 +200,7 @@ class BlockOracle {
       const bool live = r < block_.count && facts_[r].tame && facts_[r].sees_key;
       log_sum_[r] = live ? std::log(sum_[r]) : kInfinity;  // Other rows get no weight, and so keep no chunk in play.
       inverse_sum_[r] = live ? 1 / sum_[r] : 0;
-      top_[r] = live && sum_[r] < 2 ? max_[r] : kInfinity;
+      top_[r] = live && sum_[r] < 1 / kDominantAbove ? max_[r] : kInfinity;
       if (!facts_[r].sees_key) max_[r] = 0;
     }
     for (PerRow* values : {&max_, &log_sum_, &inverse_sum_, &top_}) values->Repeat(width_);

@@ -1,12 +1,9 @@
 #include "oracles/block_keys.h"
 
 #include <algorithm>
-#include <limits>
 
 namespace attnfuzz {
 namespace {
-
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 int64_t Broadcast(const Tensor& tensor, int axis, int64_t index) { return tensor.shape[axis] == 1 ? 0 : index; }
 

@@ -1,7 +1,7 @@
 // The budget's formula, for scalar, SIMD and CUDA callers alike. docs/verdict.md derives it.
 //
 // A caller that knows a row's scores, their maximum and its weights p goes through these steps:
-//   1. ScoreRule::Error for each key. If one key has p > 1/2, its error is the row's `shift` and becomes 0, and
+//   1. ScoreRule::Error for each key. If one key is dominant, its error is the row's `shift` and becomes 0, and
 //      every other key's error grows by it: softmax ignores what all scores share.
 //   2. KeyBudget::High, Unrounded and WeightError for each key, summed over the row into a RowSums.
 //   3. Under `low-sums`, KeyBudget::SumError is added to each weight's error, but not to RowSums.
@@ -18,6 +18,8 @@
 namespace attnfuzz {
 
 inline constexpr double kUndecidedAbove = 0.2;  // Weights that may move by more than this leave no meaningful answer.
+// Clear of 1/2, so that every oracle decides alike between two keys whose scores all but tie.
+inline constexpr double kDominantAbove = 0.5 + 0x1p-20;
 inline constexpr double kLargestExponent = 100;
 inline constexpr double kWalkDeviations = 6;
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "oracles/compare.cc"
@@ -19,7 +18,7 @@ template <typename D>
 HWY_INLINE void CompareVectors(D d, const double* got, const double* want, const double* budget, int64_t count,
                                const Precision& precision, RowErrors& errors) {
   if (count == 0) return;
-  const auto zero = hn::Zero(d), exponent_bits = hn::Set(d, std::numeric_limits<double>::infinity());
+  const auto zero = hn::Zero(d), exponent_bits = hn::Set(d, kInfinity);
   auto ratio = zero, max_error = zero, squares = zero, signed_errors = zero, rounding = zero, spacings = zero;
   auto sharpness = zero;
   for (int64_t i = 0; i < count; i += static_cast<int64_t>(hn::Lanes(d))) {
@@ -51,7 +50,7 @@ HWY_INLINE void CompareVectors(D d, const double* got, const double* want, const
 
 bool AllFiniteImpl(const double* values, int64_t count) {
   int64_t finite = 0;
-  for (int64_t i = 0; i < count; ++i) finite += std::fabs(values[i]) < std::numeric_limits<double>::infinity() ? 1 : 0;
+  for (int64_t i = 0; i < count; ++i) finite += std::fabs(values[i]) < kInfinity ? 1 : 0;
   return finite == count;
 }
 

@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "oracles/compare.h"
-#include "oracles/rows.h"
 
 namespace attnfuzz {
 namespace {
@@ -79,7 +78,7 @@ std::vector<double> WeightErrors(const Arithmetic& c, const std::vector<Key>& ke
     return plain::ScoreRule<ScalarMath>::Error(c.scoring, key.dot, key.size, key.inputs, static_cast<double>(key.score),
                                                sums.max);
   };
-  const bool dominant = static_cast<double>(top.weight) > 0.5;
+  const bool dominant = static_cast<double>(top.weight) > kDominantAbove;
   sums.shift = dominant ? score_error(top) : 0;
   const double underflow = Formula::Underflow(c, sums.shift);
   std::vector<double> highs, errors;

@@ -1,14 +1,13 @@
 // How far a kernel's outputs are from the answer, over the decided rows.
 #pragma once
 
-#include <limits>
 #include <string>
 
 #include "cases/outputs.h"
 
 namespace attnfuzz {
 
-inline constexpr double kNoFigure = std::numeric_limits<double>::quiet_NaN();  // There was nothing to measure.
+inline constexpr double kNoFigure = kNan;  // There was nothing to measure.
 
 struct OutputFigures {
   double ratio = kNoFigure, rms = kNoFigure, bias = kNoFigure, max_error = kNoFigure;

@@ -6,7 +6,6 @@
 #include <atomic>
 #include <cmath>
 #include <future>
-#include <limits>
 
 #include "base/errors.h"
 #include "cases/recipe/fields.h"
@@ -64,8 +63,7 @@ class Worker {
     const HeadFacts hoped{.tame = true, .row_budgets = MayHaveRowBudgets(attention_, batch_, expected_.allow)};
     const double score = ExpectBlock(attention_, arithmetic_, block, hoped, expected_);
     head_ = InspectHead(attention_, batch_, kv_head_, expected_.allow);
-    for (int r = 0; r < block.count && !head_.row_budgets; ++r)
-      expected_.rows[block.rows[r]].row_budget = std::numeric_limits<double>::infinity();
+    for (int r = 0; r < block.count && !head_.row_budgets; ++r) expected_.rows[block.rows[r]].row_budget = kInfinity;
     if (head_.tame) return Note(score);
     for (int r = 0; r < block.count; ++r) {
       ExpectedRow& row = expected_.rows[block.rows[r]];
@@ -123,7 +121,7 @@ bool FastOraclesTake(const Attention& attention) {
 Expected Expect(const Attention& attention, Allowances allow, OracleOptions options) {
   options.exact |= !FastOraclesTake(attention);
   Expected expected{.allow = allow};
-  ChooseRows(attention, options.all_rows ? std::numeric_limits<double>::infinity() : kSampleAbove, expected);
+  ChooseRows(attention, options.all_rows ? kInfinity : kSampleAbove, expected);
   expected.Allocate(attention);
   if (expected.rows.empty()) return expected;
 

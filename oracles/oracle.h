@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <limits>
 #include <vector>
 
 #include "cases/attention.h"
@@ -17,7 +16,7 @@ struct ExpectedRow {
   bool empty = false;    // Sees no key.
   bool nan = false;      // Sees a key with a NaN in its query: must show a NaN.
   // For the length of the error over all channels. Infinite unless the row is live and its head has row budgets.
-  double row_budget = std::numeric_limits<double>::infinity();
+  double row_budget = kInfinity;
 };
 
 struct ExpectedOutput {

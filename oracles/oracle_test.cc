@@ -253,6 +253,17 @@ TEST(Audit, AcceptsEveryRowOfHostileCases) {
   }
 }
 
+TEST(Audit, AcceptsTwoKeysThatOnlyTheExactOracleTellsApart) {
+  for (int64_t seed = 0; seed < 10; ++seed) {
+    Case c{.q_len = 2, .kv_len = 64, .head_dim = 16, .options = {Causal::kTopLeft, 1e-15F}, .seed = seed};
+    c.mask = MaskKind::kAdditive;
+    c.mask_pattern = MaskPattern::kConstant;
+    Normalize(c);
+    const Attention attention = Expand(c).attention;
+    EXPECT_NO_THROW(Audit(attention, Expect(attention, 0), 1)) << seed;
+  }
+}
+
 TEST(Audit, AcceptsCancellationInScoresAndOutputs) {
   const Matrix k = {{1000.125, -0.3}, {1000.125, -0.3}, {1000.12, 4}}, v = {{0x1p32, 1e-30}, {-0x1p32, 0}, {0, 1e-38}};
   for (const double q : {0.01, 1.0, 30.0, 1000.0}) {

@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
-#include <limits>
 
 #include "base/errors.h"
 #include "oracles/noise.h"
@@ -32,7 +31,7 @@ HWY_INLINE double Read(const std::byte* from, int64_t index) {
   if constexpr (kType == DType::kBF16) return Bf16ToFloat(Element<uint16_t>(from, index));
   if constexpr (kType == DType::kF32) return Element<float>(from, index);
   if constexpr (kType == DType::kF64) return Element<double>(from, index);
-  return Element<uint8_t>(from, index) != 0 ? 0 : -std::numeric_limits<double>::infinity();
+  return Element<uint8_t>(from, index) != 0 ? 0 : -kInfinity;
 }
 
 template <DType kType>
@@ -141,7 +140,6 @@ RowFacts InspectQuery(const Attention& attention, const ExpectedRow& row) {
 }
 
 std::vector<VisibleKey> InspectRow(const Attention& attention, bool tame_head, ExpectedRow& row) {
-  constexpr double kInfinity = std::numeric_limits<double>::infinity();
   RowFacts facts = InspectQuery(attention, row);
   facts.tame &= tame_head;
   const KeyRange band = attention.Band(row.batch, row.query);

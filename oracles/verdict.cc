@@ -1,6 +1,5 @@
 #include "oracles/verdict.h"
 
-#include <algorithm>
 #include <cmath>
 
 #include "base/errors.h"
@@ -13,9 +12,6 @@ namespace {
 constexpr std::array<std::string_view, kVerdictCount> kVerdictNames = {
     "pass",   "undecided",        "refused", "nonfinite", "over-budget", "empty-row", "nan-hidden",
     "memory", "accepted-invalid", "crash",   "hang",      "error",       "inaccurate"};
-
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
-constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 
 // The scale of `rms` and `bias` is at least this share of the type's spacing. Rounding ordinary numbers costs 0.29 of
 // it, so the floor acts only where the answers happen to be nearly representable.
@@ -192,9 +188,8 @@ class Referee {
     if (row.row_budget == kInfinity) return true;
     const double length = LengthOf(expected_[kOut].Exact(index), std::ssize(out_)), ratio = error / row.row_budget;
     tallies_[kOut].total.sharp |= length > row.row_budget;
-    if (ratio > std::max(judgement_.figures.row_ratio, 1.0)) {
+    if (ratio > std::max(judgement_.figures.row_ratio, 1.0))
       inaccurate_ = {index, kOut, {row.batch, row.head, row.query, 0}, error, length, row.row_budget, true};
-    }
     judgement_.figures.row_ratio = std::max(judgement_.figures.row_ratio, ratio);
     return ratio <= 1;
   }

@@ -7,7 +7,6 @@
 #include <cstring>
 #include <nlohmann/json.hpp>
 
-#include "base/json_text.h"
 #include "base/limits.h"
 #include "base/words.h"
 

@@ -161,9 +161,8 @@ std::optional<std::string> CannObstacle(const Case& c) {
   static const Domain kHolds = Domain::ParseDeclared(
       "dtype=f16,bf16 form=dense,padded,decode,packed,paged causal=any grouped=any layout=any strides=any offsets=any "
       "kv_shared=any");
-  for (const Clause& clause : kHolds.clauses()) {
+  for (const Clause& clause : kHolds.clauses())
     if (!clause.Holds(c)) return "CANN folders need " + clause.text;
-  }
   for (int64_t b = 0; b < c.batch; ++b) {
     if ((c.q_lens.empty() ? c.q_len : c.q_lens[b]) > (c.kv_lens.empty() ? c.kv_len : c.kv_lens[b]))
       return "CANN folders need q_len <= kv_len";

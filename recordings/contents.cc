@@ -95,9 +95,8 @@ std::vector<int64_t> Contents::Indices(const std::string& name, int64_t count, i
 }
 
 void Contents::CheckAllUsed(std::string_view form) const {
-  for (const auto& [name, tensor] : arrays_.tensors) {
+  for (const auto& [name, tensor] : arrays_.tensors)
     if (!used_.contains(name)) throw InputError("a recording of form {} takes no tensor '{}'", form, name);
-  }
 }
 
 void CheckIntegers(const std::string& name, const Tensor& tensor) {

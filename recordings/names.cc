@@ -20,9 +20,8 @@ const KnownName* Find(const std::string& name) {
 
 const Unmodelled* UnmodelledOption(const std::string& name) {
   const auto ends_so = [&](const std::string& ending) { return name == ending || name.ends_with("_" + ending); };
-  for (const Unmodelled& option : UnmodelledOptions()) {
+  for (const Unmodelled& option : UnmodelledOptions())
     if (Find(name) == nullptr && std::ranges::any_of(Split(option.endings, " "), ends_so)) return &option;
-  }
   return nullptr;
 }
 
@@ -61,9 +60,8 @@ bool IsExported(const std::string& name) {
 void Override(Arrays& arrays, const std::string& name, const std::string& text) {
   if (const KnownName* known = Find(name); known == nullptr || known->Is(KnownName::kTensor)) {
     std::vector<std::string> settings;
-    for (const KnownName& setting : KnownNames()) {
+    for (const KnownName& setting : KnownNames())
       if (setting.Is(KnownName::kSetting)) settings.push_back(setting.name);
-    }
     throw InputError("a recording has no setting '{}'{}", name, Suggestion(name, settings));
   }
   arrays.tensors.erase(name);

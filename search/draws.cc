@@ -320,9 +320,8 @@ std::span<const OptionDraw> OptionDraws() {
   };
   static const std::vector<OptionDraw> kDraws = [] {
     std::vector<OptionDraw> draws;
-    for (const Field& field : OptionFields()) {
+    for (const Field& field : OptionFields())
       if (field.draw != nullptr) draws.push_back({field.chance, field.draw});
-    }
     draws.insert(draws.end(), std::begin(kOwn), std::end(kOwn));
     return draws;
   }();

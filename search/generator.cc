@@ -54,9 +54,8 @@ std::optional<Case> Generator::Draw(Random& random, double max_work) const {
     DrawFormOptions(c, random);
     // Options come alone, in pairs and in crowds.
     const double crowding = random.OneOf({0.3, 1.0, 1.0, 2.0});
-    for (const OptionDraw& option : OptionDraws().first(OptionDraws().size() - 1)) {
+    for (const OptionDraw& option : OptionDraws().first(OptionDraws().size() - 1))
       if (random.Chance(crowding * option.chance)) option.draw(c, random);
-    }
     FitWork(c, random, 2 * max_work, LargestSize(c));
     if (!domain_.Project(c, random)) continue;
     DrawValues(c, random);  // After the sizes are final, since patterns aim at them.

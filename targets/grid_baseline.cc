@@ -19,9 +19,8 @@ std::vector<Case> Grid() {
     for (const int64_t length : {64, 128, 512}) {
       for (const int64_t head_dim : {64, 128}) {
         for (const Causal causal : {Causal::kNone, Causal::kTopLeft}) {
-          for (const int64_t kv_heads : {4, 2}) {
+          for (const int64_t kv_heads : {4, 2})
             cases.push_back({dtype, length < 512 ? 2 : 1, 4, kv_heads, length, length, head_dim, {causal}});
-          }
         }
       }
     }

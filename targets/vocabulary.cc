@@ -21,12 +21,10 @@ int main() {
     if (field.IsNumericOption()) all["numeric"].push_back(field.name);
   }
   for (const Output& output : kOutputs) all["outputs"][output.name] = 1 << output.id;
-  for (const KnownName& known : KnownNames()) {
+  for (const KnownName& known : KnownNames())
     if (known.Is(KnownName::kParameter)) all["aliases"][known.name] = Split(known.aliases, " ");
-  }
-  for (const Unmodelled& option : UnmodelledOptions()) {
+  for (const Unmodelled& option : UnmodelledOptions())
     for (const std::string& ending : Split(option.endings, " ")) all["unmodelled"][ending] = option.neutral;
-  }
   for (const DTypeNames& names : kDTypeNames)
     all["dtypes"][std::string(names.own)] = Split(fmt::format("{} {}", names.numpy, names.others), " ");
 

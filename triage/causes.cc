@@ -36,30 +36,7 @@ std::set<std::string> Essence(const Finding& finding) {
   return essence;
 }
 
-}  // namespace
-
-bool KindExplains(Verdict found, Verdict seen) {
-  return found == seen || ((found == Verdict::kNonfinite || found == Verdict::kOverBudget) && IsNumeric(seen));
-}
-
-bool GoesByMessage(Verdict kind, std::string_view detail) {
-  return kind == Verdict::kError || kind == Verdict::kRefused || IsPastMaxRms(kind, detail);
-}
-
-bool IsAlike(Verdict kind, std::string_view detail, const Result& result) {
-  if (!KindExplains(kind, result.verdict) || IsPastMaxRms(kind, detail) != IsPastMaxRms(result.verdict, result.message))
-    return false;
-  return (kind != Verdict::kError && kind != Verdict::kRefused) || Signature(detail) == Signature(result.message);
-}
-
-std::string Signature(std::string_view message) {
-  std::string signature;
-  for (const char letter : message.substr(0, message.find(kRaisedAt))) {
-    if (std::isalpha(static_cast<unsigned char>(letter)) != 0) signature += letter;
-  }
-  return signature;
-}
-
+// Whether `special` is taken to be `general`'s fault again, with more needs. Both are of one kernel.
 bool Subsumes(const Finding& general, const Finding& special) {
   if (general.id == special.id) return true;
   if (general.known || special.known) return false;
@@ -85,6 +62,30 @@ bool Subsumes(const Finding& general, const Finding& special) {
                                return !bounds || 2 * term.field->get(special.c) >= term.ranges[0].low;
                              }) &&
          (!general.features.empty() || region.Contains(special.c));
+}
+
+}  // namespace
+
+bool KindExplains(Verdict found, Verdict seen) {
+  return found == seen || ((found == Verdict::kNonfinite || found == Verdict::kOverBudget) && IsNumeric(seen));
+}
+
+bool GoesByMessage(Verdict kind, std::string_view detail) {
+  return kind == Verdict::kError || kind == Verdict::kRefused || IsPastMaxRms(kind, detail);
+}
+
+bool IsAlike(Verdict kind, std::string_view detail, const Result& result) {
+  if (!KindExplains(kind, result.verdict) || IsPastMaxRms(kind, detail) != IsPastMaxRms(result.verdict, result.message))
+    return false;
+  return (kind != Verdict::kError && kind != Verdict::kRefused) || Signature(detail) == Signature(result.message);
+}
+
+std::string Signature(std::string_view message) {
+  std::string signature;
+  for (const char letter : message.substr(0, message.find(kRaisedAt))) {
+    if (std::isalpha(static_cast<unsigned char>(letter)) != 0) signature += letter;
+  }
+  return signature;
 }
 
 std::string FindingId(const Finding& finding, const std::string& kernel) {

@@ -10,9 +10,6 @@
 
 namespace attnfuzz {
 
-// Whether `special` is taken to be `general`'s fault again, with more needs. Both are of one kernel.
-bool Subsumes(const Finding& general, const Finding& special);
-
 // Whether a failure of kind `seen` can come from the fault behind a finding of kind `found`.
 bool KindExplains(Verdict found, Verdict seen);
 

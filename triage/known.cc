@@ -28,9 +28,8 @@ std::string_view PastSeparators(std::string_view text) {
 
 KnownEntry ParseEntry(const json& object) {
   const std::vector<std::string> keys = {"kernel", "kind", "region", "error", "fits", "message"};
-  for (const auto& [key, value] : object.items()) {
+  for (const auto& [key, value] : object.items())
     if (std::ranges::count(keys, key) == 0) throw InputError("unknown key '{}'{}", Excerpt(key), Suggestion(key, keys));
-  }
   const auto member = [&](const char* key, bool (json::*is_right)() const noexcept, const char* what) -> const json& {
     if (!object.contains(key) || !(object[key].*is_right)())
       throw InputError("'{}' must be {}; {}", key, what, kAdvice);

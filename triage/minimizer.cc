@@ -185,9 +185,8 @@ class Minimizer {
     // Large steps first: for a crash or a hang, each candidate that fails is costly.
     Try([](Case& c) {
       Case plain{.params = c.params, .before = c.before};
-      for (const Field& field : Fields()) {
+      for (const Field& field : Fields())
         if (field.Is(Field::kPlain)) field.set(plain, field.get(c));
-      }
       c = plain;
     });
     Try([](Case& c) { c.storage.q = c.storage.k = c.storage.v = c.storage.out = c.storage.mask = {}; });
@@ -269,9 +268,8 @@ class Minimizer {
       });
     for (const char* name : {"q_len", "kv_len", "head_dim", "v_dim", "page_size", "block_q", "block_k", "capacity"})
       ShrinkField(name, 1);
-    for (const Field& field : OptionFields()) {
+    for (const Field& field : OptionFields())
       if (field.Is(Field::kSize)) ShrinkField(field.name, 0);
-    }
 
     // A fault that depends on the distance between two sizes needs both to move.
     TrySizes(std::min(Current().q_len, Current().kv_len), 1,

@@ -26,9 +26,8 @@ void Realign(Attention& a, Outputs&) {
 
 template <int kChange>
 void Rewindow(Attention& a, Outputs&) {
-  for (int64_t* side : {&a.options.window_left, &a.options.window_right}) {
+  for (int64_t* side : {&a.options.window_left, &a.options.window_right})
     if (*side >= 0) *side = std::max<int64_t>(*side + kChange, 0);
-  }
 }
 
 void InvertMask(Attention& a, Outputs&) {
@@ -93,9 +92,8 @@ struct Reread {
       : outputs(result.outputs), criteria(kernel) {
     std::vector<Call> calls = own.calls();
     for (size_t step = 0; step < outputs.size(); ++step) {
-      for (size_t n = 0; n < kConventionCount; ++n) {
+      for (size_t n = 0; n < kConventionCount; ++n)
         if (Has(reading, n)) kConventions[n].apply(calls[step].attention, outputs[step]);
-      }
     }
     trial = Trial(std::move(calls));
     criteria.rules.allow |= reading.allow;

@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <cstring>
-#include <limits>
 
 #include "cases/layout/forms.h"
 
@@ -33,10 +32,7 @@ void FillBits(const Tensor& tensor, const void* bits) {
 void FillUnused(const Tensor& tensor, Fill fill, Holds holds) {
   if (tensor.Count() == 0) return;
   uint32_t bits = 0;
-  Store(tensor.dtype, &bits,
-        fill == Fill::kNan      ? std::numeric_limits<double>::quiet_NaN()
-        : holds == Holds::kKeys ? 32
-                                : 1000);
+  Store(tensor.dtype, &bits, fill == Fill::kNan ? kNan : holds == Holds::kKeys ? 32 : 1000);
   FillBits(tensor, &bits);
 }
 

@@ -215,9 +215,8 @@ std::optional<Damage> Frame::FindDamage(const Outputs* outputs) {
     if (slot.undo && outputs == nullptr) slot.write(slot.tensor);
     if (Hash(slot) != slot.hash) return Damage{FirstChange(slot)};
   }
-  for (size_t id = 0; outputs != nullptr && id < kOutputCount; ++id) {
+  for (size_t id = 0; outputs != nullptr && id < kOutputCount; ++id)
     if (const auto text = Unwritten(call_.attention, kOutputs[id].name, (*outputs)[id])) return Damage{*text, true};
-  }
   return std::nullopt;
 }
 

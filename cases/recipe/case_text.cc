@@ -9,7 +9,6 @@
 #include <numeric>
 
 #include "base/errors.h"
-#include "base/json_text.h"
 #include "base/limits.h"
 #include "base/words.h"
 #include "cases/recipe/fields.h"

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 #include <utility>
 
 #include "base/errors.h"
@@ -14,8 +13,6 @@
 
 namespace attnfuzz {
 namespace {
-
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 bool InRanges(const Term& term, double value) {
   if (term.modulus > 0) value = static_cast<double>(static_cast<int64_t>(value) % term.modulus);
@@ -235,9 +232,8 @@ std::map<std::string, std::vector<std::string>> Domain::Equalities(std::string_v
       continue;
     const Term& term = clause.terms[0];
     std::vector<std::string>& words = equalities[term.field->name];
-    for (size_t n = 0; n < term.field->words.size(); ++n) {
+    for (size_t n = 0; n < term.field->words.size(); ++n)
       if (InRanges(term, static_cast<double>(n))) words.push_back(term.field->words[n]);
-    }
   }
   return equalities;
 }

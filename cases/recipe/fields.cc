@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 
 #include "base/errors.h"
 #include "base/limits.h"
@@ -59,7 +58,7 @@ double Field::Parse(std::string_view text) const {
     throw InputError("{} is one of {}, not '{}'{}", name, fmt::join(words, ", "), Excerpt(text),
                      Suggestion(word, words));
   }
-  if (name == "scale" && Lowercase(text) == "default") return std::numeric_limits<double>::quiet_NaN();
+  if (name == "scale" && Lowercase(text) == "default") return kNan;
   const auto value = ParseNumber(text);
   if (!value || (!Is(kReal) && *value != std::floor(*value)))
     throw InputError("{} must be a {}number, not '{}'", name, Is(kReal) ? "finite " : "whole ", Excerpt(text));
@@ -71,9 +70,8 @@ double Field::Parse(std::string_view text) const {
 std::vector<std::pair<const Field*, double>> OptionsInUse(const Options& options) {
   const Case c{.options = options};
   std::vector<std::pair<const Field*, double>> used;
-  for (const Field& field : OptionFields()) {
+  for (const Field& field : OptionFields())
     if (!field.IsDefault(c)) used.emplace_back(&field, field.get(c));
-  }
   return used;
 }
 

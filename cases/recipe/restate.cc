@@ -30,9 +30,8 @@ std::vector<Case> SameVisibility(const Case& c) {
     cases.emplace_back(c).options.causal =
         c.options.causal == Causal::kTopLeft ? Causal::kBottomRight : Causal::kTopLeft;
   }
-  if (c.options.causal != Causal::kTopLeft && c.q_len == 1 && !c.options.HasWindow() && c.steps.empty()) {
+  if (c.options.causal != Causal::kTopLeft && c.q_len == 1 && !c.options.HasWindow() && c.steps.empty())
     cases.emplace_back(c).options.causal = c.options.causal == Causal::kNone ? Causal::kBottomRight : Causal::kNone;
-  }
   return cases;
 }
 
@@ -124,9 +123,8 @@ std::optional<Case> Restate(const Case& c, const Domain& domain) {
     return domain.Contains(*restated) ? restated : std::nullopt;
   }
   for (const auto restate : {SameVisibility, Folded}) {
-    for (const Case& candidate : restate(c)) {
+    for (const Case& candidate : restate(c))
       if (auto restated = InSomeForm(candidate, domain)) return restated;
-    }
   }
   return std::nullopt;
 }

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
-#include <functional>
 #include <limits>
 #include <map>
 
@@ -32,7 +31,7 @@ double Clamped(DType dtype, double value) {
 
 double Converted(DType from, DType to, double value) {
   if (to == DType::kBool) return value > kHiddenBelow ? 1 : 0;
-  if (from == DType::kBool) return value != 0 ? 0 : -std::numeric_limits<double>::infinity();
+  if (from == DType::kBool) return value != 0 ? 0 : -kInfinity;
   return Clamped(to, value);
 }
 

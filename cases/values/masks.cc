@@ -12,8 +12,6 @@
 namespace attnfuzz {
 namespace {
 
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
-
 float HiddenValue(const Case& c) {
   if (c.mask_hidden == MaskHidden::kInfinity) return -kInfinity;
   if (c.mask_hidden == MaskHidden::kMinus1e4) return -1e4F;

@@ -176,9 +176,8 @@ ExitCode RunDrift(const Arguments& arguments, const Context& context) {
   Drift drift = TrackDrift(database, request);
   const std::vector<int64_t> repeats = DropRepeats(drift.steps, threshold);
   int64_t alerts = 0;
-  for (const DriftStep& step : drift.steps) {
+  for (const DriftStep& step : drift.steps)
     for (const Change& change : step.comparison.changes) alerts += !step.accepted && change.Alerts(threshold) ? 1 : 0;
-  }
 
   if (context.checks != nullptr) AddChecks(drift, repeats, threshold, context);
   if (context.json) {

@@ -54,9 +54,8 @@ ReadOptions ReadOptionsOf(const Flags& flags) {
     if (equals == std::string::npos) throw InputError("--set takes NAME=VALUE, not '{}'", assignment);
     options.overrides[assignment.substr(0, equals)] = assignment.substr(equals + 1);
   }
-  for (const auto& [name, text] : flags.named) {
+  for (const auto& [name, text] : flags.named)
     if (!text.empty()) options.overrides[name] = text;
-  }
   if (const std::string axes = Lowercase(flags.lse_layout); !axes.empty()) {
     if (axes != "th" && axes != "ht") throw InputError("--lse-layout is TH or HT, not '{}'", flags.lse_layout);
     options.lse_heads_first = axes == "ht";

@@ -25,9 +25,7 @@ json KernelJson(const KernelReport& kernel) {
   }
   for (const Refusal& refusal : kernel.refusals)
     refusals.push_back({{"message", refusal.message}, {"count", refusal.count}, {"case", CaseJson(refusal.example)}});
-  for (const auto& [id, outcome] : kernel.results) {
-    results.emplace_back(OutcomeJson(outcome))["case_id"] = IdText(id);
-  }
+  for (const auto& [id, outcome] : kernel.results) results.emplace_back(OutcomeJson(outcome))["case_id"] = IdText(id);
   const bool failed = kernel.first_failure_case >= 0;
   return {{"kernel", kernel.entry.kernel},
           {"commit_id", kernel.entry.commit_id},

@@ -53,9 +53,8 @@ Texts OptionSlices(const Cases& cases) {
     for (const Case* c : cases) seen.insert(field.get(*c));
     for (const double value : seen) texts.push_back(fmt::format("{}={}", name, field.Text(value)));
   }
-  for (const Field& field : OptionFields()) {
+  for (const Field& field : OptionFields())
     if (field.Is(Field::kOptIn)) texts.push_back(field.DefaultClause("!="));
-  }
   texts.insert(texts.end(), {"form!=dense", "scores!=normal", "values!=normal", "window_left=0..", "mask!=none",
                              "mask=bool", "mask=additive", "mask!=none form=dense", "batch=1", "batch=2..",
                              "q_len=kv_len", "kv_len%16=0", "kv_len%16!=0", "kv_len%128=0", "kv_len%128!=0"});

@@ -47,9 +47,8 @@ class Tracker {
  public:
   Tracker(const Database& database, const DriftRequest& request)
       : database_(database), request_(request), reader_(database), suites_(database) {
-    for (const Entry& entry : chosen_) {
+    for (const Entry& entry : chosen_)
       if (IsSuiteRun(entry)) series_[KeyOf(entry)].push_back(entry);
-    }
     if (request.baseline.empty()) return;
     std::error_code error;
     if (fs::exists(request.baseline, error)) {

@@ -115,9 +115,8 @@ void AddSteps(const std::vector<Tracked>& runs, Metrics metrics, std::vector<jso
 
 json TimelineJson(SnapshotReader& reader, const std::vector<Entry>& entries) {
   std::vector<Tracked> pinned, benched;
-  for (size_t n = 0; n < entries.size(); ++n) {
+  for (size_t n = 0; n < entries.size(); ++n)
     if (IsTracked(entries[n])) (entries[n].has_timings ? benched : pinned).push_back({n, reader.Read(entries[n])});
-  }
   std::vector<json> steps;
   AddSteps(pinned, {.error = true, .time = true}, steps);
   AddSteps(benched, {.error = false, .time = true}, steps);

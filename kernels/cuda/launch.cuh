@@ -22,9 +22,17 @@ struct Recipe {
   Fault fault = Fault::kNone;
 };
 
-inline std::string DomainUpTo(int64_t widest_head) {
-  const std::string width = std::to_string(widest_head);
-  return std::string(kEveryCase) + " dtype=f16,bf16 head_dim<=" + width + " v_dim<=" + width;
+template <int kWidestHead>
+attnfuzz_kernel Descriptor(const char* name, int32_t (*run)(const attnfuzz_call*)) {
+  static const std::string kWidth = std::to_string(kWidestHead);
+  static const std::string kDomain =
+      std::string(kEveryCase) + " dtype=f16,bf16 head_dim<=" + kWidth + " v_dim<=" + kWidth;
+  return {.size = sizeof(attnfuzz_kernel),
+          .writes_lse = 1,
+          .name = name,
+          .run = run,
+          .domain = kDomain.c_str(),
+          .device = "cuda"};
 }
 
 // Returns an attnfuzz_status. It waits for the stream only to read lengths, which a dense call does not have.

@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <iterator>
-#include <string>
 
 #include "kernels/common/splits.h"
 #include "kernels/cuda/attend.cuh"
@@ -22,22 +21,13 @@ int32_t RunSplit(const attnfuzz_call* call) {
   return splits ? Serve(call, {kWidestHead, Choose, *splits}) : attnfuzz_decline(call, ATTNFUZZ_REFUSED, kBadSplits);
 }
 
-attnfuzz_kernel Kernel(const char* name, int32_t (*run)(const attnfuzz_call*)) {
-  static const std::string kDomain = DomainUpTo(kWidestHead);
-  return {.size = sizeof(attnfuzz_kernel),
-          .writes_lse = 1,
-          .name = name,
-          .run = run,
-          .domain = kDomain.c_str(),
-          .device = "cuda"};
-}
-
 }  // namespace
 }  // namespace attnfuzz::kernel::gpu
 
 const attnfuzz_plugin* attnfuzz_get_plugin() {
   using namespace attnfuzz::kernel::gpu;
-  static const attnfuzz_kernel kKernels[] = {Kernel("flash", RunFlash), Kernel("split", RunSplit)};
+  static const attnfuzz_kernel kKernels[] = {Descriptor<kWidestHead>("flash", RunFlash),
+                                             Descriptor<kWidestHead>("split", RunSplit)};
   static const attnfuzz_plugin kPlugin = {ATTNFUZZ_ABI_MAJOR, ATTNFUZZ_ABI_MINOR, std::size(kKernels), kKernels};
   return &kPlugin;
 }

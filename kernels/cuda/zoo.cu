@@ -1,6 +1,5 @@
 // cuda.flash with one mistake each, of kinds that only a GPU kernel can make.
 #include <iterator>
-#include <string>
 
 #include "kernels/cuda/attend.cuh"
 
@@ -37,26 +36,17 @@ int32_t Run(const attnfuzz_call* call) {
   return Serve(call, {kWidestHead, VariantFor<kWidestHead, true>, 1, kFault});
 }
 
-template <Fault kFault>
-attnfuzz_kernel Kernel(const char* name) {
-  static const std::string kDomain = DomainUpTo(kWidestHead);
-  return {.size = sizeof(attnfuzz_kernel),
-          .writes_lse = 1,
-          .name = name,
-          .run = Run<kFault>,
-          .domain = kDomain.c_str(),
-          .device = "cuda"};
-}
-
 }  // namespace
 }  // namespace attnfuzz::kernel::gpu
 
 const attnfuzz_plugin* attnfuzz_get_plugin() {
   using namespace attnfuzz::kernel::gpu;
   static const attnfuzz_kernel kKernels[] = {
-      Kernel<Fault::kMissingBarrier>("missing_barrier"), Kernel<Fault::kStorePastRow>("store_past_row"),
-      Kernel<Fault::kStaleValueRows>("stale_shared_memory"), Kernel<Fault::kHeadsInGridY>("grid_limit"),
-      Kernel<Fault::kNone>("ok_plain")};
+      Descriptor<kWidestHead>("missing_barrier", Run<Fault::kMissingBarrier>),
+      Descriptor<kWidestHead>("store_past_row", Run<Fault::kStorePastRow>),
+      Descriptor<kWidestHead>("stale_shared_memory", Run<Fault::kStaleValueRows>),
+      Descriptor<kWidestHead>("grid_limit", Run<Fault::kHeadsInGridY>),
+      Descriptor<kWidestHead>("ok_plain", Run<Fault::kNone>)};
   static const attnfuzz_plugin kPlugin = {ATTNFUZZ_ABI_MAJOR, ATTNFUZZ_ABI_MINOR, std::size(kKernels), kKernels};
   return &kPlugin;
 }

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <future>
-#include <limits>
 #include <stdexcept>
 
 #include "oracles/block_keys.h"
@@ -127,7 +126,7 @@ CudaOracle::~CudaOracle() = default;
 
 Expected CudaOracle::Expect(const Attention& a, Allowances allow, bool all_rows) {
   Expected expected{.allow = allow};
-  ChooseRows(a, all_rows ? std::numeric_limits<double>::infinity() : kCudaSampleAbove, expected);
+  ChooseRows(a, all_rows ? kInfinity : kCudaSampleAbove, expected);
   if (expected.rows.empty()) return attnfuzz::Expect(a, allow);
   // Faulting in the pages of a large answer takes about as long as computing it.
   const bool is_large = expected.rows.size() * a.v_dim() > size_t{1} << 18;

@@ -168,7 +168,7 @@ class RowWeigher {
     });
     sum = Sum(sum);
     log_sum_ = log(sum);
-    dominant_ = sum < 2;
+    dominant_ = sum < 1 / kDominantAbove;
     sums_.lse = sums_.max + log_sum_;
     sums_.shift = dominant_ ? Largest(shift) : 0;
   }
