@@ -415,7 +415,8 @@ double ExpectBlockImpl(const Attention& attention, const Arithmetic& arithmetic,
                        Expected& expected) {
   constexpr int64_t kLongestF32Dot = 1024;  // Its slack is 2^-14.
   const auto width = static_cast<int64_t>(std::bit_ceil(static_cast<unsigned>(block.count)));
-  if (width >= kLanesOf<float> && attention.head_dim() <= kLongestF32Dot) {
+  // Only a linear rule keeps the slack of a size that was rounded up as small as it was.
+  if (arithmetic.scoring.IsLinear() && width >= kLanesOf<float> && attention.head_dim() <= kLongestF32Dot) {
     if (const auto max_score = BlockOracle<float>(attention, arithmetic, block, width, row_budgets, expected).Run())
       return *max_score;
   }
