@@ -13,6 +13,11 @@
 #include "base/limits.h"
 
 namespace attnfuzz {
+namespace {
+
+bool IsSpace(unsigned char letter) { return std::isspace(letter) != 0; }  // Boost's own test looks up a locale.
+
+}  // namespace
 
 size_t EditDistance(std::string_view a, std::string_view b) {
   std::vector<size_t> older(b.size() + 1), last(b.size() + 1), row(b.size() + 1);
@@ -32,13 +37,13 @@ size_t EditDistance(std::string_view a, std::string_view b) {
 std::string Lowercase(std::string_view text) { return boost::to_lower_copy(std::string(text)); }
 
 std::string_view Trim(std::string_view text) {
-  const auto trimmed = boost::trim_copy(boost::make_iterator_range(text));
+  const auto trimmed = boost::trim_copy_if(boost::make_iterator_range(text), IsSpace);
   return {trimmed.begin(), trimmed.end()};
 }
 
 std::vector<std::string> Split(std::string_view text, std::string_view separators) {
   std::vector<std::string> pieces;
-  for (std::string& piece : boost::split(pieces, text, boost::is_any_of(separators))) boost::trim(piece);
+  for (std::string& piece : boost::split(pieces, text, boost::is_any_of(separators))) boost::trim_if(piece, IsSpace);
   std::erase(pieces, "");
   return pieces;
 }

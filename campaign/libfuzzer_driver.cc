@@ -98,14 +98,14 @@ class Searcher {
   };
 
   bool TakeNews(size_t begin, size_t end) {
-    bool news = false;
+    uint64_t news = 0;
     for (size_t n = begin; n < end; n += sizeof(uint64_t)) {
       uint64_t now = 0;
       std::memcpy(&now, counters + n, sizeof now);
-      news |= (now & ~seen_[n / sizeof now]) != 0;
+      news |= now & ~seen_[n / sizeof now];
       seen_[n / sizeof now] |= now;
     }
-    return news;
+    return news != 0;
   }
 
   std::optional<Case> Next(const std::string& parent) {
@@ -147,7 +147,7 @@ class Searcher {
   Random& random_;
   std::vector<Lane> lanes_;
   std::unordered_map<std::string, Case> parents_;  // libFuzzer's corpus, parsed.
-  std::vector<uint64_t> seen_ = std::vector<uint64_t>(kCounters / sizeof(uint64_t));
+  uint64_t seen_[kCounters / sizeof(uint64_t)] = {};
   size_t owner_ = 0;
   std::optional<Case> next_;
   std::string line_;

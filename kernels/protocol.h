@@ -59,10 +59,14 @@ struct WireTensor {
   int64_t shape[4], strides[4];
 };
 
-// Followed by its tensors, its extents, and then its options and its params as "name\0value\0" each. An option's value
-// is a number as in Field, and a param's is JSON. cases/layout/frame.h defines Extent (i64 begin, i64 size) and the
-// poison in the outputs (0xFFA5). A worker for another device copies every extent there before the call and back after
-// it, at the same offsets.
+struct WireOption {
+  char name[24];
+  double value;  // As in Field.
+};
+
+// Followed by its tensors, its extents, its options, and its params as "name\0JSON\0" each. cases/layout/frame.h
+// defines Extent (i64 begin, i64 size) and the poison in the outputs (0xFFA5). A worker for another device copies every
+// extent there before the call and back after it, at the same offsets.
 struct Request {
   Action action;
   int32_t tensor_count, extent_count;

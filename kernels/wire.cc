@@ -1,13 +1,11 @@
 #include "kernels/wire.h"
 
-#include <fmt/format.h>
 #include <sys/socket.h>
 
 #include <algorithm>
 #include <cerrno>
 #include <cmath>
 
-#include "base/words.h"
 #include "cases/recipe/fields.h"
 
 namespace attnfuzz {
@@ -84,8 +82,11 @@ std::string EncodeRequest(const Frame& frame, protocol::Action action, int32_t r
   for (const Slot& slot : frame.slots()) {
     for (const Extent& extent : slot.extents) AppendBytes(message, extent);
   }
-  for (const auto& [name, value] : options)
-    fmt::format_to(std::back_inserter(message), "{0}{2}{1}{2}", name, value, '\0');
+  for (const auto& [name, value] : options) {
+    protocol::WireOption wire{.value = value};
+    std::string_view(name).copy(wire.name, sizeof wire.name - 1);
+    AppendBytes(message, wire);
+  }
   for (const auto& [name, value] : frame.call().params) message += name + '\0' + value + '\0';
   return message;
 }
@@ -96,13 +97,17 @@ DecodedRequest::DecodedRequest(std::string_view message) {
   extents_.resize(header_.extent_count);
   for (auto& tensor : wire_) TakeBytes(message, tensor);
   for (auto& extent : extents_) TakeBytes(message, extent);
+  for (protocol::WireOption wire; std::ssize(options_) < header_.option_count;) {
+    const char* name = message.data();
+    TakeBytes(message, wire);
+    options_.push_back({name, wire.value});
+  }
+  fixed_options_ = TakeFixedOptions(options_);
   const auto take_text = [&] {
     const char* text = message.data();
     message.remove_prefix(message.find('\0') + 1);
     return text;
   };
-  while (std::ssize(options_) < header_.option_count) options_.push_back({take_text(), *ParseNumber(take_text())});
-  fixed_options_ = TakeFixedOptions(options_);
   while (!message.empty()) params_.push_back({take_text(), take_text()});
 }
 

@@ -114,8 +114,10 @@ void Expected::Allocate(const Attention& attention) {
 }
 
 bool FastOraclesTake(const Attention& attention) {
-  return std::ranges::none_of(OptionsInUse(attention.options),
-                              [](const auto& used) { return used.first->effect == Field::kOther; });
+  const auto is_beyond = [&](const Field& field) {
+    return field.effect == Field::kOther && !field.IsDefault({.options = attention.options});
+  };
+  return std::ranges::none_of(OptionFields(), is_beyond);
 }
 
 Expected Expect(const Attention& attention, Allowances allow, OracleOptions options) {

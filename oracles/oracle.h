@@ -21,8 +21,8 @@ struct ExpectedRow {
 
 struct ExpectedOutput {
   int64_t width = 0;
-  std::vector<double> exact,
-      budget;  // [rows, width], and 0 in a row that is not live. An infinite budget asks nothing.
+  // [rows, width], and 0 in a row that is not live. An infinite budget asks nothing.
+  std::vector<double> exact, budget;
 
   double* Exact(size_t row) { return exact.data() + row * width; }
   double* Budget(size_t row) { return budget.data() + row * width; }

@@ -256,8 +256,8 @@ Domain Domain::Without(const std::vector<std::string_view>& fields) const {
 const Clause* Domain::Broken(const Case& c) const {
   for (const Clause& clause : clauses_) {
     const auto holds = [&](const Case& call) { return clause.Holds(call); };
-    const bool about_calls = clause.terms[0].field->name == "earlier_calls";
-    if (!holds(c) || (!c.before.empty() && !about_calls && !std::ranges::all_of(c.before, holds))) return &clause;
+    if (!holds(c)) return &clause;
+    if (!std::ranges::all_of(c.before, holds) && clause.terms[0].field->name != "earlier_calls") return &clause;
   }
   return nullptr;
 }

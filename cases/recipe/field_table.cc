@@ -234,6 +234,7 @@ std::vector<Field> DerivedFields() {
 
 std::vector<Field> Completed(std::vector<Field> rows) {
   for (Field& field : rows) {
+    field.simplest = field.get({});
     if (field.words.empty()) continue;
     field.max = static_cast<double>(field.words.size() - 1);
     field.flags |= kChoice;

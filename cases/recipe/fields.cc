@@ -29,11 +29,6 @@ std::string Respell(const Field& field, std::string_view text) {
 
 }  // namespace
 
-double Field::Default(const Case& c) const {
-  static const Case kSimplest;
-  return follows != nullptr ? follows(c) : get(kSimplest);
-}
-
 bool Field::IsDefault(const Case& c) const {
   const double value = get(c);
   return std::isnan(value) || value == Default(c);

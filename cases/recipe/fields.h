@@ -54,11 +54,13 @@ struct Field {
   double chance = 0;
   void (*draw)(Case&, Random&) = nullptr;
 
+  double simplest = 0;  // Its value in Case(). A row leaves this out.
+
   bool Is(Flags flag) const { return (flags & flag) != 0; }
   bool AppliesTo(const Case& c) const { return when.holds == nullptr || when.holds(c); }
   bool IsNumericOption() const { return effect != kNoOption && words.empty() && Is(kOptIn); }
   std::string Feature() const { return feature.empty() ? name : std::string(feature); }
-  double Default(const Case& c) const;
+  double Default(const Case& c) const { return follows != nullptr ? follows(c) : simplest; }
   bool IsDefault(const Case& c) const;
 
   // "causal=none", or with another relation.

@@ -213,6 +213,7 @@ class Kernel:
         return Reply(protocol.OK, "", ns, _output_bits(out=True, lse=call.store_lse()))
 
 
+@functools.cache
 def _output_bits(**written: bool) -> int:
     return sum(OUTPUT_BITS[name] for name in written if written[name])
 

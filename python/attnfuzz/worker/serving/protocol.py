@@ -21,6 +21,7 @@ LENGTH = struct.Struct("=I")
 HEAD = struct.Struct("=4i2q")
 TENSOR = struct.Struct("=16s2i9q")
 EXTENT = struct.Struct("=2q")
+OPTION = struct.Struct("=24sd")
 REPLY = struct.Struct("=i2B2x3q")
 
 Options = dict[str, Any]  # Every one by name, and the form, the layout and the sizes that the tensors do not show.
@@ -64,22 +65,26 @@ def _parse_tensors(data: bytes) -> dict[str, WireTensor]:
     }
 
 
-def _option(name: str, number: float) -> object:
-    if name in WORDS:
-        return WORDS[name][int(number)]
-    return int(number) if isinstance(DEFAULTS.get(name, 0), int) else number
+@functools.lru_cache(maxsize=1)
+def _parse_options(data: bytes) -> Options:
+    options = dict(DEFAULTS)
+    for padded, number in OPTION.iter_unpack(data):
+        name = padded.partition(b"\0")[0].decode()
+        value = int(number) if name in WORDS or isinstance(DEFAULTS.get(name, 0), int) else number
+        options[name] = WORDS[name][value] if name in WORDS else value
+    return options
 
 
 def parse_request(data: bytes) -> Request:
     action, tensor_count, extent_count, repeats, arena_bytes, option_count = HEAD.unpack_from(data)
     extents_at = HEAD.size + tensor_count * TENSOR.size
-    words_at = extents_at + extent_count * EXTENT.size
-    words = data[words_at:].decode().split("\0")
-    pairs = list(zip(words[::2], words[1::2]))
-    options = DEFAULTS | {name: _option(name, float(value)) for name, value in pairs[:option_count]}
-    params = {name: json.loads(value) for name, value in pairs[option_count:]}
+    options_at = extents_at + extent_count * EXTENT.size
+    params_at = options_at + option_count * OPTION.size
+    options = _parse_options(data[options_at:params_at])
+    words = data[params_at:].decode().split("\0")
+    params = {name: json.loads(value) for name, value in zip(words[::2], words[1::2])}
     tensors = _parse_tensors(data[HEAD.size : extents_at])
-    return Request(action, repeats, arena_bytes, options, tensors, data[extents_at:words_at], params)
+    return Request(action, repeats, arena_bytes, options, tensors, data[extents_at:options_at], params)
 
 
 class Channel:
