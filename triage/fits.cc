@@ -95,6 +95,8 @@ std::vector<Case> Neighbours(const Case& c, const Generator& generator, bool com
   return cases;
 }
 
+bool HasOnlyWindow(const Case& c) { return c.options.HasWindow() && c.options.causal == Causal::kNone; }
+
 // A convention holds for the whole kernel. So it is no explanation if some case that passes now would fail under it.
 void DropContradicted(std::vector<Reading>& candidates, Kernel& kernel, const Case& c, const Reading& base,
                       const Generator& generator) {
@@ -105,6 +107,8 @@ void DropContradicted(std::vector<Reading>& candidates, Kernel& kernel, const Ca
        ++n) {
     const std::optional<Case> other = n % 2 == 0 ? generator.Draw(random, 1e5) : generator.Mutate(c, random, 1e5);
     if (!other || IsCorner(*other, 0)) continue;
+    // A kernel may align a causal rule one way, and a window without one the other way.
+    if (HasOnlyWindow(c) ? other->options.causal != Causal::kNone : HasOnlyWindow(*other)) continue;
     Trial trial(*other);
     const std::optional<Result> seen = trial.Run(kernel, {.patience = Patience::kShort});
     if (seen && seen->IsCrashOrHang()) return;

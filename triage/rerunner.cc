@@ -41,7 +41,8 @@ std::optional<Result> Rerunner::RunOnce(const Case& c, Patience patience) {
   const auto cause = [](const Result& r) {
     return Signature(r.verdict == Verdict::kCrash ? r.message.substr(0, r.message.find(" after")) : r.message);
   };
-  if (cause(result) != cause(failure_)) return std::nullopt;
+  // Which output shows unwritten first depends on the sizes.
+  if (cause(result) != cause(failure_) && !(result.is_unwritten && failure_.is_unwritten)) return std::nullopt;
   if (patience == Patience::kLong) trial.Confirm(kernel_, *own);
   return result;
 }
