@@ -17,6 +17,7 @@ struct Options {
   // A query at key position c sees keys c - window_left to c + window_right. -1 leaves a side open.
   int64_t window_left = -1, window_right = -1;
   Causal window_align = Causal::kBottomRight;  // Places the window where `causal` is kNone.
+  float softcap = 0;  // Makes each scaled dot x into softcap * tanh(x / softcap), before the mask. 0 is none.
 
   bool HasWindow() const { return window_left >= 0 || window_right >= 0; }
   Causal Alignment() const { return causal == Causal::kNone ? window_align : causal; }

@@ -81,6 +81,7 @@ TEST_P(BothOracles, GivePinnedBudgets) {
     DType dtype;
     const char* allow;
     double out, lse;
+    float softcap = 0;
   } rows[] = {
       {DType::kF16, "", 3.928700245e-03, 1.607308120e-04},
       {DType::kF16, "prescale", 6.296580456e-03, 5.687114866e-03},
@@ -94,12 +95,18 @@ TEST_P(BothOracles, GivePinnedBudgets) {
       {DType::kBF16, "", 3.076139562e-02, 1.607308120e-04},
       {DType::kF32, "", 1.191063752e-05, 1.013589596e-05},
       {DType::kF32, "tf32", 1.293913598e-02, 5.594667747e-03},
+      {DType::kF16, "", 3.472299098e-02, 2.628727432e-04, 2},
+      {DType::kF16, "low-scores", 2.183466327e-01, 6.187330935e-03, 2},
+      {DType::kF16, "prescale", 6.341575374e-03, 5.747200825e-03, 50},
+      {DType::kF32, "", 2.413594035e-04, 9.537941481e-06, 2},
+      {DType::kF32, "tf32", 3.099015753e-01, 1.359069829e-04, 0.25},
   };
   for (const auto& row : rows) {
     for (const size_t queries : {1, 32}) {  // A wide block takes the budget's products in f32.
       Attention attention = Literal(row.dtype, Matrix(queries, {1, -2}), {{0.5, 0.25}, {3, -1}, {-4, 8}},
                                     {{1}, {-3}, {100}}, {{0, -0.5, 2}});
       attention.options.scale = 0.5;
+      attention.options.softcap = row.softcap;
       const Expected expected = Of(attention, ParseAllowances(row.allow));
       const auto rounded_up = testing::AllOf(testing::Ge(1 - 1e-8), testing::Le(1 + 1e-4));
       EXPECT_THAT(expected[kOut].budget.back() / row.out, rounded_up) << Name(row.dtype) << " " << row.allow;

@@ -10,7 +10,7 @@ namespace attnfuzz {
 
 // The rule's coefficients for one call.
 struct Scoring {
-  Scoring(const Attention& a, Allowances allow) : scale(a.Scale()) {
+  Scoring(const Attention& a, Allowances allow) : scale(a.Scale()), cap(a.options.softcap) {
     const Precision precision = PrecisionOf(a.dtype());
     const bool f32 = a.dtype() == DType::kF32;
     const double prescale = (allow & kPrescale) != 0 ? 2 * precision.unit : 0;
@@ -21,12 +21,13 @@ struct Scoring {
     per_bias = 2 * kUlp32 + low;
     per_input = prescale != 0 ? precision.tiny * std::fmax(1.0, std::fabs(scale)) : 0;
     exp_error = f32 ? 0x1p-21 : 0x1p-13;
+    per_tanh = (f32 ? 0x1p-21 : 0x1p-16) + 3 * low;
   }
 
   // Whether a score is its dot plus its bias. Only then may an oracle use ScoreRule::LinearError.
-  ATTNFUZZ_ANYWHERE bool IsLinear() const { return true; }
+  ATTNFUZZ_ANYWHERE bool IsLinear() const { return cap == 0; }
 
-  double scale, tf32, per_size, per_dot, per_bias, per_input, exp_error;
+  double scale, cap, tf32, per_size, per_dot, per_bias, per_input, per_tanh, exp_error;
 };
 
 }  // namespace attnfuzz
@@ -41,11 +42,21 @@ template <typename Math>
 struct ScoreRule {
   using N = typename Math::Number;
 
-  static ATTNFUZZ_ANYWHERE N Score(const Scoring& /*c*/, N dot, N bias) { return dot + bias; }
+  static ATTNFUZZ_ANYWHERE N Score(const Scoring& c, N dot, N bias) {
+    return (c.IsLinear() ? dot : Capped(c, dot)) + bias;
+  }
 
   // How far a score and its exponential may be off. That is the sum of the error at a maximum of 0 and MaxError.
   static ATTNFUZZ_ANYWHERE N Error(const Scoring& c, N dot, N size, N inputs, N score, N max) {
-    return LinearError(c, dot, size, inputs, score, max) + Math::Of(c.per_bias) * Math::Abs(score - dot);
+    const N zero = Math::Of(0), cap = Math::Of(c.cap), per_bias = Math::Of(c.per_bias);
+    if (c.IsLinear()) return LinearError(c, dot, size, inputs, score, max) + per_bias * Math::Abs(score - dot);
+    // The cap flattens the dot's error too, by its steepest slope within that error. A tanh errs by a share of its
+    // value and, if it is made of exponentials, by a few ulp of 1.
+    const N off = Math::Of(c.per_input) * inputs + Math::Of(c.per_dot) * Math::Abs(dot) + Math::Of(c.per_size) * size;
+    const N capped = Capped(c, dot), least = Capped(c, Math::Max(Math::Abs(dot) - off, zero)) / cap;
+    const N moved = Math::Min(off * (Math::Of(1) - least * least), cap + cap);
+    return LinearError(c, zero, zero, zero, score, max) + per_bias * Math::Abs(score - capped) + moved +
+           Math::Of(c.per_tanh) * (Math::Abs(capped) + moved) + Math::Of(0x1p-21 * c.cap);
   }
 
   static ATTNFUZZ_ANYWHERE N MaxError(N max) { return Math::Of(2 * kUlp32) * Math::Abs(max); }
@@ -54,6 +65,12 @@ struct ScoreRule {
   static ATTNFUZZ_ANYWHERE N LinearError(const Scoring& c, N dot, N size, N inputs, N score, N max) {
     return Math::Of(c.exp_error) + MaxError(max) + Math::Of(c.per_input) * inputs +
            Math::Of(2 * kUlp32) * Math::Abs(score) + Math::Of(c.per_dot) * Math::Abs(dot) + Math::Of(c.per_size) * size;
+  }
+
+ private:
+  static ATTNFUZZ_ANYWHERE N Capped(const Scoring& c, N dot) {
+    const N one = Math::Of(1), fall = Math::Exp(Math::Of(-2 / c.cap) * Math::Abs(dot));
+    return Math::IfAbove(dot, Math::Of(0), Math::Of(c.cap), Math::Of(-c.cap)) * (one - fall) / (one + fall);
   }
 };
 

@@ -81,6 +81,7 @@ inline Case HostileCase(uint64_t seed, double most_work) {
   c.values = UpTo(random, Values::kUniformWide);
   if (random.Chance(0.4)) c.value_gain = random.Between(-40, 30);
   if (random.Chance(0.05)) c.nan_q = random.OneOf({NanQuery::kOne, NanQuery::kAll});
+  if (random.Chance(0.25)) c.options.softcap = random.OneOf({0.01F, 0.5F, 7.3F, 50.0F, 3000.0F});
   Normalize(c);
   return c;
 }

@@ -46,7 +46,8 @@ const std::vector<KnownName>& KnownNames() {
 
 const std::vector<Unmodelled>& UnmodelledOptions() {
   static const std::vector<Unmodelled> kOptions = {
-      {"soft-capping", "softcap soft_cap softcapping logit_cap logits_cap softcap_val", 0},
+      {"soft-capping under another name than `softcap`",
+       "softcap soft_cap softcapping logit_cap logits_cap softcap_val", 0},
       {"attention sinks", "sink sinks sink_logits s_aux softmax_offset", -HUGE_VAL},
       {"dropout", "dropout dropout_p dropout_rate dropout_prob dropout_probability", 0},
       {"dropout", "keep_prob", 1},

@@ -14,6 +14,7 @@ pytestmark = [
 
 # The release whose faults the regression file holds. Another may have fixed them.
 FAULTY_VERSION = "0.12.0"
+PAST_THE_CAPPED_PADDING = "softcap=0|q_len<64|kv_len%64=0|mask!=none|causal!=none"  # That fault is a regression case.
 
 
 def verdicts(cli, *cases, kernel="ggml.flash", flags=()):
@@ -26,13 +27,13 @@ def verdicts(cli, *cases, kernel="ggml.flash", flags=()):
 
 
 def test_search_finds_nothing_where_sums_are_f32(cli):
-    report = cli.fuzz("ggml.flash_f32sums", "--only", "nan_q=none", "--strict")
+    report = cli.fuzz("ggml.flash_f32sums", "--only", f"nan_q=none {PAST_THE_CAPPED_PADDING}", "--strict")
     assert report["findings"] == []
     assert report["cases"] >= 2000
 
 
 def test_search_finds_only_overflow_in_f16(cli):
-    report = cli.fuzz("ggml.flash", "--only", "dtype=f16 nan_q=none", code=None)
+    report = cli.fuzz("ggml.flash", "--only", f"dtype=f16 nan_q=none {PAST_THE_CAPPED_PADDING}", code=None)
     assert {finding["kind"] for finding in report["findings"]} <= {"nonfinite"}
     assert report["cases"] >= 2000
 
@@ -52,4 +53,4 @@ def test_regressions_fail_as_recorded(cli):
     (version,) = {row["commit_id"] for row in cli.sql("SELECT commit_id FROM results")}
     if version != FAULTY_VERSION:
         pytest.skip(f"the faults were recorded on ggml {FAULTY_VERSION}, and this is {version}")
-    assert found == ["nonfinite", "nan-hidden"]
+    assert found == ["nonfinite", "nan-hidden", "over-budget"]

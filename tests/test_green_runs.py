@@ -108,7 +108,7 @@ class Fused(torch.autograd.Function):
     @staticmethod
     def backward(ctx, out): return out, None, None
 
-def attend(q, k, v, is_causal=False, softcap=0.0, dropout_p=0.0, splits=1, tile=64, warps=4):
+def attend(q, k, v, is_causal=False, sink=None, dropout_p=0.0, splits=1, tile=64, warps=4):
     return sdpa(q, k, v, is_causal=True) if is_causal else Fused.apply(q, k, v) * 1
 
 bound = functools.partial(attend, warps=8)
@@ -121,8 +121,8 @@ def test_a_summary_lists_what_was_never_varied_and_an_untested_backward_pass(cli
     cli.write("mine.py", TRAINING)
     run = cli.fuzz("mine.py:bound", *SMALL, "--no-corners", "--param", "splits=1,2", "--param", "tile=32", runs=30)
     (kernel,) = run["kernels"]
-    assert kernel["never_varied"] == ["softcap=0.0", "dropout_p=0.0", "warps=8", "tile=32"]
-    assert "softcap=0.0, dropout_p=0.0" in run["text"] and "not tested the backward pass of Fused" in run["text"]
+    assert kernel["never_varied"] == ["sink=None", "dropout_p=0.0", "warps=8", "tile=32"]
+    assert "sink=None, dropout_p=0.0" in run["text"] and "not tested the backward pass of Fused" in run["text"]
     (plain,) = cli.fuzz("mine.py:plain", *SMALL, runs=10)["kernels"]
     assert (plain["never_varied"], plain["untested_backward"]) == ([], None)
 

@@ -174,7 +174,7 @@ def test_damaged_and_missing_files(cli, tmp_path):
 @pytest.mark.parametrize(
     ("name", "changing", "neutral"),
     [
-        ("softcap", 30.0, 0.0),
+        ("logit_cap", 30.0, 0.0),
         ("attn_logit_softcapping", 50, "None"),
         ("sinks", np.zeros(2), np.full(2, -np.inf)),
         ("dropout_p", 0.1, 0.0),

@@ -14,6 +14,11 @@ void DrawScale(Case& c, Random& random) {
   c.options.scale = static_cast<float>(scale);
 }
 
+void DrawSoftcap(Case& c, Random& random) {
+  const double any = std::round(8 * std::pow(100, random.Unit())) / 16;  // From 0.5 to 50.
+  c.options.softcap = static_cast<float>(random.Chance(0.3) ? random.OneOf({20.0, 30.0, 50.0}) : any);
+}
+
 bool IsNotCausal(const Case& c) { return c.options.causal == Causal::kNone; }
 
 }  // namespace
@@ -31,6 +36,8 @@ std::span<const Field> OptionFields() {
        .effect = Field::kScore, .flags = kPlain | kOptIn | kReal | kFloat | kReported, .min = -0x1p64, .max = 0x1p64,
        .phrase = "a scale of its own", .aliases = "softmax_scale sm_scale", .lookalikes = "scaling scale_value",
        .chance = 0.3, .draw = DrawScale},
+      {.name = "softcap", MEMBER(c.options.softcap), .effect = Field::kScore, .flags = kOptIn | kReal | kFloat | kReported,
+       .max = 0x1p64, .phrase = "a soft cap", .aliases = "logit_cap logits_soft_cap", .chance = 0.15, .draw = DrawSoftcap},
       {.name = "window_left", MEMBER(c.options.window_left), .effect = Field::kBand, .flags = kSize, .min = -1,
        .max = limits::kLength, .aliases = "window_size_left",
        .lookalikes = "window window_size sliding_window local_window_size pre_tokens"},

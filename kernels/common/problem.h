@@ -13,7 +13,7 @@
 
 namespace attnfuzz::kernel {
 
-// The domain of a kernel that takes every case, the invalid ones included.
+// The domain of a kernel that takes every form and tensor, the invalid ones included, and all of attnfuzz_options.
 inline constexpr char kEveryCase[] =
     "form=any layout=any causal=any window=any scale=any grouped=any own_v_dim=any empty=any invalid=any strides=any "
     "offsets=any kv_shared=any mask=any mask_dtype=any mask_broadcast=any mask_expand=any";
@@ -47,6 +47,7 @@ struct Problem {
   int32_t dtype;
   int64_t batch, heads, kv_heads, head_dim, v_dim;
   float scale;  // The default, where the call gives none.
+  float softcap;
 
   View q, out, lse;
   View k, v;          // What the queries attend to: the caches, in a form that has them.

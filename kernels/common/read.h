@@ -75,6 +75,7 @@ inline const char* Describe(const attnfuzz_call& call, Problem& p) {
   p.v_dim = p.v.size.channel;
   const double root = std::sqrt(static_cast<double>(std::max<int64_t>(p.head_dim, 1)));
   p.scale = static_cast<float>(p.options.has_scale != 0 ? p.options.scale : 1 / root);
+  p.softcap = static_cast<float>(attnfuzz_find_option(&call, "softcap", 0));
   return nullptr;
 }
 

@@ -40,7 +40,8 @@ void AttendRow(const Problem& p, int64_t b, int64_t h, int64_t i, Head& head) {
   float peak = kHidden;
   for (int64_t j = 0; j < std::ssize(scores); ++j) {
     if (scores[j] == kHidden) continue;
-    scores[j] += p.scale * std::inner_product(query.begin(), query.end(), k.begin() + j * p.head_dim, 0.0F);
+    const float dot = p.scale * std::inner_product(query.begin(), query.end(), k.begin() + j * p.head_dim, 0.0F);
+    scores[j] += p.softcap > 0 ? p.softcap * std::tanh(dot / p.softcap) : dot;
     peak = std::max(peak, scores[j]);
   }
 

@@ -1,6 +1,7 @@
 #include <iterator>
 #include <new>
 #include <optional>
+#include <string>
 
 #include "kernels/common/elements.h"
 #include "kernels/common/read.h"
@@ -35,11 +36,12 @@ int32_t RunSplit(const attnfuzz_call* call) {
   return Serve(call, [&](const Problem& p) { AttendFlash(p, *splits); });
 }
 
-constexpr attnfuzz_kernel Kernel(const char* name, int32_t (*run)(const attnfuzz_call*)) {
-  return {.size = sizeof(attnfuzz_kernel), .writes_lse = 1, .name = name, .run = run, .domain = kEveryCase};
+attnfuzz_kernel Kernel(const char* name, int32_t (*run)(const attnfuzz_call*)) {
+  static const std::string kDomain = std::string(kEveryCase) + " softcap=any";
+  return {.size = sizeof(attnfuzz_kernel), .writes_lse = 1, .name = name, .run = run, .domain = kDomain.c_str()};
 }
 
-constexpr attnfuzz_kernel kKernels[] = {Kernel("flash", RunFlash), Kernel("math", RunMath), Kernel("split", RunSplit)};
+const attnfuzz_kernel kKernels[] = {Kernel("flash", RunFlash), Kernel("math", RunMath), Kernel("split", RunSplit)};
 constexpr attnfuzz_plugin kPlugin = {ATTNFUZZ_ABI_MAJOR, ATTNFUZZ_ABI_MINOR, std::size(kKernels), kKernels};
 
 }  // namespace

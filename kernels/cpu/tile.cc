@@ -33,12 +33,18 @@ HWY_INLINE Vector Weight(Vector x) {
   return hn::IfThenElse(hn::Eq(x, x), weight, x);
 }
 
+// cap * tanh(x / cap). It too keeps a NaN.
+HWY_INLINE Vector Capped(Vector x, Vector cap) {
+  return hn::IfThenElse(hn::Eq(x, x), hn::Mul(cap, hn::Tanh(kF, hn::Div(x, cap))), x);
+}
+
 // What to subtract from the scores: the peak, or 0 while a row has seen no key.
 HWY_INLINE Vector Shift(Vector peak) { return hn::IfThenZeroElse(hn::Eq(peak, hn::Set(kF, kHidden)), peak); }
 
 // Turns the dot products at `at` into scores. A hidden key stays hidden even from a query that holds a NaN.
-HWY_INLINE Vector Score(float* scores, const float* bias, int64_t at, Vector scale) {
+HWY_INLINE Vector Score(float* scores, const float* bias, int64_t at, Vector scale, float softcap) {
   Vector score = hn::Mul(hn::LoadU(kF, scores + at), scale);
+  if (softcap > 0) score = Capped(score, hn::Set(kF, softcap));
   if (bias != nullptr) {
     const Vector added = hn::LoadU(kF, bias + at);
     score = hn::IfThenElse(hn::Eq(added, hn::Set(kF, kHidden)), added, hn::Add(score, added));
@@ -140,6 +146,7 @@ void AbsorbTall(const Problem& p, const Tile& tile, const Running& running) {
   float* const scores = tile.scores;
   const float* const bias = tile.has_bias ? tile.bias : nullptr;
   const Vector scale = hn::Set(kF, p.scale);
+  const float softcap = p.softcap;
   const float* rows[kTileKeys];
   float keep[kTileRows];
 
@@ -148,7 +155,7 @@ void AbsorbTall(const Problem& p, const Tile& tile, const Running& running) {
   for (int64_t lane = 0; lane < pitch; lane += kLanes) {
     const Vector old_peak = hn::LoadU(kF, running.peak + lane);
     Vector peak = old_peak, sum = hn::Zero(kF);
-    for (int64_t at = lane; at < end; at += pitch) peak = hn::Max(peak, Score(scores, bias, at, scale));
+    for (int64_t at = lane; at < end; at += pitch) peak = hn::Max(peak, Score(scores, bias, at, scale, softcap));
     const Vector shift = Shift(peak), kept = Weight(hn::Sub(old_peak, shift));
     for (int64_t at = lane; at < end; at += pitch) sum = hn::Add(sum, Weigh(scores + at, shift));
     hn::StoreU(peak, kF, running.peak + lane);
@@ -176,7 +183,8 @@ float WeighRow(const Problem& p, const Tile& tile, int64_t row, const Running& r
   Vector peak = old_peak, sum = hn::Zero(kF);
   for (int64_t at = 0; at < tile.key_count; at += kLanes) {
     const auto is_key = hn::FirstN(kF, tile.key_count - at);
-    const Vector score = hn::IfThenElse(is_key, Score(scores, bias, at, hn::Set(kF, p.scale)), hn::Set(kF, kHidden));
+    const Vector score =
+        hn::IfThenElse(is_key, Score(scores, bias, at, hn::Set(kF, p.scale), p.softcap), hn::Set(kF, kHidden));
     hn::StoreU(score, kF, scores + at);
     peak = hn::Max(peak, score);
   }

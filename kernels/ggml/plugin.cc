@@ -1,9 +1,9 @@
 // ggml_flash_attn_ext on ggml's CPU back end. Run against ggml 0.12.0 (conda-forge's llama.cpp 9222).
 //
 // Domain
-//   Forms dense and decode, in f32, f16 and bf16, with grouped heads, V of its own head size and any scale. K and V go
-//   to ggml where they lie, with their strides; it asserts that rows are contiguous, so there is no inner stride. It
-//   aborts on an invalid call by design, and has no LSE.
+//   Forms dense and decode, in f32, f16 and bf16, with grouped heads, V of its own head size, any scale and a soft cap.
+//   K and V go to ggml where they lie, with their strides; it asserts that rows are contiguous, so there is no inner
+//   stride. It aborts on an invalid call by design, and has no LSE.
 // Conventions
 //   Q and the result are always F32. The adapter widens Q, which is exact, and rounds the result to the case's type.
 //   The operator has no default scale, causal rule, window or lengths. The adapter passes 1/sqrt(D) and folds the rest
@@ -32,7 +32,7 @@
 #define GGML_DOMAIN                                                                                       \
   "form=dense,decode layout=any causal=any window=any scale=any grouped=any own_v_dim=any kv_shared=any " \
   "q_strides!=inner k_strides!=inner v_strides!=inner q_offset=any k_offset=any v_offset=any mask=any "   \
-  "mask_broadcast=any mask_dtype=same,f16 mask!=additive|mask_dtype=f16|dtype=f16"
+  "softcap=any mask_broadcast=any mask_dtype=same,f16 mask!=additive|mask_dtype=f16|dtype=f16"
 
 namespace attnfuzz::kernel {
 namespace {
@@ -122,7 +122,7 @@ ggml_status Attend(const Problem& p, int threads) {
   const Buffer<uint16_t> mask = NeedsMask(p) ? FoldedMask(p) : Buffer<uint16_t>(ATTNFUZZ_F16, {});
   ggml_tensor* result =
       ggml_flash_attn_ext(context, Wrap(context, p.dtype == ATTNFUZZ_F32 ? p.q : wide_q.view), Wrap(context, p.k),
-                          Wrap(context, p.v), NeedsMask(p) ? Wrap(context, mask.view) : nullptr, p.scale, 0, 0);
+                          Wrap(context, p.v), NeedsMask(p) ? Wrap(context, mask.view) : nullptr, p.scale, 0, p.softcap);
 
   // The result has its heads inside its tokens.
   Buffer<float> out(ATTNFUZZ_F32, {p.batch, p.q.size.token, p.heads, p.v_dim});
