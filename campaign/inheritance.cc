@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "db/combinations.h"
 #include "db/corpus.h"
 #include "db/recordings.h"
 #include "harness/identity.h"
@@ -53,6 +54,7 @@ Inheritance Inherit(const Database& database, const Settings& settings, bool sea
   std::ranges::partition(inherited.open, [](const Finding& finding) { return !finding.fits.empty(); });
   for (const std::string& name : with_corpus ? past.names : std::set<std::string>())
     std::ranges::move(LoadCorpus(database, name), std::back_inserter(inherited.corpus));
+  for (const std::string& name : past.names) inherited.combinations.merge(LoadCombinations(database, name));
   return inherited;
 }
 

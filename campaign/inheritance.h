@@ -1,6 +1,7 @@
 // What earlier runs left for a kernel, under whichever name they knew it.
 #pragma once
 
+#include <map>
 #include <set>
 #include <string>
 #include <vector>
@@ -15,7 +16,8 @@ struct Inheritance {
   std::string id_name;
   std::vector<Finding> open;
   std::vector<std::string> corpus;
-  std::vector<std::string> notes;  // On what had to be left out.
+  std::map<std::string, std::string> combinations;  // See db/combinations.h.
+  std::vector<std::string> notes;                   // On what had to be left out.
 };
 
 struct KernelPast {

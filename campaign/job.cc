@@ -19,7 +19,8 @@ namespace {
 
 constexpr double kReportSeconds = 1;
 constexpr double kTrimSeconds = 10;
-constexpr double kGraceSeconds = 30;  // Past the deadline, to finish shrinking a failure.
+constexpr double kGraceSeconds = 30;    // Past the deadline, to finish shrinking a failure.
+constexpr double kOvertimeShare = 0.1;  // Of the time: how long past the deadline a slow call may last.
 constexpr size_t kMaxOthers = 8;
 
 }  // namespace
@@ -48,10 +49,12 @@ void Job::Load() {
                         .ask_others = [this](Finding& finding) { AskOthers(finding); }};
   options.max_effort *= plan_.effort;
   if (plan_.seconds && !plan_.runs) options.max_seconds = plan_.effort * std::max(kGraceSeconds, *plan_.seconds / 6);
+  const auto is_late = [this] { return share_.deadline && Now() > *share_.deadline; };
   for (size_t kernel = 0; kernel < plan_.kernels.size(); ++kernel) {
     options.id_name = inherited_[kernel].id_name;
     options.known = known_[kernel];
-    subjects_.push_back(std::make_unique<Subject>(plan_.kernels[kernel], options, share_.stalls[kernel]));
+    subjects_.push_back(std::make_unique<Subject>(plan_.kernels[kernel], options, share_.stalls[kernel], is_late));
+    subjects_.back()->Inherit(inherited_[kernel].combinations);
     if (plan_.search) subjects_.back()->CheckSearchable(random_);
   }
   loaded_ = true;
@@ -164,6 +167,18 @@ void Job::Replay(size_t index) {
   }
 }
 
+// A call that should have been quick is left to run, since it is likely to be a hang.
+double Job::Cutoff(Subject& subject, const Case& c) const {
+  if (!share_.deadline) return kInfinity;
+  const Pace& pace = subject.pace();
+  const bool may_be_long = pace.IsSlow() || subject.kernel().IsSlowToStart() ||
+                           pace.Cost(c) * pace.SecondsPerCost() > kOvertimeShare * kOvertimeShare * *plan_.seconds;
+  return may_be_long ? *share_.deadline + kOvertimeShare * *plan_.seconds : kInfinity;
+}
+
+double Job::SecondsSpent() const { return Now() - start_; }
+double Job::SecondsLeft() const { return share_.deadline && !plan_.runs ? *share_.deadline - Now() : kInfinity; }
+
 bool Job::Fuzz(size_t owner, Trial& trial, const std::function<void(size_t, const Result&)>& passed) {
   if (trial.Objection(subjects_[owner]->kernel())) return false;
   ++drawn_;
@@ -171,8 +186,19 @@ bool Job::Fuzz(size_t owner, Trial& trial, const std::function<void(size_t, cons
   for (size_t kernel = 0; kernel < subjects_.size(); ++kernel) {
     Subject& subject = *subjects_[kernel];
     if (kernel != owner && !subject.Wants(trial)) continue;
-    const Result result = subject.Run(trial, random_, true);
+    Result result;
+    try {
+      result = subject.Run(trial, random_, true, Cutoff(subject, trial.c()));
+    } catch (const CutOff&) {
+      subject.Note("the time ran out during a call, which was not judged: " + Describe(trial.c()));
+      break;
+    }
     Log(kernel, trial, result, false);
+    if (!plan_.runs && !result.outputs.empty()) {  // A run that must repeat cannot heed the clock.
+      subject.pace().Add(trial.c(), trial.work() + subject.kernel().CallOverhead(),
+                         1e-9 * static_cast<double>(result.ns));
+      if (subject.pace().IsSlow()) subject.Note("it is slow for the size of its cases, so small ones come first");
+    }
     if (result.verdict <= Verdict::kUndecided) passed(kernel, result);
     if (!subject.Fails(result)) continue;
     triaged = true;

@@ -48,6 +48,8 @@ class Job {
   bool Fuzz(size_t owner, Trial& trial, const std::function<void(size_t, const Result&)>& passed);
   void KeepInCorpus(size_t kernel, std::string_view line);
   bool IsDone() const;
+  double SecondsSpent() const;
+  double SecondsLeft() const;  // Infinite in a run that must repeat.
 
   // Runs `work`, and ends the process if it throws.
   void Guarded(const std::function<void()>& work);
@@ -58,6 +60,7 @@ class Job {
   void Retry(size_t kernel, const Finding& finding);
   void Replay(size_t index);
   void Log(size_t kernel, const Trial& trial, const Result& result, bool pinned);
+  double Cutoff(Subject& subject, const Case& c) const;
   void Publish();
   void PublishFindings();
   void AskOthers(Finding& finding);

@@ -5,37 +5,37 @@
 
 #include <algorithm>
 #include <cstring>
-#include <deque>
-#include <unordered_map>
 #include <utility>
 
 #include "base/words.h"
 #include "campaign/job.h"
 #include "cases/recipe/case_text.h"
 #include "harness/interrupt.h"
+#include "harness/suites.h"
+#include "search/planner.h"
 
 extern "C" int LLVMFuzzerRunDriver(int* argc, char*** argv, int (*callback)(const uint8_t* data, size_t size));
 
 namespace attnfuzz {
 namespace {
 
-constexpr size_t kCounters = 1 << 15, kMaxLine = 1 << 16, kFrontier = 15;
-constexpr int kCasesPerCompiledShape = 128, kMaxBarrenDraws = 10'000;
-// Fresh draws find the shallow faults soonest, so mutation takes its share only over this many cases.
-constexpr double kMutationShare = 0.5, kWarmUpCases = 2000;
-constexpr double kMaxCompiledWork = 1e8, kMaxExactWork = 2e6;
-constexpr double kWorkPerSecond = 1e10, kSlowSeconds = 0.1, kSlowFactor = 50;
+constexpr size_t kCounters = 1 << 15, kMaxLine = 1 << 16;
+constexpr int kMaxBarrenDraws = 10'000;
+constexpr double kInheritedShare = 0.5, kInheritedWork = 5e6;
 
 __attribute__((used, section("__libfuzzer_extra_counters"))) uint8_t counters[kCounters];
 
 class Searcher {
  public:
-  explicit Searcher(Job& job) : job_(job), random_(job.random()), lanes_(job.subjects().size()) {
-    for (size_t kernel = 0; kernel < lanes_.size(); ++kernel) lanes_[kernel].inherited = job.inherited()[kernel].corpus;
+  explicit Searcher(Job& job) : job_(job), random_(job.random()) {
+    const std::vector<Case> models = ReadSuite("models");
+    for (const Inheritance& inherited : job.inherited())
+      lanes_.push_back({Planner(job.plan().feedback, models), inherited.corpus});
   }
 
   size_t Mutate(uint8_t* data, size_t size) {
     if (job_.IsDone()) job_.Finish();
+    start_ = Now();
     const std::string parent(data, data + size);
     for (int barren = 0; !(next_ = Next(parent)) || (line_ = CaseLine(*next_)).size() > kMaxLine; ++barren) {
       if (barren == kMaxBarrenDraws) throw InputError("no more cases can be drawn within --only");
@@ -52,54 +52,34 @@ class Searcher {
     }
     Trial trial(*std::exchange(next_, std::nullopt));
     Subject& owner = *job_.subjects()[owner_];
+    Lane& lane = lanes_[owner_];
     const double effort = owner.effort();
-    double seconds = 0;
     bool sound = false;
-    const double start = Now();
     const bool triaged = job_.Fuzz(owner_, trial, [&](size_t kernel, const Result& result) {
       sound = true;
-      if (kernel == owner_) seconds = 1e-9 * static_cast<double>(result.ns);
+      if (!result.coverage.empty() && job_.plan().feedback.edges) lanes_[kernel].planner.SawEdges();
       job_.plan().feedback.Reward(counters, kernel, trial.c(), result);
     });
-    Lane& lane = lanes_[owner_];
-    double spent = std::max(owner.effort() - effort, owner.kernel().CallOverhead());
-    // A kernel written as Python loops may need minutes for one large case. A run that must repeat cannot heed that.
-    if (!job_.plan().runs && seconds > kSlowSeconds && seconds * kWorkPerSecond > kSlowFactor * spent) {
-      lane.sizes.SlowDown(seconds * kWorkPerSecond / spent);
-      spent = seconds * kWorkPerSecond;
-      owner.Note("it is slow for the size of its cases, so large ones are drawn less often");
-    }
+    const double spent = std::max(owner.effort() - effort, owner.kernel().CallOverhead());
     // By Work alone, the sizes on which some kernel of the run is slow would take most of the night.
-    lane.sizes.Spend(job_.plan().runs || triaged ? spent : (Now() - start) * kWorkPerSecond);
-    lane.effort += spent;
-    ++lane.cases;
-    if (!sound && lane.reuses == kCasesPerCompiledShape) lane.reuses = 0;  // This shape is refused, or fails already.
-    const bool new_feature = sound && TakeNews(0, kCounters / 2),
-               new_path = sound && TakeNews(kCounters / 2, kCounters);
-    if (new_feature || new_path) {
-      job_.KeepInCorpus(owner_, line_);
-      parents_.emplace(line_, trial.c());
-    }
-    if (new_path) lane.frontier.push_front(trial.c());
-    if (lane.frontier.size() > kFrontier) lane.frontier.pop_back();
+    const double taken = job_.plan().runs || triaged ? spent : (Now() - start_) * kWorkPerSecond;
+    lane.planner.Spent(taken, sound);
+    lane.effort += owner.pace().IsSlow() ? taken : spent;
+    if (sound && TakeNews()) job_.KeepInCorpus(owner_, line_);
     return sound ? 0 : -1;
   }
 
  private:
   // The search for one kernel.
   struct Lane {
-    SizeShares sizes;
-    double effort = 0, cases = 0;
-    std::vector<std::string> inherited;
-    // The latest cases to take a new path, the newest first. The next branch most likely lies behind one of them.
-    std::deque<Case> frontier;
-    Case shape;  // The last one drawn for a kernel that compiles, and how many more times to use it.
-    int reuses = 0;
+    Planner planner;
+    std::vector<std::string> inherited;  // The corpus of earlier runs, which joins libFuzzer's as it is run again.
+    double effort = 0;
   };
 
-  bool TakeNews(size_t begin, size_t end) {
+  bool TakeNews() {
     uint64_t news = 0;
-    for (size_t n = begin; n < end; n += sizeof(uint64_t)) {
+    for (size_t n = 0; n < kCounters; n += sizeof(uint64_t)) {
       uint64_t now = 0;
       std::memcpy(&now, counters + n, sizeof now);
       news |= now & ~seen_[n / sizeof now];
@@ -113,42 +93,31 @@ class Searcher {
     Lane& lane = lanes_[owner_];
     Subject& subject = *job_.subjects()[owner_];
     const Generator& generator = subject.NextGenerator(random_);
-    if (lane.reuses > 0) {
-      --lane.reuses;
-      return generator.Revalue(lane.shape, random_);
-    }
-
-    const bool compiles = subject.kernel().compiles();
-    double limit = lane.sizes.NextLimit();
-    if (compiles) limit = std::min(10 * limit, kMaxCompiledWork);  // Beside a compilation, a small case saves nothing.
-    if (subject.kernel().settings().exact) limit = std::min(limit / 10, kMaxExactWork);
-    const auto known = parents_.find(parent);
-    std::optional<Case> c;
-    if (!lane.inherited.empty() && !compiles && random_.Chance(kMutationShare)) {
-      c = ParseCase(lane.inherited.back());
+    const Kernel& kernel = subject.kernel();
+    if (!lane.inherited.empty() && !kernel.IsSlowToStart() && !subject.pace().IsSlow() &&
+        random_.Chance(kInheritedShare)) {
+      const Case c = ParseCase(lane.inherited.back());
       lane.inherited.pop_back();
-      if (!generator.domain().Contains(*c) || c->params != WithParams({}, subject.kernel().settings()).params)
-        c = generator.Mutate(*c, random_, limit);
-    } else if (known != parents_.end() && !compiles &&
-               random_.Chance(kMutationShare * std::min(lane.cases / kWarmUpCases, 1.0))) {
-      const bool at_frontier = !lane.frontier.empty() && random_.Chance(0.5);
-      c = generator.Mutate(at_frontier ? lane.frontier[random_.LogUpTo(std::ssize(lane.frontier)) - 1] : known->second,
-                           random_, limit);
+      const bool fits = generator.domain().Contains(c) && c.params == WithParams({}, kernel.settings()).params;
+      return fits ? c : generator.Mutate(c, random_, kInheritedWork);
     }
-    if (!c) c = generator.Draw(random_, limit);
-    if (c && compiles) {
-      lane.shape = *c;
-      lane.reuses = kCasesPerCompiledShape;
-    }
-    return c;
+    return lane.planner.Next(
+        {.kernel = kernel,
+         .generator = generator,
+         .pace = subject.pace(),
+         .seconds_spent = job_.SecondsSpent(),
+         .seconds_left = job_.SecondsLeft(),
+         .parent = [&] { return parent.starts_with('{') ? std::optional(ParseCase(parent)) : std::nullopt; },
+         .missing = [&] { return subject.AimAtMissing(random_); }},
+        random_);
   }
 
   Job& job_;
   Random& random_;
   std::vector<Lane> lanes_;
-  std::unordered_map<std::string, Case> parents_;  // libFuzzer's corpus, parsed.
   uint64_t seen_[kCounters / sizeof(uint64_t)] = {};
   size_t owner_ = 0;
+  double start_ = 0;  // Of the work on the present case.
   std::optional<Case> next_;
   std::string line_;
 };

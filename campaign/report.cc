@@ -1,6 +1,7 @@
 #include "campaign/report.h"
 
 #include <algorithm>
+#include <boost/algorithm/hex.hpp>
 #include <nlohmann/json.hpp>
 
 #include "base/words.h"
@@ -10,8 +11,23 @@
 namespace attnfuzz {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(EntryInfo, kernel, commit_id, repo, subject, device, threads, allow, versions,
-                                   settings)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Covered, counts, largest)
+                                   settings, code)
+
+void to_json(json& object, const Combinations& combinations) { object = boost::algorithm::hex(combinations.Bits()); }
+
+void from_json(const json& object, Combinations& combinations) {
+  combinations = Combinations(boost::algorithm::unhex(object.get<std::string>()));
+}
+
+void to_json(json& object, const Covered& covered) {
+  object = {covered.counts, covered.largest, covered.adds_up};
+  if (covered.coverage) object.insert(object.end(), {covered.coverage->met, covered.coverage->ruled_out});
+}
+
+void from_json(const json& object, Covered& covered) {
+  covered = {.counts = object.at(0), .largest = object.at(1), .adds_up = object.at(2)};
+  if (object.size() > 3) covered.coverage = {object[3].get<Combinations>(), object[4].get<Combinations>()};
+}
 
 void to_json(json& object, const Finding& finding) {
   object = {FindingBody(finding), finding.count};
@@ -49,6 +65,12 @@ void KernelReport::Add(const KernelReport& other) {
   }
   for (const auto& [field, size] : other.covered.largest)
     covered.largest[field] = std::max(covered.largest[field], size);
+  if (covered.coverage && other.covered.coverage) {
+    covered.coverage->met |= other.covered.coverage->met;
+    covered.coverage->ruled_out |= other.covered.coverage->ruled_out;
+  } else if (!covered.coverage) {
+    covered.coverage = other.covered.coverage;
+  }
   for (const Finding& finding : other.findings) JoinFinding(findings, finding);
   for (const Refusal& refusal : other.refusals) {
     const auto same =
@@ -102,6 +124,24 @@ std::vector<KernelReport> DecodeReports(std::string_view text) {
   return reports;
 }
 
-json CoveredJson(const Covered& covered) { return covered; }
+json CoveredJson(const Covered& covered) {
+  constexpr size_t kListed = 5;
+  json object = {{"counts", covered.counts}, {"largest", covered.largest}};
+  if (!covered.coverage) return object;
+  const auto share = [](Coverage::Share of) { return json{{"met", of.met}, {"possible", of.possible}}; };
+  std::vector<std::string> missing;
+  for (const ClassSet& classes : covered.coverage->Missing(kListed)) missing.push_back(ClassesText(classes));
+  object["combinations"] = {{"pairs", share(covered.coverage->Pairs())},
+                            {"triples", share(covered.coverage->Triples())},
+                            {"missing", missing},
+                            {"with_earlier_runs", covered.adds_up},
+                            {"rising", covered.is_rising && !missing.empty()}};
+  return object;
+}
+
+std::string CombinationsKey(const EntryInfo& entry) {
+  const std::string text = DumpJson(json{entry.commit_id, entry.code, entry.device, entry.allow, entry.versions});
+  return IdText(HashBytes(text.data(), text.size(), Combinations::Version()));
+}
 
 }  // namespace attnfuzz

@@ -8,6 +8,7 @@
 #include "base/json_text.h"
 #include "db/finding.h"
 #include "db/run_writer.h"
+#include "search/combinations.h"
 #include "triage/refusals.h"
 
 namespace attnfuzz {
@@ -16,6 +17,10 @@ namespace attnfuzz {
 struct Covered {
   std::map<std::string, std::map<std::string, int64_t>> counts;  // By field and word.
   std::map<std::string, int64_t> largest;                        // By size.
+
+  std::optional<Coverage> coverage;  // Of a search.
+  bool adds_up = false;              // With earlier runs of the same code.
+  bool is_rising = true;             // The second half of the run met a new triple. Only the supervisor knows.
 };
 
 struct KernelReport {
@@ -53,5 +58,8 @@ std::string EncodeReports(const std::vector<KernelReport>& reports);
 std::vector<KernelReport> DecodeReports(std::string_view text);
 
 json CoveredJson(const Covered& covered);
+
+// Runs with the same key add up their combinations.
+std::string CombinationsKey(const EntryInfo& entry);
 
 }  // namespace attnfuzz

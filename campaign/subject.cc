@@ -10,6 +10,8 @@
 #include "harness/entry.h"
 #include "harness/git.h"
 #include "harness/interrupt.h"
+#include "search/draws.h"
+#include "triage/needs.h"
 #include "triage/rerunner.h"
 
 namespace attnfuzz {
@@ -18,7 +20,8 @@ namespace {
 constexpr double kAuditShare = 0.02, kRepeatChance = 1.0 / 64, kRetryRefusedChance = 0.02, kRefusalEffort = 2e10;
 constexpr size_t kKeptPassed = 64, kKeptNotPassed = 2048, kMaxGenerators = 256;
 constexpr double kSlowShare = 0.25;  // A call that returns after this share of a hang's time is only slow.
-constexpr double kHuntSeconds = 5;   // For a second hang, on the case of the first.
+constexpr double kSlowRefusalSeconds = 1;
+constexpr double kHuntSeconds = 5;  // For a second hang, on the case of the first.
 
 void Keep(std::deque<Case>& cases, const Case& c, size_t limit) {
   cases.push_back(c);
@@ -27,16 +30,17 @@ void Keep(std::deque<Case>& cases, const Case& c, size_t limit) {
 
 }  // namespace
 
-Subject::Subject(const Settings& settings, TriageOptions options, std::atomic<int64_t>& stalls)
+Subject::Subject(const Settings& settings, TriageOptions options, std::atomic<int64_t>& stalls,
+                 std::function<bool()> is_late)
     : kernel_(settings),
       stalls_(stalls),
       report_{
           .entry = EntryOf(kernel_), .notes = kernel_.descriptor().notes, .backward = kernel_.descriptor().backward},
-      out_of_time_(options.out_of_time),
+      is_late_(std::move(is_late)),
       triage_(kernel_, report_.entry.code, std::move(options)),
       refusals_(
           [this](const Case& c) -> std::optional<bool> {
-            if (!kernel_.descriptor().domain.Contains(c) || out_of_time_()) return std::nullopt;
+            if (!kernel_.descriptor().domain.Contains(c) || is_late_()) return std::nullopt;
             return Trial(c).Run(kernel_).value().verdict == Verdict::kRefused;
           },
           kernel_.descriptor().example),
@@ -97,7 +101,33 @@ bool Subject::Wants(Trial& trial) const {
                              [&](const auto& param) { return kernel_.settings().params.contains(param.first); });
 }
 
-void Subject::CountCovered(const Case& c) {
+void Subject::Inherit(const std::map<std::string, std::string>& inherited) {
+  const auto found = inherited.find(CombinationsKey(report_.entry));
+  if (found != inherited.end()) coverage_.met = Combinations(found->second);
+  report_.covered.adds_up = found != inherited.end();
+}
+
+const Generator& Subject::Reachable() {
+  if (const std::string learned = refusals_.learned().Text(); !reachable_ || learned != ruled_out_by_) {
+    reachable_.emplace(searchable_ & refusals_.learned(), kernel_.settings().params);
+    ruled_out_by_ = learned;
+    coverage_.RuleOut(reachable_->domain());
+  }
+  return *reachable_;
+}
+
+std::optional<Case> Subject::AimAtMissing(Random& random) {
+  if (!coverage_.IsWorthAiming()) return std::nullopt;
+  const Generator& generator = Reachable();
+  std::optional<Case> c = coverage_.Aim(generator.domain(), random);
+  if (!c || triage_.Avoids(*c)) return std::nullopt;
+  DrawRevealingValues(*c, random);
+  return generator.Complete(std::move(*c), random);
+}
+
+void Subject::CountCovered(const Case& c, const Result& result) {
+  // A corner may hide whatever else the case has.
+  if (result.verdict != Verdict::kUndecided && !IsCorner(c, result.max_score)) coverage_.met.AddAll(ClassesOf(c));
   for (const auto& [name, values] : kernel_.settings().params)
     param_values_[name].insert(c.params.contains(name) ? c.params.at(name) : values.front());
   const auto fields = Fields();
@@ -114,7 +144,8 @@ void Subject::CountCovered(const Case& c) {
 
 void Subject::ShrinkRefusal(Refusal& refusal, const Result& result) {
   const KnownFindings none;
-  Rerunner rerunner(kernel_, none, {}, result, kRefusalEffort, out_of_time_);
+  const double end = Now() + (pace_.IsSlow() ? kSlowRefusalSeconds : kInfinity);
+  Rerunner rerunner(kernel_, none, {}, result, kRefusalEffort, [&] { return is_late_() || Now() > end; });
   const auto allowed = [&](const Case& c) { return !Trial(c).Objection(kernel_); };
   refusal.example = Minimize(refusal.example, rerunner.Problem(allowed, 1)).c;
 }
@@ -137,12 +168,12 @@ Result Subject::Settle(Trial& trial, Result first) {
   return again;
 }
 
-Result Subject::Run(Trial& trial, Random& random, bool searching) {
+Result Subject::Run(Trial& trial, Random& random, bool searching, double cutoff) {
   const double overhead = kernel_.overhead();
   const bool compiled = kernel_.compiles();
-  Result result = Settle(trial, trial.Run(kernel_).value());
+  Result result = Settle(trial, trial.Run(kernel_, {.cutoff = cutoff}).value());
   if (searching && result.verdict == Verdict::kPass && result.message.empty() && random.Chance(kRepeatChance)) {
-    Result again = Settle(trial, trial.Run(kernel_).value());
+    Result again = Settle(trial, trial.Run(kernel_, {.cutoff = cutoff}).value());
     ++report_.repeats;
     report_.unrepeatable += again.verdict == Verdict::kPass && again.output_hash != result.output_hash;
     if (IsFailure(again.verdict)) result = std::move(again);
@@ -162,7 +193,7 @@ Result Subject::Run(Trial& trial, Random& random, bool searching) {
     Refusal* group = refusals_.Refused(trial.c(), result.message, tells);
     if (group != nullptr && tells && !result.no_room) ShrinkRefusal(*group, result);
   } else {
-    CountCovered(trial.c());
+    CountCovered(trial.c(), result);
     if (!result.outputs.empty()) refusals_.Accepted(trial.c());
     audit_credit_ += kAuditShare * effort;
     trial.Audit(kernel_, random, audit_credit_);
@@ -235,8 +266,12 @@ std::vector<std::string> Subject::NeverVaried() const {
   return params;
 }
 
-KernelReport Subject::Report(bool searching) const {
+KernelReport Subject::Report(bool searching) {
   KernelReport report = report_;
+  if (searching && effort_ > 0) {
+    Reachable();
+    report.covered.coverage = {coverage_.met, coverage_.ruled_out};
+  }
   report.findings = triage_.Findings();
   report.never_varied = NeverVaried();
   report.unjudged = kernel_.unjudged();

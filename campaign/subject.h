@@ -9,6 +9,7 @@
 #include <string>
 
 #include "campaign/report.h"
+#include "search/pace.h"
 #include "triage/triage.h"
 
 namespace attnfuzz {
@@ -16,11 +17,20 @@ namespace attnfuzz {
 class Subject {
  public:
   // `stalls` counts its hangs that did not recur, in all the jobs. Throws InputError if the kernel cannot be loaded.
-  Subject(const Settings& settings, TriageOptions options, std::atomic<int64_t>& stalls);
+  // `is_late` ends the experiments on what it refuses.
+  Subject(const Settings& settings, TriageOptions options, std::atomic<int64_t>& stalls, std::function<bool()> is_late);
 
   Kernel& kernel() { return kernel_; }
   Triage& triage() { return triage_; }
   const EntryInfo& entry() const { return report_.entry; }
+
+  Pace& pace() { return pace_; }
+
+  // Counts what earlier runs of the same code have met. `inherited` is Inheritance::combinations.
+  void Inherit(const std::map<std::string, std::string>& inherited);
+
+  // See Coverage::Aim.
+  std::optional<Case> AimAtMissing(Random& random);
 
   // Spent on the cases that it was given.
   double effort() const { return effort_; }
@@ -36,7 +46,7 @@ class Subject {
   bool Wants(Trial& trial) const;
 
   // Runs a case to which there is no Objection, and keeps count of it. Failures are left to the caller.
-  Result Run(Trial& trial, Random& random, bool searching);
+  Result Run(Trial& trial, Random& random, bool searching, double cutoff = kInfinity);
 
   // Whether the verdict is one for triage.
   bool Fails(const Result& result) const { return result.Fails(kernel_.settings()); }
@@ -45,10 +55,11 @@ class Subject {
   void MarkFixed(const std::string& id) { report_.fixed.push_back(id); }
   void MarkFailure(double seconds, int64_t drawn);
 
-  KernelReport Report(bool searching) const;
+  KernelReport Report(bool searching);
 
  private:
-  void CountCovered(const Case& c);
+  void CountCovered(const Case& c, const Result& result);
+  const Generator& Reachable();
   Result Settle(Trial& trial, Result first);
   std::vector<std::string> NeverVaried() const;
   void ShrinkRefusal(Refusal& refusal, const Result& result);
@@ -58,7 +69,7 @@ class Subject {
   Kernel kernel_;
   std::atomic<int64_t>& stalls_;
   KernelReport report_;
-  std::function<bool()> out_of_time_;
+  std::function<bool()> is_late_;
   Triage triage_;
   Refusals refusals_;
   Domain searchable_;
@@ -66,6 +77,10 @@ class Subject {
   std::map<std::string, std::set<std::string>> param_values_;  // Those that it was given.
   std::vector<std::vector<int64_t>> counts_;                   // For each field: by word, or the largest size.
   std::deque<Case> passed_, not_passed_;                       // The latest of each.
+  Pace pace_;
+  Coverage coverage_;
+  std::optional<Generator> reachable_;  // Over `searchable_`, less what it refuses.
+  std::string ruled_out_by_;            // What it was known to refuse when that was made.
   double effort_ = 0, audit_credit_ = 0;
 };
 

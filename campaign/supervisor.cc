@@ -39,8 +39,10 @@ struct RunningJob {
   std::vector<KernelReport> reports;
 };
 
-// What the supervisor counts of a kernel's pinned cases, so that a job's death loses none of it.
+// What the supervisor counts of a kernel, so that a job's death loses none of it.
 struct Tally {
+  int64_t triples = 0;
+  double last_new_triple = 0;  // Seconds into the run.
   std::map<std::string, int64_t> skipped;
   std::vector<std::string> deferred;  // Ids.
   std::vector<std::pair<uint64_t, Outcome>> results;
@@ -293,6 +295,19 @@ class Campaign {
     start_ = Now();
   }
 
+  void TrackCombinations(size_t kernel) {
+    KernelReport& report = summary_.kernels[kernel];
+    const Coverage& coverage = *report.covered.coverage;
+    const std::string key = CombinationsKey(report.entry);
+    Tally& tally = tallies_[kernel];
+    const double seconds = Now() - start_;
+    if (const int64_t triples = coverage.Triples().met; std::exchange(tally.triples, triples) < triples) {
+      tally.last_new_triple = seconds;
+      writer_->AddCombinations(kernel, key, coverage.met.Bits());
+    }
+    report.covered.is_rising = 2 * tally.last_new_triple > seconds;
+  }
+
   void AddUpReports() {
     summary_.kernels.clear();
     for (const RunningJob& job : jobs_) {
@@ -312,6 +327,7 @@ class Campaign {
         std::erase(report.fixed, finding.id);
         findings.push_back(finding);
       }
+      if (report.covered.coverage) TrackCombinations(n);
       json covered = CoveredJson(report.covered);
       for (const Refusal& refusal : report.refusals)
         covered["refusals"].push_back({{"message", refusal.message}, {"count", refusal.count}});

@@ -46,6 +46,9 @@ struct Attention {
   // The keys that the length, the causal rule and the window leave to query i. Both ends rise with i.
   KeyRange Band(int64_t b, int64_t i) const;
 
+  // A sequence's keys without those behind every query's window, which may hold anything.
+  KeyRange Reach(int64_t b) const { return {Band(b, 0).begin, KvLen(b)}; }
+
   // The mask's row for a query, as a tensor [Sk] whose stride is 0 where the key axis is broadcast.
   Tensor MaskRow(int64_t b, int64_t h, int64_t i) const;
 

@@ -194,7 +194,7 @@ std::vector<std::string> CheckKernels(const Array& array, const SbatchOptions& o
     std::atomic<int64_t> stalls = 0;
     std::optional<Subject> subject;
     try {
-      subject.emplace(settings, TriageOptions{.out_of_time = [] { return false; }}, stalls);
+      subject.emplace(settings, TriageOptions{.out_of_time = [] { return false; }}, stalls, [] { return false; });
     } catch (const InputError& error) {
       const bool lacks_gpu = NeedsGpu(settings, target, error.what()) && access("/dev/nvidiactl", F_OK) != 0;
       if (!lacks_gpu && options.setup.empty())

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "base/paths.h"
+#include "db/combinations.h"
 #include "db/corpus.h"
 #include "db/merge_parts.h"
 #include "db/recordings.h"
@@ -76,6 +77,11 @@ void MergeCorpus(MergeJob& job) {
     if (kernels && !kernels->contains(row.Text(1))) continue;
     insert.With(nullptr).AndRest(row, 1).Run();
     job.merged.other_rows += job.target.Changes();
+  }
+  for (const std::string& kernel : KernelsWithCombinations(job.source)) {
+    if (kernels && !kernels->contains(kernel)) continue;
+    for (const auto& [key, bits] : LoadCombinations(job.source, kernel))
+      job.merged.other_rows += AddCombinations(job.target, kernel, key, bits);
   }
 }
 

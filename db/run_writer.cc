@@ -11,6 +11,7 @@
 #include "base/words.h"
 #include "cases/recipe/case_text.h"
 #include "cases/recipe/fields.h"
+#include "db/combinations.h"
 #include "db/corpus.h"
 #include "db/recordings.h"
 #include "db/schema.h"
@@ -208,6 +209,7 @@ void RunWriter::WriteCorpus() {
   for (const Entry& entry : entries_) {
     for (const std::string& line : entry.corpus) learn.With(entry.kernel, line).Run();
     if (!entry.corpus.empty()) TrimCorpus(database_, entry.kernel, entry.max_corpus);
+    for (const auto& [key, bits] : entry.combinations) attnfuzz::AddCombinations(database_, entry.kernel, key, bits);
   }
 }
 
@@ -242,7 +244,10 @@ void RunWriter::Flush(const std::string& status) {
   recordings_.clear();
   fixed_.clear();
   findings_.reset();
-  for (Entry& entry : entries_) entry.corpus.clear();
+  for (Entry& entry : entries_) {
+    entry.corpus.clear();
+    entry.combinations.clear();
+  }
 }
 
 void RunWriter::Abandon() {

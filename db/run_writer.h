@@ -3,6 +3,7 @@
 
 #include <array>
 #include <deque>
+#include <map>
 #include <optional>
 #include <set>
 #include <string>
@@ -73,6 +74,9 @@ class RunWriter {
 
   void SetCovered(size_t entry, std::string json) { entries_[entry].covered = std::move(json); }
   void AddToCorpus(size_t entry, std::string line);
+  void AddCombinations(size_t entry, const std::string& key, std::string bits) {
+    entries_[entry].combinations[key] = std::move(bits);
+  }
 
   // All the findings of this run so far, with its own counts. One that an earlier call listed and this one does not is
   // taken back.
@@ -95,8 +99,9 @@ class RunWriter {
     int64_t id;
     std::string kernel, covered = "{}";
     Totals totals;
-    int64_t max_corpus = 0;          // Lines, with those of earlier runs.
-    std::deque<std::string> corpus;  // Until they are written.
+    int64_t max_corpus = 0;                           // Lines, with those of earlier runs.
+    std::deque<std::string> corpus;                   // Until they are written.
+    std::map<std::string, std::string> combinations;  // Likewise.
   };
   struct Row {
     size_t entry;

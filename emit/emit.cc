@@ -154,6 +154,17 @@ void AddRow(ScriptCall& call, const Expected& expected, size_t index, const RowN
   }
 }
 
+// The first of each sequence, in the first head.
+void AddPaddedRows(ScriptCall& call, const RowNumbers& numbers, EmptyRows rule) {
+  const Attention& a = call.call.attention;
+  if (rule == EmptyRows::kAny || IsPacked(call.call.storage.form) || a.q_heads() == 0) return;
+  for (int64_t b = 0; b < std::min(a.batch(), kMaxAnswerElements / std::max<int64_t>(a.v_dim(), 1)); ++b) {
+    if (a.QLen(b) == a.q.shape[2]) continue;
+    AddUniformRow(call.answers[kOut], numbers.In(kOutputs[kOut], {b, 0, a.QLen(b)}), a.v_dim(),
+                  rule == EmptyRows::kZero ? 0 : kNan, 0);
+  }
+}
+
 // --max-rms in the output's own units, by the ratio that the judge found between the two.
 double RmsLimit(const Expected& expected, const Outputs& output, double max_rms, double rms) {
   double squares = 0, count = 0;
@@ -176,10 +187,14 @@ void AddAnswer(ScriptCall& call, Trial& trial, size_t step, const Kernel& kernel
   call.partial = expected.sampled || chosen.size() < expected.rows.size();
   for (const size_t index : chosen) AddRow(call, expected, index, numbers, kernel);
   ScriptAnswer& out = call.answers[kOut];
-  if (judgement.worst && judgement.worst->row == expected.rows.size()) {  // Not finite, and outside the sample.
-    const auto [b, h, i, d] = judgement.worst->index;
-    AddUniformRow(out, numbers.In(kOutputs[kOut], {b, h, i}), expected[kOut].width, 0, kInfinity);
+  if (judgement.worst &&
+      judgement.worst->row == expected.rows.size()) {  // Padded, or not finite and outside the sample.
+    const Worst& worst = *judgement.worst;
+    const auto [b, h, i, d] = worst.index;
+    AddUniformRow(out, numbers.In(kOutputs[kOut], {b, h, i}), expected[kOut].width, worst.padded ? worst.want : 0,
+                  worst.padded ? 0 : kInfinity);
   }
+  AddPaddedRows(call, numbers, kernel.rules().padded_rows);
   if (!out.row_budget.empty()) out.row_budget.resize(out.rows.size(), kInfinity);
 }
 

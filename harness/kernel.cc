@@ -46,8 +46,17 @@ bool OnGpu(const Descriptor& descriptor) { return descriptor.device.starts_with(
 Response NoWorker() { return {Response::kNoRoom, NotCalled("a worker")}; }
 
 Descriptor ParseDescriptor(const json& hello) {
-  Descriptor descriptor{.domain = Domain::ParseDeclared(hello.value("domain", "")),
-                        .rules = {.empty_rows = ParseEmptyRows(hello.value("empty_rows", "zero"))},
+  std::string domain = hello.value("domain", ""), promised;
+  for (const Domain declared = Domain::Parse(domain); const json& pair : hello.value("tentative", json::array())) {
+    const auto [wider, narrower] = pair.get<std::pair<std::string, std::string>>();
+    if (declared.Names(*Domain::Parse(wider).clauses()[0].terms[0].field)) continue;
+    domain += " " + wider;
+    promised += " " + narrower;
+  }
+  Descriptor descriptor{.domain = Domain::ParseDeclared(domain),
+                        .promised = Domain::Parse(promised),
+                        .rules = {.empty_rows = ParseEmptyRows(hello.value("empty_rows", "zero")),
+                                  .padded_rows = ParseEmptyRows(hello.value("padded_rows", "any"))},
                         .outputs = hello.at("outputs").get<unsigned>(),
                         .compiles = hello.value("compiles", false)};
   const auto read = [&](const char* key, auto& member) {
@@ -117,7 +126,8 @@ Kernel::Kernel(Settings settings) : settings_(std::move(settings)), target_(Find
     const std::string_view what = error.what();
     throw InputError(what.starts_with(name()) ? std::string(what) : fmt::format("{}: {}", name(), what));
   }
-  rules_ = {descriptor_.rules.allow | settings_.allow, settings_.empty_rows.value_or(descriptor_.rules.empty_rows)};
+  rules_ = {descriptor_.rules.allow | settings_.allow, settings_.empty_rows.value_or(descriptor_.rules.empty_rows),
+            settings_.padded_rows.value_or(descriptor_.rules.padded_rows)};
 }
 
 void Kernel::Start(int kills) {
@@ -210,7 +220,12 @@ Response Kernel::Exchange(Frame& frame, const std::string& request, double limit
   worker_->Send(request);
   overhead_ += CallOverhead();
   ++calls_;
-  const Worker::Received received = worker_->Receive(limit);
+  const double left = cutoff_ - Now();
+  const Worker::Received received = worker_->Receive(std::min(limit, left));
+  if (left < limit && !received.message && !received.wait_status) {
+    worker_.reset();
+    throw CutOff();
+  }
   const auto in_fresh_worker = [&] {
     worker_.reset();
     if (!StartIfRoom()) return NoWorker();
@@ -254,7 +269,8 @@ Response Kernel::Exchange(Frame& frame, const std::string& request, double limit
     response.message = rest.empty() ? fmt::format("status {}", reply.status) : std::string(rest);
   }
   response.damage = frame.FindDamage(reply.status == ATTNFUZZ_OK ? &response.outputs : nullptr);
-  if (reply.needs_restart != 0) worker_.reset();
+  response.lost_device = reply.needs_restart != 0;
+  if (response.lost_device) worker_.reset();
   return response;
 }
 
@@ -302,6 +318,7 @@ void Kernel::CheckForLeak() {
 
 Response Kernel::Invoke(const Call& call, double work, const CallOptions& options) {
   CheckForLeak();
+  cutoff_ = options.cutoff;
   Frame frame(call);
   const std::string request = EncodeRequest(frame, protocol::Action::kRun, options.repeats);
   if (shapes_.size() >= kMaxShapes) shapes_.clear();
@@ -317,8 +334,9 @@ Response Kernel::Invoke(const Call& call, double work, const CallOptions& option
   const double seconds = 1e-9 * static_cast<double>(response.ns);
   if (new_shape && compiles()) overhead_ += kCompileEffort;
   // A first call that may have compiled is timed again. Its output stands: a fault may show on that call only.
+  const double usual = total_work_ > 0 ? 3 * (work + CallOverhead()) * total_seconds_ / total_work_ : 0;
   if (new_shape && worker_ != nullptr && !settings_.sanitizer &&
-      (compiles() || calls_ == 1 || seconds > 0.02 + 2e-9 * work)) {
+      (compiles() || calls_ == 1 || seconds > 0.02 + std::max(2e-9 * work, usual))) {
     slowest_first_seconds_ = std::max(slowest_first_seconds_, seconds);
     Response again = ExchangeWithRoom(frame, request, [&] { return TimeLimit(work, true, options.patience); });
     if (again.kind == Response::kError || again.kind == Response::kCrash || again.kind == Response::kHang) return again;

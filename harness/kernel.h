@@ -20,6 +20,7 @@ namespace attnfuzz {
 // What a kernel says of itself. kernels/protocol.h explains each member.
 struct Descriptor {
   Domain domain;
+  Domain promised;  // Outside it lie the tentative layouts.
   Rules rules;
   OutputSet outputs;
   bool compiles = false;
@@ -37,6 +38,7 @@ struct Response {
   Kind kind = kReturned;
   std::string message;  // Why it did not return.
   int signal = 0;       // That ended its worker.
+  bool lost_device = false;
   Outputs outputs;
   std::optional<Damage> damage;
   int64_t ns = 0;
@@ -53,8 +55,11 @@ enum class Patience {
 
 struct CallOptions {
   Patience patience = Patience::kUsual;
-  int32_t repeats = 1;  // Response::ns is their sum.
+  int32_t repeats = 1;        // Response::ns is their sum.
+  double cutoff = kInfinity;  // A time of Now(). A call that is still running then is given up, with CutOff.
 };
+
+struct CutOff {};
 
 class Kernel {
  public:
@@ -72,6 +77,9 @@ class Kernel {
 
   // Whether it compiles anew for each shape: declared, or seen from the times of first calls.
   bool compiles() const { return descriptor_.compiles || slow_first_calls_ >= 3; }
+
+  // Whether a first call on some shape may well take seconds.
+  bool IsSlowToStart() const { return compiles() || slow_first_calls_ > 0 || probe_seconds_ > 2; }
 
   // The effort spent on it so far beyond the cases' own Work: calls, restarts and compilations, in the same unit.
   double overhead() const { return overhead_; }
@@ -124,7 +132,7 @@ class Kernel {
   std::optional<Holdings> settled_;  // After this worker's first call.
   GpuMemory gpu_memory_;
   int64_t unjudged_ = 0;
-  double next_leak_check_ = 0;
+  double next_leak_check_ = 0, cutoff_ = kInfinity;
   double overhead_ = 0, probe_seconds_ = 0, slowest_first_seconds_ = 0, total_seconds_ = 0, total_work_ = 0;
 };
 

@@ -46,6 +46,7 @@ void Apply(Settings& settings, const std::string& name, const std::string& text)
   if (switches.contains(name)) *switches.at(name) = text == "true";
   if (name == "allow") settings.allow |= ParseAllowances(text);
   if (name == "empty-rows") settings.empty_rows = ParseEmptyRows(text);
+  if (name == "padded-rows") settings.padded_rows = ParseEmptyRows(text);
   if (name == "layout") settings.layout = GetField(name).Text(GetField(name).Parse(text));
   if (name == "timeout") settings.timeout = ParseDuration(text, "--timeout");
   if (name == "max-rms") settings.max_rms = Positive(text, name);
@@ -69,6 +70,7 @@ std::span<const SettingInfo> SettingInfos() {
       {"allow", kList, "A,B",
        "Roundings that the kernel makes: prescale, low-scores, tf32, split, rounded-sum, low-lse, low-sums"},
       {"empty-rows", kValue, "RULE", "What a row with no visible key holds: zero, nan or any"},
+      {"padded-rows", kValue, "RULE", "What the rows past a sequence's length hold: any (the default), zero or nan"},
       {"only", kList, "CASES",
        "Narrow the cases: dtype=f16,bf16  kv_len=1..4096  kv_len%128=0  q_len=kv_len  contiguous  plain"},
       {"no-corners", kSwitch, "", "Leave out what models rarely do, such as zero sizes, NaN in Q or a scale of zero"},

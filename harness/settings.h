@@ -34,7 +34,7 @@ struct Settings {
   std::string folder;  // Where the kernel runs, and what a relative kernel path starts from.
   std::string python = "python3", device, layout, commit, repo, known;
   Allowances allow = 0;
-  std::optional<EmptyRows> empty_rows;
+  std::optional<EmptyRows> empty_rows, padded_rows;
   std::optional<double> timeout, max_rms;
   bool exact = false, all_rows = false, strict = false, track_only = false;
   Domain only;

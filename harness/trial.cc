@@ -80,7 +80,9 @@ std::string Result::Detail() const {
   const Output& output = kOutputs[worst->output];
   const std::string element =
       fmt::format("{}[{}]", output.name, fmt::join(std::span(worst->index).first(output.has_channels ? 4 : 3), ","));
-  if (verdict == Verdict::kEmptyRow) return fmt::format("{} = {:.4g} in a row that sees no key", element, worst->got);
+  if (verdict == Verdict::kEmptyRow)
+    return fmt::format("{} = {:.4g} {}", element, worst->got,
+                       worst->padded ? kInPaddedRow : "in a row that sees no key");
   if (verdict == Verdict::kNanHidden)
     return fmt::format("{} = {:.4g} in a row whose query holds a NaN", element, worst->got);
   // Enough digits to show the difference.
@@ -144,9 +146,37 @@ Call Trial::CallFor(const Step& step, const Kernel& kernel) {
 
 Judgement Trial::Check(size_t step, const Outputs& outputs, const Criteria& criteria, Result* result) {
   const Expected& expected = Answer(step, criteria);
-  Judgement judgement = Judge(calls()[step].attention, expected, outputs, criteria.rules.empty_rows);
+  const EmptyRows padded_rows = IsPacked(calls()[step].storage.form) ? EmptyRows::kAny : criteria.rules.padded_rows;
+  Judgement judgement = Judge(calls()[step].attention, expected, outputs, criteria.rules.empty_rows, padded_rows);
   if (result != nullptr) AddJudgement(*result, step, judgement, expected, criteria.settings);
   return judgement;
+}
+
+// An exception on a tentative layout is a refusal if the same call passes without it. If that fails too, its response
+// takes the place of this one.
+bool Trial::BlamesLayout(const Step& step, Kernel& kernel, const CallOptions& options, Response& response) {
+  const bool raised =
+      (response.kind == Response::kError || response.kind == Response::kRefused) && !response.lost_device;
+  if (!raised || response.damage || step.check != Step::kWithinBudget) return false;
+  Case plain = RestatedFor(kernel).value();
+  for (const Clause& clause : kernel.descriptor().promised.clauses()) {
+    const Field& field = *clause.terms[0].field;
+    if (!clause.Holds(plain)) field.set(plain, field.Default(plain));
+  }
+  if (plain == RestatedFor(kernel)) return false;
+  Call call = CallFor(step, kernel);
+  plain.storage.capacity = call.storage.capacity;  // A step's own.
+  call.storage = plain.storage;
+  Response second = kernel.Invoke(call, work_, options);
+  Result judged;
+  const bool returned = !VerdictByBehavior(second, step.check);
+  if (returned) Check(step.index, second.outputs, kernel, &judged);
+  if (!returned || IsFailure(judged.verdict)) {
+    response = std::move(second);
+    return false;
+  }
+  response.kind = Response::kRefused;
+  return true;
 }
 
 std::optional<Result> Trial::Run(Kernel& kernel, const CallOptions& options) {
@@ -155,6 +185,7 @@ std::optional<Result> Trial::Run(Kernel& kernel, const CallOptions& options) {
   Result result{{.ns = 0}};
   for (const Step& step : StepsOf(case_)) {
     Response response = kernel.Invoke(CallFor(step, kernel), work_, options);
+    result.tentative = BlamesLayout(step, kernel, options, response);
     const auto behavior = VerdictByBehavior(response, step.check);
     if (!behavior && step.check == Step::kNothing) continue;
     result.ns += response.ns;

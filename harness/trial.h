@@ -12,8 +12,12 @@
 
 namespace attnfuzz {
 
+// Ends the Result::Detail of a padded row that breaks its rule.
+inline constexpr std::string_view kInPaddedRow = "in a row past its sequence's length";
+
 struct Result : Outcome {
-  bool no_room = false;  // It is refused for a GPU's lack of memory, and not by the kernel.
+  bool no_room = false;    // It is refused for a GPU's lack of memory, and not by the kernel.
+  bool tentative = false;  // It is refused for a layout that the kernel never promised to take.
   double max_score = 0;
 
   std::string message;           // Why a verdict came about that no element explains.
@@ -33,7 +37,7 @@ struct Result : Outcome {
   bool IsCrashOrHang() const { return verdict == Verdict::kCrash || verdict == Verdict::kHang; }
 
   bool Fails(const Settings& settings) const {
-    return IsFailure(verdict) || (verdict == Verdict::kRefused && settings.strict && !no_room);
+    return IsFailure(verdict) || (verdict == Verdict::kRefused && settings.strict && !no_room && !tentative);
   }
 
   // One line: the message, or "out[0,0,0,3] = 0.1104, exact 0.8721, budget 0.0036".
@@ -78,6 +82,8 @@ class Trial {
   void Audit(const Kernel& kernel, Random& random, double& credit);
 
  private:
+  bool BlamesLayout(const Step& step, Kernel& kernel, const CallOptions& options, Response& response);
+
   Case case_;
   double work_ = 0;
   std::vector<Call> calls_, earlier_calls_;  // The latter of one case in `before`.

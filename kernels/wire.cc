@@ -29,8 +29,8 @@ std::vector<attnfuzz_option> OptionsOf(const Call& call) {
   const auto add = [&](const char* name, auto value) { options.push_back({name, static_cast<double>(value)}); };
   add("form", call.storage.form);
   add("layout", call.storage.layout);
-  add("max_q_len", q_len);
-  add("max_kv_len", kv_len);
+  add("max_q_len", q_len + call.storage.spare_seqlen);
+  add("max_kv_len", kv_len + call.storage.spare_seqlen);
   add("start_pos", call.storage.form == Form::kCache && a.kv_lens.empty() ? kv_len - q_len : -1);
   add("block_q", a.block_q);
   add("block_k", a.block_k);

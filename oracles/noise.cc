@@ -46,14 +46,15 @@ HWY_INLINE void AddChannels(D d, const double* tile, int64_t keys, int64_t chann
   }
 }
 
-bool IsNoise(const Tensor& v, int64_t batch, int64_t head, int64_t keys) {
+bool IsNoise(const Tensor& v, int64_t batch, int64_t head, KeyRange range) {
+  const int64_t keys = range.end - range.begin;
   const hn::ScalableTag<double> d;
   const int64_t channels = v.shape[3], lanes = static_cast<int64_t>(hn::Lanes(d));
   std::vector<double> tile(kTileKeys * channels + 1), sums(kSumCount * channels), last_signs(channels);
   for (int64_t first = 0; first < keys; first += kTileKeys) {
     const int64_t count = std::min(kTileKeys, keys - first), run = v.strides[2] == channels ? count : 1;
     for (int64_t key = 0; key < count; key += run)
-      ReadElements(v.dtype, v.At(batch, head, first + key), 1, run * channels, &tile[key * channels]);
+      ReadElements(v.dtype, v.At(batch, head, range.begin + first + key), 1, run * channels, &tile[key * channels]);
     int64_t c = 0;
     for (; c + lanes <= channels; c += lanes) AddChannels(d, &tile[c], count, channels, &sums[c], &last_signs[c]);
     for (; c < channels; ++c)
@@ -84,12 +85,13 @@ HWY_EXPORT(IsNoise);
 
 bool MayHaveRowBudgets(const Attention& attention, int64_t batch, Allowances allow) {
   constexpr int64_t kLeastKeys = 64, kLeastChannels = 8;
-  return attention.KvLen(batch) >= kLeastKeys && attention.v_dim() >= kLeastChannels && (allow & kLowSums) == 0;
+  const KeyRange keys = attention.Reach(batch);
+  return keys.end - keys.begin >= kLeastKeys && attention.v_dim() >= kLeastChannels && (allow & kLowSums) == 0;
 }
 
 bool HasRowBudgets(const Attention& attention, int64_t batch, int64_t kv_head, Allowances allow) {
   return MayHaveRowBudgets(attention, batch, allow) &&
-         HWY_DYNAMIC_DISPATCH(IsNoise)(attention.v, batch, kv_head, attention.KvLen(batch));
+         HWY_DYNAMIC_DISPATCH(IsNoise)(attention.v, batch, kv_head, attention.Reach(batch));
 }
 
 }  // namespace attnfuzz

@@ -12,7 +12,7 @@ namespace attnfuzz {
 bool MayHaveRowBudgets(const Attention& attention, int64_t batch, Allowances allow);
 
 // Whether, besides, the signs of a key head's V pass for fair coins, and its channels are of one size. It looks at the
-// values alone, within the sequence's length.
+// values alone, within Attention::Reach.
 bool HasRowBudgets(const Attention& attention, int64_t batch, int64_t kv_head, Allowances allow);
 
 }  // namespace attnfuzz

@@ -67,15 +67,15 @@ void ReadElementsImpl(DType dtype, const std::byte* from, int64_t stride, int64_
   throw InternalError("the oracle was given a tensor of integers");
 }
 
-bool IsTameImpl(const Tensor& tensor, int64_t batch, int64_t head, int64_t rows) {
-  int64_t width = tensor.shape[3];
+bool IsTameImpl(const Tensor& tensor, int64_t batch, int64_t head, KeyRange keys) {
+  int64_t rows = keys.end - keys.begin, width = tensor.shape[3];
   if (rows == 0 || width == 0) return true;
   const int64_t stride = tensor.strides[2];
   if (stride == width) {
     width *= rows;
     rows = 1;
   }
-  const std::byte* from = tensor.At(batch, head);
+  const std::byte* from = tensor.At(batch, head, keys.begin);
   const double limit = PrecisionOf(tensor.dtype).limit;
   if (tensor.dtype == DType::kF32) {
     return std::bit_cast<float>(LargestMagnitude<uint32_t>(from, rows, stride, width)) <= limit;
@@ -99,7 +99,7 @@ void ReadElements(DType dtype, const std::byte* from, int64_t stride, int64_t co
 
 bool IsTameHead(const Attention& attention, int64_t batch, int64_t kv_head) {
   const auto is_tame = HWY_DYNAMIC_DISPATCH(IsTameImpl);
-  const int64_t keys = attention.KvLen(batch);
+  const KeyRange keys = attention.Reach(batch);
   return is_tame(attention.k, batch, kv_head, keys) && is_tame(attention.v, batch, kv_head, keys);
 }
 

@@ -12,7 +12,7 @@ namespace attnfuzz {
 // Appends the keys that every rule but the mask leaves to a row: rising ranges, none empty and no two touching.
 void AppendKeyRanges(const Attention& attention, const ExpectedRow& row, std::vector<KeyRange>& ranges);
 
-// Whether a key head's K and V, within the sequence's length, are small enough that no correct kernel overflows.
+// Whether a key head's K and V, within Attention::Reach, are small enough that no correct kernel overflows.
 bool IsTameHead(const Attention& attention, int64_t batch, int64_t kv_head);
 
 struct HeadFacts {

@@ -34,6 +34,7 @@ std::string_view Name(EmptyRows rule);
 struct Rules {
   Allowances allow = 0;
   EmptyRows empty_rows = EmptyRows::kZero;
+  EmptyRows padded_rows = EmptyRows::kAny;  // Those past a sequence's length.
   bool operator==(const Rules&) const = default;
 };
 

@@ -59,7 +59,7 @@ class Referee {
     Read(kOut, row);
     if (row.live && CheckFinite(kOut, index, row)) {
       if (row.decided && !CheckBudgets(index)) Fail(index, ErrorOf(index));
-    } else if (row.live || (row.empty && !CheckEmpty(index)) || (row.nan && !CheckNan(index))) {
+    } else if (row.live || (row.empty && !CheckEmpty(index, row, empty_rows_)) || (row.nan && !CheckNan(index))) {
       Fail(index, kWhollyWrong);
     }
   }
@@ -83,6 +83,16 @@ class Referee {
           InspectRow(attention_, true, row);
           if (row.live) CheckFinite(kOut, expected_.rows.size(), row);
         }
+      }
+    }
+  }
+
+  void JudgePaddedRows(EmptyRows rule) {
+    for (int64_t n = 0; n < attention_.batch() * attention_.q_heads(); ++n) {
+      ExpectedRow row{.batch = n / attention_.q_heads(), .head = n % attention_.q_heads()};
+      for (row.query = attention_.QLen(row.batch); row.query < attention_.q.shape[2] && !empty_row_; ++row.query) {
+        Read(kOut, row);
+        if (!CheckEmpty(expected_.rows.size(), row, rule)) judgement_.error = kWhollyWrong;
       }
     }
   }
@@ -194,13 +204,14 @@ class Referee {
     return ratio <= 1;
   }
 
-  bool CheckEmpty(size_t index) {
-    if (empty_rows_ == EmptyRows::kAny) return true;
-    const bool zero = empty_rows_ == EmptyRows::kZero;
+  bool CheckEmpty(size_t index, const ExpectedRow& row, EmptyRows rule) {
+    if (rule == EmptyRows::kAny) return true;
+    const bool zero = rule == EmptyRows::kZero;
     const auto found = std::ranges::find_if(out_, [&](double x) { return zero ? x != 0 : !std::isnan(x); });
     if (found == out_.end()) return true;
     if (!empty_row_) {
-      empty_row_ = Element(kOut, index, expected_.rows[index], found - out_.begin());
+      empty_row_ = Element(kOut, index, row, found - out_.begin());
+      empty_row_->padded = row.query >= attention_.QLen(row.batch);
       empty_row_->want = zero ? 0 : kNan;
     }
     return false;
@@ -260,11 +271,13 @@ std::optional<Verdict> ParseVerdict(std::string_view name) {
   return static_cast<Verdict>(found - kVerdictNames.begin());
 }
 
-Judgement Judge(const Attention& attention, const Expected& expected, const Outputs& outputs, EmptyRows empty_rows) {
+Judgement Judge(const Attention& attention, const Expected& expected, const Outputs& outputs, EmptyRows empty_rows,
+                EmptyRows padded_rows) {
   for (const Output& output : kOutputs) CheckShape(outputs[output.id], attention, output);
   Referee referee(attention, expected, outputs, empty_rows);
   for (size_t row = 0; row < expected.rows.size(); ++row) referee.JudgeRow(row);
   if (expected.sampled) referee.JudgeRowsOutsideSample();
+  if (padded_rows != EmptyRows::kAny) referee.JudgePaddedRows(padded_rows);
   return std::move(referee).Finish();
 }
 

@@ -51,6 +51,7 @@ struct Worst {
   std::array<int64_t, 4> index{};  // Batch, head, query, channel.
   double got = 0, want = 0, budget = 0;
   bool whole_row = false;  // Then `got` is the length of the row's error, and `want` that of its answer.
+  bool padded = false;     // The row lies past its sequence's length.
 };
 
 // How wrong the worst of the failed rows is: the length of its error, over that of the answer or of the output if that
@@ -76,6 +77,7 @@ struct Judgement {
 };
 
 // Where `expected` is sampled, every other row that sees a key and has tame inputs must still be finite.
-Judgement Judge(const Attention& attention, const Expected& expected, const Outputs& outputs, EmptyRows empty_rows);
+Judgement Judge(const Attention& attention, const Expected& expected, const Outputs& outputs, EmptyRows empty_rows,
+                EmptyRows padded_rows = EmptyRows::kAny);
 
 }  // namespace attnfuzz

@@ -31,6 +31,7 @@ Call WithPlainStorage(Call call) {
   Storage& storage = call.storage;
   storage.q = storage.k = storage.v = storage.out = storage.mask = {};
   storage.mask_expand = false;
+  storage.shared_buffer = SharedBuffer::kNone;
   if (storage.page_order == PageOrder::kFar) storage.page_order = PageOrder::kShuffled;
   return call;
 }

@@ -34,7 +34,7 @@ Sequences ReadSequences(Contents& contents, const std::string& offsets, const st
   }
   if (found.starts.empty() || found.starts[0] != 0 || !std::ranges::is_sorted(found.starts))
     throw InputError("{} must start at 0 and never fall", offsets);
-  if (found.starts.back() != tokens) {
+  if (found.starts.back() != tokens && (tensor == "q" || !contents.Has(offsets))) {  // K and V may have spare rows.
     throw InputError("{} has {} tokens, but {} gives {}", tensor, tokens, contents.Has(offsets) ? offsets : lengths,
                      found.starts.back());
   }

@@ -16,11 +16,8 @@ int64_t PowerOfTwoUpTo(int64_t size) { return static_cast<int64_t>(std::bit_floo
 // A multiple of a tile of 8 to 1,024, or next to one.
 int64_t TileEdge(Random& random, int64_t high) {
   const int64_t tile = std::min(int64_t{8} << random.Between(0, 7), PowerOfTwoUpTo(std::max<int64_t>(high, 1)));
-  return std::clamp<int64_t>(tile * random.LogUpTo(high / tile) + random.Between(-1, 1), 1, std::max<int64_t>(high, 1));
-}
-
-int64_t Length(Random& random, int64_t high) {
-  return high > 8 && random.Chance(0.5) ? TileEdge(random, high) : random.LogUpTo(high);
+  const int64_t edge = tile * random.LogUpTo(high / tile);
+  return std::clamp<int64_t>(edge + random.Between(-1, 1), 1, std::max<int64_t>(high, 1));
 }
 
 // In the top octaves of what can be afforded, often next to a power of two, where index types and launch grids end.
@@ -30,12 +27,6 @@ int64_t Stretched(Random& random, int64_t high) {
   if (random.Chance(0.3)) return std::max<int64_t>(power + random.Between(-1, 1), 1);
   const int64_t size = random.Between(top / 2 + 1, top), tile = std::min(int64_t{8} << random.Between(0, 7), power);
   return random.Chance(0.5) ? size : std::max<int64_t>(size / tile * tile + random.Between(-1, 1), 1);
-}
-
-int64_t HeadDim(Random& random) {
-  if (random.Chance(0.4)) return random.OneOf<int64_t>({8, 16, 32, 64, 64, 128, 128, 256});
-  if (random.Chance(0.3)) return 8 * random.Between(1, 32);
-  return random.Chance(0.7) ? random.LogUpTo(40) : random.Between(1, 264);
 }
 
 // The largest value of a size that keeps the case within `max_work`.
@@ -52,12 +43,6 @@ int64_t Affordable(Case& c, int64_t& size, int64_t limit, double max_work) {
   return static_cast<int64_t>(std::clamp(1 + (max_work - one) / each, 1.0, static_cast<double>(limit)));
 }
 
-std::vector<int64_t> Lengths(Random& random, int64_t batch, int64_t longest) {
-  std::vector<int64_t> lengths(std::min<int64_t>(batch, 8));
-  for (int64_t& length : lengths) length = random.Chance(0.5) ? random.Between(1, longest) : Length(random, longest);
-  return lengths;
-}
-
 // A key at which something may change: an end, a tile's edge, or anywhere.
 int64_t KeyPosition(const Case& c, Random& random) {
   const int64_t last = std::max<int64_t>(c.kv_len - 1, 0);
@@ -72,22 +57,6 @@ void DrawGroups(Case& c, Random& random) {
   const int64_t group = random.OneOf<int64_t>({2, 2, 3, 4, 4, 5, 7, 8, 16});
   c.kv_heads = c.q_heads > 16 ? c.q_heads / group + 1 : random.OneOf<int64_t>({1, 2, 2, 3, 4});
   c.q_heads = c.kv_heads * group;
-}
-
-void DrawWindow(Case& c, Random& random) {
-  const auto width = [&] { return random.Chance(0.1) ? 0 : Length(random, c.kv_len + 1); };
-  c.options.window_left = random.Chance(0.85) ? width() : -1;
-  c.options.window_right = c.options.window_left < 0 || random.Chance(0.5) ? width() : -1;
-  c.options.window_align = random.OneOf({Causal::kTopLeft, Causal::kBottomRight});
-}
-
-void DrawMask(Case& c, Random& random) {
-  c.mask = random.OneOf({MaskKind::kBool, MaskKind::kAdditive});
-  c.mask_dtype = random.Chance(0.7) ? MaskType::kSame : random.OneOf({MaskType::kF32, MaskType::kF32, MaskType::kF16});
-  c.mask_broadcast = random.Chance(0.4) ? 0 : random.Between(1, 15);
-  c.storage.mask_expand = random.Chance(0.3);
-  if ((c.mask_broadcast & 1) != 0 && c.batch == 1 && random.Chance(0.5)) c.batch = 2;
-  DrawMaskValues(c, random);
 }
 
 std::array<Placement*, 5> Placements(Case& c) {
@@ -112,17 +81,15 @@ void DrawOffsets(Case& c, Random& random) {
   for (Placement* placement : Placements(c)) placement->offset = random.Chance(0.4) ? random.Between(1, 7) : 0;
 }
 
-void DrawEmpty(Case& c, Random& random) {
-  if (c.storage.form != Form::kDense && random.Chance(0.7)) {
-    c.batch = std::max<int64_t>(c.batch, 2);
-    const bool keys = random.Chance(0.6);
-    std::vector<int64_t>& lengths = keys ? c.kv_lens : c.q_lens;
-    lengths = Lengths(random, c.batch, keys ? c.kv_len : c.q_len);
-    lengths[random.Between(0, std::ssize(lengths) - 1)] = 0;
-  } else {
-    *random.OneOf({&c.batch, &c.q_heads, &c.q_len, &c.kv_len, &c.kv_len, &c.head_dim, &c.v_dim}) = 0;
-  }
+void DrawZeroSize(Case& c, Random& random) {
+  *random.OneOf({&c.batch, &c.q_heads, &c.q_len, &c.kv_len, &c.kv_len, &c.head_dim, &c.v_dim}) = 0;
 }
+
+void DrawEmpty(Case& c, Random& random) {
+  c.storage.form != Form::kDense&& random.Chance(0.7) ? DrawEmptySequence(c, random) : DrawZeroSize(c, random);
+}
+
+void DrawSharedBuffer(Case& c, Random& random) { Steer(c, GetField("shared_buffer"), random.OneOf({1, 1, 2, 2, 3})); }
 
 void DrawInvalid(Case& c, Random& random) {
   const bool cache = c.storage.form == Form::kCache || c.storage.form == Form::kDecode;
@@ -148,23 +115,105 @@ void DrawMagnitudes(Case& c, Random& random) {
   }
 }
 
-// An earlier call that may leave state behind: the same shape with one thing changed, or with NaN in it.
+void DrawPatterns(Case& c, Random& random) {
+  using enum Scores;
+  c.seed = random.Between(0, 0x7FFF);
+  c.score_gain = c.value_gain = 0;
+  c.recording = 0;
+  c.nan_q = NanQuery::kNone;
+  // Among many keys, only a dominant one shows what happens to it.
+  if (random.Chance(c.kv_len > 64 ? 0.6 : 0.25)) {
+    c.scores = random.OneOf(
+        {kNeedleFirst, kNeedleLast, kNeedleLast, kNeedleAt, kNeedleAt, kNeedleDiagonal, kNeedleEdges, kNeedleRandom});
+  } else {
+    c.scores =
+        random.Chance(0.35) ? kNormal : static_cast<Scores>(random.Between(0, static_cast<int64_t>(kUniformWide)));
+  }
+  c.needle = KeyPosition(c, random);
+  if (c.scores == kNeedleDiagonal) {  // On the last key that a query sees, or on the first that it does not.
+    c.needle = random.OneOf({int64_t{0}, int64_t{1}, -c.options.window_left, -c.options.window_left - 1,
+                             c.options.window_right, c.options.window_right + 1});
+  }
+  c.values = random.Chance(0.4)   ? Values::kNormal
+             : random.Chance(0.4) ? Values::kOneHot
+                                  : static_cast<Values>(random.Between(0, static_cast<int64_t>(Values::kUniformWide)));
+  if (c.scores == kTwoLevel && random.Chance(0.5)) c.values = Values::kByLevel;
+}
+
+}  // namespace
+
+int64_t Length(Random& random, int64_t high) {
+  return high > 8 && random.Chance(0.5) ? TileEdge(random, high) : random.LogUpTo(high);
+}
+
+int64_t HeadDim(Random& random) {
+  if (random.Chance(0.4)) return random.OneOf<int64_t>({8, 16, 32, 64, 64, 128, 128, 256});
+  if (random.Chance(0.3)) return 8 * random.Between(1, 32);
+  return random.Chance(0.7) ? random.LogUpTo(40) : random.Between(1, 264);
+}
+
+std::vector<int64_t> Lengths(Random& random, int64_t batch, int64_t longest) {
+  std::vector<int64_t> lengths(std::min<int64_t>(batch, 8));
+  for (int64_t& length : lengths) length = random.Chance(0.5) ? random.Between(1, longest) : Length(random, longest);
+  return lengths;
+}
+
+void DrawWindow(Case& c, Random& random) {
+  const auto width = [&] { return random.Chance(0.1) ? 0 : Length(random, c.kv_len + 1); };
+  c.options.window_left = random.Chance(0.85) ? width() : -1;
+  c.options.window_right = c.options.window_left < 0 || random.Chance(0.5) ? width() : -1;
+  c.options.window_align = random.OneOf({Causal::kTopLeft, Causal::kBottomRight});
+}
+
+void DrawMask(Case& c, Random& random) {
+  c.mask = random.OneOf({MaskKind::kBool, MaskKind::kAdditive});
+  c.mask_dtype = random.Chance(0.7) ? MaskType::kSame : random.OneOf({MaskType::kF32, MaskType::kF32, MaskType::kF16});
+  c.mask_broadcast = random.Chance(0.4) ? 0 : random.Between(1, 15);
+  c.storage.mask_expand = random.Chance(0.3);
+  if ((c.mask_broadcast & 1) != 0 && c.batch == 1 && random.Chance(0.5)) c.batch = 2;
+  DrawMaskValues(c, random);
+}
+
 void DrawEarlierCall(Case& c, Random& random) {
   c.before.clear();
   Case earlier = c;
-  switch (random.Between(0, 5)) {
+  switch (random.Between(0, 6)) {
     case 0:
     case 1: GetField("scale").draw(earlier, random); break;
-    case 2: DrawStrides(earlier, random); break;
-    case 3: earlier.nan_q = NanQuery::kAll; break;
-    case 4: earlier.options.causal = c.options.causal == Causal::kNone ? Causal::kTopLeft : Causal::kNone; break;
+    case 2:
+    case 3: DrawStrides(earlier, random); break;
+    case 4: earlier.nan_q = NanQuery::kAll; break;
+    case 5: earlier.options.causal = c.options.causal == Causal::kNone ? Causal::kTopLeft : Causal::kNone; break;
     default: NudgeShape(earlier, random);
   }
   if (random.Chance(0.7)) earlier.seed = c.seed + 1;
   c.before = {earlier};
 }
 
-}  // namespace
+void DrawEmptySequence(Case& c, Random& random) {
+  c.batch = std::max(c.batch, random.Between(2, 3));
+  const bool keys = c.storage.form == Form::kDecode || random.Chance(0.4);
+  std::vector<int64_t>& lengths = keys ? c.kv_lens : c.q_lens;
+  lengths = Lengths(random, c.batch, keys ? c.kv_len : c.q_len);
+  lengths[random.Between(0, std::ssize(lengths) - 1)] = 0;
+}
+
+void DrawCorner(Case& c, Random& random) {
+  switch (random.Between(0, 8)) {
+    case 0: c.options.scale = 0; break;
+    case 1:
+      c.options.scale = static_cast<float>(-random.Unit());
+      c.score_gain = random.Between(0, 5);
+      break;
+    case 2: c.nan_q = random.OneOf({NanQuery::kOne, NanQuery::kAll}); break;
+    case 3: DrawZeroSize(c, random); break;
+    case 4:
+    case 5: c.score_gain = random.Between(9, random.OneOf({14, 36})); break;
+    default:
+      if (random.Chance(0.5)) c.storage.form = random.OneOf({Form::kDecode, Form::kCache});
+      DrawInvalid(c, random);
+  }
+}
 
 void DrawShape(Case& c, Random& random, double max_work) {
   c.batch = c.q_heads = c.kv_heads = c.q_len = c.kv_len = 1;
@@ -217,7 +266,10 @@ void NudgeShape(Case& c, Random& random) {
     case 0: next = size + random.OneOf({-1, 1}); break;
     case 1: next = size + random.Between(-8, 8); break;
     case 2: next = random.OneOf({size * 2, size / 2, size * 3}); break;
-    case 3: next = random.OneOf({c.q_len, c.kv_len}) + random.Between(-1, 1); break;
+    case 3:
+      next = random.OneOf({c.q_len, c.kv_len});
+      next += random.Between(-1, 1);
+      break;
     default: next = field->name == "head_dim" ? HeadDim(random) : Length(random, 4 * size + 64);
   }
   Steer(c, *field,
@@ -254,6 +306,9 @@ void DrawFormOptions(Case& c, Random& random) {
   storage.page_order = random.Chance(0.06)  ? PageOrder::kFar
                        : random.Chance(0.7) ? PageOrder::kShuffled
                                             : PageOrder::kInOrder;
+  storage.spare_keys = random.Chance(0.3) ? Length(random, 130) : 0;
+  storage.spare_seqlen = random.Chance(0.2) ? Length(random, 130) : 0;
+  storage.freed_pages = random.Chance(0.5);
   c.steps.clear();
   while (storage.form == Form::kCache && c.steps.size() < 3 && random.Chance(0.25))
     c.steps.push_back(random.LogUpTo(c.q_len + 2));
@@ -269,29 +324,22 @@ void DrawFormOptions(Case& c, Random& random) {
 }
 
 void DrawValues(Case& c, Random& random) {
-  using enum Scores;
-  c.seed = random.Between(0, 0x7FFF);
-  c.score_gain = c.value_gain = 0;
-  c.recording = 0;
-  // Among many keys, only a dominant one shows what happens to it.
-  if (random.Chance(c.kv_len > 64 ? 0.6 : 0.25)) {
-    c.scores = random.OneOf(
-        {kNeedleFirst, kNeedleLast, kNeedleLast, kNeedleAt, kNeedleAt, kNeedleDiagonal, kNeedleEdges, kNeedleRandom});
-  } else {
-    c.scores =
-        random.Chance(0.35) ? kNormal : static_cast<Scores>(random.Between(0, static_cast<int64_t>(kUniformWide)));
-  }
-  c.needle = KeyPosition(c, random);
-  if (c.scores == kNeedleDiagonal) {  // On the last key that a query sees, or on the first that it does not.
-    c.needle = random.OneOf({int64_t{0}, int64_t{1}, -c.options.window_left, -c.options.window_left - 1,
-                             c.options.window_right, c.options.window_right + 1});
-  }
-  c.values = random.Chance(0.4)   ? Values::kNormal
-             : random.Chance(0.4) ? Values::kOneHot
-                                  : static_cast<Values>(random.Between(0, static_cast<int64_t>(Values::kUniformWide)));
-  if (c.scores == kTwoLevel && random.Chance(0.5)) c.values = Values::kByLevel;
+  DrawPatterns(c, random);
   if (random.Chance(0.25)) DrawMagnitudes(c, random);
-  c.nan_q = random.Chance(0.03) ? random.OneOf({NanQuery::kOne, NanQuery::kAll}) : NanQuery::kNone;
+  if (random.Chance(0.03)) c.nan_q = random.OneOf({NanQuery::kOne, NanQuery::kAll});
+}
+
+void DrawRevealingValues(Case& c, Random& random) {
+  using enum Scores;
+  DrawPatterns(c, random);
+  // Normal scores show every key of a short row. Of a long one, each query's needle shows one.
+  const bool has_many_rows = c.batch * c.q_heads * c.q_len >= 16;
+  if (random.Chance(c.kv_len > 256 && c.dtype != DType::kF32 ? 0.2 : 0.6)) {
+    c.scores = kNormal;
+  } else if (c.scores < kNeedleFirst || c.scores > kNeedleRandom || random.Chance(0.5)) {
+    c.scores = has_many_rows ? random.OneOf({kNeedleEdges, kNeedleEdges, kNeedleRandom}) : kNeedleLast;
+  }
+  c.values = random.OneOf({Values::kNormal, Values::kNormal, Values::kOneHot});
 }
 
 void DrawMaskValues(Case& c, Random& random) {
@@ -314,6 +362,7 @@ std::span<const OptionDraw> OptionDraws() {
       {0.02, DrawFar},
       {0.06, DrawOffsets},
       {0.08, [](Case& c, Random& random) { c.storage.kv_shared = static_cast<Shared>(random.Between(1, 3)); }},
+      {0.06, DrawSharedBuffer},
       {0.03, DrawEmpty},
       {0.015, DrawInvalid},
       {0.03, DrawEarlierCall},

@@ -8,6 +8,21 @@
 
 namespace attnfuzz {
 
+// From 1 to `high`, and often next to the edge of a tile.
+int64_t Length(Random& random, int64_t high);
+
+// For the first few sequences. Normalize repeats them.
+std::vector<int64_t> Lengths(Random& random, int64_t batch, int64_t longest);
+
+int64_t HeadDim(Random& random);
+
+void DrawWindow(Case& c, Random& random);
+void DrawMask(Case& c, Random& random);
+void DrawEmptySequence(Case& c, Random& random);
+
+// One thing that models rarely do, or an invalid call.
+void DrawCorner(Case& c, Random& random);
+
 // All sizes at once, with one axis stretched as far as `max_work` lets it.
 void DrawShape(Case& c, Random& random, double max_work);
 
@@ -22,6 +37,12 @@ void DrawFormOptions(Case& c, Random& random);
 
 // The seed and the patterns of Q, K and V.
 void DrawValues(Case& c, Random& random);
+
+// Likewise, but of ordinary size, and only the patterns under which a misplaced key shows best.
+void DrawRevealingValues(Case& c, Random& random);
+
+// An earlier call that may leave state behind: the same shape with one thing changed, or with NaN in it.
+void DrawEarlierCall(Case& c, Random& random);
 
 // What a mask holds, but not its shape or type.
 void DrawMaskValues(Case& c, Random& random);

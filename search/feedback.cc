@@ -5,6 +5,7 @@
 
 #include "base/errors.h"
 #include "base/words.h"
+#include "search/classes.h"
 
 namespace attnfuzz {
 namespace {
@@ -46,15 +47,11 @@ void Feedback::Reward(std::span<uint8_t> counters, size_t kernel, const Case& c,
     for (int64_t step = RatioStep(result.figures.row_ratio); result.figures.row_ratio > 0 && step >= -12; --step)
       mark(Key(~kind, step));
   }
-  if (shape) {
-    for (const Field& field : Fields()) {
-      if (!field.Is(Field::kOptIn) || field.Is(Field::kReal) || field.IsDefault(c)) continue;
-      mark(Key(&field - Fields().data(), field.get(c), c.storage.form));
-    }
-    int axis = 0;
-    for (const int64_t size : {c.batch, c.q_heads, c.q_len, c.kv_len, c.head_dim}) {
-      mark(Key(1000 + axis++, Octave(size), std::min<int64_t>((size + 1) % 16, 3)));
-    }
+  // Where there are paths to follow, these would only dilute them.
+  if (shape && (!edges || result.coverage.empty())) {
+    const std::vector<size_t> classes = Members(ClassesOf(c));
+    for (size_t b = 0; b < classes.size(); ++b)
+      for (size_t a = 0; a < b; ++a) mark(kernel * 7919 + classes[b] * (classes[b] - 1) / 2 + classes[a] + 1);
   }
   // A loop's count only repeats what the sizes say, so an edge is either hit or not.
   for (const uint32_t hit : edges ? std::span(result.coverage) : std::span<const uint32_t>()) {

@@ -11,7 +11,7 @@ namespace attnfuzz {
 
 struct Feedback {
   bool error = true;  // A higher share of the budget within a class of cases.
-  bool shape = true;  // A new option, pair of options, or kind of size.
+  bool shape = true;  // Combinations of classes that no case has had.
   bool edges = true;  // A new path through an instrumented plugin.
 
   bool Any() const { return error || shape || edges; }

@@ -1,5 +1,7 @@
 #include "search/generator.h"
 
+#include <algorithm>
+
 #include "search/draws.h"
 
 namespace attnfuzz {
@@ -44,6 +46,11 @@ std::optional<Case> Generator::Finish(Case c, Random& random) const {
   return domain_.Project(c, random) && Work(c) <= kLargestWork ? std::optional(std::move(c)) : std::nullopt;
 }
 
+std::optional<Case> Generator::Complete(Case c, Random& random) const {
+  DrawParams(c, random);
+  return Finish(std::move(c), random);
+}
+
 std::optional<Case> Generator::Draw(Random& random, double max_work) const {
   std::optional<Case> cheapest;
   for (int attempt = 0; !forms_.empty() && attempt < (cheapest ? kAttempts : 8 * kAttempts); ++attempt) {
@@ -60,8 +67,7 @@ std::optional<Case> Generator::Draw(Random& random, double max_work) const {
     if (!domain_.Project(c, random)) continue;
     DrawValues(c, random);  // After the sizes are final, since patterns aim at them.
     if (random.Chance(crowding * OptionDraws().back().chance)) OptionDraws().back().draw(c, random);
-    DrawParams(c, random);
-    const std::optional<Case> finished = Finish(std::move(c), random);
+    const std::optional<Case> finished = Complete(std::move(c), random);
     if (finished && Work(*finished) <= 4 * max_work) return finished;
     if (finished && (!cheapest || Work(*finished) < Work(*cheapest))) cheapest = finished;
   }
@@ -107,14 +113,6 @@ std::optional<Case> Generator::Revalue(const Case& parent, Random& random) const
   DrawValues(c, random);
   if (random.Chance(0.5)) DrawMaskValues(c, random);
   return Finish(std::move(c), random);
-}
-
-double SizeShares::NextLimit() {
-  constexpr double kLimits[kSizes] = {2e5, 3e6, 1e8, 2e9}, kShares[kSizes] = {0.3, 0.35, 0.25, 0.1};
-  // Each size counts as having spent half of its limit already, so that a run begins with small cases.
-  const auto due = [&](size_t size) { return (spent_[size] + slowness_ * kLimits[size] / 2) / kShares[size]; };
-  for (size_t size = 0; size < kSizes; ++size) current_ = due(size) < due(current_) ? size : current_;
-  return kLimits[current_];
 }
 
 }  // namespace attnfuzz

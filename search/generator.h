@@ -1,7 +1,6 @@
 // Drawing and mutating cases inside a domain. It knows how kernels tend to fail, but nothing of any kernel.
 #pragma once
 
-#include <algorithm>
 #include <map>
 #include <optional>
 #include <string>
@@ -29,6 +28,10 @@ class Generator {
   // `parent` with other values in the same tensors, so that a kernel need not compile again.
   std::optional<Case> Revalue(const Case& parent, Random& random) const;
 
+  // For other ways to draw: one of the domain's forms, and the case with params and inside the domain.
+  Form DrawForm(Random& random) const { return forms_.empty() ? Form::kDense : random.Among(forms_); }
+  std::optional<Case> Complete(Case c, Random& random) const;
+
  private:
   void DrawParams(Case& c, Random& random) const;
   std::optional<Case> Finish(Case c, Random& random) const;
@@ -36,23 +39,6 @@ class Generator {
   Domain domain_;
   ParamChoices params_;
   std::vector<Form> forms_;
-};
-
-// Shares a search's effort between sizes, so that rare large cases get a steady part of it and never starve the small.
-class SizeShares {
- public:
-  // The limit on Work of the size that is furthest behind.
-  double NextLimit();
-  void Spend(double effort) { spent_[current_] += effort; }
-
-  // Expects a case to cost up to this many times its Work, which puts off the large sizes.
-  void SlowDown(double factor) { slowness_ = std::max(slowness_, factor); }
-
- private:
-  static constexpr size_t kSizes = 4;
-  double spent_[kSizes] = {};
-  double slowness_ = 1;
-  size_t current_ = 0;
 };
 
 }  // namespace attnfuzz

@@ -106,20 +106,5 @@ TEST(Generator, DrawsEachValueOfAParam) {
   EXPECT_EQ(counts.size(), 2);
 }
 
-TEST(SizeShares, GivesLargeCasesASteadyShareAndSmallOnesTheMostTurns) {
-  SizeShares shares;
-  std::map<double, double> spent;
-  double total = 0;
-  for (int n = 0; n < 300'000; ++n) {
-    const double limit = shares.NextLimit();
-    shares.Spend(limit);
-    spent[limit] += limit;
-    total += limit;
-  }
-  ASSERT_EQ(spent.size(), 4);
-  EXPECT_NEAR(spent.rbegin()->second / total, 0.1, 0.02);
-  EXPECT_GT(spent.begin()->second / spent.begin()->first, 250'000);
-}
-
 }  // namespace
 }  // namespace attnfuzz

@@ -34,6 +34,7 @@ class PoisonedGuards {
  public:
   PoisonedGuards(const Frame& frame, std::byte* arena) {
     for (const Slot& slot : frame.slots()) {
+      if (slot.is_slice || slot.extents.empty()) continue;
       const Tensor& t = slot.tensor;
       const std::byte* end =
           t.Count() == 0 ? t.data
@@ -72,12 +73,14 @@ int32_t RunGuarded(const attnfuzz_call& call, const Frame& frame, std::byte* are
 Kernel::Kernel(Settings settings) : settings_(std::move(settings)), target_(FindTarget(settings_)) {
   loaded = Load(name(), target_);
   descriptor_.domain = Domain::ParseDeclared(Or(loaded.domain, ""));
-  descriptor_.rules = {ParseAllowances(Or(loaded.allow, "")), ParseEmptyRows(Or(loaded.empty_rows, "zero"))};
+  descriptor_.rules = {ParseAllowances(Or(loaded.allow, "")), ParseEmptyRows(Or(loaded.empty_rows, "zero")),
+                       ParseEmptyRows(Or(loaded.padded_rows, "any"))};
   descriptor_.outputs = OutputsOf(loaded);
   descriptor_.device = Or(loaded.device, "cpu");
   if (descriptor_.device != "cpu")
     throw InputError("{} does not run on the CPU; run `attnfuzz fuzz -k` on it instead", name());
-  rules_ = {descriptor_.rules.allow | settings_.allow, descriptor_.rules.empty_rows};
+  rules_ = descriptor_.rules;
+  rules_.allow |= settings_.allow;
 }
 
 // libFuzzer itself catches a crash or a hang.

@@ -8,6 +8,7 @@
 #include "cases/recipe/case_text.h"
 #include "harness/trial.h"
 #include "search/generator.h"
+#include "search/shares.h"
 
 const char* TargetForms();  // In forms.cc, which is compiled for each program.
 
@@ -15,7 +16,8 @@ namespace attnfuzz {
 namespace {
 
 constexpr double kFreshChance = 0.3;
-constexpr double kMaxWork = 1e8;      // A sanitized kernel is many times slower than the one that SizeShares expects.
+constexpr double kMaxWork = 1e8;  // A sanitized kernel is many times slower than those of a campaign.
+constexpr Tier kTiers[] = {{2e5, 0.3}, {3e6, 0.35}, {kMaxWork, 0.35}};
 constexpr double kCallEffort = 3e5;   // What a case costs beyond its Work.
 constexpr int kMutationAttempts = 8;  // At a line that fits libFuzzer's -max_len.
 constexpr int kSkipInput = -1;        // Keeps an input out of the corpus.
@@ -80,7 +82,7 @@ class Fuzzer {
   size_t Mutate(uint8_t* data, size_t size, size_t max_size, unsigned seed) {
     Random random(seed);
     const std::optional<Case> parent = CaseOf(data, size);
-    const double limit = std::min(sizes_.NextLimit(), kMaxWork);
+    const double limit = sizes_.Next().limit;
     for (int attempt = 0; attempt < kMutationAttempts; ++attempt) {
       const bool fresh = !parent || random.Chance(kFreshChance);
       const std::optional<Case> c = fresh ? generator_.Draw(random, limit) : generator_.Mutate(*parent, random, limit);
@@ -109,7 +111,7 @@ class Fuzzer {
   Kernel kernel_;
   Domain wanted_;
   Generator generator_;
-  SizeShares sizes_;
+  Shares sizes_{kTiers};
   int64_t counts_[kVerdictCount] = {}, skipped_ = 0;
 };
 

@@ -364,7 +364,8 @@ class Minimizer {
       TrySizes(sign * (Current().*gain), 0, [&](Case& c, int64_t size) { c.*gain = sign * size; });
     }
     for (const char* name : {"scores", "values", "mask_pattern"}) TryEarlierWords(GetField(name), false);
-    for (const char* name : {"q_offset", "k_offset", "v_offset", "out_offset", "mask_offset", "mask_size"})
+    for (const char* name :
+         {"q_offset", "k_offset", "v_offset", "out_offset", "mask_offset", "mask_size", "spare_keys", "spare_seqlen"})
       ShrinkField(name, 1);
     for (const double sparsity : {0.0, 0.3, 0.5}) Try([&](Case& c) { c.sparsity = sparsity; });
     for (const Field& field : OptionFields()) {

@@ -80,6 +80,10 @@ class Analysis {
         continue;
       Need(reset(field->name), field->Feature(), Phrase(*field, {field->Text(value)}), field->DefaultClause("!="));
     }
+    for (const char* name : {"spare_keys", "spare_seqlen"}) {
+      const Field& field = GetField(name);
+      if (!field.IsDefault(case_)) Need(reset(name), name, std::string(field.phrase), field.DefaultClause("!="));
+    }
     if (max_score > kLoudScore) {
       const auto bound = static_cast<int64_t>(std::min(
           max_score > kCornerScore ? std::max(kCornerScore, max_score / 4) : std::max(kLoudScore, max_score / 4),

@@ -85,9 +85,7 @@ std::vector<Case> Views(const Case& c, const Domain& native) {
 }
 
 bool HoldsAny(const Domain& region, const std::vector<Case>& views) {
-  return std::ranges::any_of(views, [&](const Case& view) {
-    return std::ranges::all_of(region.clauses(), [&](const Clause& clause) { return clause.Holds(view); });
-  });
+  return std::ranges::any_of(views, [&](const Case& view) { return region.Holds(view); });
 }
 
 std::string RegionAround(const Case& c) {
@@ -98,7 +96,7 @@ std::string RegionAround(const Case& c) {
     const bool is_option = !field.words.empty() && (field.Is(Field::kOptIn) || field.Is(Field::kPlain));
     if ((is_size || is_option) && field.AppliesTo(c) && !field.IsDefault(c))
       clauses.push_back(fmt::format("{}{}={}", field.name, is_size ? ">" : "", field.Text(field.get(c))));
-    if (field.IsNumericOption() && !field.Is(Field::kPlain) && !field.IsDefault(c))
+    if (field.Is(Field::kOptIn) && !field.Is(Field::kChoice) && !field.Is(Field::kPlain) && !field.IsDefault(c))
       clauses.push_back(field.DefaultClause("!="));
   }
   return Joined(clauses);

@@ -13,8 +13,8 @@ namespace {
 std::optional<Settings> OwnSettings(const Finding& finding, const Settings& present) {
   SettingTexts own = Settings::ParseStored(finding.settings), texts = Settings::ParseStored(present.Stored());
   bool differ = false;
-  for (const char* name : {"allow", "empty-rows", "max-rms", "track-only", "all-rows", "timeout", "param", "layout",
-                           "device", "threads"}) {
+  for (const char* name : {"allow", "empty-rows", "padded-rows", "max-rms", "track-only", "all-rows", "timeout",
+                           "param", "layout", "device", "threads"}) {
     differ |= texts[name] != own[name];
     texts[name] = own[name];
   }

@@ -8,6 +8,7 @@ void AddKeys(Frame& frame, const char* name, const Tensor& source, Placement pla
   const Call& call = frame.call();
   Frame::SlotLayout slot{name, source.dtype, source.Shape(), AxisOrder(call.storage.layout), placement};
   if (call.storage.invalid == Invalid::kKvMismatch && holds == Holds::kValues) ++slot.shape[2];
+  slot.shape[2] += call.storage.spare_keys;
   slot.expanded = slot.shape;
   if (source.Count() > 0 && call.storage.SharesBatch()) slot.shape[0] = 1;
   if (source.Count() > 0 && call.storage.SharesHeads()) slot.shape[1] = 1;

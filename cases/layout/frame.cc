@@ -6,8 +6,10 @@
 #include <algorithm>
 #include <cstring>
 #include <numeric>
+#include <utility>
 
 #include "cases/layout/forms.h"
+#include "cases/layout/shared_buffer.h"
 
 namespace attnfuzz {
 namespace {
@@ -121,13 +123,29 @@ Frame::Frame(const Call& call) : call_(call) {
 Slot& Frame::Add(const SlotLayout& layout, Slot::Writer write) {
   Tensor tensor{.dtype = layout.dtype, .rank = static_cast<int>(layout.shape.size())};
   std::ranges::copy(layout.shape, tensor.shape.begin());
-  const int far = SetStrides(tensor, layout.order, layout.placement.strides);
+  const std::optional<BufferPart> part = PartOf(*this, layout);
+  const bool sliced = part && part->pitch > 0, batched = !IsPacked(call_.storage.form);
+  const int far =
+      SetStrides(tensor, sliced && batched ? AxisOrder(Layout::kBSHD) : layout.order, layout.placement.strides);
   const int64_t size = SizeOf(layout.dtype);
-  Slot slot{
-      .name = layout.name, .offset = bytes_ + kGuardBytes + layout.placement.offset * size, .write = std::move(write)};
+  Slot slot{.name = layout.name,
+            .offset = bytes_ + kGuardBytes + layout.placement.offset * size,
+            .is_slice = sliced,
+            .write = std::move(write)};
+  int64_t rest = 0;  // Of the last row, after this tensor's slice.
+  if (sliced) {
+    rest = part->pitch - std::exchange(tensor.strides[batched ? 2 : 0], part->pitch);
+    if (batched) tensor.strides[0] = part->pitch * tensor.shape[2];
+  }
+  if (part && part->host != nullptr) {
+    slot.offset = part->host->offset + part->start * size;
+    slot.tensor = tensor;
+    return slots_.emplace_back(std::move(slot));
+  }
 
   const auto cover = [&](int64_t first, int64_t span) {
-    const int64_t begin = slot.offset + first * size - kGuardBytes, end = begin + span * size + 2 * kGuardBytes;
+    const int64_t begin = slot.offset + first * size - kGuardBytes,
+                  end = begin + (span + rest) * size + 2 * kGuardBytes;
     if (!slot.extents.empty() && begin <= slot.extents.back().begin + slot.extents.back().size) {
       slot.extents.back().size = end - slot.extents.back().begin;
     } else {
@@ -142,8 +160,8 @@ Slot& Frame::Add(const SlotLayout& layout, Slot::Writer write) {
   } else {
     cover(0, Span(tensor));
   }
-  slot.has_gaps = Span(tensor) != tensor.Count() || !layout.used.empty();
-  bytes_ = RoundUp(slot.offset + Span(tensor) * size + kGuardBytes, kAlignment);
+  slot.has_gaps = Span(tensor) + rest != tensor.Count() || !layout.used.empty();
+  bytes_ = RoundUp(slot.offset + (Span(tensor) + rest) * size + kGuardBytes, kAlignment);
   for (int axis = 0; axis < std::ssize(layout.expanded); ++axis) tensor = tensor.Expanded(axis, layout.expanded[axis]);
   slot.tensor = tensor;
   return slots_.emplace_back(std::move(slot));
@@ -173,7 +191,9 @@ void Frame::Write(std::byte* arena) {
   for (Slot& slot : slots_) {
     slot.tensor.data = arena + slot.offset;
     WriteSlot(slot);
-    slot.hash = Hash(slot);
+  }
+  for (Slot& slot : slots_) {
+    slot.hash = Hash(slot);  // Of the slices that follow in its buffer too.
     if (slot.undo) slot.undo(slot.tensor);
   }
 }
@@ -189,20 +209,24 @@ Outputs Frame::Read(OutputSet written) const {
   return outputs;
 }
 
-// Finds the change by writing the slot again and comparing.
+// Finds the change by writing the frame again and comparing.
 std::string Frame::FirstChange(const Slot& slot) {
   std::vector<std::vector<std::byte>> found;
   for (const Extent& extent : slot.extents)
     found.emplace_back(arena_ + extent.begin, arena_ + extent.begin + extent.size);
-  WriteSlot(slot);
+  for (const Slot& other : slots_) WriteSlot(other);
   for (size_t n = 0; n < found.size(); ++n) {
     const auto [was, is] = std::mismatch(found[n].begin(), found[n].end(), arena_ + slot.extents[n].begin);
     if (was == found[n].end()) continue;
-    const int64_t byte = is - slot.tensor.data, element = byte < 0 ? -1 : byte / SizeOf(slot.tensor.dtype);
-    if (const auto index = ElementAt(slot.tensor, element)) {
-      return fmt::format("{}[{}] {}", slot.name, fmt::join(*index, ","),
-                         slot.undo ? "is wrong after the append" : "was changed");
+    const auto element_of = [&](const Tensor& t) { return is < t.data ? -1 : (is - t.data) / SizeOf(t.dtype); };
+    for (const Slot& other : slots_) {
+      const auto index =
+          &other == &slot || other.extents.empty() ? ElementAt(other.tensor, element_of(other.tensor)) : std::nullopt;
+      if (index)
+        return fmt::format("{}[{}] {}", other.name, fmt::join(*index, ","),
+                           other.undo ? "is wrong after the append" : "was changed");
     }
+    const int64_t element = element_of(slot.tensor);
     const char* where = element < 0 ? "before" : element >= Span(slot.tensor) ? "after" : "between the rows of";
     return fmt::format("memory {} {} was changed", where, slot.name);
   }
@@ -213,8 +237,9 @@ std::optional<Damage> Frame::FindDamage(const Outputs* outputs) {
   for (const Slot& slot : slots_) {
     if (!slot.write) Poison(slot.tensor);
     if (slot.undo && outputs == nullptr) slot.write(slot.tensor);
-    if (Hash(slot) != slot.hash) return Damage{FirstChange(slot)};
   }
+  for (const Slot& slot : slots_)
+    if (Hash(slot) != slot.hash) return Damage{FirstChange(slot)};
   for (size_t id = 0; outputs != nullptr && id < kOutputCount; ++id)
     if (const auto text = Unwritten(call_.attention, kOutputs[id].name, (*outputs)[id])) return Damage{*text, true};
   return std::nullopt;

@@ -23,10 +23,11 @@ struct Slot {
   using Writer = std::function<void(const Tensor&)>;
 
   std::string name;
-  Tensor tensor;       // Its data is null until Frame::Write.
-  int64_t offset = 0;  // Bytes from the start of the arena to the first element.
-  std::vector<Extent> extents;
+  Tensor tensor;                // Its data is null until Frame::Write.
+  int64_t offset = 0;           // Bytes from the start of the arena to the first element.
+  std::vector<Extent> extents;  // None if it lies in those of an earlier slot.
   bool has_gaps = false;
+  bool is_slice = false;  // Of a buffer in which other tensors may lie beside it.
 
   Writer write;  // The elements as they must be after the call. Empty for an output.
   Writer undo;   // A cache: takes back the append that the kernel is to make.

@@ -14,9 +14,11 @@ std::vector<int64_t> Starts(const std::vector<int64_t>& lengths) {
 }
 
 void AddPacked(Frame& frame, const char* name, const Tensor& source, const std::vector<int64_t>& starts,
-               Placement placement) {
-  const Frame::SlotLayout slot{name, source.dtype, {starts.back(), source.shape[1], source.shape[3]}, {}, placement};
-  frame.Add(slot, [&source, starts](const Tensor& to) {
+               Placement placement, int64_t spare = 0, Holds holds = Holds::kKeys) {
+  const Frame::SlotLayout slot{
+      name, source.dtype, {starts.back() + spare, source.shape[1], source.shape[3]}, {}, placement};
+  frame.Add(slot, [&source, starts, spare, holds, fill = frame.call().storage.fill](const Tensor& to) {
+    FillUnused(to.Slice(0, starts.back(), spare), fill, holds);
     for (int64_t b = 0; b < source.shape[0]; ++b) {
       const int64_t length = starts[b + 1] - starts[b];
       Copy(Tokens(source, b, length), to.Slice(0, starts[b], length));
@@ -60,8 +62,9 @@ void PlanPacked(Frame& frame) {
   const Attention& a = frame.call().attention;
   const std::vector<int64_t> starts = Starts(KeyLengths(a));
   AddPackedQueries(frame);
-  AddPacked(frame, "k", a.k, starts, frame.call().storage.k);
-  AddPacked(frame, "v", a.v, starts, frame.call().storage.v);
+  const Storage& storage = frame.call().storage;
+  AddPacked(frame, "k", a.k, starts, storage.k, storage.spare_keys, Holds::kKeys);
+  AddPacked(frame, "v", a.v, starts, storage.v, storage.spare_keys, Holds::kValues);
   AddIndices(frame, "cu_seqlens_k", starts);
 }
 

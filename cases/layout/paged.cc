@@ -12,10 +12,14 @@ namespace {
 
 struct Pages {
   int64_t per_sequence = 0;
-  std::vector<int64_t> table;  // [B, per_sequence]. Entries past a sequence's end name the spare page.
+  std::vector<int64_t> table;  // [B, per_sequence]. The spare page stands for one that is freed or not needed.
   std::vector<int64_t> used;   // Rising, the spare page included.
   int64_t spare = 0;
 };
+
+int64_t FreedPages(const Call& call, int64_t b) {
+  return call.storage.freed_pages ? call.attention.Reach(b).begin / call.storage.page_size : 0;
+}
 
 Pages AssignPages(const Call& call) {
   const Attention& a = call.attention;
@@ -25,7 +29,7 @@ Pages AssignPages(const Call& call) {
   std::vector<int64_t> shared(pages.per_sequence, -1);  // Full pages that every sequence long enough can use.
   int64_t count = 0;
   for (int64_t b = 0; b < a.batch(); ++b) {
-    for (int64_t n = 0; n * size < a.KvLen(b); ++n) {
+    for (int64_t n = FreedPages(call, b); n * size < a.KvLen(b); ++n) {
       const bool shares = call.storage.kv_shared == Shared::kBatch && (n + 1) * size <= a.KvLen(b);
       if (shares && shared[n] < 0) shared[n] = count++;
       pages.table[b * pages.per_sequence + n] = shares ? shared[n] : count++;
@@ -63,7 +67,7 @@ void AddPool(Frame& frame, const char* name, const Tensor& source, Placement pla
   frame.Add(slot, [&call, &source, holds, pages, size](const Tensor& pool) {
     FillUnused(pool.Slice(0, pages->spare, 1), call.storage.fill, holds);
     for (int64_t b = 0; b < source.shape[0]; ++b) {
-      for (int64_t first = 0; first < call.attention.KvLen(b); first += size) {
+      for (int64_t first = FreedPages(call, b) * size; first < call.attention.KvLen(b); first += size) {
         const Tensor keys = source.Slice(0, b, 1).Slice(2, first, std::min(size, call.attention.KvLen(b) - first));
         const Tensor page = pool.Slice(0, pages->table[b * pages->per_sequence + first / size], 1).Transposed(1, 2);
         CopySequences(keys, {}, page, call.storage.fill, holds);

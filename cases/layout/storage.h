@@ -1,4 +1,4 @@
-// Where the numbers of a call lie. Nothing here changes the right answer.
+// Where the numbers of a call lie. Once they are made, nothing here changes the right answer.
 #pragma once
 
 #include <cstdint>
@@ -35,6 +35,14 @@ enum class Strides : int32_t {
 // The axes along which K and V repeat: by stride 0, or by shared pages in the paged form.
 enum class Shared : int32_t { kNone, kHeads, kBatch, kBoth };
 
+// The tensors that lie in one buffer.
+enum class SharedBuffer : int32_t {
+  kNone,
+  kKv,    // K and V take turns: token by token, or page by page.
+  kQkv,   // Besides, Q is a slice of a projection's rows. K and V are the rest of them if they have as many tokens.
+  kSame,  // One tensor is Q, K and V.
+};
+
 enum class PageOrder : int32_t { kInOrder, kShuffled, kFar /* Pages that lie past element 2^31. */ };
 
 // What unused cache slots, page tails and padding hold.
@@ -59,9 +67,13 @@ struct Storage {
   Layout layout = Layout::kBHSD;
   Placement q, k, v, out, mask;
   Shared kv_shared = Shared::kNone;
+  SharedBuffer shared_buffer = SharedBuffer::kNone;
   bool mask_expand = false;  // The mask's broadcast axes have full size and stride 0, not size 1.
   int64_t capacity = 0;      // Key slots per sequence. 0: exactly kv_len.
+  int64_t spare_keys = 0;    // Rows at the end of K and V that belong to no sequence.
+  int64_t spare_seqlen = 0;  // How much longer than it is the kernel is told that the longest sequence may be.
   int64_t page_size = 16;
+  bool freed_pages = false;  // The pages behind every query's window are gone.
   PageOrder page_order = PageOrder::kInOrder;
   Fill fill = Fill::kLoud;
   Invalid invalid = Invalid::kNone;

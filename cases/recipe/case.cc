@@ -30,8 +30,24 @@ void FitSteps(Case& c) {
   std::erase(c.steps, 0);
 }
 
+bool HasZeroSize(const Case& c) {
+  return std::min({c.batch, c.q_heads, c.kv_heads, c.q_len, c.kv_len, c.head_dim, c.VDim()}) == 0;
+}
+
+bool CanShareBuffer(const Case& c) {
+  const Storage& storage = c.storage;
+  const Placement plain;
+  if (HasZeroSize(c) || storage.invalid != Invalid::kNone || storage.k != plain || storage.v != plain) return false;
+  if (storage.form == Form::kDense && storage.kv_shared != Shared::kNone) return false;
+  if (storage.shared_buffer != SharedBuffer::kSame)
+    return storage.shared_buffer == SharedBuffer::kKv || storage.q == plain;
+  const bool has_cache = storage.form == Form::kDecode || storage.form == Form::kCache || storage.form == Form::kPaged;
+  return !has_cache && storage.q == plain && storage.spare_keys == 0 && c.recording == 0 && c.q_heads == c.kv_heads &&
+         c.q_len == c.kv_len && c.q_lens == c.kv_lens && c.VDim() == c.head_dim;
+}
+
 bool BreaksItsRule(const Case& c) {
-  if (std::min({c.batch, c.q_heads, c.kv_heads, c.q_len, c.kv_len, c.head_dim, c.VDim()}) == 0) return false;
+  if (HasZeroSize(c)) return false;
   const Storage& storage = c.storage;
   switch (storage.invalid) {
     case Invalid::kNone: return false;
@@ -63,6 +79,7 @@ void Normalize(Case& c) {
   FitLengths(c.q_lens, c.batch, 0, c.q_len);
   FitLengths(c.kv_lens, c.batch, form == Form::kCache ? c.q_len : 0, c.kv_len);
   FitSteps(c);
+  if (!CanShareBuffer(c)) storage.shared_buffer = SharedBuffer::kNone;
 
   if (c.mask == MaskKind::kBool && c.mask_pattern >= MaskPattern::kBias) c.mask_pattern = MaskPattern::kOpen;
   if ((c.mask_dtype == MaskType::kF32 && c.dtype == DType::kF32) ||
@@ -94,7 +111,8 @@ double Work(const Case& c) {
   const auto real = [](int64_t size) { return static_cast<double>(std::max<int64_t>(size, 1)); };
   const Storage& storage = c.storage;
   const double width = real(c.head_dim + c.VDim()), rows = real(c.batch) * real(c.q_heads) * real(c.q_len);
-  const double spare = storage.form == Form::kPaged ? 2 * real(storage.page_size) : 0;
+  const double spare =
+      storage.form == Form::kPaged ? 2 * real(storage.page_size) : static_cast<double>(storage.spare_keys);
   const double keys = real(c.batch) * real(c.kv_heads) * (real(std::max(c.kv_len, storage.capacity)) + spare);
   double work = rows * real(c.kv_len) * (width + kWorkPerScore * (c.mask == MaskKind::kNone ? 1 : 2)) +
                 (rows + keys) * (width * kWorkPerElement + kWorkPerRow);

@@ -109,7 +109,8 @@ std::vector<std::string> SplitClauses(std::string_view text) {
 // The clauses that a named set or a field of every tensor stands for. Empty for an ordinary clause.
 std::vector<std::string> Expansion(const std::string& clause) {
   const std::string lower = Lowercase(clause);
-  if (lower == "contiguous") return {"strides=contiguous", "offsets=0", "kv_shared=none|form=paged", "mask_expand=no"};
+  if (lower == "contiguous")
+    return {"strides=contiguous", "offsets=0", "kv_shared=none|form=paged", "mask_expand=no", "shared_buffer=none"};
   if (lower == "no-corners") {
     // The lengths are the longest, so a batch may still hold an empty sequence.
     return {"scale>0",   "large_scores=no", "nan_q=none", "invalid=none", "batch>0",
@@ -215,13 +216,15 @@ Domain Domain::Parse(std::string_view text) {
 Domain Domain::ParseDeclared(std::string_view text) {
   Domain domain = Parse(text);
   for (const Field& field : Fields()) {
-    const auto names_it = [&](const Clause& clause) {
-      return clause.terms.size() == 1 && clause.terms[0].field == &field;
-    };
-    if (field.Is(Field::kOptIn) && std::ranges::none_of(domain.clauses_, names_it)) domain.Add(field.DefaultClause());
+    if (field.Is(Field::kOptIn) && !domain.Names(field)) domain.Add(field.DefaultClause());
   }
   std::erase_if(domain.clauses_, [](const Clause& clause) { return Lowercase(clause.text).ends_with("=any"); });
   return domain;
+}
+
+bool Domain::Names(const Field& field) const {
+  return std::ranges::any_of(
+      clauses_, [&](const Clause& clause) { return clause.terms.size() == 1 && clause.terms[0].field == &field; });
 }
 
 std::map<std::string, std::vector<std::string>> Domain::Equalities(std::string_view text) {
@@ -251,6 +254,10 @@ Domain Domain::Without(const std::vector<std::string_view>& fields) const {
   Domain wider = *this;
   std::erase_if(wider.clauses_, [&](const Clause& clause) { return std::ranges::any_of(clause.terms, mentions); });
   return wider;
+}
+
+bool Domain::Holds(const Case& c) const {
+  return std::ranges::all_of(clauses_, [&](const Clause& clause) { return clause.Holds(c); });
 }
 
 const Clause* Domain::Broken(const Case& c) const {
@@ -301,17 +308,21 @@ void Domain::Satisfy(const Term& term, Case& c, Random& random) const {
   }
 }
 
-bool Domain::Project(Case& c, Random& random) const {
-  for (int round = 0; round < 32; ++round) {
+void Domain::Approach(Case& c, Random& random) const {
+  for (const Clause& clause : clauses_) {
+    if (!clause.Holds(c)) Satisfy(random.Among(clause.terms), c, random);
+  }
+}
+
+bool Domain::Project(Case& c, Random& random, int rounds) const {
+  for (int round = 0; round < rounds; ++round) {
     if (c.batch > int64_t{limits::kLengths}) {
       c.q_lens.clear();
       c.kv_lens.clear();
     }  // Normalize would fill them.
     Normalize(c);
     if (Contains(c)) return IsRunnable(c);
-    for (const Clause& clause : clauses_) {
-      if (!clause.Holds(c)) Satisfy(random.Among(clause.terms), c, random);
-    }
+    Approach(c, random);
     for (Case& earlier : c.before) Without({"earlier_calls"}).Project(earlier, random);
   }
   return false;

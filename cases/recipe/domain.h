@@ -56,6 +56,9 @@ class Domain {
   // never gets an option that its author did not know of.
   static Domain ParseDeclared(std::string_view text);
 
+  // Whether the field has a clause of its own.
+  bool Names(const Field& field) const;
+
   // Each field that the text sets equal to something in a clause of its own, with the words that this leaves it.
   static std::map<std::string, std::vector<std::string>> Equalities(std::string_view text);
 
@@ -66,6 +69,9 @@ class Domain {
 
   bool Contains(const Case& c) const { return Broken(c) == nullptr; }
 
+  // Likewise, whatever its earlier calls are.
+  bool Holds(const Case& c) const;
+
   // The first clause that the case, or one of its earlier calls, breaks.
   const Clause* Broken(const Case& c) const;
 
@@ -73,7 +79,10 @@ class Domain {
   bool Allows(const Field& field, double value) const;
 
   // Changes as few fields as it can to bring a case inside. False if it finds no way, as in an empty domain.
-  bool Project(Case& c, Random& random) const;
+  bool Project(Case& c, Random& random, int rounds = 32) const;
+
+  // One round of that, which leaves the case unnormalized and unchecked.
+  void Approach(Case& c, Random& random) const;
 
   const std::vector<Clause>& clauses() const { return clauses_; }
   std::string Text() const;

@@ -11,6 +11,7 @@ using enum Field::Flags;
 constexpr double kMaxSeed = 0x1p53 - 1, kLargeScore = 1e4, kLength = limits::kLength;
 
 bool HasPatterns(const Case& c) { return c.recording == 0; }
+bool HasOwnValues(const Case& c) { return HasPatterns(c) && c.storage.shared_buffer != SharedBuffer::kSame; }
 bool HasMask(const Case& c) { return c.mask != MaskKind::kNone; }
 bool IsAdditive(const Case& c) { return c.mask == MaskKind::kAdditive; }
 bool IsPaged(const Case& c) { return c.storage.form == Form::kPaged; }
@@ -30,7 +31,12 @@ bool HidesByAdding(const Case& c) {
 
 bool HasUnusedSlots(const Case& c) {
   const bool ragged = !c.q_lens.empty() || !c.kv_lens.empty();
-  return IsPaged(c) || c.storage.form == Form::kCache || c.storage.capacity > c.kv_len || (HasBatchAxis(c) && ragged);
+  return IsPaged(c) || c.storage.form == Form::kCache || c.storage.capacity > c.kv_len || c.storage.spare_keys > 0 ||
+         (HasBatchAxis(c) && ragged);
+}
+
+bool MayHaveSpareKeys(const Case& c) {
+  return c.storage.form == Form::kPacked || (c.storage.form == Form::kPadded && !HasMask(c));
 }
 
 bool IsEmpty(const Case& c) {
@@ -96,6 +102,7 @@ std::vector<std::string> AxisSets() {
 constexpr Condition kMasked = {HasMask, "a mask"}, kSparse = {IsSparse, "form sparse"},
                     kPaged = {IsPaged, "form paged"};
 constexpr Condition kUnrecorded = {HasPatterns, "a case with no recording"};
+constexpr Condition kOwnValues = {HasOwnValues, "a case with no recording, whose shared_buffer is not same"};
 constexpr Condition kBatched = {HasBatchAxis, "a form that is neither packed nor paged"};
 
 #define FOLLOWS(member) .follows = [](const Case& c) { return static_cast<double>(c.member); }
@@ -148,16 +155,16 @@ std::vector<Field> ValueFields() {
        .words = {"normal", "constant", "needle_first", "needle_last", "needle_at", "needle_diagonal", "needle_edges",
                  "needle_random", "ramp_up", "ramp_down", "two_level", "sink", "negative", "offset", "outlier",
                  "uniform", "uniform_signed", "uniform_wide"},
-       .when = kUnrecorded},
+       .when = kOwnValues},
       {.name = "score_gain", MEMBER(c.score_gain), .min = -16, .max = 40, .when = kUnrecorded},
       {.name = "needle", MEMBER(c.needle), .flags = kPattern, .min = -kLength, .max = kLength,
        .when = {[](const Case& c) { return c.scores == Scores::kNeedleAt || c.scores == Scores::kNeedleDiagonal; },
                 "scores of needle_diagonal, or of needle_at and a key below kv_len"}},
       {.name = "values", MEMBER(c.values), .flags = kPattern,
        .words = {"normal", "one_hot", "constant", "large_mean", "by_level", "uniform", "uniform_signed", "uniform_wide"},
-       .when = kUnrecorded},
-      {.name = "value_gain", MEMBER(c.value_gain), .min = -40, .max = 30, .when = kUnrecorded},
-      {.name = "nan_q", MEMBER(c.nan_q), .words = {"none", "one", "all"}, .when = kUnrecorded, .phrase = "NaN in Q"},
+       .when = kOwnValues},
+      {.name = "value_gain", MEMBER(c.value_gain), .min = -40, .max = 30, .when = kOwnValues},
+      {.name = "nan_q", MEMBER(c.nan_q), .words = {"none", "one", "all"}, .when = kOwnValues, .phrase = "NaN in Q"},
   };
 }
 
@@ -181,12 +188,26 @@ std::vector<Field> StorageFields() {
       {.name = "kv_shared", MEMBER(c.storage.kv_shared), .flags = kOptIn, .words = {"none", "heads", "batch", "both"},
        .when = {[](const Case& c) { return !HasLengths(c) || IsPaged(c); }, "form dense, or form paged for batch"},
        .feature = "strides"},
+      {.name = "shared_buffer", MEMBER(c.storage.shared_buffer), .flags = kOptIn | kReported,
+       .words = {"none", "kv", "qkv", "same"},
+       .when = {nullptr, "a valid case with no zero size, and no strides, offsets or stride 0 in the tensors that share; "
+                         "for same, no cache or recording, and Q, K and V of one shape"},
+       .feature = "strides"},
+      {.name = "spare_keys", MEMBER(c.storage.spare_keys), .flags = kOptIn | kReported, .max = kLength,
+       .when = {MayHaveSpareKeys, "form packed, or form padded and no mask"}, .phrase = "spare rows in K and V"},
+      {.name = "spare_seqlen", MEMBER(c.storage.spare_seqlen), .flags = kOptIn | kReported, .max = kLength,
+       .when = {[](const Case& c) { return IsPacked(c.storage.form); }, "form packed or paged"},
+       .phrase = "a max_seqlen above the longest length"},
+      {.name = "freed_pages", MEMBER(c.storage.freed_pages), .flags = kOptIn | kReported, .words = {"no", "yes"},
+       .when = {[](const Case& c) { return IsPaged(c) && c.options.window_left >= 0; }, "form paged and a window_left"},
+       .phrase = "freed pages behind the window"},
       {.name = "capacity", GET(c.storage.capacity > 0 ? c.storage.capacity : c.kv_len),
        .set = [](Case& c, double x) { c.storage.capacity = static_cast<int64_t>(x); }, .flags = kSize, .max = kLength,
        .when = {HasCache, "form decode or cache, and to be below kv_len exactly if invalid is past_capacity"},
        FOLLOWS(kv_len)},
       {.name = "page_size", MEMBER(c.storage.page_size), .flags = kSize, .min = 1, .max = limits::kPageSize, .when = kPaged},
-      {.name = "page_order", MEMBER(c.storage.page_order), .words = {"in_order", "shuffled", "far"}, .when = kPaged},
+      {.name = "page_order", MEMBER(c.storage.page_order), .flags = kReported, .words = {"in_order", "shuffled", "far"},
+       .when = kPaged},
       {.name = "fill", MEMBER(c.storage.fill), .words = {"loud", "nan"},
        .when = {HasUnusedSlots, "unused cache slots, page tails or padding"}, .phrase = "NaN in unused slots"},
       {.name = "invalid", MEMBER(c.storage.invalid), .flags = kOptIn | kReported,
@@ -203,6 +224,9 @@ std::vector<Field> DerivedFields() {
       {.name = "grouped", GET(c.kv_heads != c.q_heads),
        .set = [](Case& c, double x) { c.q_heads = c.kv_heads * (x != 0 ? 2 : 1); },
        .flags = kFeature, .words = answers, .phrase = "grouped heads"},
+      {.name = "group", GET(c.kv_heads > 0 ? c.q_heads / c.kv_heads : 1),
+       .set = [](Case& c, double x) { c.q_heads = c.kv_heads * static_cast<int64_t>(x); }, .flags = kDerived | kRedundant,
+       .min = 1, .max = kLength},
       {.name = "own_v_dim", GET(c.VDim() != c.head_dim),
        .set = [](Case& c, double x) { c.v_dim = x != 0 ? 2 * c.head_dim + (c.head_dim == 0) : -1; },
        .flags = kFeature, .words = answers, .phrase = "V with its own head size"},

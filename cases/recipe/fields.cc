@@ -103,6 +103,15 @@ void Steer(Case& c, const Field& field, double value) {
   } else if (field.name == "capacity" && storage.invalid == Invalid::kNone) {
     c.kv_len = std::min(c.kv_len, storage.capacity);
     c.q_len = std::min(c.q_len, std::max<int64_t>(c.kv_len, 1));
+  } else if (field.name == "shared_buffer" && storage.shared_buffer != SharedBuffer::kNone) {
+    storage.k = storage.v = {};
+    if (storage.shared_buffer != SharedBuffer::kKv) storage.q = {};
+    if (storage.form != Form::kPaged) storage.kv_shared = Shared::kNone;
+    if (storage.shared_buffer == SharedBuffer::kSame) {
+      std::tie(c.kv_heads, c.kv_len, c.kv_lens) = std::tie(c.q_heads, c.q_len, c.q_lens);
+      c.v_dim = -1;
+      storage.spare_keys = 0;
+    }
   } else if (field.name == "invalid" && storage.invalid != Invalid::kNone) {
     GetField("empty").set(c, 0);
     if (storage.invalid == Invalid::kPastCapacity) {

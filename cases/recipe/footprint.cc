@@ -23,7 +23,8 @@ double Rows(const Case& c, int64_t q_len) { return Real(c.batch) * Real(c.q_head
 double Keys(const Case& c, int64_t slots) { return Real(c.batch) * Real(c.kv_heads) * Real(slots); }
 
 int64_t Slots(const Case& c) {
-  return std::max({c.kv_len, c.storage.capacity, c.storage.form == Form::kPaged ? c.storage.page_size : 0});
+  return std::max(
+      {c.kv_len + c.storage.spare_keys, c.storage.capacity, c.storage.form == Form::kPaged ? c.storage.page_size : 0});
 }
 
 double MaskElements(const Case& c, int64_t q_len) {

@@ -9,8 +9,13 @@
 namespace attnfuzz {
 namespace {
 
-Tensor KeysOf(const Case& c) { return c.recording != 0 ? CropKeys(c) : MakeKeys(c); }
-Tensor ValuesOf(const Case& c) { return c.recording != 0 ? CropValues(c) : MakeValues(c); }
+Tensor KeysOrValues(const Case& c, Tensor (*crop)(const Case&), Tensor (*make)(const Case&)) {
+  if (c.storage.shared_buffer == SharedBuffer::kSame) return MakeQueries(c);
+  return c.recording != 0 ? crop(c) : make(c);
+}
+
+Tensor KeysOf(const Case& c) { return KeysOrValues(c, CropKeys, MakeKeys); }
+Tensor ValuesOf(const Case& c) { return KeysOrValues(c, CropValues, MakeValues); }
 
 Tensor MaskOf(const Case& c) {
   if (c.mask == MaskKind::kNone) return {};

@@ -202,6 +202,7 @@ double ScoreBound(const Case& c) {
   const double noise = 24 + 7 * Root(c.head_dim);  // A sum of products of normal values stays below this.
   double dot = width;
   if (c.scores == Scores::kNormal) dot = noise;
+  if (c.storage.shared_buffer == SharedBuffer::kSame) dot = 2 * (width + 2 * noise);  // A row meets itself.
   if (c.scores == Scores::kOffset) dot = kOffset * kOffset * width + 2 * kOffset * noise;
   if (c.scores == Scores::kOutlier) dot = 30 * kOutlier * kOutlier + noise;
   if (c.scores == Scores::kUniformWide) dot = kWide * kWide * std::min(width, noise / 3);

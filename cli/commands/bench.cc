@@ -20,6 +20,7 @@
 #include "harness/entry.h"
 #include "harness/interrupt.h"
 #include "harness/provenance.h"
+#include "harness/suites.h"
 #include "recordings/disk.h"
 
 namespace attnfuzz {

@@ -12,6 +12,7 @@
 #include "cli/flags/kernel_flags.h"
 #include "cli/output/text.h"
 #include "harness/interrupt.h"
+#include "harness/suites.h"
 #include "history/drift/ancestry.h"
 #include "history/drift/compare.h"
 

@@ -10,6 +10,7 @@
 #include "cli/flags/case_source.h"
 #include "cli/output/text.h"
 #include "harness/catalog.h"
+#include "harness/suites.h"
 
 namespace attnfuzz {
 namespace {
@@ -47,7 +48,7 @@ Words ValuesOf(const std::string& command, const std::string& option) {
     return command == "query" ? Words{"table", "csv", "json"} : Words{"safetensors", "npy", "cann"};
   if (option == "--dtype" || option == "--layout" || option == "--causal") return GetField(option.substr(2)).words;
   if (option == "--allow") return AllowanceNames(static_cast<Allowances>(-1));
-  if (option == "--empty-rows") return {"zero", "nan", "any"};
+  if (option == "--empty-rows" || option == "--padded-rows") return {"zero", "nan", "any"};
   if (option == "--oracle") return {"fast", "exact"};
   if (option == "--emit") return {"python", "cpp"};
   if (option == "--device") return {"cpu", "cuda"};

@@ -68,6 +68,7 @@ Rules RulesOf(const Recording& recording, const Settings& settings) {
   if (settings.empty_rows || !recording.empty_rows.empty()) {
     rules.empty_rows = settings.empty_rows ? *settings.empty_rows : ParseEmptyRows(recording.empty_rows);
   }
+  rules.padded_rows = settings.padded_rows.value_or(EmptyRows::kAny);
   return rules;
 }
 
@@ -244,7 +245,8 @@ Action DefineJudge(Command& command) {
                  "The axes of a raw LSE. Default: TH, but HT for golden_gpu_lse.bin");
   command.Option("--cann", flags.read.cann, "ARGS", "The ten arguments of a CANN folder, in place of its args.txt");
   command.Option("--commit", flags.commit, "ID", "The commit to log. Default: the HEAD of --repo, or none");
-  flags.oracle.DefineOnly(command, {"allow", "empty-rows", "max-rms", "track-only", "oracle", "all-rows", "repo"});
+  flags.oracle.DefineOnly(
+      command, {"allow", "empty-rows", "padded-rows", "max-rms", "track-only", "oracle", "all-rows", "repo"});
   command.ReportsChecks();
   command.Examples({"attnfuzz judge call.safetensors --causal top_left", "attnfuzz judge cann-data/ --output out.bin"});
   return [&](const Context& context) { return Run(flags, context); };

@@ -13,7 +13,7 @@
 #include "cli/output/text.h"
 #include "db/lookup.h"
 #include "db/recordings.h"
-#include "harness/catalog.h"
+#include "harness/suites.h"
 #include "recordings/reader.h"
 #include "recordings/shelf.h"
 
@@ -66,20 +66,6 @@ void RequireRecordings(const Case& c, const std::string& database) {
 
 }  // namespace
 
-std::vector<std::string> Suites() {
-  std::vector<std::string> names;
-  for (const auto& file : fs::directory_iterator(ResourceFolder() / "corpus")) {
-    if (file.path().extension() == ".jsonl") names.push_back(file.path().stem());
-  }
-  std::ranges::sort(names);
-  return names;
-}
-
-std::vector<Case> ReadSuite(const std::string& name) {
-  const fs::path file = ResourceFolder() / "corpus" / (name + ".jsonl");
-  return FromText(ReadTextFile(file), file).cases;
-}
-
 NamedCases FindCases(const std::string& argument, const std::string& database) {
   std::error_code missing;
   const bool is_suite = std::ranges::count(Suites(), Lowercase(argument)) > 0;
@@ -90,8 +76,9 @@ NamedCases FindCases(const std::string& argument, const std::string& database) {
 }
 
 void CaseSources::Define(Command& command) {
-  command.Positionals("SUITE|FILE|DIR", sources, Command::kOptional,
-                      "sdpa, decode, cache, sparse, paged, drift (the default), a file of cases, or recordings");
+  command.Positionals(
+      "SUITE|FILE|DIR", sources, Command::kOptional,
+      "sdpa, decode, cache, sparse, paged, models, huge, drift (the default), a file of cases, or recordings");
   command.Repeated("--dtype", dtypes, "A,B", "Take each case in each of these types, and not in its own");
 }
 

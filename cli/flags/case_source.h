@@ -22,10 +22,6 @@ struct NamedCases {
 // the database. The recordings that the cases name are then on the shelf. Throws InputError.
 NamedCases FindCases(const std::string& argument, const std::string& database);
 
-// One of the suites in corpus/.
-std::vector<Case> ReadSuite(const std::string& name);
-std::vector<std::string> Suites();
-
 // The arguments of a command that takes any number of sources.
 struct CaseSources {
   std::vector<std::string> sources, dtypes;

@@ -5,6 +5,7 @@
 
 #include "base/machine.h"
 #include "cli/flags/case_source.h"
+#include "harness/suites.h"
 
 namespace attnfuzz {
 namespace {

@@ -52,7 +52,7 @@ std::string FindingText(const Finding& finding, const std::string& database, boo
   if (finding.kind == Verdict::kError && !finding.leave_out.empty())
     line("avoid", "--only " + ShellQuote(finding.leave_out));
   for (const auto& names : finding.fits) line(&names == finding.fits.data() ? "fits" : "or", FitText(names));
-  if (finding.kind == Verdict::kEmptyRow)
+  if (finding.kind == Verdict::kEmptyRow && !finding.detail.ends_with(kInPaddedRow))
     line("hint", "if the kernel is meant to do that, declare it: --empty-rows nan or any");
   const bool never_recurred = finding.reruns > 0 && finding.recurred == 0;
   if (finding.reruns > 0)

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <nlohmann/json.hpp>
 #include <utility>
 
 #include "base/words.h"
@@ -17,7 +18,7 @@
 namespace attnfuzz {
 namespace {
 
-constexpr size_t kShownRefusals = 5;
+constexpr size_t kShownRefusals = 5, kShownMissing = 3;
 
 std::string FiguresText(const Figures& figures) {
   return fmt::format(
@@ -36,6 +37,17 @@ std::string CoveredText(const Covered& covered) {
   for (const char* size : {"batch", "q_heads", "q_len", "kv_len", "head_dim"})
     parts.push_back(fmt::format("{}<={}", size, covered.largest.at(size)));
   return Join(parts, " ");
+}
+
+std::string CombinedText(const json& combinations) {
+  const auto percent = [&](const char* name) {  // Rounded down, so that 100% is all.
+    const int64_t met = combinations.at(name).at("met"), possible = combinations.at(name).at("possible");
+    return possible == 0 ? 100 : static_cast<double>(1000 * met / possible) / 10;
+  };
+  return fmt::format(
+      "{:g}% of the pairs and {:g}% of the triples of classes{}; {}", percent("pairs"), percent("triples"),
+      combinations.at("with_earlier_runs") ? ", with earlier runs of this code" : "",
+      combinations.at("rising") ? "more time will add to that" : "more time would only vary the sizes and values");
 }
 
 }  // namespace
@@ -61,6 +73,13 @@ std::string KernelText(const KernelReport& kernel) {
   line("allows", kernel.entry.allow);
   for (const std::string& note : kernel.notes) line("note", note);
   line("covered", CoveredText(kernel.covered));
+  if (kernel.covered.coverage) {
+    const json combinations = CoveredJson(kernel.covered).at("combinations");
+    line("combined", CombinedText(combinations));
+    const auto missing = combinations.at("missing").get<std::vector<std::string>>();
+    for (size_t n = 0; n < std::min(missing.size(), kShownMissing); ++n)
+      line(n == 0 ? "missing" : "", "--only " + ShellQuote(missing[n]));
+  }
   std::map<std::string, std::vector<std::string>> by_reason;
   for (const auto& [option, reason] : kernel.never_drawn) by_reason[reason].push_back(option);
   const char* label = "never drew";

@@ -148,6 +148,9 @@ function sideBySide() {
   table(["dtype", "Kernel", "#Cases", "#rms", "#Relative rms", "", "#Relative time", ""], rows)];
 }
 
+// Rounded down, so that 100% is all.
+const metShare = (share) => (share?.possible ? `${Math.floor((1000 * share.met) / share.possible) / 10}%` : "");
+
 function coverageRow(kernel) {
   const entry = kernel.entries[kernel.covered.entry];
   const { pass = 0, undecided = 0, refused = 0, ...failures } = entry.verdicts;
@@ -157,16 +160,21 @@ function coverageRow(kernel) {
   return [kernel.name, `${entry.command} at ${shortCommit(entry)}`,
     ...parts.map(([count, kind]) => toned(count > 0 ? kind : "faint", grouped(count))),
     grouped(entry.skipped),
+    ...["pairs", "triples"].map((size) => metShare(kernel.covered.combinations?.[size])),
     pass + failed > 0 ? bar(parts.map(([count, kind]) => [count / total, kind]))
       : toned("worse", "nothing was judged")];
 }
 
-function coverageDetails({ name, covered: { counts = {}, largest = {} } }) {
+function coverageDetails({ name, covered: { counts = {}, largest = {}, combinations } }) {
   const fields = Object.entries(counts).map(([field, words]) =>
     [field, Object.entries(words).sort((a, b) => b[1] - a[1])]);
   const constant = fields.filter(([, words]) => words.length === 1).map(([field, [[word]]]) => `${field}=${word}`);
   return fields.length > 0 && folded(`The options and sizes that ${name} took`, terms([
     ["largest", Object.entries(largest).map(([size, value]) => `${size} ${grouped(value)}`).join(", ")],
+    ...(combinations ? [
+      ["missing", combinations.missing.map((only) => `--only '${only}'`).join("\u2003") || "no pair or triple of classes"],
+      ["more time", combinations.rising ? "will meet more combinations" : "would only vary the sizes and values"],
+    ] : []),
     ["never varied", constant.join(" ") || "nothing"],
     ...fields.filter(([, words]) => words.length > 1).map(([field, words]) =>
       [field, words.map(([word, count]) => [word, toned("faint", ` ${grouped(count)}\u2003`)])]),
@@ -184,8 +192,9 @@ function refusals() {
 }
 
 const coverage = () => [
-  note("Each kernel's latest search, or else its largest replay. Undecided, refused and skipped cases prove nothing."),
-  table(["Kernel", "Run", "#Passed", "#Undecided", "#Refused", "#Failed", "#Skipped", ""],
+  note("Each kernel's latest search, or else its largest replay. Undecided, refused and skipped cases prove nothing. ",
+    "Pairs and triples are the shares of the combinations of classes that the searches of that code have judged."),
+  table(["Kernel", "Run", "#Passed", "#Undecided", "#Refused", "#Failed", "#Skipped", "#Pairs", "#Triples", ""],
     report.kernels.map(coverageRow)),
   refusals(),
   report.kernels.map(coverageDetails),

@@ -16,7 +16,8 @@ namespace attnfuzz::kernel {
 // The domain of a kernel that takes every form and tensor, the invalid ones included, and all of attnfuzz_options.
 inline constexpr char kEveryCase[] =
     "form=any layout=any causal=any window=any scale=any grouped=any own_v_dim=any empty=any invalid=any strides=any "
-    "offsets=any kv_shared=any mask=any mask_dtype=any mask_broadcast=any mask_expand=any";
+    "offsets=any kv_shared=any mask=any mask_dtype=any mask_broadcast=any mask_expand=any shared_buffer=any "
+    "spare_keys=any spare_seqlen=any freed_pages=any";
 
 struct Range {
   int64_t begin = 0, end = 0;

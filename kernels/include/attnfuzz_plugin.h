@@ -38,7 +38,8 @@ enum attnfuzz_dtype {
  * Query head h reads key head h / (H / Hkv).
  *
  * DENSE   q [B,H,Sq,D], k [B,Hkv,Sk,D], v [B,Hkv,Sk,Dv] -> out [B,H,Sq,Dv], lse [B,H,Sq]
- * PADDED  as DENSE, with q_lens [B] and kv_lens [B]. Rows of out and lse past q_lens may hold anything.
+ * PADDED  as DENSE, with q_lens [B] and kv_lens [B]. Rows of out and lse past q_lens may hold anything,
+ *         unless the kernel sets padded_rows.
  * SPARSE  as PADDED, with blocks, u16 [B,H,ceil(Sq/block_q),ceil(Sk/block_k)]: the kept key blocks of each row of
  *         blocks in rising order, padded with ATTNFUZZ_NO_BLOCK.
  * DECODE  q [B,H,1,D], k_cache [B,Hkv,capacity,D], v_cache [B,Hkv,capacity,Dv], kv_lens [B] -> as DENSE.
@@ -92,7 +93,7 @@ typedef struct attnfuzz_options {
   double scale;         /* A float holds it exactly. */
   int64_t window_left;  /* A query at key c sees keys c - window_left to c + window_right. -1 leaves a side open. */
   int64_t window_right;
-  int64_t max_q_len; /* The longest sequence. */
+  int64_t max_q_len; /* The longest sequence, or more if the domain names spare_seqlen. */
   int64_t max_kv_len;
   int64_t start_pos; /* CACHE: the first slot to write, or -1 where sequences differ. */
   int64_t block_q;   /* SPARSE: tokens in a block. */
@@ -138,11 +139,12 @@ typedef struct attnfuzz_kernel {
    * An option that it does not name stays off: by default a kernel gets dense, contiguous, non-empty, valid BHSD calls
    * with equal heads and neither a mask nor a scale. */
   const char* domain;
-  const char* allow;      /* Allowances, separated by commas. */
-  const char* empty_rows; /* What a row with no visible key holds: "zero" (the default), "nan" or "any". */
-  const char* device;     /* "cpu" (the default) or "cuda". */
-  const char* version;    /* Of the library behind the kernel. */
-  const void* user;       /* Comes back as attnfuzz_call.user. */
+  const char* allow;       /* Allowances, separated by commas. */
+  const char* empty_rows;  /* What a row with no visible key holds: "zero" (the default), "nan" or "any". */
+  const char* device;      /* "cpu" (the default) or "cuda". */
+  const char* version;     /* Of the library behind the kernel. */
+  const void* user;        /* Comes back as attnfuzz_call.user. */
+  const char* padded_rows; /* Since 1.1. What the rows of out past q_lens hold: "any" (the default), "zero" or "nan". */
 } attnfuzz_kernel;
 
 typedef struct attnfuzz_plugin {

@@ -25,6 +25,7 @@ json Describe(const attnfuzz_kernel& kernel, const std::string& path) {
                      {"domain", Or(kernel.domain, "")},
                      {"allow", Split(Or(kernel.allow, ""), ", ")},
                      {"empty_rows", Or(kernel.empty_rows, "zero")},
+                     {"padded_rows", Or(kernel.padded_rows, "any")},
                      {"outputs", OutputsOf(kernel).to_ulong()},
                      {"device", Or(kernel.device, "cpu")},
                      {"file", path}};

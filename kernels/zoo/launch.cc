@@ -60,6 +60,10 @@ void ReadStrides(Job& job) {
     job.out.stride = DenseStrides(job.out);
   }
   if (job.Has(kPackedLseTransposed) && !batched) job.lse.stride = {0, 1, job.heads, 0};
+  if (job.Has(kPageStrideFromSlots) && job.block_table != nullptr && job.k.size.token > 1) {
+    for (View* pool : {&job.k, &job.v}) pool->stride.batch = pool->size.token * pool->stride.token;
+  }
+  if (job.Has(kLastSequenceToEnd) && job.kv_starts != nullptr && job.batch == 1) job.kv_lens = nullptr;
   if (job.Has(kSelfAttentionStarts) && job.kv_starts != nullptr) {
     if (job.options.max_q_len == job.options.max_kv_len) job.kv_starts = job.q_starts;
   }

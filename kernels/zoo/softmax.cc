@@ -55,6 +55,7 @@ void Rescale(const Job& job, float peak, int64_t first_key, Partial& partial) {
 // Turns scores into weights, and returns their sum.
 float Weigh(const Job& job, float* scores, int64_t count, float peak) {
   Exponentiate(scores, count, peak);
+  if (job.Has(kSmallWeightsSkipped)) ReplaceMagnitudes(scores, count, 0, 0x1p-12F, 0);
   if (job.Rounds(kCoarseExp) && job.dtype != ATTNFUZZ_F32) Truncate(scores, count, 14);
   const float sum = Sum(scores, count);
   if (job.Rounds(kRoundedWeights)) Round(scores, count, job.dtype);

@@ -24,7 +24,11 @@ _LISTS = {
     "libraries": None,
     "notes": None,
 }
-_CHOICES = {"arrays": ("torch", "numpy"), "empty_rows": ("zero", "nan", "any"), "lse": ("none", "BHS", "BSH")}
+_CHOICES = {
+    "arrays": ("torch", "numpy"),
+    "lse": ("none", "BHS", "BSH"),
+    **dict.fromkeys(("empty_rows", "padded_rows"), ("zero", "nan", "any")),
+}
 _ATTRIBUTE = "__attnfuzz__"
 
 
@@ -44,12 +48,13 @@ class Declaration:
     mask_with_causal: bool = False
     grouped: bool | None = None
     own_v_dim: bool = False
-    strides: bool = False  # Also storage offsets, and axes shared by stride 0.
+    strides: bool | None = None  # Also storage offsets, and axes shared by stride 0. None: the views that models pass.
     zero_sizes: bool = False
     invalid: bool = False  # It promises to raise on an invalid call.
     arrays: str = "torch"
     allow: tuple[str, ...] = ()
     empty_rows: str = "zero"
+    padded_rows: str = "any"
     lse: str | None = None  # The order of its axes, or "none". True stands for "BHS".
     compiles: bool = False
     devices: tuple[str, ...] = ()  # The kinds of device that it runs on, such as "cuda".

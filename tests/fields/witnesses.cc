@@ -20,6 +20,8 @@ constexpr const char* kSettings[] = {
     R"("form":"sparse","block_q":2,"block_k":2,"sparsity":0.5)",
     R"("form":"paged","page_size":4)",
     R"("form":"cache")",
+    R"("form":"packed")",
+    R"("form":"paged","page_size":2,"window_left":1)",
 };
 
 std::pair<Case, Case> Witness(const Field& field) {

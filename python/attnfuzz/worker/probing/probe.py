@@ -14,6 +14,7 @@ from typing import Any, Callable, NamedTuple
 from attnfuzz.declaration import Declaration
 from attnfuzz.vocabulary import LAYOUTS
 from attnfuzz.worker import StartError
+from attnfuzz.worker.probing import far_pages
 from attnfuzz.worker.probing.backward import own_backward
 from attnfuzz.worker.probing.calls import Heads, ProbeCall, distance
 from attnfuzz.worker.serving.arrays import Arrays
@@ -109,6 +110,26 @@ class Probe:
         return tuple(sorted(LAYOUTS, key=lambda layout: layout != first))
 
     def run(self, seeks_backward: bool) -> Conventions:
+        self.conventions = self._read(seeks_backward)
+        return self._with_far_pages() if "paged" in self._forms and self.declared.strides is None else self.conventions
+
+    def _with_far_pages(self) -> Conventions:
+        for candidate in (call for call in self._candidates() if call.form == "paged"):
+            trial = candidate._replace(layout=self.conventions.layouts[0])
+            if self._try(trial, self.conventions) is not None:
+                break
+        else:
+            return self.conventions
+        caller = Caller(self.function, self.roles, self.conventions, self.arrays)
+        try:
+            why = far_pages.objection(
+                self.arrays, trial, lambda t: caller.prepare(t, trial.options(), self.params).run()
+            )
+        except Exception as error:
+            why = f"on a large pool it raised {one_line(error)}"
+        return dataclasses.replace(self.conventions, no_far_pages=why)
+
+    def _read(self, seeks_backward: bool) -> Conventions:
         declared = self.declared
         open_causal = "causal" in self.roles and not self._alignments
         open_grouped = declared.grouped is None and not self._claims_grouping

@@ -24,7 +24,7 @@ from attnfuzz.worker.serving.origin import OwnCode
 from attnfuzz.worker.serving.poison import Poisoner
 from attnfuzz.worker.serving.protocol import Reply, Request
 from attnfuzz.worker.serving.user_files import hash_of_sources, is_installed
-from attnfuzz.worker.signature.conventions import Conventions, Equalities, domain_text, unused_options, with_domain_read
+from attnfuzz.worker.signature.conventions import Conventions, Equalities, domain_text, tentative_layouts, unused_options, with_domain_read
 from attnfuzz.worker.signature.parameters import layers, parameters_of
 from attnfuzz.worker.signature.roles import Roles
 from attnfuzz.worker.signature.source import source_of
@@ -150,8 +150,10 @@ class Kernel:
         return {
             "name": target.name,
             "domain": domain_text(self._roles, declared, conventions, self._dtypes, self._equal),
+            "tentative": tentative_layouts(self._roles, declared),
             "allow": list(declared.allow),
             "empty_rows": declared.empty_rows,
+            "padded_rows": declared.padded_rows,
             "outputs": _output_bits(out=True, lse=conventions.lse != "none"),
             "device": self._device,
             "file": target.file,

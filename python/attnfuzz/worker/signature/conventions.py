@@ -20,6 +20,7 @@ class Conventions:
     lse: str = "none"
     example: str = ""  # A case that the kernel accepted.
     notes: tuple[str, ...] = ()
+    no_far_pages: str = "the probe could not try them"  # Why it cannot afford them, if it cannot.
     backward: str = ""  # What has a backward pass of its own.
 
     @staticmethod
@@ -45,6 +46,10 @@ def with_domain_read(declared: Declaration, equal: Equalities) -> Declaration:
     )
 
 
+def _why_no_far_pages(declared: Declaration, conventions: Conventions) -> str:
+    return {True: "", False: "declared strides=False", None: conventions.no_far_pages}[declared.strides]
+
+
 def _option_clauses(roles: Roles, declared: Declaration, conventions: Conventions) -> list[str]:
     clauses = [f"{name}=any" for name in NUMERIC_OPTIONS if name in roles]
     if "mask" in roles:
@@ -68,11 +73,11 @@ def _form_clauses(roles: Roles, declared: Declaration, conventions: Conventions)
         if "q_lens" not in roles:
             told = [form for form in ("packed", "paged") if form in roles.forms and "cu_seqlens_q" in roles]
             clauses.append("|".join(["ragged_q=no", *(f"form={form}" for form in told)]))
-        if not any(role in roles for role in ("kv_lens", "cache_seqlens", "cu_seqlens_k")):
+        if not _tells_key_lengths(roles):
             clauses.append("ragged_kv=no")
     if "paged" in roles.forms and not declared.strides:
-        # Shared pages are ordinary. A pool that spans gigabytes is not, for a function that may copy it whole.
-        clauses += ["kv_shared=any", "kv_shared=none|form=paged", "page_order!=far"]
+        clauses += ["kv_shared=any", "kv_shared=none|form=paged"]  # Shared pages are ordinary.
+        clauses += ["page_order!=far"] * bool(_why_no_far_pages(declared, conventions))
     if "sparse" in roles.forms:
         clauses += [f"{size}=128" for size in ("block_q", "block_k") if size not in roles]
     if "BSH" in conventions.layouts and "q_heads" not in roles and "head_dim" not in roles and not declared.layout:
@@ -85,7 +90,7 @@ def _storage_clauses(roles: Roles, declared: Declaration, conventions: Conventio
     if declared.strides:
         tensors = ["q", "k", "v", *["mask"] * ("mask" in roles), *["out"] * ("out" in roles)]
         clauses += [f"{tensor}_{kind}=any" for tensor in tensors for kind in ("strides", "offset")]
-        clauses += ["kv_shared=any", "mask_expand=any"]
+        clauses += ["kv_shared=any", "mask_expand=any", "shared_buffer=any"]
         if (
             "out" in roles and "BSH" in conventions.layouts
         ):  # Merging the heads of any other would give it a copy to write.
@@ -113,6 +118,27 @@ def domain_text(
     return " ".join([*kept, declared.domain or ""]).strip()
 
 
+def _tells_key_lengths(roles: Roles) -> bool:
+    return any(role in roles for role in ("kv_lens", "cache_seqlens", "cu_seqlens_k"))
+
+
+def _takes_max_seqlen(roles: Roles) -> bool:
+    return "cu_seqlens_q" in roles and ("max_seqlen_q" in roles or "max_seqlen_k" in roles)
+
+
+def tentative_layouts(roles: Roles, declared: Declaration) -> list[tuple[str, str]]:
+    """What models and servers pass, though the function never promised to take it. See kernels/protocol.h."""
+    pairs = [("freed_pages=any", "freed_pages=no")]
+    if declared.strides is None:
+        pairs += [(f"{name}_strides=contiguous,transposed", f"{name}_strides=contiguous") for name in "qkv"]
+        pairs += [("shared_buffer=any", "shared_buffer=none"), ("page_order=any", "page_order!=far")]
+    if _tells_key_lengths(roles):
+        pairs.append(("spare_keys=any", "spare_keys=0"))
+    if _takes_max_seqlen(roles):
+        pairs.append(("spare_seqlen=any", "spare_seqlen=0"))
+    return pairs
+
+
 def unused_options(roles: Roles, declared: Declaration, conventions: Conventions, equal: Equalities) -> dict[str, str]:
     """Why the kernel never gets each option that it does not."""
     windows = ("window_size", "window_left", "window_right")
@@ -128,6 +154,9 @@ def unused_options(roles: Roles, declared: Declaration, conventions: Conventions
         and ("declared so" if declared.grouped is False else "no enable_gqa, and the probe did not see them work"),
         "own_v_dim": not declared.own_v_dim and "needs @attnfuzz.kernel(own_v_dim=True)",
         "strides": not declared.strides and "needs @attnfuzz.kernel(strides=True)",
+        "page_order": _why_no_far_pages(declared, conventions),
+        "spare_keys": not _tells_key_lengths(roles) and "no parameter named kv_lens or cu_seqlens_k",
+        "spare_seqlen": not _takes_max_seqlen(roles) and "no parameters named cu_seqlens_q and max_seqlen_k",
         "empty": not declared.zero_sizes and "needs @attnfuzz.kernel(zero_sizes=True)",
         "invalid": not declared.invalid and "needs @attnfuzz.kernel(invalid=True)",
     }

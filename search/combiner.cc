@@ -1,0 +1,107 @@
+#include "search/combiner.h"
+
+#include <algorithm>
+
+#include "search/draws.h"
+
+namespace attnfuzz {
+namespace {
+
+// After this many cases little is left to meet. Starting over meets it all again, with other sizes and values.
+constexpr int64_t kRound = 4000;
+constexpr double kMaxExcess = 4;  // Of a case's cost over the limit.
+constexpr int kProjectionRounds = 6;
+
+size_t Pairs(size_t n) { return n * (n - 1) / 2; }
+size_t Triples(size_t n) { return Pairs(n) * (n - 2) / 3; }
+
+size_t AnyClass(const Aspect& aspect, Random& random) {
+  return random.Between(static_cast<int64_t>(aspect.begin), static_cast<int64_t>(aspect.end) - 1);
+}
+
+}  // namespace
+
+Case Typical(Random& random) {
+  Case c{.dtype = DType::kF16, .batch = 2, .q_heads = 2, .kv_heads = 2, .q_len = 19, .kv_len = 70, .head_dim = 16};
+  c.seed = random.Between(0, 0x7FFF);
+  c.storage.page_order = PageOrder::kShuffled;
+  return c;
+}
+
+Combiner::Combiner(bool crowded) : crowded_(crowded) {
+  for (size_t n = 0; n < Classes().size(); ++n)
+    combined_[n] = crowded || Aspects()[Classes()[n].aspect].kind != Aspect::kOption;
+}
+
+template <typename Visit>
+void Combiner::ForEachTriple(const ClassSet& classes, Visit visit) {
+  ClassSet later = classes & combined_;
+  const std::vector<size_t> members = Members(later);
+  for (size_t c = 0; c < members.size(); ++c) {
+    later.reset(members[c]);
+    for (size_t b = 0; b < c; ++b) {
+      ClassSet* row = &seen_[Triples(members[c]) + Pairs(members[b])];
+      for (size_t a = 0; a < b; ++a) visit(row[members[a]], later);
+    }
+  }
+}
+
+// A class of each aspect at random. The sizes take turns to choose first, since the last ones find little room.
+Case Combiner::Spread(const Domain& domain, Random& random, double limit, const Cost& cost) const {
+  Case c{.kv_len = random.Between(2, 16), .head_dim = 8};
+  std::vector<const Aspect*> order;
+  for (const Aspect& aspect : Aspects()) order.push_back(&aspect);
+  const auto is_free_size = [](const Aspect* aspect) {
+    return aspect->kind == Aspect::kSize && aspect->draw != nullptr;
+  };
+  const auto first = std::ranges::find_if(order, is_free_size),
+             last = std::find_if_not(first, order.end(), is_free_size);
+  for (auto size = first; size != last; ++size) std::iter_swap(size, size + random.Between(0, last - size - 1));
+
+  const double options = crowded_ ? random.OneOf({0.3, 0.6}) : 0.06;
+  for (const Aspect* aspect : order) {
+    if (!aspect->when.Holds(c) || (aspect->kind == Aspect::kOption && !random.Chance(options))) continue;
+    for (int attempt = 0; attempt < 3; ++attempt) {
+      Case next = c;
+      const size_t index = AnyClass(*aspect, random);
+      Enter(aspect->kind == Aspect::kOption ? std::max(index, aspect->begin + 1) : index, next, random);
+      if (cost(next) > limit) continue;
+      c = std::move(next);
+      break;
+    }
+    if (aspect == order.front()) domain.Approach(c, random);
+    if (aspect == *(last - 1)) DrawFormOptions(c, random);
+  }
+  return c;
+}
+
+std::optional<Case> Combiner::Next(const Domain& domain, Random& random, double limit, const Cost& cost,
+                                   int candidates) {
+  if (chosen_++ % kRound == 0) seen_.assign(Triples(Classes().size()), {});
+  std::optional<Case> best;
+  ClassSet classes;
+  double best_score = -1;
+  for (int n = 0; n < candidates; ++n) {
+    const bool is_fresh = !best || n < candidates / 8;
+    Case c = is_fresh ? Spread(domain, random, 2 * limit, cost) : *best;
+    if (!is_fresh) {
+      size_t index = 0;
+      do index = AnyClass(random.Among(Aspects()), random);
+      while (classes[index] || !combined_[index]);
+      Enter(index, c, random);
+    }
+    if (!c.before.empty() && !is_fresh) DrawEarlierCall(c, random);  // It must keep the case's shape.
+    if (!domain.Project(c, random, kProjectionRounds) || cost(c) > kMaxExcess * limit) continue;
+    const ClassSet met = ClassesOf(c);
+    double news = 1;
+    ForEachTriple(met, [&](const ClassSet& seen, const ClassSet& later) {
+      news += static_cast<double>((later & ~seen).count());
+    });
+    const double score = news / (cost(c) + 2 * kMaxExcess * limit);
+    if (score > best_score) std::tie(best, classes, best_score) = std::tuple(std::move(c), met, score);
+  }
+  ForEachTriple(classes, [](ClassSet& seen, const ClassSet& later) { seen |= later; });
+  return best;
+}
+
+}  // namespace attnfuzz
