@@ -108,7 +108,7 @@ class Searcher {
          .seconds_spent = job_.SecondsSpent(),
          .seconds_left = job_.SecondsLeft(),
          .parent = [&] { return parent.starts_with('{') ? std::optional(ParseCase(parent)) : std::nullopt; },
-         .missing = [&] { return subject.AimAtMissing(random_); }},
+         .missing = [&](double limit) { return subject.AimAtMissing(random_, limit); }},
         random_);
   }
 

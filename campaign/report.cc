@@ -125,12 +125,11 @@ std::vector<KernelReport> DecodeReports(std::string_view text) {
 }
 
 json CoveredJson(const Covered& covered) {
-  constexpr size_t kListed = 5;
   json object = {{"counts", covered.counts}, {"largest", covered.largest}};
   if (!covered.coverage) return object;
   const auto share = [](Coverage::Share of) { return json{{"met", of.met}, {"possible", of.possible}}; };
   std::vector<std::string> missing;
-  for (const ClassSet& classes : covered.coverage->Missing(kListed)) missing.push_back(ClassesText(classes));
+  for (const ClassSet& classes : covered.coverage->Missing(kListedMissing)) missing.push_back(ClassesText(classes));
   object["combinations"] = {{"pairs", share(covered.coverage->Pairs())},
                             {"triples", share(covered.coverage->Triples())},
                             {"missing", missing},

@@ -20,7 +20,7 @@ struct Covered {
 
   std::optional<Coverage> coverage;  // Of a search.
   bool adds_up = false;              // With earlier runs of the same code.
-  bool is_rising = true;             // The second half of the run met a new triple. Only the supervisor knows.
+  bool is_rising = true;             // New triples were met lately. Only the supervisor knows.
 };
 
 struct KernelReport {

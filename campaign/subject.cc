@@ -109,17 +109,17 @@ void Subject::Inherit(const std::map<std::string, std::string>& inherited) {
 
 const Generator& Subject::Reachable() {
   if (const std::string learned = refusals_.learned().Text(); !reachable_ || learned != ruled_out_by_) {
-    reachable_.emplace(searchable_ & refusals_.learned(), kernel_.settings().params);
+    reachable_.emplace(searchable_ & refusals_.learned() & Domain::Parse("no-corners"), kernel_.settings().params);
     ruled_out_by_ = learned;
     coverage_.RuleOut(reachable_->domain());
   }
   return *reachable_;
 }
 
-std::optional<Case> Subject::AimAtMissing(Random& random) {
+std::optional<Case> Subject::AimAtMissing(Random& random, double max_work) {
   if (!coverage_.IsWorthAiming()) return std::nullopt;
   const Generator& generator = Reachable();
-  std::optional<Case> c = coverage_.Aim(generator.domain(), random);
+  std::optional<Case> c = coverage_.Aim(generator.domain(), random, max_work);
   if (!c || triage_.Avoids(*c)) return std::nullopt;
   DrawRevealingValues(*c, random);
   return generator.Complete(std::move(*c), random);
@@ -269,7 +269,7 @@ std::vector<std::string> Subject::NeverVaried() const {
 KernelReport Subject::Report(bool searching) {
   KernelReport report = report_;
   if (searching && effort_ > 0) {
-    Reachable();
+    coverage_.CheckSimplest(Reachable().domain());
     report.covered.coverage = {coverage_.met, coverage_.ruled_out};
   }
   report.findings = triage_.Findings();

@@ -30,7 +30,7 @@ class Subject {
   void Inherit(const std::map<std::string, std::string>& inherited);
 
   // See Coverage::Aim.
-  std::optional<Case> AimAtMissing(Random& random);
+  std::optional<Case> AimAtMissing(Random& random, double max_work);
 
   // Spent on the cases that it was given.
   double effort() const { return effort_; }
@@ -79,7 +79,7 @@ class Subject {
   std::deque<Case> passed_, not_passed_;                       // The latest of each.
   Pace pace_;
   Coverage coverage_;
-  std::optional<Generator> reachable_;  // Over `searchable_`, less what it refuses.
+  std::optional<Generator> reachable_;  // Over `searchable_`, less corners and what it refuses.
   std::string ruled_out_by_;            // What it was known to refuse when that was made.
   double effort_ = 0, audit_credit_ = 0;
 };

@@ -25,6 +25,7 @@ constexpr double kStopSeconds = 1, kLastSaveSeconds = 1.4;
 constexpr double kBriefLockSeconds = 0.02;     // While the jobs run, the supervisor has other things to do than wait.
 constexpr size_t kMaxUnsavedRows = 1'000'000;  // Then the jobs wait too.
 constexpr double kProgressSeconds = 0.25;
+constexpr int64_t kLeastBarrenCases = 2000;  // With no new triple, before more time is said to add none.
 constexpr int kMaxReplacements = 20, kSleepMs = 10;
 
 // How long the database may stay locked. Merging or pruning a night takes minutes.
@@ -41,8 +42,7 @@ struct RunningJob {
 
 // What the supervisor counts of a kernel, so that a job's death loses none of it.
 struct Tally {
-  int64_t triples = 0;
-  double last_new_triple = 0;  // Seconds into the run.
+  int64_t triples = 0, cases_at_last_triple = 0;
   std::map<std::string, int64_t> skipped;
   std::vector<std::string> deferred;  // Ids.
   std::vector<std::pair<uint64_t, Outcome>> results;
@@ -300,12 +300,12 @@ class Campaign {
     const Coverage& coverage = *report.covered.coverage;
     const std::string key = CombinationsKey(report.entry);
     Tally& tally = tallies_[kernel];
-    const double seconds = Now() - start_;
+    const int64_t cases = writer_->totals(kernel).Cases();
     if (const int64_t triples = coverage.Triples().met; std::exchange(tally.triples, triples) < triples) {
-      tally.last_new_triple = seconds;
+      tally.cases_at_last_triple = cases;
       writer_->AddCombinations(kernel, key, coverage.met.Bits());
     }
-    report.covered.is_rising = 2 * tally.last_new_triple > seconds;
+    report.covered.is_rising = cases < 2 * tally.cases_at_last_triple + kLeastBarrenCases;
   }
 
   void AddUpReports() {

@@ -32,7 +32,7 @@ struct CaseClass {
   Domain domain;
 };
 
-// One that others depend on comes before them.
+// One that others depend on comes before them. The first is the form.
 std::span<const Aspect> Aspects();
 std::span<const CaseClass> Classes();
 

@@ -1,6 +1,7 @@
 #include "search/combinations.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "search/combiner.h"
 #include "search/draws.h"
@@ -9,7 +10,8 @@ namespace attnfuzz {
 namespace {
 
 constexpr int kAttempts = 4, kProjectionRounds = 5;
-constexpr size_t kCheckedTriples = 16;
+constexpr size_t kMostChecks = 256, kTriesToAim = 16;
+constexpr double kMaxExcess = 4;  // Of an aimed case's Work over the limit.
 constexpr double kAimFrom = 0.9;  // The share of the triples that is met.
 
 ClassSet Of(std::initializer_list<size_t> members) {
@@ -93,6 +95,22 @@ std::optional<Case> Solve(const ClassSet& combination, const Domain& domain, Ran
   return std::nullopt;
 }
 
+// Takes a quarter off any sizes that the combination can spare.
+void Cheapen(Case& c, const ClassSet& combination, const Domain& domain, double max_work) {
+  using Sizes = std::vector<int64_t Case::*>;
+  for (const Sizes& sizes : {Sizes{&Case::q_len, &Case::kv_len},
+                             {&Case::q_len},
+                             {&Case::kv_len},
+                             {&Case::batch},
+                             {&Case::q_heads, &Case::kv_heads}}) {
+    for (Case less = c; Work(c) > max_work; c = less) {
+      for (const auto size : sizes) less.*size = less.*size * 3 / 4;
+      Normalize(less);
+      if (less == c || (ClassesOf(less) & combination) != combination || !domain.Contains(less)) break;
+    }
+  }
+}
+
 }  // namespace
 
 Combinations::Combinations() : rows_(Classes().size() * (Classes().size() + 1) / 2) {}
@@ -154,6 +172,7 @@ void Coverage::RuleOut(const Domain& domain) {
   Random random(0);
   Combinations found;  // One case settles many.
   ruled_out = {};
+  aims.clear();
   for (int size = 1; size <= 2; ++size) {
     for (const ClassSet& combination : MissingOf({found, ruled_out}, size, true)) {
       const std::vector<size_t> members = Members(combination);
@@ -162,8 +181,18 @@ void Coverage::RuleOut(const Domain& domain) {
       c ? found.AddAll(ClassesOf(*c)) : ruled_out.Add(combination);
     }
   }
-  for (const ClassSet& triple : MissingOf(*this, 3, false, kCheckedTriples))
-    if (!Solve(triple, domain, random)) ruled_out.Add(triple);
+}
+
+void Coverage::CheckSimplest(const Domain& domain) {
+  Random random(0);
+  size_t possible = 0;
+  for (const ClassSet& combination : Missing(kMostChecks)) {
+    if (!Solve(combination, domain, random)) {
+      ruled_out.Add(combination);
+    } else if (++possible == kListedMissing) {
+      return;
+    }
+  }
 }
 
 bool Coverage::IsWorthAiming() const {
@@ -172,16 +201,24 @@ bool Coverage::IsWorthAiming() const {
   return share.met < share.possible && static_cast<double>(share.met) >= kAimFrom * static_cast<double>(share.possible);
 }
 
-std::optional<Case> Coverage::Aim(const Domain& domain, Random& random) {
+std::optional<Case> Coverage::Aim(const Domain& domain, Random& random, double max_work) {
+  const auto is_affordable = [&](const Case& c) { return Work(c) <= kMaxExcess * max_work; };
+  if (costly && is_affordable(*costly)) return std::exchange(costly, std::nullopt);
   if (aims.empty()) aims = MissingOf(*this, 3, true);
-  for (size_t tries = 0; !aims.empty() && tries < kCheckedTriples; ++tries) {
+  for (size_t tries = 0; !aims.empty() && tries < kTriesToAim; ++tries) {
     std::swap(aims[random.Between(0, std::ssize(aims) - 1)], aims.back());
     const ClassSet triple = aims.back();
     aims.pop_back();
     const std::vector<size_t> members = Members(triple);
     if (met.With(members[0], members[1])[members[2]]) continue;
-    if (std::optional<Case> c = Solve(triple, domain, random)) return c;
-    ruled_out.Add(triple);
+    std::optional<Case> c = Solve(triple, domain, random);
+    if (!c) {
+      ruled_out.Add(triple);
+      continue;
+    }
+    Cheapen(*c, triple, domain, max_work);
+    if (is_affordable(*c)) return c;
+    costly = std::move(c);
   }
   return std::nullopt;
 }

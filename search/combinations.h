@@ -41,6 +41,8 @@ class Combinations {
   std::vector<ClassSet> rows_;
 };
 
+inline constexpr size_t kListedMissing = 5;
+
 // What is known of the combinations that a domain allows.
 struct Coverage {
   struct Share {
@@ -52,17 +54,21 @@ struct Coverage {
   Share Pairs() const;
   Share Triples() const;
 
-  // Looks for a case of each class and pair that is not met, and of the simplest such triples.
+  // Looks for a case of each class and pair.
   void RuleOut(const Domain& domain);
+
+  // Likewise for the first few of Missing.
+  void CheckSimplest(const Domain& domain);
 
   // Until most triples are met, any case meets many.
   bool IsWorthAiming() const;
 
   // A small case with a missing triple, whose values are yet to be drawn.
-  std::optional<Case> Aim(const Domain& domain, Random& random);
+  std::optional<Case> Aim(const Domain& domain, Random& random, double max_work);
 
   Combinations met, ruled_out;  // No case of the domain seems to have one that is ruled out, or any that holds it.
   std::vector<ClassSet> aims;   // Those that Aim has yet to try.
+  std::optional<Case> costly;   // One of its cases, which waits for a higher `max_work`.
 };
 
 }  // namespace attnfuzz

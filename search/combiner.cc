@@ -19,6 +19,17 @@ size_t AnyClass(const Aspect& aspect, Random& random) {
   return random.Between(static_cast<int64_t>(aspect.begin), static_cast<int64_t>(aspect.end) - 1);
 }
 
+// Entering a class gives the nearest amount that does it, and the classes do not tell one amount from another.
+void RedrawAmounts(Case& c, Random& random) {
+  for (int64_t* side : {&c.options.window_left, &c.options.window_right})
+    if (*side >= 0 && random.Chance(0.6))
+      *side = random.Chance(0.5) ? random.Between(0, c.kv_len) : Length(random, c.kv_len);
+  for (Placement* placement : {&c.storage.q, &c.storage.k, &c.storage.v, &c.storage.out, &c.storage.mask})
+    if (placement->offset > 0) placement->offset = random.Between(1, 7);
+  for (int64_t* spare : {&c.storage.spare_keys, &c.storage.spare_seqlen})
+    if (*spare == 1) *spare = Length(random, 130);
+}
+
 }  // namespace
 
 Case Typical(Random& random) {
@@ -47,10 +58,11 @@ void Combiner::ForEachTriple(const ClassSet& classes, Visit visit) {
 }
 
 // A class of each aspect at random. The sizes take turns to choose first, since the last ones find little room.
-Case Combiner::Spread(const Domain& domain, Random& random, double limit, const Cost& cost) const {
+Case Combiner::Spread(Form form, Random& random, double limit, const Cost& cost) const {
   Case c{.kv_len = random.Between(2, 16), .head_dim = 8};
+  c.storage.form = form;
   std::vector<const Aspect*> order;
-  for (const Aspect& aspect : Aspects()) order.push_back(&aspect);
+  for (const Aspect& aspect : Aspects().subspan(1)) order.push_back(&aspect);
   const auto is_free_size = [](const Aspect* aspect) {
     return aspect->kind == Aspect::kSize && aspect->draw != nullptr;
   };
@@ -65,17 +77,16 @@ Case Combiner::Spread(const Domain& domain, Random& random, double limit, const 
       Case next = c;
       const size_t index = AnyClass(*aspect, random);
       Enter(aspect->kind == Aspect::kOption ? std::max(index, aspect->begin + 1) : index, next, random);
-      if (cost(next) > limit) continue;
+      if (cost(next) > limit || next.storage.form != form) continue;
       c = std::move(next);
       break;
     }
-    if (aspect == order.front()) domain.Approach(c, random);
     if (aspect == *(last - 1)) DrawFormOptions(c, random);
   }
   return c;
 }
 
-std::optional<Case> Combiner::Next(const Domain& domain, Random& random, double limit, const Cost& cost,
+std::optional<Case> Combiner::Next(const Domain& domain, Form form, Random& random, double limit, const Cost& cost,
                                    int candidates) {
   if (chosen_++ % kRound == 0) seen_.assign(Triples(Classes().size()), {});
   std::optional<Case> best;
@@ -83,15 +94,17 @@ std::optional<Case> Combiner::Next(const Domain& domain, Random& random, double 
   double best_score = -1;
   for (int n = 0; n < candidates; ++n) {
     const bool is_fresh = !best || n < candidates / 8;
-    Case c = is_fresh ? Spread(domain, random, 2 * limit, cost) : *best;
+    Case c = is_fresh ? Spread(form, random, 2 * limit, cost) : *best;
     if (!is_fresh) {
       size_t index = 0;
       do index = AnyClass(random.Among(Aspects()), random);
-      while (classes[index] || !combined_[index]);
+      while (classes[index] || !combined_[index] || Classes()[index].aspect == 0);
       Enter(index, c, random);
+      if (c.storage.form != best->storage.form) continue;
     }
     if (!c.before.empty() && !is_fresh) DrawEarlierCall(c, random);  // It must keep the case's shape.
     if (!domain.Project(c, random, kProjectionRounds) || cost(c) > kMaxExcess * limit) continue;
+    if (best && c.storage.form != form) continue;
     const ClassSet met = ClassesOf(c);
     double news = 1;
     ForEachTriple(met, [&](const ClassSet& seen, const ClassSet& later) {
@@ -101,6 +114,7 @@ std::optional<Case> Combiner::Next(const Domain& domain, Random& random, double 
     if (score > best_score) std::tie(best, classes, best_score) = std::tuple(std::move(c), met, score);
   }
   ForEachTriple(classes, [](ClassSet& seen, const ClassSet& later) { seen |= later; });
+  if (best) RedrawAmounts(*best, random);
   return best;
 }
 

@@ -20,11 +20,13 @@ class Combiner {
   explicit Combiner(bool crowded);
 
   // The best of so many candidates, each a change to the best before it: the one with the most quadruples of classes
-  // that no earlier choice had, for its cost. Its values are yet to be drawn.
-  std::optional<Case> Next(const Domain& domain, Random& random, double limit, const Cost& cost, int candidates);
+  // that no earlier choice had, for its cost. Its values are yet to be drawn. The form is given, or those with the most
+  // options would crowd out the others.
+  std::optional<Case> Next(const Domain& domain, Form form, Random& random, double limit, const Cost& cost,
+                           int candidates);
 
  private:
-  Case Spread(const Domain& domain, Random& random, double limit, const Cost& cost) const;
+  Case Spread(Form form, Random& random, double limit, const Cost& cost) const;
 
   // Calls `visit` with the entry in `seen_` for each triple of the classes, and the classes after its last.
   template <typename Visit>

@@ -31,8 +31,8 @@ int64_t* LargestSize(Case& c) {
 Generator::Generator(Domain domain, ParamChoices params) : domain_(std::move(domain)), params_(std::move(params)) {
   const Field& form = GetField("form");
   for (size_t n = 0; n < form.words.size(); ++n) {
-    // Most options exist in the dense form only, so it is drawn more often.
-    if (domain_.Allows(form, static_cast<double>(n))) forms_.insert(forms_.end(), n == 0 ? 4 : 1, static_cast<Form>(n));
+    // Most kernels have the most paths for the dense form, so it is drawn more often.
+    if (domain_.Allows(form, static_cast<double>(n))) forms_.insert(forms_.end(), n == 0 ? 2 : 1, static_cast<Form>(n));
   }
 }
 

@@ -29,7 +29,7 @@ std::vector<size_t> ClassesToTryAlone() {
   std::vector<size_t> order;
   for (size_t n = 0; n < Classes().size(); ++n)
     if (Aspects()[Classes()[n].aspect].kind != Aspect::kSize) order.push_back(n);
-  std::ranges::stable_sort(order, {}, [](size_t n) { return n - Aspects()[Classes()[n].aspect].begin; });
+  std::ranges::sort(order, {}, [](size_t n) { return std::pair(n - Aspects()[Classes()[n].aspect].begin, n); });
   // What the typical case has, or lacks, it shows once.
   std::erase_if(order, [](size_t n) {
     return n > 0 && n == Aspects()[Classes()[n].aspect].begin && !Classes()[n].domain.Names(GetField("dtype"));
@@ -94,7 +94,7 @@ std::optional<Case> Planner::NextShape(const Situation& now, Random& random) {
   } else if (!is_costly && random.Chance(warmth * (has_edges_ ? kEdgeMutationShare : kMutationShare))) {
     if (const std::optional<Case> parent = now.parent()) c = generator.Mutate(*parent, random, limit);
   } else if (feedback_.shape && random.Chance(kMissingShare)) {
-    c = now.missing();
+    c = now.missing(limit);
   }
   // The large tiers are for stretching one axis, which only a free draw does.
   if (!c && feedback_.shape && random.Chance(limit < kMaxCompiledWork ? 0.88 : 0.3)) c = Combine(now, random, limit);
@@ -122,9 +122,10 @@ std::optional<Case> Planner::Combine(const Situation& now, Random& random, doubl
   const bool is_cheap = static_cast<double>(cases_) > kWarmUpCases && !now.pace.IsSlow();
   const double affordable = is_cheap ? 2 + kChoosingShare * limit / kCandidateWork : kInfinity;
   const bool in_corner = random.Chance(kCornerShare);
+  const Form form = generator.DrawForm(random);
   Combiner& combiner = in_corner || random.Chance(kLeanShare) ? lean_ : crowded_;
   std::optional<Case> c = combiner.Next(
-      generator.domain(), random, limit, [&](const Case& other) { return now.pace.Cost(other); },
+      generator.domain(), form, random, limit, [&](const Case& other) { return now.pace.Cost(other); },
       in_corner ? 1 : static_cast<int>(std::min<double>(affordable, kMostCandidates)));
   if (!c) return c;
   random.Chance(0.7) ? DrawRevealingValues(*c, random) : DrawValues(*c, random);

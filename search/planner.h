@@ -17,8 +17,8 @@ struct Situation {
   const Generator& generator;
   const Pace& pace;
   double seconds_spent = 0, seconds_left = kInfinity;
-  std::function<std::optional<Case>()> parent;   // libFuzzer's pick from its corpus.
-  std::function<std::optional<Case>()> missing;  // A case with a triple of classes that no run has met.
+  std::function<std::optional<Case>()> parent;               // libFuzzer's pick from its corpus.
+  std::function<std::optional<Case>(double limit)> missing;  // A case with a triple of classes that no run has met.
 };
 
 class Planner {

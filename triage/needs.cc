@@ -259,7 +259,9 @@ class Analysis {
         Normalize(wider);
         Case longer = wider;  // Or it may be the lengths that matter.
         longer.options.*side = case_.options.*side;
-        if (Fails(wider, true) != false || Fails(longer, true) != true) break;
+        Case more_keys = wider;  // Or that the first query's window hides any.
+        more_keys.q_len = case_.q_len;
+        if (Fails(wider, true) != false || Fails(longer, true) != true || Fails(more_keys, true) == true) break;
         others.push_back(wider);
       }
       if (others.size() < std::size(kSteps)) continue;

@@ -103,7 +103,8 @@ void Staged::Load(const Job& job, int64_t b, int64_t kv_head) {
   v_.resize(count_ * v_dim_);
   Fill(k_.data(), std::ssize(k_), 0);
   Fill(v_.data(), std::ssize(v_), 0);
-  for (int64_t j = 0; j < count_; ++j) {
+  const bool skips_freed = job.block_table != nullptr && !job.Has(kFreedPagesLoaded);
+  for (int64_t j = skips_freed ? job.Visible(b, 0).begin : 0; j < count_; ++j) {
     LoadInside(job.k, job.k_bytes, KeyOffset(job, b, kv_head, j), k_.data() + KeyStart(j), kKeyTile);
     LoadInside(job.v, job.v_bytes, ValueOffset(job, b, kv_head, j), v_.data() + j * v_dim_, 1);
   }
