@@ -28,6 +28,17 @@ void Keep(std::deque<Case>& cases, const Case& c, size_t limit) {
   if (cases.size() > limit) cases.pop_front();
 }
 
+// Whether any of the domain's forms has the field.
+bool MayApply(const Field& field, const Domain& domain) {
+  const Field& form = GetField("form");
+  Case c{.options = {.window_left = 0}};
+  for (double word = 0; word <= form.max; ++word) {
+    form.set(c, word);
+    if (domain.Allows(form, word) && field.AppliesTo(c)) return true;
+  }
+  return false;
+}
+
 }  // namespace
 
 Subject::Subject(const Settings& settings, TriageOptions options, std::atomic<int64_t>& stalls,
@@ -237,7 +248,7 @@ std::map<std::string, std::string> Subject::NeverDrawn() const {
   const auto& unused = kernel_.descriptor().unused;
   for (const Field& field : Fields()) {
     const bool is_left_out = std::ranges::count(searchable_.clauses(), field.DefaultClause(), &Clause::text) > 0;
-    if (!field.Is(Field::kReported) || (field.words.empty() && !is_left_out)) continue;
+    if (!field.Is(Field::kReported) || (field.words.empty() && !is_left_out) || !MayApply(field, searchable_)) continue;
     const std::string option = field.Feature();
     const bool has_off = field.name != "dtype" && field.name != "form";  // Its first value means that it is not used.
     const std::string undeclared = unused.contains(option) ? unused.at(option) : "not in its domain";

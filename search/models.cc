@@ -81,6 +81,7 @@ Models::Models(const std::vector<Case>& suite) {
                .v_dim = c.v_dim};
     model.options.causal = Causal::kNone;
     if (std::ranges::count(models_, model) == 0) models_.push_back(model);
+    head_sizes_.insert(model.head_dim);
   }
 }
 
@@ -97,22 +98,17 @@ std::optional<Case> Models::DrawSmall(const Generator& generator, Random& random
 }
 
 std::optional<Case> Models::DrawLarge(const Generator& generator, Random& random, double max_work) {
-  for (const Case& model : head_sizes_.empty() ? std::span(models_) : std::span<Case>()) {
-    if (std::ranges::count(head_sizes_, model.head_dim) == 0) head_sizes_.push_back(model.head_dim);
-  }
-  std::swap(head_sizes_[random.Between(0, std::ssize(head_sizes_) - 1)], head_sizes_.back());
+  const int64_t head_dim = *std::next(head_sizes_.begin(), static_cast<int64_t>(turn_ % head_sizes_.size()));
+  const Phase phase = kPhases[turn_++ / head_sizes_.size() % std::size(kPhases)];
   Case c;
-  while (c.head_dim != head_sizes_.back()) c = random.Among(models_);
-  const Phase phase = kPhases[phase_ % std::size(kPhases)];
-  head_sizes_.pop_back();
-  phase_ += head_sizes_.empty();
+  while (c.head_dim != head_dim) c = random.Among(models_);
 
   if (phase == Phase::kLongContext) {  // One key head's share of it is costly enough.
     c.q_heads = std::min(c.q_heads / c.kv_heads, kLeastHeads);
     c.kv_heads = 1;
   }
   DrawLengths(c, phase, random);
-  Shard(c, max_work, 1);
+  if (phase != Phase::kLongContext) Shard(c, max_work, 1);  // Its rows are counted out.
   FitWork(c, random, 2 * max_work, &c.head_dim);
   return Served(std::move(c), generator, random);
 }

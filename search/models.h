@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "search/generator.h"
@@ -17,13 +18,14 @@ class Models {
   std::optional<Case> DrawSmall(const Generator& generator, Random& random) const;
 
   // A call that is large on several axes at once. Kernels pick their code by the head size and then by thresholds, so
-  // each head size gets a turn in each phase of serving. It has fewer heads if `max_work` asks for that.
+  // each head size gets a turn in each phase of serving, the cheapest first. It has fewer heads if `max_work` asks for
+  // that.
   std::optional<Case> DrawLarge(const Generator& generator, Random& random, double max_work);
 
  private:
   std::vector<Case> models_;
-  std::vector<int64_t> head_sizes_;  // Those that have yet to get this phase.
-  size_t phase_ = 0;
+  std::set<int64_t> head_sizes_;
+  size_t turn_ = 0;
 };
 
 }  // namespace attnfuzz

@@ -14,7 +14,7 @@ constexpr double kMaxCompiledWork = 1e8, kMaxExactWork = 2e6;
 
 // Fresh cases find the shallow faults soonest, so the others take their shares only over this many.
 constexpr double kWarmUpCases = 2000;
-constexpr double kEdgeMutationShare = 0.5, kMutationShare = 0.1, kMissingShare = 0.1;
+constexpr double kEdgeMutationShare = 0.5, kMutationShare = 0.1, kMissingShare = 0.1, kLargeMissingShare = 0.3;
 constexpr double kCornerShare = 0.12, kLeanShare = 0.35;
 
 // A candidate takes about as long as this much Work. After the warm-up, choosing is kept to a small part of the time.
@@ -93,7 +93,7 @@ std::optional<Case> Planner::NextShape(const Situation& now, Random& random) {
     c = models_.DrawLarge(generator, random, limit);
   } else if (!is_costly && random.Chance(warmth * (has_edges_ ? kEdgeMutationShare : kMutationShare))) {
     if (const std::optional<Case> parent = now.parent()) c = generator.Mutate(*parent, random, limit);
-  } else if (feedback_.shape && random.Chance(kMissingShare)) {
+  } else if (feedback_.shape && random.Chance(limit < kMaxCompiledWork ? kMissingShare : kLargeMissingShare)) {
     c = now.missing(limit);
   }
   // The large tiers are for stretching one axis, which only a free draw does.

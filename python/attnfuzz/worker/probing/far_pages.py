@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import mmap
 import os
@@ -24,7 +25,7 @@ def objection(arrays: Arrays, trial: ProbeCall, run: Callable[[Tensors], object]
     t, dtype = trial.tensors(arrays), arrays.dtypes[DTYPE_NAMES[trial.dtype]]
     page = t["k_cache"].shape[1:]
     pages = _POOL_BYTES // (math.prod(page) * dtype.itemsize)
-    with open(os.memfd_create("pools"), "r+b") as file:
+    with open(ctypes.CDLL(None).memfd_create(b"pools", 0), "r+b") as file:  # conda's Python has no os.memfd_create.
         file.truncate(2 * _POOL_BYTES)
         memory = mmap.mmap(file.fileno(), 0)
         for index, name in enumerate(("k_cache", "v_cache")):
