@@ -71,12 +71,16 @@ std::string FindingBody(const Finding& finding) {
   body["code"] = finding.code;
   body["reach"] = finding.reach;
   body["error"] = finding.error;
+  body["slight"] = finding.slight;
+  for (const Case& twin : finding.twins) body["twins"].push_back(CaseJson(twin));
   return DumpJson(body);
 }
 
 Finding ParseFindingBody(const std::string& body) {
   const json object = json::parse(body);
   const json& ratio = object.at("ratio");
+  std::vector<Case> twins;
+  for (const json& twin : object.value("twins", json::array())) twins.push_back(ParseCase(twin.dump()));
   return {.id = object.at("id"),
           .kernel = object.at("kernel"),
           .kind = ParseVerdict(object.at("kind").get<std::string>()).value(),
@@ -97,7 +101,9 @@ Finding ParseFindingBody(const std::string& body) {
           .code = object.value("code", ""),
           .reach = object.value("reach", object.at("region").get<std::string>()),
           .error = object.contains("error") ? object["error"].get<double>() : ErrorInDetail(object.at("detail")),
-          .leave_out = object.value("leave_out", "")};
+          .leave_out = object.value("leave_out", ""),
+          .twins = std::move(twins),
+          .slight = object.value("slight", false)};
 }
 
 std::vector<Finding> LoadFindings(const Database& database) {

@@ -42,6 +42,10 @@ struct Finding {
   double error = 0;       // The largest RelativeError::total among those.
   std::string leave_out;  // A clause of --only that holds outside `reach`, if there is one.
 
+  // What ties it to other findings of the same cause.
+  std::vector<Case> twins;  // Other ways to say what `c` says, which fail too.
+  bool slight = false;      // It is a loss of precision: no values make its error gross.
+
   // These depend on who asks, and are not stored with the rest.
   int64_t count = 0;  // Failures seen, in a run or in all.
   bool fixed = false;

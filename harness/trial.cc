@@ -122,7 +122,10 @@ const Expected& Trial::Answer(size_t step, const Criteria& criteria) {
 }
 
 const std::optional<Case>& Trial::RestatedFor(const Kernel& kernel) {
-  if (std::exchange(restated_for_, kernel.id()) != kernel.id()) restated_ = Restate(case_, kernel.descriptor().domain);
+  if (std::exchange(restated_for_, kernel.id()) != kernel.id()) {
+    const Domain& native = kernel.descriptor().domain;
+    restated_ = within_.clauses().empty() ? Restate(case_, native) : Restate(case_, native & within_);
+  }
   return restated_;
 }
 

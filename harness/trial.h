@@ -47,7 +47,8 @@ struct Result : Outcome {
 // A case on its way through one or more kernels, which share its tensors and its answer.
 class Trial {
  public:
-  explicit Trial(Case c) : case_(std::move(c)), work_(Work(case_)) {}
+  // A kernel gets it restated if it lies outside `within`, as if that were part of the kernel's domain.
+  explicit Trial(Case c, Domain within = {}) : case_(std::move(c)), within_(std::move(within)), work_(Work(case_)) {}
 
   // Calls that no case describes, such as a recording's. They can be checked, but not run.
   explicit Trial(std::vector<Call> calls) : calls_(std::move(calls)) {}
@@ -85,6 +86,7 @@ class Trial {
   bool BlamesLayout(const Step& step, Kernel& kernel, const CallOptions& options, Response& response);
 
   Case case_;
+  Domain within_;
   double work_ = 0;
   std::vector<Call> calls_, earlier_calls_;  // The latter of one case in `before`.
   uint64_t restated_for_ = 0;                // A Kernel::id.

@@ -10,9 +10,9 @@
 namespace attnfuzz {
 
 struct Feedback {
-  bool error = true;  // A higher share of the budget within a class of cases.
-  bool shape = true;  // Combinations of classes that no case has had.
-  bool edges = true;  // A new path through an instrumented plugin.
+  bool error = false;  // A higher share of the budget within a class of cases. No measurement has shown a gain.
+  bool shape = true;   // Combinations of classes that no case has had.
+  bool edges = true;   // A new path through an instrumented plugin.
 
   bool Any() const { return error || shape || edges; }
 

@@ -133,10 +133,10 @@ def test_the_exact_oracle_gives_the_same_ratio(cli):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("entry", [e for e in ZOO if e["kind"] not in ("control", "several")], ids=lambda e: e["name"])
-def test_one_fault_gives_at_most_three_findings(cli, entry):
+def test_one_fault_gives_at_most_two_findings(cli, entry):
     kernel = f"zoo.{entry['name']}"
     first_finding(cli, kernel)
-    assert 1 <= len(cli.fuzz(kernel, "--strict", runs=2000, seed=2, code=1)["findings"]) <= 3
+    assert 1 <= len(cli.fuzz(kernel, "--strict", runs=2000, seed=2, code=1)["findings"]) <= 2
 
 
 def test_edge_coverage_leads_through_nested_branches(cli):

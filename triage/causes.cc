@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cmath>
 #include <set>
 
 #include "triage/needs.h"
@@ -12,6 +13,8 @@
 namespace attnfuzz {
 namespace {
 
+constexpr double kSlightError = 1.0 / 8;  // Relative to the answer, or to V where the answer cancels.
+
 // Which form a failure needs is left to its region, which may hold several.
 std::set<std::string> Stems(const auto& features) {
   std::set<std::string> stems;
@@ -19,21 +22,45 @@ std::set<std::string> Stems(const auto& features) {
   return stems;
 }
 
-// The features that another failure must share to have the same cause. Beside an option, a type, a second head or an
-// exact size is more often what made the fault visible than what it is about.
+// Beside an option, a type, a second head or an exact size is more often what made the fault visible than what it is
+// about.
+bool IsIncidental(const std::string& feature) {
+  return feature == "dtype" || feature == "batch" || feature == "q_heads" || feature == "order of lengths" ||
+         IsNarrowFeature(feature);
+}
+
+bool IsOption(const std::string& feature) {
+  const Field* field = FindField(feature);
+  return !IsIncidental(feature) && (field == nullptr || !field->words.empty() || field->IsNumericOption());
+}
+
+// The features that another failure must share to have the same cause.
 std::set<std::string> Essence(const Finding& finding) {
   std::set<std::string> essence(finding.features.begin(), finding.features.end());
-  const auto is_incidental = [](const std::string& feature) {
-    return feature == "dtype" || feature == "batch" || feature == "q_heads" || feature == "order of lengths" ||
-           IsNarrowFeature(feature);
-  };
-  const auto is_option = [&](const std::string& feature) {
-    const Field* field = FindField(feature);
-    return !is_incidental(feature) && (field == nullptr || !field->words.empty() || field->IsNumericOption());
-  };
-  if (std::ranges::any_of(essence, is_option)) std::erase_if(essence, is_incidental);
-  if (essence.size() > 1 && std::ranges::any_of(essence, is_option)) essence.erase("large scores");
+  if (std::ranges::any_of(essence, IsOption)) std::erase_if(essence, IsIncidental);
+  if (essence.size() > 1 && std::ranges::any_of(essence, IsOption)) essence.erase("large scores");
   return essence;
+}
+
+// A finite bias is one more way to make scores large.
+std::set<std::string> Shared(const Finding& finding) {
+  std::set<std::string> essence = Essence(finding);
+  if (essence.size() > 2) essence.erase("mask_hidden");
+  return Stems(essence);
+}
+
+// The size at which a fault starts to show depends on the values.
+bool IsNearBound(const Term& term, const Case& c) { return 2 * term.field->get(c) >= term.ranges[0].low; }
+
+bool HoldsTwin(const Finding& finding, const Finding& other) {
+  const Domain region = Domain::Parse(finding.region);
+  const auto is_inside = [&](const Case& twin) {
+    return std::ranges::all_of(region.clauses(), [&](const Clause& clause) {
+      const Term& term = clause.terms[0];
+      return clause.Holds(twin) || (IsLowerBound(term) && term.ranges[0].low > kSmallLength && IsNearBound(term, twin));
+    });
+  };
+  return finding.minimal && !finding.features.empty() && std::ranges::any_of(other.twins, is_inside);
 }
 
 // Whether `special` is taken to be `general`'s fault again, with more needs. Both are of one kernel.
@@ -42,24 +69,30 @@ bool Subsumes(const Finding& general, const Finding& special) {
   if (general.known || special.known) return false;
   if (IsPastMaxRms(general.kind, general.detail) != IsPastMaxRms(special.kind, special.detail)) return false;
   if (general.kind == Verdict::kError) return false;  // Its id stands for its message.
-  if (!general.fits.empty() || !special.fits.empty())
-    return !general.fits.empty() && !special.fits.empty() && general.fits[0] == special.fits[0];
-  if (!KindExplains(general.kind, special.kind) || (general.corner && !special.corner)) return false;
+  if (!general.fits.empty()) return !special.fits.empty() && general.fits[0] == special.fits[0];
+  if (special.fits.empty() && general.kind == special.kind &&
+      (HoldsTwin(general, special) || HoldsTwin(special, general)))
+    return true;
+  if (general.corner && !special.corner) return false;
+  if (IsLossOfPrecision(general) && special.slight) return true;
+  if (!KindExplains(general.kind, special.kind)) return false;
+  // What fits may fit by chance, which is likely where it needs all the options of a fault that fits nothing.
+  if (!special.fits.empty() && std::ranges::count_if(Essence(general), IsOption) < 2) return false;
   if (!general.minimal && general.features.empty()) return false;
   const Domain region = Domain::Parse(general.region);
   // A case may have an exact size or remainder by chance, as 1,025 has that of 65.
   if (!general.features.empty() && std::ranges::none_of(general.features, IsNarrowFeature) &&
       region.Contains(special.c))
     return true;
-  if (!std::ranges::includes(Stems(special.features), Stems(Essence(general)))) return false;
-  // One option's values stand for each other, and the size at which a fault starts to show depends on the values.
+  if (!std::ranges::includes(Stems(special.features), Shared(general))) return false;
+  // One option's values stand for each other.
   return std::ranges::all_of(region.clauses(),
                              [&](const Clause& clause) {
                                const Term& term = clause.terms[0];
                                if (term.field->name == "form") return clause.Holds(special.c);
                                const bool bounds = IsLowerBound(term) && term.ranges[0].low > kSmallLength &&
                                                    !term.field->Is(Field::kDerived);
-                               return !bounds || 2 * term.field->get(special.c) >= term.ranges[0].low;
+                               return !bounds || IsNearBound(term, special.c);
                              }) &&
          (!general.features.empty() || region.Contains(special.c));
 }
@@ -78,6 +111,18 @@ bool IsAlike(Verdict kind, std::string_view detail, const Result& result) {
   if (!KindExplains(kind, result.verdict) || IsPastMaxRms(kind, detail) != IsPastMaxRms(result.verdict, result.message))
     return false;
   return (kind != Verdict::kError && kind != Verdict::kRefused) || Signature(detail) == Signature(result.message);
+}
+
+bool IsSlight(const Case& c, const Result& result) {
+  if (!result.IsBeyondBudget()) return false;
+  const double error = std::max(std::ldexp(result.figures[kOut].max_error, -static_cast<int>(c.value_gain)),
+                                result.figures[kLse].max_error);
+  return result.error.total <= kSlightError || (c.recording == 0 && error <= kSlightError / 2);
+}
+
+bool IsLossOfPrecision(const Finding& finding) {
+  const auto is_option = [](const std::string& feature) { return IsOption(feature) && feature != "own_v_dim"; };
+  return finding.slight && finding.fits.empty() && std::ranges::none_of(finding.features, is_option);
 }
 
 std::string Signature(std::string_view message) {

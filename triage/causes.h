@@ -19,6 +19,12 @@ bool GoesByMessage(Verdict kind, std::string_view detail);
 // Whether `result` may be the failure of that kind and detail again, wherever it shows.
 bool IsAlike(Verdict kind, std::string_view detail, const Result& result);
 
+// Whether the failure is finite values that are nearly right.
+bool IsSlight(const Case& c, const Result& result);
+
+// Whether a finding stands for every such failure: it is one, and needs no option and fits nothing.
+bool IsLossOfPrecision(const Finding& finding);
+
 // The message of an exception may end with this, and then with the line that raised it.
 inline constexpr std::string_view kRaisedAt = "; raised at ";
 

@@ -15,6 +15,7 @@
 #include "triage/error_map.h"
 #include "triage/needs.h"
 #include "triage/regions.h"
+#include "triage/twins.h"
 
 namespace attnfuzz {
 namespace {
@@ -74,7 +75,8 @@ void Triage::Remember(const Case& c, double effort) {
 }
 
 Triage::Cause* Triage::Explaining(const Case& c, const Result& result) {
-  const std::vector<Case> views = Views(c, kernel_.descriptor().domain);
+  std::vector<Case> views = Views(c, kernel_.descriptor().domain);
+  if (result.IsCrashOrHang()) views.insert(views.end(), c.before.begin(), c.before.end());  // Any call may be the one.
   for (const bool same_kind : {true, false}) {
     for (Cause& cause : causes_) {
       const Finding& finding = cause.finding;
@@ -83,6 +85,7 @@ Triage::Cause* Triage::Explaining(const Case& c, const Result& result) {
       if (finding.corner && !IsCornerFailure(c, result)) continue;
       const auto contains = [&](const Domain& region) { return HoldsAny(region, views); };
       if (HasNoRegion(finding) || std::ranges::any_of(cause.regions, contains)) return &cause;
+      if (IsLossOfPrecision(finding) && IsSlight(c, result)) return &cause;
     }
   }
   return nullptr;
@@ -333,11 +336,14 @@ bool Triage::Explain(Rerunner& rerunner, const Case& first, const Shrunk& shrunk
   FindNeeds(finding, MaxScore(shrunk.c, kernel_), rerunner.Problem(valid, 0.5));
   finding.corner &= !pinned;
   SetReach(finding, finding.region);
+  finding.slight = shrunk.minimal && IsSlight(shrunk.c, rerunner.failure());
+  if (finding.reruns == 0) finding.twins = FailingTwins(kernel_, shrunk.c, rerunner.failure());
   // The smallest case has bland values, which make the least of a fault.
   for (const Case& louder : IsNumeric(finding.kind) ? WithRevealingValues(shrunk.c) : std::vector<Case>()) {
     const std::optional<Result> result = valid(louder) ? Trial(louder).Run(kernel_) : std::nullopt;
-    if (result && IsAlike(finding.kind, finding.detail, *result))
-      finding.error = std::max(finding.error, result->error.total);
+    if (!result || !IsAlike(finding.kind, finding.detail, *result)) continue;
+    finding.error = std::max(finding.error, result->error.total);
+    finding.slight &= IsSlight(louder, *result);
   }
   const std::optional<Case> plainer =
       AddFits(finding, [&](const Case& other) { return Explaining(other, rerunner.failure()) != nullptr; });

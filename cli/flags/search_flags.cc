@@ -23,7 +23,8 @@ void SearchFlags::Define(Command& command) {
   command.Option("--seed", seed, 0, "With --runs, one job and an empty database, a seed repeats exactly");
   command.Flag("--first", first, "Stop at the first finding that is no corner");
   command.Option("--effort", effort, 0, "Multiplies the limit on shrinking one failure. 0 only confirms it");
-  command.Option("--feedback", feedback, "A,B", "What guides the search: error, shape, edges, or none. Default: all");
+  command.Option("--feedback", feedback, "A,B",
+                 "What guides the search: error, shape, edges, or none. Default: shape,edges");
   command.Option("--max-db", max_db, "SIZE",
                  "Past this size of the database, log a sample. Default: once the run takes half of the free space");
   kernels.Define(command);

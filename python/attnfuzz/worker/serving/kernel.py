@@ -24,7 +24,14 @@ from attnfuzz.worker.serving.origin import OwnCode
 from attnfuzz.worker.serving.poison import Poisoner
 from attnfuzz.worker.serving.protocol import Reply, Request
 from attnfuzz.worker.serving.user_files import hash_of_sources, is_installed
-from attnfuzz.worker.signature.conventions import Conventions, Equalities, domain_text, tentative_layouts, unused_options, with_domain_read
+from attnfuzz.worker.signature.conventions import (
+    Conventions,
+    Equalities,
+    domain_text,
+    tentative_layouts,
+    unused_options,
+    with_domain_read,
+)
 from attnfuzz.worker.signature.parameters import layers, parameters_of
 from attnfuzz.worker.signature.roles import Roles
 from attnfuzz.worker.signature.source import source_of

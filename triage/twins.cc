@@ -1,0 +1,72 @@
+#include "triage/twins.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace attnfuzz {
+namespace {
+
+constexpr int kTradedOctaves = 6;
+constexpr int64_t kGainPast1e4 = 7, kGainPastF16 = 10;  // Of Scores::kNegative.
+
+std::vector<Case> Respelled(const Case& c) {
+  std::vector<Case> cases;
+  if (c.VDim() != c.head_dim) {
+    Case& same_width = cases.emplace_back(c);
+    same_width.head_dim = c.VDim();
+    same_width.v_dim = -1;
+  }
+  if (c.mask == MaskKind::kAdditive &&
+      c.mask_hidden != MaskHidden::kInfinity) {  // As low by the product as by the bias.
+    Case& unmasked = cases.emplace_back(c);
+    unmasked.mask = MaskKind::kNone;
+    unmasked.scores = Scores::kNegative;
+    unmasked.score_gain = c.mask_hidden == MaskHidden::kMinus1e4 ? kGainPast1e4 : kGainPastF16;
+  }
+  if (c.options.scale.value_or(0) > 0) {  // The same products of a needle, or the same scores of normal values.
+    const auto octaves = static_cast<int64_t>(std::round(std::log2(*c.options.scale * std::sqrt(c.head_dim + 0.01))));
+    Case& unscaled = cases.emplace_back(c);
+    unscaled.options.scale.reset();
+    unscaled.score_gain = std::clamp<int64_t>(c.score_gain + std::abs(octaves), -16, 36);
+  }
+  if (c.batch * c.q_heads > 1 && c.q_heads == c.kv_heads && c.q_lens.empty() && c.kv_lens.empty()) {  // The same grid.
+    for (const bool in_heads : {true, false}) {
+      Case& flat = cases.emplace_back(c);
+      flat.batch = in_heads ? 1 : c.batch * c.q_heads;
+      flat.q_heads = flat.kv_heads = in_heads ? c.batch * c.q_heads : 1;
+    }
+  }
+  if (c.kv_len >> kTradedOctaves > 1) {  // The same sum of values, from fewer keys.
+    Case& shorter = cases.emplace_back(c);
+    shorter.kv_len = (c.kv_len >> kTradedOctaves) + 1;
+    shorter.value_gain = std::min<int64_t>(c.value_gain + kTradedOctaves, 30);
+  }
+  if (c.storage.freed_pages) {  // Either way, a sequence's pages do not follow each other.
+    Case& shuffled = cases.emplace_back(c);
+    shuffled.storage.page_order = PageOrder::kShuffled;
+    shuffled.options.window_left = -1;
+    shuffled.kv_len *= 4;
+  }
+  for (Case& other : cases) Normalize(other);
+  return cases;
+}
+
+}  // namespace
+
+std::vector<Case> FailingTwins(Kernel& kernel, const Case& c, const Result& failure) {
+  if (!failure.message.empty() && failure.verdict != Verdict::kMemory) return {};
+  std::vector<Case> twins;
+  const auto add_if_it_fails = [&](Trial trial, bool in_the_same_place) {
+    const std::optional<Case>& twin = trial.RestatedFor(kernel);
+    if (!twin || *twin == c) return;
+    const Result result = trial.Run(kernel).value();
+    const bool has_moved = result.worst && failure.worst && result.worst->index != failure.worst->index;
+    if (result.verdict == failure.verdict && !(in_the_same_place && has_moved)) Normalize(twins.emplace_back(*twin));
+  };
+  for (const Case& other : Respelled(c)) add_if_it_fails(Trial(other), false);
+  if (c.storage.form == Form::kSparse || c.options.HasWindow())
+    add_if_it_fails(Trial(c, Domain::Parse("form=dense,padded window=no")), true);  // The same keys, hidden by a mask.
+  return twins;
+}
+
+}  // namespace attnfuzz
