@@ -128,8 +128,9 @@ std::optional<Case> ReadExportedCase(const Contents& contents, const Attention& 
   // The sizes come first, so that a small file cannot ask for a large case.
   double mask = a.mask ? 1 : 0;
   for (const int64_t size : a.mask.shape) mask *= static_cast<double>(std::max<int64_t>(size, 1));
+  const int64_t keys = c.kv_len + (c.storage.form == Form::kPadded ? c.storage.spare_keys : 0);
   const bool alike = std::array{c.batch, c.q_heads, c.q_len, c.head_dim} == a.q.shape &&
-                     std::array{c.batch, c.kv_heads, c.kv_len, c.VDim()} == a.v.shape && MaskElements(c) <= mask &&
+                     std::array{c.batch, c.kv_heads, keys, c.VDim()} == a.v.shape && MaskElements(c) <= mask &&
                      (c.storage.form != Form::kSparse || (c.block_q == a.block_q && c.block_k == a.block_k)) &&
                      c.storage.invalid == Invalid::kNone && c.recording == 0;
   return alike && HashInputs(Expand(c).attention) == HashInputs(a) ? std::optional(c) : std::nullopt;

@@ -134,7 +134,7 @@ TEST(Recording, NamesATensorThatDoesNotFit) {
       {R"("form":"padded")", "kv_lens", TensorOf(kI64, {2}, {5, 6}), "kv_lens[1] is 6, but should be from 0 to 5"},
       {R"("form":"padded")", "q_lens", TensorOf(kF32, {2}), "must hold integers"},
       {packed, "cu_seqlens_q", TensorOf(kI32, {3}, {0, 4, 3}), "never fall"},
-      {packed, "cu_seqlens_k", TensorOf(kI32, {3}, {0, 5, 9}), "k has 10 tokens, but cu_seqlens_k gives 9"},
+      {packed, "cu_seqlens_k", TensorOf(kI32, {3}, {0, 5, 9}), "kv_lens[1] is 5, but cu_seqlens_k leaves it 4 tokens"},
       {packed, "kv_lens", TensorOf(kI32, {2}, {6, 4}), "cu_seqlens_k leaves it 5 tokens"},
       {paged, "block_table", TensorOf(kI32, {2, 2}, {0, 1, 2, 5}), "block_table[1,1] is 5, but the cache has 5 pages"},
       {paged, "block_table", TensorOf(kI32, {2, 2}, {-1, 1, 2, 3}), "block_table[0,0] is -1"},

@@ -80,6 +80,11 @@ TEST(Generator, ReachesTheInputsOnWhichKernelsTendToFail) {
                            "invalid=past_capacity",
                            "earlier_calls=yes form=dense",
                            "mask=additive mask_dtype=f32 dtype=f16",
+                           "shared_buffer=qkv",
+                           "shared_buffer=same",
+                           "form=paged shared_buffer=kv",
+                           "form=paged window_left>=0 freed_pages=yes fill=nan",
+                           "form=packed spare_keys>0 spare_seqlen>0",
                            "window=yes window_left=0"}) {
     counts[text] = 0;
   }

@@ -61,6 +61,14 @@ def test_three_faults_show_in_one_run(cli):
     assert sum(finding["count"] for finding in findings) == cli.sql("SELECT sum(failed) AS n FROM totals")[0]["n"]
 
 
+@pytest.mark.parametrize(
+    "name",
+    ["small_weights_skipped", "lazy_rescale", "empty_split_divides", "store_tail_overruns", "short_row_skips_peak"],
+)
+def test_one_cause_that_shows_in_several_ways_is_one_finding(cli, name):
+    assert len(cli.fuzz(f"zoo.{name}", "--strict", runs=1200, code=1)["findings"]) == 1
+
+
 def test_shrinking_does_not_lose_a_fault_by_sliding_to_another(cli, unruly):
     case = '{"q_len":7,"kv_len":300,"head_dim":8}'
     findings = cli.json("minimize", case, "-k", f"{unruly}:two_faults", code=1)["findings"]

@@ -87,14 +87,15 @@ bool Holds(const std::byte* address, const Tensor& source, int64_t b, int64_t h,
   return std::memcmp(address, source.At(b, h, row, d), SizeOf(source.dtype)) == 0;
 }
 
-void ExpectSequence(const Stage& stage, const Outputs& output, int64_t b, int64_t h) {
+void ExpectSequence(const Stage& stage, const Storage& storage, const Outputs& output, int64_t b, int64_t h) {
   const Attention& a = stage.attention();
+  const int64_t freed = storage.freed_pages ? a.Reach(b).begin / storage.page_size * storage.page_size : 0;
   for (int64_t i = 0; i < a.QLen(b); ++i) {
     for (int64_t d = 0; d < a.head_dim(); ++d) ASSERT_TRUE(Holds(stage.Query("q", b, h, i, d), a.q, b, h, i, d));
     for (int64_t d = 0; d < a.v_dim(); ++d) ASSERT_EQ(output[kOut].Get(b, h, i, d), b + h + i + d);
     ASSERT_EQ(output[kLse].Get(b, h, i), b + 2 * h + i);
   }
-  for (int64_t j = 0; h < a.kv_heads() && j < a.KvLen(b); ++j) {
+  for (int64_t j = freed; h < a.kv_heads() && j < a.KvLen(b); ++j) {
     for (int64_t d = 0; d < a.head_dim(); ++d) ASSERT_TRUE(Holds(stage.Key("k", b, h, j, d), a.k, b, h, j, d));
     for (int64_t d = 0; d < a.v_dim(); ++d) ASSERT_TRUE(Holds(stage.Key("v", b, h, j, d), a.v, b, h, j, d));
   }
@@ -110,7 +111,8 @@ void ExpectCleanCall(const Case& c) {
   stage.Append();
   stage.Answer();
   const Outputs output = stage.Read();
-  for (int64_t n = 0; n < c.batch * c.q_heads; ++n) ExpectSequence(stage, output, n / c.q_heads, n % c.q_heads);
+  for (int64_t n = 0; n < c.batch * c.q_heads; ++n)
+    ExpectSequence(stage, c.storage, output, n / c.q_heads, n % c.q_heads);
   for (const auto& [name, source] : {std::pair{"mask", stage.attention().mask}, {"blocks", stage.attention().blocks}}) {
     if (!source || stage[name].Count() == 0) continue;
     Tensor given = stage[name];

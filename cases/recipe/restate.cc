@@ -141,7 +141,7 @@ Call RestateCall(const Call& call, const Case& c, const Case& restated) {
   const bool new_mask = restated.mask != c.mask || restated.mask_broadcast != c.mask_broadcast;
   // One query that sits at the last key loses nothing with its causal rule.
   const bool idle_rule = c.options.causal == Causal::kBottomRight && c.q_len == 1 && c.steps.empty() &&
-                         !c.options.HasWindow() && !call.attention.blocks;
+                         !c.options.HasWindow() && (!call.attention.blocks || restated.storage.form == Form::kSparse);
   if (restated.mask != MaskKind::kNone && (new_mask || (dropped_rule && !idle_rule))) {
     attention.mask = FoldMask(call.attention, restated);
     attention.blocks = {};
