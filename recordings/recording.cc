@@ -133,7 +133,8 @@ std::optional<Case> ReadExportedCase(const Contents& contents, const Attention& 
                      std::array{c.batch, c.kv_heads, keys, c.VDim()} == a.v.shape && MaskElements(c) <= mask &&
                      (c.storage.form != Form::kSparse || (c.block_q == a.block_q && c.block_k == a.block_k)) &&
                      c.storage.invalid == Invalid::kNone && c.recording == 0;
-  return alike && HashInputs(Expand(c).attention) == HashInputs(a) ? std::optional(c) : std::nullopt;
+  const bool freed = c.storage.freed_pages;
+  return alike && HashInputs(Expand(c).attention, freed) == HashInputs(a, freed) ? std::optional(c) : std::nullopt;
 }
 
 }  // namespace
@@ -181,7 +182,7 @@ Recording ToRecording(Arrays arrays, const Metadata& overrides, Parts parts) {
   return recording;
 }
 
-uint64_t HashInputs(const Attention& a) {
+uint64_t HashInputs(const Attention& a, bool from_window) {
   const auto whole = [](auto value) { return static_cast<int64_t>(value); };
   const int64_t options[] = {whole(a.dtype()),
                              a.batch(),
@@ -206,7 +207,9 @@ uint64_t HashInputs(const Attention& a) {
   hash = HashElements(a.blocks, hash);
   for (int64_t b = 0; b < a.batch(); ++b) {
     hash = HashElements(a.q.Slice(0, b, 1).Slice(2, 0, a.QLen(b)), hash);
-    for (const Tensor* keys : {&a.k, &a.v}) hash = HashElements(keys->Slice(0, b, 1).Slice(2, 0, a.KvLen(b)), hash);
+    const int64_t first = from_window ? std::min(a.Reach(b).begin, a.KvLen(b)) : 0;
+    for (const Tensor* keys : {&a.k, &a.v})
+      hash = HashElements(keys->Slice(0, b, 1).Slice(2, first, a.KvLen(b) - first), hash);
   }
   return hash;
 }

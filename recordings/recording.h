@@ -26,7 +26,8 @@ enum class Parts { kAll, kInputs /* The output is neither needed nor read. */ };
 Recording ToRecording(Arrays arrays, const Metadata& overrides = {}, Parts parts = Parts::kAll);
 
 // A hash of all that decides the right answer. Padding, strides and the form do not count.
-uint64_t HashInputs(const Attention& attention);
+// With `from_window`, nor do the keys behind every query's window, which freed pages do not keep.
+uint64_t HashInputs(const Attention& attention, bool from_window = false);
 
 // The case that describes a recording: `exported_from`, or else one with its sizes and options but other values.
 Case CaseOf(const Recording& recording);

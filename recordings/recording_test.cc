@@ -57,7 +57,7 @@ Arrays Answered(const Case& c) {
 
 void ExpectRecordingOf(const Case& c, const Recording& recording) {
   const Attention a = Expand(c).attention;
-  ASSERT_EQ(HashInputs(recording.call.attention), HashInputs(a));
+  ASSERT_EQ(HashInputs(recording.call.attention, c.storage.freed_pages), HashInputs(a, c.storage.freed_pages));
   for (int64_t b = 0; b < c.batch; ++b) {
     const auto rows = [&](const Tensor& tensor) { return Elements(tensor.Slice(0, b, 1).Slice(2, 0, a.QLen(b))); };
     ASSERT_EQ(rows(recording.outputs[kOut]), rows(Counting(c)[kOut]));

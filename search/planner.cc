@@ -76,7 +76,8 @@ std::optional<Case> Planner::NextShape(const Situation& now, Random& random) {
   // Where a case costs more than choosing it does, the simplest ones tell the most.
   const bool is_costly = now.kernel.compiles() || now.pace.IsSlow();
   is_charged_ = false;
-  if (feedback_.shape && (is_costly || now.kernel.target().python)) {
+  // On any kernel the first case is one of them, so that even the shortest run decides something.
+  if (feedback_.shape && (is_costly || now.kernel.target().python || cases_ == 0)) {
     if (std::optional<Case> c = NextAlone(generator, random)) return c;
   }
   const bool takes_models = !is_costly && !now.kernel.settings().exact;

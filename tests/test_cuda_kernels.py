@@ -48,7 +48,7 @@ def test_the_suites_pass(cli, cuda, suite):
     [
         ("missing_barrier", {"over-budget", "nonfinite"}, lambda case: case["kv_len"] > 64),
         ("store_past_row", {"memory", "over-budget"}, lambda case: case.get("v_dim", case["head_dim"]) % 2 == 1),
-        ("stale_shared_memory", {"nonfinite"}, lambda case: case["kv_len"] % 16 != 0),
+        ("stale_shared_memory", {"nonfinite", "empty-row"}, lambda case: case["kv_len"] % 16 != 0),
     ],
 )
 def test_a_search_finds_the_fault(cli, cuda, name, kinds, needs):

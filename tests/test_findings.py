@@ -56,7 +56,8 @@ def test_a_finding_says_which_convention_it_fits(cli, name, fits):
 
 def test_three_faults_show_in_one_run(cli):
     findings = cli.fuzz("zoo.three_faults", "-k", "cpu.flash", code=1)["findings"]
-    assert sorted(finding["features"] for finding in findings) == [["kv_len remainder"], ["mask"], ["strides"]]
+    wrong = sorted(finding["features"] for finding in findings if finding["kind"] != "empty-row")
+    assert len(findings) == 3 and wrong == [["kv_len remainder"], ["strides"]]  # A mask or a rule may empty the row.
     assert all(finding["others"] == ["cpu.flash"] for finding in findings)
     assert sum(finding["count"] for finding in findings) == cli.sql("SELECT sum(failed) AS n FROM totals")[0]["n"]
 

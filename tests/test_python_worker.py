@@ -105,7 +105,7 @@ class Staged:
         (
             "styles.py:flash_attn_with_kvcache",
             "form=decode,cache,paged layout=BSHD causal=none,bottom_right grouped=any scale=any ragged_q=no "
-            "kv_shared=any kv_shared=none|form=paged page_order!=far",
+            "kv_shared=any kv_shared=none|form=paged",
             True,
         ),
         (

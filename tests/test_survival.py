@@ -119,8 +119,8 @@ def test_a_signal_while_loading_changes_nothing(cli, night, sent):
 
 @pytest.mark.parametrize("sent", SIGNALS)
 def test_a_signal_ends_a_hang(night, unruly, sent):
-    night.start("-k", "cpu.flash", "-k", f"{unruly}:hangs", *SMALL, "--seed", 1, "--jobs", 1, "--timeout", "1h")
-    night.wait_for(lambda: any(call.shape[1] > 40 for call in night.calls()))
+    night.start("-k", "cpu.flash", "-k", f"{unruly}:hangs_later", *SMALL, "--seed", 1, "--jobs", 1, "--timeout", "1h")
+    night.wait_for(lambda: any(call.shape[1] > 100 for call in night.calls()))
     run = night.stop(0 if sent == signal.SIGINT else 2, sent)
     assert (run["interrupted"], run["findings"]) == (True, [])
     assert night.check_database("interrupted") == run["cases"] > 0

@@ -197,6 +197,13 @@ class Minimizer {
         },
         true);
     Try([](Case& c) { c.kv_heads = c.q_heads; }, true);
+    // What fails with room to spare may fail with sequences that fill it.
+    Try([](Case& c) {
+      const int64_t spare = std::exchange(c.storage.spare_seqlen, 0);
+      if (spare > 0) c.q_lens = c.kv_lens = {};
+      c.q_len += spare;
+      c.kv_len += spare;
+    });
     for (const Field& field : Fields()) {
       if (field.IsDefault(Current()) || field.Is(Field::kPattern) || field.Is(Field::kRedundant)) continue;
       if (field.Is(Field::kSize) && field.name != "capacity") continue;

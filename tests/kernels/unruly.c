@@ -94,7 +94,7 @@ static int32_t run(const attnfuzz_call* call) {
 #endif
   if (is(call, "crashes") && kv_len > 40) raise(SIGSEGV);
   if (is(call, "exits") && kv_len > 40) exit(0);
-  while (is(call, "hangs") && kv_len > 40) pause();
+  while ((is(call, "hangs") && kv_len > 40) || (is(call, "hangs_later") && kv_len > 100)) pause();
   if (is(call, "refuses")) return attnfuzz_decline(call, ATTNFUZZ_REFUSED, "not today");
   if (is(call, "picky") && dim % 8 != 0) return attnfuzz_decline(call, ATTNFUZZ_REFUSED, "<b>head size</b>\033[2J");
   for (int line = 0; is(call, "floods") && line < 2000; ++line) puts("all work and no play makes a full pipe");
@@ -123,10 +123,10 @@ static int32_t run(const attnfuzz_call* call) {
 
 const attnfuzz_plugin* attnfuzz_get_plugin(void) {
   static const attnfuzz_kernel kernels[] = {
-      KERNEL(behaves),       KERNEL(crashes),     KERNEL(exits),  KERNEL(hangs),     KERNEL(refuses),
-      KERNEL(picky),         KERNEL(floods),      KERNEL(forks),  KERNEL(rounds_up), KERNEL(two_faults),
-      KERNEL(splits),        KERNEL(flushes),     KERNEL(breeds), KERNEL(sticks),    KERNEL(leaks_files),
-      KERNEL(leaks_threads), KERNEL(leaks_memory)};
+      KERNEL(behaves),       KERNEL(crashes),      KERNEL(exits),      KERNEL(hangs),     KERNEL(refuses),
+      KERNEL(picky),         KERNEL(floods),       KERNEL(forks),      KERNEL(rounds_up), KERNEL(two_faults),
+      KERNEL(splits),        KERNEL(flushes),      KERNEL(breeds),     KERNEL(sticks),    KERNEL(leaks_files),
+      KERNEL(leaks_threads), KERNEL(leaks_memory), KERNEL(hangs_later)};
   static const attnfuzz_plugin plugin = {MAJOR, ATTNFUZZ_ABI_MINOR, sizeof kernels / sizeof kernels[0], kernels};
   return &plugin;
 }
