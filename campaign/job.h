@@ -39,6 +39,7 @@ class Job {
 
   // For the search.
   const RunPlan& plan() const { return plan_; }
+  int index() const { return share_.index; }
   const std::vector<Inheritance>& inherited() const { return inherited_; }
   std::vector<std::unique_ptr<Subject>>& subjects() { return subjects_; }
   Random& random() { return random_; }

@@ -49,7 +49,7 @@ std::vector<Row> Rows() {
        [](Case& c, Random& random) { c.head_dim = random.Chance(0.2) ? random.OneOf({160, 192, 256, 512}) : HeadDim(random); }},
       {kSize, "", {"q_len=1", "q_len=2..16", "q_len=17..128", "q_len>128"},
        [](Case& c, Random& random) { c.q_len = Length(random, 300); }},
-      {kSize, "", {"kv_len<=16", "kv_len=17..128", "kv_len=129..1024", "kv_len>1024"},
+      {kSize, "", {"kv_len=1..16", "kv_len=17..128", "kv_len=129..1024", "kv_len>1024"},
        [](Case& c, Random& random) { Steer(c, GetField("kv_len"), static_cast<double>(Length(random, 4200))); }},
       {kSize, "", {"q_len<kv_len", "q_len=kv_len", "q_len>kv_len"}},
       {kSize, "q_len>1", {"q_len%16=0", "q_len%16=1", "q_len%16=2..15"}},

@@ -28,6 +28,7 @@ void RedrawAmounts(Case& c, Random& random) {
     if (placement->offset > 0) placement->offset = random.Between(1, 7);
   for (int64_t* spare : {&c.storage.spare_keys, &c.storage.spare_seqlen})
     if (*spare == 1) *spare = Length(random, 130);
+  if (c.sparsity == 1 && c.edge_blocks == 0) c.sparsity = 0.5;  // Or no query would see a key.
 }
 
 }  // namespace
@@ -105,6 +106,7 @@ std::optional<Case> Combiner::Next(const Domain& domain, Form form, Random& rand
     if (!c.before.empty() && !is_fresh) DrawEarlierCall(c, random);  // It must keep the case's shape.
     if (!domain.Project(c, random, kProjectionRounds) || cost(c) > kMaxExcess * limit) continue;
     if (best && c.storage.form != form) continue;
+    if (c.q_len == 0 || c.kv_len == 0) continue;  // It would use up its combinations and show nothing.
     const ClassSet met = ClassesOf(c);
     double news = 1;
     ForEachTriple(met, [&](const ClassSet& seen, const ClassSet& later) {

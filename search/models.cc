@@ -71,7 +71,7 @@ std::optional<Case> Served(Case c, const Generator& generator, Random& random) {
 
 }  // namespace
 
-Models::Models(const std::vector<Case>& suite) {
+Models::Models(const std::vector<Case>& suite, size_t job, size_t jobs) : turn_(job), jobs_(jobs) {
   for (const Case& c : suite) {
     Case model{.dtype = c.dtype,
                .q_heads = c.q_heads,
@@ -99,7 +99,8 @@ std::optional<Case> Models::DrawSmall(const Generator& generator, Random& random
 
 std::optional<Case> Models::DrawLarge(const Generator& generator, Random& random, double max_work) {
   const int64_t head_dim = *std::next(head_sizes_.begin(), static_cast<int64_t>(turn_ % head_sizes_.size()));
-  const Phase phase = kPhases[turn_++ / head_sizes_.size() % std::size(kPhases)];
+  const Phase phase = kPhases[turn_ / head_sizes_.size() % std::size(kPhases)];
+  turn_ += jobs_;
   Case c;
   while (c.head_dim != head_dim) c = random.Among(models_);
 

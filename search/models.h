@@ -11,8 +11,8 @@ namespace attnfuzz {
 
 class Models {
  public:
-  // Only the heads and options of the cases count.
-  explicit Models(const std::vector<Case>& suite);
+  // Only the heads and options of the cases count. The jobs of a run take the large calls in turn.
+  Models(const std::vector<Case>& suite, size_t job, size_t jobs);
 
   // A model or its neighbour, with as many of its heads as make sense on one device, and few enough tokens to be cheap.
   std::optional<Case> DrawSmall(const Generator& generator, Random& random) const;
@@ -25,7 +25,7 @@ class Models {
  private:
   std::vector<Case> models_;
   std::set<int64_t> head_sizes_;
-  size_t turn_ = 0;
+  size_t turn_, jobs_;
 };
 
 }  // namespace attnfuzz

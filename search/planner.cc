@@ -49,8 +49,12 @@ double Limit(const Tier& tier, const Situation& now) {
 
 }  // namespace
 
-Planner::Planner(const Feedback& feedback, const std::vector<Case>& models)
-    : feedback_(feedback), shares_(kTiers), models_(models), alone_(ClassesToTryAlone()), next_model_(kCasesPerModel) {}
+Planner::Planner(const Feedback& feedback, Models models)
+    : feedback_(feedback),
+      shares_(kTiers),
+      models_(std::move(models)),
+      alone_(ClassesToTryAlone()),
+      next_model_(kCasesPerModel) {}
 
 void Planner::Spent(double effort, bool sound) {
   ++cases_;

@@ -23,7 +23,7 @@ struct Situation {
 
 class Planner {
  public:
-  Planner(const Feedback& feedback, const std::vector<Case>& models);
+  Planner(const Feedback& feedback, Models models);
 
   // Empty if this attempt came to nothing.
   std::optional<Case> Next(const Situation& now, Random& random);
