@@ -7,7 +7,7 @@
 namespace attnfuzz {
 namespace {
 
-constexpr Tier kTiers[] = {{5e5, 0.2}, {5e6, 0.3}, {1e8, 0.17}, {2e9, 0.08}, {2e9, 0.25, true}};
+constexpr Tier kTiers[] = {{1e6, 0.2}, {5e6, 0.3}, {1e8, 0.17}, {2e9, 0.08}, {2e9, 0.25, true}};
 constexpr int64_t kCasesPerModel = 200;
 constexpr int kCasesPerCompiledShape = 128;
 constexpr double kMaxCompiledWork = 1e8, kMaxExactWork = 2e6;
