@@ -181,7 +181,6 @@ Result Subject::Settle(Trial& trial, Result first) {
 
 Result Subject::Run(Trial& trial, Random& random, bool searching, double cutoff) {
   const double overhead = kernel_.overhead();
-  const bool compiled = kernel_.compiles();
   Result result = Settle(trial, trial.Run(kernel_, {.cutoff = cutoff}).value());
   if (searching && result.verdict == Verdict::kPass && result.message.empty() && random.Chance(kRepeatChance)) {
     Result again = Settle(trial, trial.Run(kernel_, {.cutoff = cutoff}).value());
@@ -197,7 +196,8 @@ Result Subject::Run(Trial& trial, Random& random, bool searching, double cutoff)
     report_.rejected += result.outputs.empty();
     report_.max_row_ratio = std::max(report_.max_row_ratio, result.figures.row_ratio);
   }
-  if (kernel_.compiles() && !compiled) Note("it compiles for each new shape, so shapes are reused");
+  if (kernel_.compiles() && !kernel_.descriptor().compiles)
+    Note("it compiles for each new shape, so shapes are reused");
 
   if (result.verdict == Verdict::kRefused) {
     const bool tells = searching && !(result.no_room && kernel_.gpu_memory().IsFull());  // Or any case would be.

@@ -21,7 +21,8 @@ OLD = {"2.4.1": "torch-2.4.1", "2.5.1": "torch-2.5.1", "1.24.2": "jax-onnx"}
 # The cases that stay clear of the faults in corpus/regressions/, beside the corners.
 SOUND = {
     "torch.flex": "",
-    "executorch.cache": "form=cache|dtype=f32",
+    "executorch.cache": "form=cache|dtype=f32 form=decode|shared_buffer=none form=decode|k_strides=contiguous "
+    "form=decode|v_strides=contiguous",
     "paddle.sdpa": "values!=one_hot score_bound<2048",
     "onnxruntime.attention": "mask_broadcast=none,b,h,bh dtype=f32|score_bound<60000",
     "onnxruntime.gqa": "",

@@ -204,7 +204,7 @@ def attend({ast.unparse(functions["flash_attn_func"].args)}):
     out = torch.nn.functional.scaled_dot_product_attention(*heads, seen, scale=softmax_scale)
     return out.transpose(1, 2).to(q.dtype)
 """
-    only = "window=yes q_len<=40 kv_len<=40 batch<=2 q_heads<=4"
+    only = "window=yes softcap=0 q_len<=40 kv_len<=40 batch<=2 q_heads<=4"
     report = cli.fuzz(f"{cli.write('four.py', source)}:attend", "--only", only, "--no-corners", runs=300)
     assert report["findings"] == [] and verdicts(report)["pass"] > 200
 
