@@ -49,6 +49,14 @@ std::set<std::string> Shared(const Finding& finding) {
   return Stems(essence);
 }
 
+// What a finding has to meet another's needs with. An exact size may meet a bound on that size.
+std::set<std::string> Offered(const Finding& finding) {
+  std::set<std::string> offered = Stems(finding.features);
+  for (const std::string& feature : finding.features)
+    if (feature.ends_with(" exact")) offered.insert(feature.substr(0, feature.find(' ')));
+  return offered;
+}
+
 // The size at which a fault starts to show depends on the values.
 bool IsNearBound(const Term& term, const Case& c) { return 2 * term.field->get(c) >= term.ranges[0].low; }
 
@@ -75,7 +83,9 @@ bool Subsumes(const Finding& general, const Finding& special) {
     return true;
   if (general.corner && !special.corner) return false;
   if (IsLossOfPrecision(general) && special.slight) return true;
-  if (!KindExplains(general.kind, special.kind)) return false;
+  const bool overwrites =
+      general.kind == Verdict::kMemory && IsNumeric(special.kind);  // A stray write may hit the output.
+  if (!KindExplains(general.kind, special.kind) && !overwrites) return false;
   // What fits may fit by chance, which is likely where it needs all the options of a fault that fits nothing.
   if (!special.fits.empty() && std::ranges::count_if(Essence(general), IsOption) < 2) return false;
   if (!general.minimal && general.features.empty()) return false;
@@ -84,7 +94,7 @@ bool Subsumes(const Finding& general, const Finding& special) {
   if (!general.features.empty() && std::ranges::none_of(general.features, IsNarrowFeature) &&
       region.Contains(special.c))
     return true;
-  if (!std::ranges::includes(Stems(special.features), Shared(general))) return false;
+  if (!std::ranges::includes(Offered(special), Shared(general))) return false;
   // One option's values stand for each other.
   return std::ranges::all_of(region.clauses(),
                              [&](const Clause& clause) {
