@@ -9,6 +9,7 @@ namespace {
 
 constexpr int kAttempts = 8;
 constexpr double kLargestWork = 0x1p36;  // Whatever the domain asks for.
+constexpr double kMostPaddedWork = 1e8;
 
 void DrawDType(Case& c, Random& random) { c.dtype = random.OneOf({DType::kF32, DType::kF16, DType::kBF16}); }
 
@@ -24,6 +25,17 @@ void DropSomeOption(Case& c, Random& random) {
 
 int64_t* LargestSize(Case& c) {
   return std::ranges::max({&c.kv_len, &c.q_len, &c.batch, &c.kv_heads}, {}, [](const int64_t* size) { return *size; });
+}
+
+// A kernel may pad every sequence to the longest lengths that it is told. Far more Work than the case shows would upset
+// the shares of time, and could pass for a hang.
+void LimitSpareSeqlen(Case& c) {
+  for (int64_t& spare = c.storage.spare_seqlen; spare > 1; spare /= 2) {
+    Case padded = c;
+    padded.q_len += spare;
+    padded.kv_len += spare;
+    if (Work(padded) <= std::max(4 * Work(c), kMostPaddedWork)) return;
+  }
 }
 
 }  // namespace
@@ -43,6 +55,7 @@ void Generator::DrawParams(Case& c, Random& random) const {
 }
 
 std::optional<Case> Generator::Finish(Case c, Random& random) const {
+  LimitSpareSeqlen(c);
   return domain_.Project(c, random) && Work(c) <= kLargestWork ? std::optional(std::move(c)) : std::nullopt;
 }
 
