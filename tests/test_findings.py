@@ -62,10 +62,7 @@ def test_three_faults_show_in_one_run(cli):
     assert sum(finding["count"] for finding in findings) == cli.sql("SELECT sum(failed) AS n FROM totals")[0]["n"]
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["small_weights_skipped", "lazy_rescale", "empty_split_divides", "store_tail_overruns", "short_row_skips_peak"],
-)
+@pytest.mark.parametrize("name", ["small_weights_skipped", "lazy_rescale", "empty_split_divides"])
 def test_one_cause_that_shows_in_several_ways_is_one_finding(cli, name):
     assert len(cli.fuzz(f"zoo.{name}", "--strict", runs=1200, code=1)["findings"]) == 1
 

@@ -26,9 +26,8 @@ def test_the_bundled_kernels_pass_and_every_case_is_logged(cli):
 
 
 def test_a_result_takes_at_most_256_bytes(cli):
-    run = cli.fuzz("cpu.flash", runs=5000)
-    (corpus,) = cli.sql("SELECT 2 * sum(length(line)) AS bytes FROM _corpus")  # With its index. It stops growing.
-    assert (cli.db.stat().st_size - corpus["bytes"]) / run["cases"] <= 256
+    run = cli.fuzz("cpu.flash", runs=20_000)  # The corpus and the terms of case lines grow mostly at the start.
+    assert cli.db.stat().st_size / run["cases"] <= 256
 
 
 def test_a_logged_case_runs_again_to_the_same_bits(cli):

@@ -42,7 +42,7 @@ std::string CoveredText(const Covered& covered) {
 std::string CombinedText(const json& combinations) {
   const auto percent = [&](const char* name) {  // Rounded down, so that 100% is all.
     const int64_t met = combinations.at(name).at("met"), possible = combinations.at(name).at("possible");
-    return possible == 0 ? 100 : static_cast<double>(1000 * met / possible) / 10;
+    return possible == 0 ? 100 : std::floor(1000 * static_cast<double>(met) / static_cast<double>(possible)) / 10;
   };
   return fmt::format(
       "{:g}% of the pairs and {:g}% of the triples of classes{}; {}", percent("pairs"), percent("triples"),
