@@ -18,6 +18,13 @@ void HideDroppedBlocks(const Attention& a, int64_t b, int64_t h, int64_t i, KeyR
   std::fill(bias + (next - keys.begin), bias + (keys.end - keys.begin), kHidden);
 }
 
+void HideUnlistedKeys(std::span<const int32_t> list, KeyRange keys, double* bias) {
+  std::vector<bool> listed(keys.end - keys.begin);
+  for (const int32_t key : list)
+    if (key >= keys.begin && key < keys.end) listed[key - keys.begin] = true;
+  for (size_t n = 0; n < listed.size(); ++n) bias[n] = listed[n] ? bias[n] : kHidden;
+}
+
 }  // namespace
 
 std::vector<int64_t> Attention::Shape(const Output& output) const {
@@ -26,12 +33,17 @@ std::vector<int64_t> Attention::Shape(const Output& output) const {
 }
 
 KeyRange Attention::Band(int64_t b, int64_t i) const {
-  const int64_t length = KvLen(b), centre = options.Alignment() == Causal::kTopLeft ? i : i + length - QLen(b);
-  int64_t end = length;
+  const int64_t centre = Position(b, i);
+  int64_t begin = options.window_left >= 0 ? centre - options.window_left : 0, end = KvLen(b);
   if (options.causal != Causal::kNone) end = std::min(end, centre + 1);
   if (options.window_right >= 0) end = std::min(end, centre + options.window_right + 1);
+  if (options.chunk > 0) {
+    const int64_t start = centre / options.chunk * options.chunk;
+    begin = std::max(begin, start);
+    end = centre < 0 ? 0 : std::min(end, start + options.chunk);
+  }
   end = std::max<int64_t>(end, 0);
-  return {options.window_left >= 0 ? std::clamp<int64_t>(centre - options.window_left, 0, end) : 0, end};
+  return {std::clamp<int64_t>(begin, 0, end), end};
 }
 
 Tensor Attention::MaskRow(int64_t b, int64_t h, int64_t i) const {
@@ -55,6 +67,13 @@ void Attention::Bias(int64_t b, int64_t h, int64_t i, KeyRange keys, double* bia
       value = row ? row.Get(j) : 0;
     }
   }
+  if (alibi_slopes) {
+    const double slope = Slope(b, h);
+    const int64_t centre = Position(b, i);
+    for (int64_t j = keys.begin; j < keys.end; ++j)
+      bias[j - keys.begin] -= slope * static_cast<double>(std::abs(centre - j));
+  }
+  if (indices) HideUnlistedKeys(KeyList(b, i), keys, bias);
   if (blocks) HideDroppedBlocks(*this, b, h, i, keys, bias);
 }
 

@@ -3,6 +3,8 @@
 
 #include <cmath>
 #include <cstdint>
+#include <span>
+#include <utility>
 #include <vector>
 
 #include "cases/options.h"
@@ -16,7 +18,8 @@ struct KeyRange {
 
 inline constexpr uint16_t kNoBlock = 0xFFFF;
 
-// A key is visible if the sequence's length, the causal rule, the window, the block list and the mask all allow it.
+// A key is visible if the sequence's length, the causal rule, the window, the chunk, the lists and the mask all allow
+// it.
 struct Attention {
   // q [B, H, Sq, D], k [B, Hkv, Sk, D] and v [B, Hkv, Sk, Dv], of one type and with an inner stride of 1.
   // Rows past a sequence's length hold anything. Query head h reads key head h / (H / Hkv).
@@ -29,6 +32,13 @@ struct Attention {
   // Optional, u16 [B, H, ceil(Sq / block_q), ceil(Sk / block_k)]: the kept key blocks, rising, padded with kNoBlock.
   Tensor blocks;
   int64_t block_q = 0, block_k = 0;
+  // Optional, i32 [B, Sq, K]: the keys of each query in any order, none twice, and -1 for no key. Not with `blocks`.
+  Tensor indices;
+  // Optional, finite, [H] or [B, H]. ALiBi takes the slope times the key's distance from the query off each score.
+  Tensor alibi_slopes;
+  // Optional, [H]: a logit that joins the sum of the weights and has no value. It is finite, or -infinity for none.
+  Tensor sinks;
+  bool caps_bias = false;  // No call asks for this. It is the convention in which the soft cap comes after the bias.
 
   DType dtype() const { return q.dtype; }
   int64_t batch() const { return q.shape[0]; }
@@ -43,17 +53,36 @@ struct Attention {
   int64_t Width(const Output& output) const { return output.has_channels ? v_dim() : 1; }
   std::vector<int64_t> Shape(const Output& output) const;
 
-  // The keys that the length, the causal rule and the window leave to query i. Both ends rise with i.
+  // Where query i sits among the keys. That may be before the first or past the last.
+  int64_t Position(int64_t b, int64_t i) const {
+    return options.Alignment() == Causal::kTopLeft ? i : i + KvLen(b) - QLen(b);
+  }
+
+  double Slope(int64_t b, int64_t h) const {
+    return !alibi_slopes ? 0 : alibi_slopes.rank == 1 ? alibi_slopes.Get(h) : alibi_slopes.Get(b, h);
+  }
+  double Sink(int64_t h) const { return sinks ? sinks.Get(h) : -kInfinity; }
+
+  // The keys that the length, the causal rule, the window and the chunk leave to query i. Both ends rise with i.
   KeyRange Band(int64_t b, int64_t i) const;
 
-  // A sequence's keys without those behind every query's window, which may hold anything.
+  // A sequence's keys without those behind every query's window or chunk, which may hold anything.
   KeyRange Reach(int64_t b) const { return {Band(b, 0).begin, KvLen(b)}; }
+
+  // The entries of a query's row of `indices`.
+  std::span<const int32_t> KeyList(int64_t b, int64_t i) const {
+    return {reinterpret_cast<const int32_t*>(indices.At(b, i)), static_cast<size_t>(indices.shape[2])};
+  }
 
   // The mask's row for a query, as a tensor [Sk] whose stride is 0 where the key axis is broadcast.
   Tensor MaskRow(int64_t b, int64_t h, int64_t i) const;
 
-  // What is added to the scores of `keys`, by every rule at once: -infinity where a key is hidden.
+  // What is added to the scores of `keys`, by every rule and ALiBi at once: -infinity where a key is hidden.
   void Bias(int64_t b, int64_t h, int64_t i, KeyRange keys, double* bias) const;
 };
+
+// The tensors that options bring, beside the mask and the block list. These are their names everywhere.
+inline constexpr std::pair<const char*, Tensor Attention::*> kOptionTensors[] = {
+    {"indices", &Attention::indices}, {"alibi_slopes", &Attention::alibi_slopes}, {"sinks", &Attention::sinks}};
 
 }  // namespace attnfuzz

@@ -16,7 +16,8 @@ struct Options {
   std::optional<float> scale;  // Absent: the kernel is left to its default, 1/sqrt(D).
   // A query at key position c sees keys c - window_left to c + window_right. -1 leaves a side open.
   int64_t window_left = -1, window_right = -1;
-  Causal window_align = Causal::kBottomRight;  // Places the window where `causal` is kNone.
+  Causal window_align = Causal::kBottomRight;  // Places the queries where `causal` is kNone.
+  int64_t chunk = 0;  // A query at key position c sees only the keys j with j / chunk = c / chunk. 0 is none.
   float softcap = 0;  // Makes each scaled dot x into softcap * tanh(x / softcap), before the mask. 0 is none.
 
   bool HasWindow() const { return window_left >= 0 || window_right >= 0; }

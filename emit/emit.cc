@@ -131,7 +131,7 @@ void AddUniformRow(ScriptAnswer& answer, int64_t row, int64_t width, double exac
 
 void AddRow(ScriptCall& call, const Expected& expected, size_t index, const RowNumbers& numbers, const Kernel& kernel) {
   const ExpectedRow& row = expected.rows[index];
-  const EmptyRows empty_rows = kernel.rules().empty_rows;
+  const EmptyRows empty_rows = EmptyRowsFor(call.call.attention, kernel.rules().empty_rows);
   const auto allowed = [&](double budget) {
     return !row.decided ? kInfinity : kernel.settings().track_only ? kAnyFiniteError : budget;
   };

@@ -47,7 +47,7 @@ Expected ExpectFor(const Criteria& criteria, const Attention& attention) {
   const Allowances allow = criteria.rules.allow;
   const OracleOptions options = OracleOptionsOf(criteria.settings);
   int ordinal = 0;
-  Gpu* gpu = !options.exact && DenseWork(attention) > kCudaAbove && FastOraclesTake(attention)
+  Gpu* gpu = !options.exact && DenseWork(attention) > kCudaAbove && CudaOracleTakes(attention)
                  ? GpuOf(std::string(criteria.device), ordinal)
                  : nullptr;
   if (gpu != nullptr && gpu->failure.empty()) {

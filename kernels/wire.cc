@@ -34,6 +34,7 @@ std::vector<attnfuzz_option> OptionsOf(const Call& call) {
   add("start_pos", call.storage.form == Form::kCache && a.kv_lens.empty() ? kv_len - q_len : -1);
   add("block_q", a.block_q);
   add("block_k", a.block_k);
+  if (call.storage.v_in_k) add("v_in_k", 1);
   for (const auto& [field, value] : OptionsInUse(a.options)) add(field->name.c_str(), value);
   return options;
 }

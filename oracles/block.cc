@@ -12,6 +12,7 @@
 
 #include "oracles/block_memory.h"
 #include "oracles/compare.h"
+#include "oracles/sink.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "oracles/block.cc"
@@ -59,7 +60,7 @@ class BlockOracle {
         size_scale_(std::fabs(arithmetic.scoring.scale) * (1 + products_.SizeSlack())) {
     for (int64_t lane = 0; lane < span_; lane += kLanes) {
       for (PerRow* sum : {&query_sum_, &keys_, &max_dot_, &sum_, &shift_, &heavy_keys_, &unrounded_, &moved_,
-                          &all_errors_, &largest_error_}) {
+                          &all_errors_, &largest_error_, &reach_}) {
         sum->Set(lane, Of(0));
       }
       max_.Set(lane, Of(std::numeric_limits<double>::lowest()));
@@ -87,7 +88,8 @@ class BlockOracle {
     ScoredChunk chunk;
     Arithmetic c;
     Vector size_scale, size_floor, max, log_sum, shift, top, query_sum;
-    Vector to_weight;  // From the chunk's exponentials.
+    Vector scored_max, merged_max;  // The size of `max`, with the reach of ALiBi.
+    Vector to_weight;               // From the chunk's exponentials.
   };
 
   struct Weight {
@@ -115,15 +117,41 @@ class BlockOracle {
     query_sum_.Repeat(width_);
   }
 
+  const ExpectedRow& Row(int64_t r) const { return expected_.rows[block_.rows[r]]; }
+
+  // Those of a live row that has a sink, once the first pass is complete.
+  std::optional<SinkTerms> SinkOf(int r) {
+    const double sink = attention_.Sink(Row(r).head);
+    if (sink == -kInfinity || log_sum_[r] == kInfinity) return std::nullopt;
+    return SinkTerms(c_, sink, query_sum_[r], reach_[r], max_[r], log_sum_[r]);
+  }
+
+  void AddSinksToSums() {
+    for (int r = 0; r < block_.count; ++r) {
+      const double sink = attention_.Sink(Row(r).head), max = std::max(max_[r], sink);
+      if (sink == -kInfinity || keys_[r] == 0) continue;
+      sum_[r] = sum_[r] * std::exp(max_[r] - max) + std::exp(sink - max);
+      max_[r] = max;
+      ++keys_[r];
+    }
+    keys_.Repeat(width_);
+  }
+
+  RowSums SumsOf(int r) {
+    RowSums sums{keys_[r], max_[r], max_[r] + log_sum_[r], shift_[r], unrounded_[r], moved_[r], products_.Walk(r)};
+    if (const auto sink = SinkOf(r)) sink->AddTo(c_, sums);
+    return sums;
+  }
+
   void Score() {
     BlockKeys& keys = memory_.keys;
     keys.Plan(attention_, block_, expected_);
-    const ChunkLayout layout{
-        .width = width_,
-        .span = span_,
-        .size_bytes = sizeof(T),
-        .biased = !c_.scoring.IsLinear() || (attention_.mask && attention_.mask.dtype != DType::kBool),
-        .key_sums = c_.Has(kPrescale)};
+    const ChunkLayout layout{.width = width_,
+                             .span = span_,
+                             .size_bytes = sizeof(T),
+                             .biased = !c_.scoring.IsLinear() || attention_.alibi_slopes ||
+                                       (attention_.mask && attention_.mask.dtype != DType::kBool),
+                             .key_sums = c_.Has(kPrescale)};
     size_t size = 0;
     for (const KeyRange range : keys.chunks()) size += layout.Bytes(RoundUp(range.end - range.begin, kPadding));
     std::span<std::byte> unused(memory_.scored.Take<std::byte>(static_cast<int64_t>(size)), size);
@@ -152,9 +180,10 @@ class BlockOracle {
     const Vector scale = Of(scoring.scale);
     Vector max = max_.At(lane), max_dot = Of(0), keys = Of(0);
     for (int64_t i = lane, count = chunk.count, span = span_; i < count; i += span) {
-      const Vector added = kOpen ? Of(0) : LoadDoubles(bias + i);
+      Vector added = kOpen ? Of(0) : LoadDoubles(bias + i);
       const Mask seen = added > Of(-kInfinity);
-      const Vector dot = hn::IfThenElseZero(seen, LoadDoubles(dots + i) * scale);
+      Vector dot = hn::IfThenElseZero(seen, LoadDoubles(dots + i) * scale);
+      if (!kOpen) Rule::MoveBias(scoring, dot, added);
       const Vector score = kOpen ? dot : Rule::Score(scoring, dot, added);
       if (!kOpen) StoreDoubles(dot, dots + i);
       StoreDoubles(score, scores + i);
@@ -195,6 +224,9 @@ class BlockOracle {
     sum_.FoldSum(width_);
     max_dot_.FoldMax(width_);
     keys_.FoldSum(width_);
+    if (attention_.sinks) AddSinksToSums();
+    for (int r = 0; attention_.alibi_slopes && r < block_.count; ++r)
+      reach_[r] = AlibiReach(attention_, block_.batch, Row(r).head);
     for (int64_t r = 0; r < width_; ++r) {
       facts_[r].sees_key = keys_[r] > 0;
       const bool live = r < block_.count && facts_[r].tame && facts_[r].sees_key;
@@ -203,7 +235,9 @@ class BlockOracle {
       top_[r] = live && sum_[r] < 1 / kDominantAbove ? max_[r] : kInfinity;
       if (!facts_[r].sees_key) max_[r] = 0;
     }
-    for (PerRow* values : {&max_, &log_sum_, &inverse_sum_, &top_}) values->Repeat(width_);
+    for (PerRow* values : {&max_, &log_sum_, &inverse_sum_, &top_, &reach_}) values->Repeat(width_);
+    for (int r = 0; attention_.sinks && r < block_.count; ++r)
+      if (const auto sink = SinkOf(r)) shift_[r] = sink->Shift();
     for (int64_t lane = 0; lane < span_; lane += kLanes) FindShifts(lane);
     shift_.FoldMax(width_);
   }
@@ -234,6 +268,8 @@ class BlockOracle {
             .shift = shift_.At(lane),
             .top = top_.At(lane),
             .query_sum = query_sum_.At(lane),
+            .scored_max = hn::MulAdd(Of(kReachesInScore), reach_.At(lane), hn::Abs(max_.At(lane))),
+            .merged_max = hn::Abs(max_.At(lane)) + reach_.At(lane),
             .to_weight = Rebase(LoadDoubles(chunk.max + lane), max_.At(lane)) * inverse_sum_.At(lane)};
   }
 
@@ -246,7 +282,7 @@ class BlockOracle {
     const ScoredChunk& chunk = column.chunk;
     const Vector inputs = column.query_sum + (chunk.key_sums == nullptr ? Of(0) : LoadDoubles(chunk.key_sums + i));
     return Rule::Error(column.c.scoring, LoadDoubles(chunk.dots + i), Size(column, i), inputs,
-                       LoadDoubles(chunk.scores + i), column.max);
+                       LoadDoubles(chunk.scores + i), column.scored_max);
   }
 
   static HWY_INLINE Weight WeightAt(const Column& column, int64_t i) {
@@ -268,6 +304,8 @@ class BlockOracle {
         }
       }
     }
+    for (int r = 0; r < block_.count; ++r)
+      if (const auto sink = SinkOf(r)) heavy_keys_[r] += plain::KeyBudget<ScalarMath>::Heavy(c_, sink->High(shift_[r]));
     heavy_keys_.FoldSum(width_);
   }
 
@@ -294,7 +332,8 @@ class BlockOracle {
   // its error is then in Encode's range.
   bool HasNoSpecialCases() {
     bool simple = !c_.Has(kPrescale) && !c_.Has(kLowSums);
-    for (int r = 0; r < block_.count; ++r) simple &= top_[r] == kInfinity && max_dot_[r] < 40 && keys_[r] <= 0x1p24;
+    for (int r = 0; r < block_.count; ++r)
+      simple &= top_[r] == kInfinity && std::max(max_dot_[r], max_[r]) < 40 && keys_[r] <= 0x1p24;
     return simple;
   }
 
@@ -338,7 +377,7 @@ class BlockOracle {
     T* errors = error_tile_;
     for (int64_t i = lane, span = span_; i < column.chunk.count; i += span) {
       const Weight weight = WeightAt(column, i);
-      const Vector unrounded = Formula::Unrounded(weight.p, weight.high, keys, column.max);
+      const Vector unrounded = Formula::Unrounded(weight.p, weight.high, keys, column.merged_max);
       Vector error = Formula::WeightError(column.c, unrounded, weight.high, underflow);
       unrounded_sum = unrounded_sum + unrounded;
       moved = moved + error;
@@ -374,8 +413,9 @@ class BlockOracle {
       ExpectedRow& row = expected_.rows[index];
       Classify(facts_[r], row);
       if (!row.live) continue;
-      const double lse = *expected_[kLse].Exact(index) = max_[r] + log_sum_[r];
-      const RowBudget budget(c_, {keys_[r], max_[r], lse, shift_[r], unrounded_[r], moved_[r], products_.Walk(r)});
+      const RowSums sums = SumsOf(r);
+      *expected_[kLse].Exact(index) = sums.lse;
+      const RowBudget budget(c_, sums);
       row.decided = budget.decided();
       *expected_[kLse].Budget(index) = budget.Lse();
       ExpectedOutput& out = expected_[kOut];
@@ -404,6 +444,7 @@ class BlockOracle {
   std::array<RowFacts, kBlockRows> facts_;
   PerRow query_sum_, keys_, max_, max_dot_, sum_, inverse_sum_, log_sum_, shift_, underflow_, heavy_keys_, unrounded_,
       moved_;
+  PerRow reach_;          // Of ALiBi.
   PerRow top_;            // The dominant key's score, or infinity.
   PerRow all_errors_;     // As `moved_`, with the errors of `low-sums`.
   PerRow largest_error_;  // Among the scores of keys that matter.

@@ -1,6 +1,7 @@
 #include "oracles/block_keys.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace attnfuzz {
 namespace {
@@ -29,13 +30,21 @@ void Merge(std::vector<KeyRange>& ranges) {
 void BlockKeys::Plan(const Attention& attention, const Block& block, const Expected& expected) {
   const Tensor& mask = attention.mask;
   mask_ = mask ? &mask : nullptr;
+  has_alibi_ = static_cast<bool>(attention.alibi_slopes);
   row_count_ = block.count;
   ranges_.clear();
   for (int r = 0; r < block.count; ++r) {
     const ExpectedRow& row = expected.rows[block.rows[r]];
-    rows_[r].next = ranges_.size();
-    AppendKeyRanges(attention, row, ranges_);
-    rows_[r].end = ranges_.size();
+    // The heads of one query share its keys, and sorting a long list is costly.
+    if (r > 0 && !attention.blocks && row.query == expected.rows[block.rows[r - 1]].query) {
+      rows_[r] = rows_[r - 1];
+    } else {
+      rows_[r].next = ranges_.size();
+      AppendKeyRanges(attention, row, ranges_);
+      rows_[r].end = ranges_.size();
+    }
+    rows_[r].slope = attention.Slope(row.batch, row.head);
+    rows_[r].position = attention.Position(row.batch, row.query);
     if (!mask) continue;
     rows_[r].mask = mask.At(Broadcast(mask, 0, row.batch), Broadcast(mask, 1, row.head), Broadcast(mask, 2, row.query));
   }
@@ -50,7 +59,7 @@ void BlockKeys::Plan(const Attention& attention, const Block& block, const Expec
 }
 
 bool BlockKeys::IsOpen(KeyRange chunk) {
-  if (mask_ != nullptr) return false;
+  if (mask_ != nullptr || has_alibi_) return false;
   return std::all_of(rows_.begin(), rows_.begin() + row_count_, [&](Row& row) {
     SkipTo(row, chunk.begin);
     return row.next < row.end && ranges_[row.next].begin <= chunk.begin && ranges_[row.next].end >= chunk.end;
@@ -67,8 +76,11 @@ bool BlockKeys::FillBias(KeyRange chunk, int64_t width, int64_t count, double* b
     for (size_t i = row.next; i < row.end && ranges_[i].begin < chunk.end; ++i) {
       const int64_t first = std::max(ranges_[i].begin, chunk.begin), keys = std::min(ranges_[i].end, chunk.end) - first;
       double* to = bias + (first - chunk.begin) * width + r;
+      const auto alibi = [slope = row.slope, offset = static_cast<double>(row.position - first)](int64_t j) {
+        return slope * std::fabs(offset - static_cast<double>(j));
+      };
       if (mask_ == nullptr) {
-        for (int64_t j = 0; j < keys; ++j) to[j * width] = 0;
+        for (int64_t j = 0; j < keys; ++j) to[j * width] = has_alibi_ ? -alibi(j) : 0;
         highest = 0;
         continue;
       }
@@ -81,7 +93,7 @@ bool BlockKeys::FillBias(KeyRange chunk, int64_t width, int64_t count, double* b
           values[j] = 0;
         }
         any |= values[j] > -kInfinity;
-        to[j * width] = values[j];
+        to[j * width] = has_alibi_ ? values[j] - alibi(j) : values[j];
       }
       if (any) highest = 0;
     }

@@ -16,7 +16,7 @@ class BlockKeys {
  public:
   void Plan(const Attention& attention, const Block& block, const Expected& expected);
 
-  // Rising. They leave out every key that the band or the block list hides from all the rows.
+  // Rising. They leave out every key that the band or the lists hide from all the rows.
   const std::vector<KeyRange>& chunks() const { return chunks_; }
 
   // Whether every row sees all of the chunk, with no bias. Chunks must be visited in order, here and in FillBias.
@@ -30,6 +30,8 @@ class BlockKeys {
   struct Row {
     size_t next = 0, end = 0;  // In ranges_. Those before `next` lie before the current chunk.
     const std::byte* mask = nullptr;
+    double slope = 0;
+    int64_t position = 0;
   };
 
   void SkipTo(Row& row, int64_t key) const {
@@ -39,6 +41,7 @@ class BlockKeys {
   std::array<Row, kBlockRows> rows_;
   int row_count_ = 0;
   const Tensor* mask_ = nullptr;
+  bool has_alibi_ = false;
   std::vector<KeyRange> ranges_, merged_, chunks_;
 };
 

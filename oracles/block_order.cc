@@ -8,13 +8,16 @@ namespace {
 
 constexpr int64_t kBlockScores = int64_t{1} << 22;  // A block has fewer rows sooner than keep more scores than this.
 constexpr int64_t kLargestGap = 32;                 // In keys.
+constexpr int64_t kSparseLists = 32;                // Keys to each one that is listed.
 
 // Whether `row` sees so few of the keys of a block that starts with `first` that it had better start another.
 bool LiesApart(const Attention& a, const ExpectedRow& first, const ExpectedRow& row) {
   if (a.blocks && a.block_q >= 8 && (row.head != first.head || row.query / a.block_q != first.query / a.block_q)) {
     return true;
   }
-  return a.options.window_left >= 0 &&
+  // Each query has its own list, so a block's rows see ever fewer of its keys.
+  if (a.indices && row.query != first.query && a.indices.shape[2] * kSparseLists < a.KvLen(row.batch)) return true;
+  return (a.options.window_left >= 0 || a.options.chunk > 0) &&
          a.Band(row.batch, row.query).begin > a.Band(first.batch, first.query).end + kLargestGap;
 }
 

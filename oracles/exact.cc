@@ -23,6 +23,8 @@ struct ExactMath {
   static Exact IfAbove(const Exact& x, const Exact& y, const Exact& yes, const Exact& no) { return x > y ? yes : no; }
 };
 
+constexpr int64_t kSink = -1;  // In place of an index. It is one more key, whose k and v are zero.
+
 struct Key {
   int64_t index = 0;
   Exact score, weight;
@@ -49,9 +51,15 @@ std::vector<Key> Score(const Attention& a, const Scoring& scoring, const Expecte
       key.inputs += std::fabs(q[d]) + std::fabs(k);
     }
     dot *= scale;
+    Exact added = bias;
+    plain::ScoreRule<ExactMath>::MoveBias(scoring, dot, added);
     key.dot = static_cast<double>(dot);
-    key.score = plain::ScoreRule<ExactMath>::Score(scoring, dot, bias);
+    key.score = plain::ScoreRule<ExactMath>::Score(scoring, dot, added);
     keys.push_back(key);
+  }
+  if (const double sink = a.Sink(row.head); sink > -kInfinity) {
+    Key& key = keys.emplace_back(Key{.index = kSink, .score = sink});
+    for (const double value : q) key.inputs += std::fabs(value);
   }
   return keys;
 }
@@ -72,11 +80,12 @@ double Softmax(std::vector<Key>& keys, const Exact& max) {
 }
 
 // Each weight's error. Completes `sums`.
-std::vector<double> WeightErrors(const Arithmetic& c, const std::vector<Key>& keys, const Key& top, RowSums& sums) {
+std::vector<double> WeightErrors(const Arithmetic& c, const std::vector<Key>& keys, const Key& top, double reach,
+                                 RowSums& sums) {
   using Formula = plain::KeyBudget<ScalarMath>;
   const auto score_error = [&](const Key& key) {
     return plain::ScoreRule<ScalarMath>::Error(c.scoring, key.dot, key.size, key.inputs, static_cast<double>(key.score),
-                                               sums.max);
+                                               std::fabs(sums.max) + kReachesInScore * reach);
   };
   const bool dominant = static_cast<double>(top.weight) > kDominantAbove;
   sums.shift = dominant ? score_error(top) : 0;
@@ -85,7 +94,8 @@ std::vector<double> WeightErrors(const Arithmetic& c, const std::vector<Key>& ke
   double heavy_keys = 0;
   for (const Key& key : keys) {
     const double high = Formula::High(key.log_p, dominant && &key == &top ? 0 : score_error(key) + sums.shift);
-    const double unrounded = Formula::Unrounded(static_cast<double>(key.weight), high, sums.keys, sums.max);
+    const double unrounded =
+        Formula::Unrounded(static_cast<double>(key.weight), high, sums.keys, std::fabs(sums.max) + reach);
     highs.push_back(high);
     errors.push_back(Formula::WeightError(c, unrounded, high, underflow));
     sums.unrounded += unrounded;
@@ -113,12 +123,14 @@ double ExactRow(const Attention& attention, const Arithmetic& arithmetic, HeadFa
   const double lse = *expected[kLse].Exact(index) = Softmax(keys, top.score);
 
   RowSums sums{.keys = static_cast<double>(keys.size()), .max = static_cast<double>(top.score), .lse = lse};
-  const std::vector<double> errors = WeightErrors(arithmetic, keys, top, sums);
+  const std::vector<double> errors =
+      WeightErrors(arithmetic, keys, top, AlibiReach(attention, row.batch, row.head), sums);
   const int64_t kv_head = attention.KvHead(row.head);
   std::vector<Exact> answer(attention.v_dim());
   std::vector<double> spread(attention.v_dim());
   double max_score = 0;
   for (size_t j = 0; j < keys.size(); ++j) {
+    if (keys[j].index == kSink) continue;
     max_score = std::max(max_score, std::fabs(keys[j].dot));
     for (int64_t d = 0; d < attention.v_dim(); ++d) {
       const double v = attention.v.Get(row.batch, kv_head, keys[j].index, d);

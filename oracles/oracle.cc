@@ -26,8 +26,8 @@ constexpr double kAuditShare = 1e-6;
 // A block widens K and V once for all its rows, but computes every key that any of them sees. So the tallest blocks are
 // for calls whose neighbouring rows share nearly all their keys, and which have blocks to spare for the threads.
 int BlockRows(const Attention& a) {
-  const bool alike =
-      !a.blocks && !a.options.HasWindow() && a.k.shape[2] >= (a.options.causal == Causal::kNone ? 128 : 1024);
+  const bool alike = !a.blocks && !a.indices && !a.options.HasWindow() && a.options.chunk == 0 &&
+                     a.k.shape[2] >= (a.options.causal == Causal::kNone ? 128 : 1024);
   return alike && a.batch() * a.q_heads() * a.q.shape[2] >= 4 * int64_t{kBlockRows} ? kBlockRows : kBlockRows / 2;
 }
 

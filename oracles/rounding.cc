@@ -5,6 +5,7 @@
 #include <bit>
 #include <cmath>
 #include <numeric>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -46,7 +47,8 @@ class Grid {
 
 // One row's visible keys.
 struct RowInputs {
-  RowInputs(const Attention& a, ExpectedRow row) : keys(InspectRow(a, true, row)), q(a.head_dim()) {
+  RowInputs(const Attention& a, ExpectedRow row)
+      : keys(InspectRow(a, true, row)), q(a.head_dim()), sink(a.Sink(row.head)) {
     const auto read = [&](const Tensor& tensor, std::vector<double>& values) {
       values.resize(keys.size() * tensor.shape[3]);
       for (size_t j = 0; j < keys.size(); ++j) {
@@ -61,6 +63,7 @@ struct RowInputs {
 
   std::vector<VisibleKey> keys;
   std::vector<double> q, k, v;
+  double sink;
 };
 
 // A kernel that computes in f64 but for its roundings. `trial` picks among the ways in which kernels make them.
@@ -72,13 +75,13 @@ class RoundingKernel {
   // Returns the LSE.
   double Attend(const RowInputs& row, std::vector<double>& out) {
     std::vector<double> weights = Scores(row);
-    const double max = std::ranges::max(weights);
+    const double max = std::max(std::ranges::max(weights), row.sink), sink = std::exp(row.sink - max);
     for (double& weight : weights) weight = std::exp(weight - max);
-    const double sum = std::accumulate(weights.begin(), weights.end(), 0.0);
+    const double sum = std::accumulate(weights.begin(), weights.end(), sink);
     const double divisor = trial_ % 4 < 2 ? 1 : sum;  // Eager attention normalizes before it rounds.
     const Grid round = OperandGrid();
     for (double& weight : weights) weight = weight == 0 ? 0 : round(weight / divisor);
-    const double rounded_sum = divisor * std::accumulate(weights.begin(), weights.end(), 0.0);
+    const double rounded_sum = divisor * std::accumulate(weights.begin(), weights.end(), 0.0) + sink;
 
     out = WeightedSum(row, weights);
     const Grid store = TypeGrid();
@@ -97,14 +100,18 @@ class RoundingKernel {
     const bool rounds_q = tf32_ || Has(kPrescale), rounds_k = tf32_ || (Has(kPrescale) && trial_ % 2 == 0);
     const Scoring scoring(a_, allow_);
     const double scale = scoring.scale, early = Has(kPrescale) && scale != 0 ? scale : 1;
+    std::optional<Grid> coarse_tanh;
+    if (Has(kFastTanh) && !scoring.IsLinear()) coarse_tanh.emplace(Precision{kFastTanhError, 0x1p-120}, random_);
     std::vector<double> q = row.q, scores;
     for (double& value : q) value = rounds_q ? round_q(value * early) / early : value;
     for (size_t j = 0; j < row.keys.size(); ++j) {
-      const double *k = row.k.data() + j * q.size(), bias = row.keys[j].bias;
-      double dot = 0;
+      const double* k = row.k.data() + j * q.size();
+      double dot = 0, bias = row.keys[j].bias;
       for (size_t d = 0; d < q.size(); ++d) dot += q[d] * (rounds_k ? round_k(k[d]) : k[d]);
-      const double score = plain::ScoreRule<ScalarMath>::Score(
-          scoring, Has(kLowScores) ? scaled(product(dot) * scale) : dot * scale, bias);
+      dot = Has(kLowScores) ? scaled(product(dot) * scale) : dot * scale;
+      plain::ScoreRule<ScalarMath>::MoveBias(scoring, dot, bias);
+      const double capped = plain::ScoreRule<ScalarMath>::Score(scoring, dot, 0);
+      const double score = (coarse_tanh ? (*coarse_tanh)(capped) : capped) + bias;
       scores.push_back(Has(kLowScores) ? scaled(score) : score);
     }
     return scores;

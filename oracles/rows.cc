@@ -90,6 +90,22 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace attnfuzz {
 
+namespace {
+
+void AppendListedKeys(std::span<const int32_t> list, KeyRange band, std::vector<KeyRange>& ranges) {
+  std::vector<int32_t> keys;
+  std::ranges::copy_if(list, std::back_inserter(keys),
+                       [&](int32_t key) { return key >= band.begin && key < band.end; });
+  std::ranges::sort(keys);
+  const size_t first = ranges.size();
+  for (const int32_t key : keys) {
+    if (ranges.size() == first || key > ranges.back().end) ranges.push_back({key, key});
+    ranges.back().end = key + 1;
+  }
+}
+
+}  // namespace
+
 HWY_EXPORT(ReadElementsImpl);
 HWY_EXPORT(IsTameImpl);
 
@@ -111,6 +127,7 @@ HeadFacts InspectHead(const Attention& attention, int64_t batch, int64_t kv_head
 void AppendKeyRanges(const Attention& attention, const ExpectedRow& row, std::vector<KeyRange>& ranges) {
   const KeyRange band = attention.Band(row.batch, row.query);
   if (band.begin == band.end) return;
+  if (attention.indices) return AppendListedKeys(attention.KeyList(row.batch, row.query), band, ranges);
   if (!attention.blocks) return ranges.push_back(band);
   const size_t first = ranges.size();
   const std::byte* list = attention.blocks.At(row.batch, row.head, row.query / attention.block_q);

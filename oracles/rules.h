@@ -17,9 +17,10 @@ enum Allowance : uint32_t {
   kRoundedSum = 16,
   kLowLse = 32,
   kLowSums = 64,
+  kFastTanh = 128,
 };
 using Allowances = uint32_t;
-inline constexpr Allowances kEveryAllowance = 127;
+inline constexpr Allowances kEveryAllowance = 255;
 
 // Names separated by commas. Throws InputError for an unknown one.
 Allowances ParseAllowances(std::string_view text);

@@ -20,6 +20,11 @@ double VisibleKeys(const Attention& a) {
     for (int64_t h = 0; h < lists; ++h) {
       for (int64_t i = 0; i < a.QLen(b); i += step) {
         const int64_t queries = std::min(step, a.QLen(b) - i);
+        if (a.indices) {
+          const KeyRange band = a.Band(b, i);
+          keys += static_cast<double>(std::min(band.end - band.begin, a.indices.shape[2]));
+          continue;
+        }
         ranges.clear();
         AppendKeyRanges(a, {.batch = b, .head = h, .query = i + queries / 2}, ranges);
         for (const KeyRange& range : ranges) keys += static_cast<double>(queries * (range.end - range.begin));

@@ -8,9 +8,12 @@
 
 namespace attnfuzz {
 
+inline constexpr double kFastTanhError = 0x1p-11;  // Relative, as NVIDIA documents it for tanh.approx.f32.
+
 // The rule's coefficients for one call.
 struct Scoring {
-  Scoring(const Attention& a, Allowances allow) : scale(a.Scale()), cap(a.options.softcap) {
+  Scoring(const Attention& a, Allowances allow)
+      : scale(a.Scale()), cap(a.options.softcap), caps_bias(a.caps_bias && cap > 0) {
     const Precision precision = PrecisionOf(a.dtype());
     const bool f32 = a.dtype() == DType::kF32;
     const double prescale = (allow & kPrescale) != 0 ? 2 * precision.unit : 0;
@@ -21,14 +24,23 @@ struct Scoring {
     per_bias = 2 * kUlp32 + low;
     per_input = prescale != 0 ? precision.tiny * std::fmax(1.0, std::fabs(scale)) : 0;
     exp_error = f32 ? 0x1p-21 : 0x1p-13;
-    per_tanh = (f32 ? 0x1p-21 : 0x1p-16) + 3 * low;
+    per_tanh = (f32 ? 0x1p-21 : 0x1p-16) + 3 * low + ((allow & kFastTanh) != 0 ? kFastTanhError : 0);
   }
 
   // Whether a score is its dot plus its bias. Only then may an oracle use ScoreRule::LinearError.
   ATTNFUZZ_ANYWHERE bool IsLinear() const { return cap == 0; }
 
-  double scale, cap, tf32, per_size, per_dot, per_bias, per_input, per_tanh, exp_error;
+  double scale, cap;
+  bool caps_bias;
+  double tf32, per_size, per_dot, per_bias, per_input, per_tanh, exp_error;
 };
+
+// How large ALiBi's bias may be inside a kernel, which may count positions from anywhere. Budgets take the row's
+// largest score to be that much larger: once where it is merged, and thrice in a score's error.
+inline double AlibiReach(const Attention& a, int64_t b, int64_t h) {
+  return std::fabs(a.Slope(b, h)) * static_cast<double>(a.q.shape[2] + a.k.shape[2]);
+}
+inline constexpr double kReachesInScore = 3;
 
 }  // namespace attnfuzz
 #endif  // ATTNFUZZ_ORACLES_SCORE_H_
@@ -44,6 +56,14 @@ struct ScoreRule {
 
   static ATTNFUZZ_ANYWHERE N Score(const Scoring& c, N dot, N bias) {
     return (c.IsLinear() ? dot : Capped(c, dot)) + bias;
+  }
+
+  // Under the convention that caps the bias, a visible key's bias is part of its dot. This comes before the rest.
+  static ATTNFUZZ_ANYWHERE void MoveBias(const Scoring& c, N& dot, N& bias) {
+    if (!c.caps_bias) return;
+    const N hidden = Math::Of(-kInfinity), zero = Math::Of(0);
+    dot = dot + Math::IfAbove(bias, hidden, bias, zero);
+    bias = Math::IfAbove(bias, hidden, zero, hidden);
   }
 
   // How far a score and its exponential may be off. That is the sum of the error at a maximum of 0 and MaxError.

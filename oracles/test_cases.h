@@ -86,4 +86,19 @@ inline Case HostileCase(uint64_t seed, double most_work) {
   return c;
 }
 
+// The same with the options of serving kernels, alone and together.
+inline Case HostileServingCase(uint64_t seed, double most_work) {
+  Case c = HostileCase(seed, most_work);
+  Random random(~seed + 1);
+  if (random.Chance(0.4)) c.alibi = UpTo(random, Alibi::kPerSequence);
+  if (random.Chance(0.5)) c.sinks = UpTo(random, Sinks::kPrecise);
+  if (random.Chance(0.3)) c.options.chunk = random.LogUpTo(c.kv_len);
+  if (random.Chance(0.4)) c.indices = UpTo(random, KeyLists::kMixed);
+  c.top_k = random.LogUpTo(2 * c.kv_len);
+  c.options.window_align = random.OneOf({Causal::kTopLeft, Causal::kBottomRight});
+  c.storage.v_in_k = random.Chance(0.2);
+  Normalize(c);
+  return c;
+}
+
 }  // namespace attnfuzz

@@ -271,10 +271,14 @@ std::optional<Verdict> ParseVerdict(std::string_view name) {
   return static_cast<Verdict>(found - kVerdictNames.begin());
 }
 
+EmptyRows EmptyRowsFor(const Attention& attention, EmptyRows declared) {
+  return attention.sinks && declared == EmptyRows::kNan ? EmptyRows::kAny : declared;
+}
+
 Judgement Judge(const Attention& attention, const Expected& expected, const Outputs& outputs, EmptyRows empty_rows,
                 EmptyRows padded_rows) {
   for (const Output& output : kOutputs) CheckShape(outputs[output.id], attention, output);
-  Referee referee(attention, expected, outputs, empty_rows);
+  Referee referee(attention, expected, outputs, EmptyRowsFor(attention, empty_rows));
   for (size_t row = 0; row < expected.rows.size(); ++row) referee.JudgeRow(row);
   if (expected.sampled) referee.JudgeRowsOutsideSample();
   if (padded_rows != EmptyRows::kAny) referee.JudgePaddedRows(padded_rows);

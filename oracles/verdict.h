@@ -76,6 +76,9 @@ struct Judgement {
   RelativeError error;
 };
 
+// A sink gives a row with no key a sum, so a kernel that otherwise divides by zero there may well give zeros.
+EmptyRows EmptyRowsFor(const Attention& attention, EmptyRows declared);
+
 // Where `expected` is sampled, every other row that sees a key and has tame inputs must still be finite.
 Judgement Judge(const Attention& attention, const Expected& expected, const Outputs& outputs, EmptyRows empty_rows,
                 EmptyRows padded_rows = EmptyRows::kAny);

@@ -17,6 +17,7 @@ void AddCache(Frame& frame, const std::string& name, const Tensor& source, Place
   if (storage.form == Form::kDecode) return;
 
   cache.undo = [&, holds, capacity, tokens](const Tensor& to) {
+    if (storage.v_in_k && holds == Holds::kValues) return;
     for (int64_t b = 0; b < a.batch(); ++b) {
       const int64_t end = std::min(a.KvLen(b), capacity), start = std::min(a.KvLen(b) - tokens, end);
       FillUnused(to.Slice(0, b, 1).Slice(2, start, end - start), storage.fill, holds);

@@ -67,20 +67,32 @@ std::vector<int64_t> KeyLengths(const Attention& attention) {
   return attention.kv_lens.empty() ? std::vector(attention.batch(), attention.k.shape[2]) : attention.kv_lens;
 }
 
+void AddMask(Frame& frame) {
+  const Attention& a = frame.call().attention;
+  const Storage& storage = frame.call().storage;
+  if (!a.mask) return;
+  Frame::SlotLayout slot{"mask", a.mask.dtype, a.mask.Shape(), {}, storage.mask};
+  if (storage.mask_expand) slot.expanded = {a.batch(), a.q_heads(), a.q.shape[2], a.k.shape[2]};
+  frame.Add(slot, [&](const Tensor& to) {
+    if (to.Count() > 0) Copy(a.mask, to);
+  });
+}
+
+void AddOptionTensors(Frame& frame) {
+  const Attention& a = frame.call().attention;
+  for (const auto& [name, member] : kOptionTensors) {
+    const Tensor& tensor = a.*member;
+    if (tensor) frame.Add({name, tensor.dtype, tensor.Shape()}, [&tensor](const Tensor& to) { Copy(tensor, to); });
+  }
+}
+
 void AddBatchedQueries(Frame& frame) {
   const Attention& a = frame.call().attention;
   const Storage& storage = frame.call().storage;
   const std::vector<int> order = AxisOrder(storage.layout);
-  const int64_t q_len = a.q.shape[2];
   frame.Add({"q", a.dtype(), a.q.Shape(), order, storage.q},
             [&](const Tensor& to) { CopySequences(a.q, a.q_lens, to, storage.fill, Holds::kKeys); });
-  if (a.mask) {
-    Frame::SlotLayout slot{"mask", a.mask.dtype, a.mask.Shape(), {}, storage.mask};
-    if (storage.mask_expand) slot.expanded = {a.batch(), a.q_heads(), q_len, a.k.shape[2]};
-    frame.Add(slot, [&](const Tensor& to) {
-      if (to.Count() > 0) Copy(a.mask, to);
-    });
-  }
+  AddMask(frame);
   for (const Output& output : kOutputs) {
     Frame::SlotLayout slot{output.name, output.dtype.value_or(a.dtype()), a.Shape(output)};
     if (output.has_channels) std::tie(slot.order, slot.placement) = std::pair(order, storage.out);

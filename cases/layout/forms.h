@@ -38,7 +38,10 @@ void AddIndices(Frame& frame, const char* name, std::vector<int64_t> values, con
 std::vector<int64_t> QueryLengths(const Attention& attention);
 std::vector<int64_t> KeyLengths(const Attention& attention);
 
-// q, mask and the outputs for the forms that keep a batch axis; q, its lengths and the outputs for those that do not.
+void AddMask(Frame& frame);
+void AddOptionTensors(Frame& frame);
+
+// q, mask and the outputs, for the forms that keep a batch axis and for those that do not, which add the lengths.
 void AddBatchedQueries(Frame& frame);
 void AddPackedQueries(Frame& frame);
 

@@ -108,7 +108,7 @@ std::optional<std::vector<int64_t>> ElementAt(const Tensor& tensor, int64_t offs
 }  // namespace
 
 Frame::Frame(const Call& call) : call_(call) {
-  slots_.reserve(12);
+  slots_.reserve(16);
   switch (call.storage.form) {
     case Form::kDense:
     case Form::kPadded:
@@ -118,9 +118,17 @@ Frame::Frame(const Call& call) : call_(call) {
     case Form::kPacked: PlanPacked(*this); break;
     case Form::kPaged: PlanPaged(*this); break;
   }
+  AddOptionTensors(*this);
 }
 
 Slot& Frame::Add(const SlotLayout& layout, Slot::Writer write) {
+  if (call_.storage.v_in_k && (layout.name == "v" || layout.name == "v_cache")) {
+    const Slot& keys = *Find("k" + layout.name.substr(1));
+    return slots_.emplace_back(Slot{.name = layout.name,
+                                    .tensor = keys.tensor.Slice(keys.tensor.rank - 1, 0, layout.shape.back()),
+                                    .offset = keys.offset,
+                                    .write = [](const Tensor&) {}});  // Writing K writes it too.
+  }
   Tensor tensor{.dtype = layout.dtype, .rank = static_cast<int>(layout.shape.size())};
   std::ranges::copy(layout.shape, tensor.shape.begin());
   const std::optional<BufferPart> part = PartOf(*this, layout);

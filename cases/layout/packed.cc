@@ -47,6 +47,7 @@ void AddPackedQueries(Frame& frame) {
   AddIndices(frame, "cu_seqlens_q", starts);
   AddIndices(frame, "q_lens", QueryLengths(a));
   AddIndices(frame, "kv_lens", KeyLengths(a));
+  AddMask(frame);
   for (const Output& output : kOutputs) {
     const DType dtype = output.dtype.value_or(a.dtype());
     frame.Add(output.has_channels ? Frame::SlotLayout{output.name,

@@ -68,12 +68,13 @@ struct Storage {
   Placement q, k, v, out, mask;
   Shared kv_shared = Shared::kNone;
   SharedBuffer shared_buffer = SharedBuffer::kNone;
+  bool v_in_k = false;       // Latent attention: V is the first channels of K, in the same memory.
   bool mask_expand = false;  // The mask's broadcast axes have full size and stride 0, not size 1.
   int64_t capacity = 0;      // Key slots per sequence. 0: exactly kv_len.
   int64_t spare_keys = 0;    // Rows at the end of K and V that belong to no sequence.
   int64_t spare_seqlen = 0;  // How much longer than it is the kernel is told that the longest sequence may be.
   int64_t page_size = 16;
-  bool freed_pages = false;  // The pages behind every query's window are gone.
+  bool freed_pages = false;  // The pages behind every query's window or chunk are gone.
   PageOrder page_order = PageOrder::kInOrder;
   Fill fill = Fill::kLoud;
   Invalid invalid = Invalid::kNone;

@@ -12,6 +12,7 @@ namespace {
 constexpr double kWorkPerElement = 12;
 // So do the exponential and the budget of one score, and the fixed steps of one row.
 constexpr double kWorkPerScore = 32, kWorkPerRow = 400;
+constexpr double kWorkPerListedKey = 200;  // It is drawn, and then sorted by the oracle.
 
 void FitLengths(std::vector<int64_t>& lengths, int64_t batch, int64_t shortest, int64_t longest) {
   if (lengths.empty()) return;
@@ -80,6 +81,8 @@ void Normalize(Case& c) {
   FitLengths(c.kv_lens, c.batch, form == Form::kCache ? c.q_len : 0, c.kv_len);
   FitSteps(c);
   if (!CanShareBuffer(c)) storage.shared_buffer = SharedBuffer::kNone;
+  if (c.VDim() > c.head_dim || storage.shared_buffer != SharedBuffer::kNone || storage.invalid == Invalid::kKvMismatch)
+    storage.v_in_k = false;
 
   if (c.mask == MaskKind::kBool && c.mask_pattern >= MaskPattern::kBias) c.mask_pattern = MaskPattern::kOpen;
   if ((c.mask_dtype == MaskType::kF32 && c.dtype == DType::kF32) ||
@@ -114,8 +117,10 @@ double Work(const Case& c) {
   const double spare =
       storage.form == Form::kPaged ? 2 * real(storage.page_size) : static_cast<double>(storage.spare_keys);
   const double keys = real(c.batch) * real(c.kv_heads) * (real(std::max(c.kv_len, storage.capacity)) + spare);
-  double work = rows * real(c.kv_len) * (width + kWorkPerScore * (c.mask == MaskKind::kNone ? 1 : 2)) +
+  const bool biased = c.mask != MaskKind::kNone || c.alibi != Alibi::kNone;
+  double work = rows * real(c.kv_len) * (width + kWorkPerScore * (biased ? 2 : 1)) +
                 (rows + keys) * (width * kWorkPerElement + kWorkPerRow);
+  if (c.indices != KeyLists::kNone) work += real(c.batch) * real(c.q_len) * real(c.top_k) * kWorkPerListedKey;
   // Each slice of a far tensor touches a page of its own.
   const int far = IsFar(storage.q) + IsFar(storage.k) + IsFar(storage.v) + IsFar(storage.out) + IsFar(storage.mask);
   const bool packed = IsPacked(storage.form);

@@ -58,9 +58,18 @@ enum class MaskPattern : int32_t {
   kHideFirst,  // mask_size keys at that end.
   kDocuments,  // Diagonal squares of mask_size tokens.
   kHiddenRow,  // The first row sees nothing.
+  kChain,      // The last q_len keys are a draft: a query sees all before them, and of them itself and those before.
+  kTree,       // Likewise, but only itself and its ancestors in a tree that all sequences and heads share.
   kBias,       // Additive only: finite noise.
   kConstant,   // Additive only: 100.642 everywhere.
 };
+
+enum class Alibi : int32_t { kNone, kUsual, kUnequal, kPerSequence };
+
+// Where the sinks lie from the LSE of a typical row. All but the last are exact in f16 and bf16, as a model's are.
+enum class Sinks : int32_t { kNone, kNear, kAbove, kBelow, kPrecise /* Near. */ };
+
+enum class KeyLists : int32_t { kNone, kFull, kMixed /* Full, short and empty ones. */ };
 
 // Where the first element of a case lies in its recording.
 struct Origin {
@@ -88,6 +97,11 @@ struct Case {
   double sparsity = 0;      // The share of each row's key blocks that is dropped.
   int64_t edge_blocks = 0;  // This many blocks along each edge are always kept.
 
+  KeyLists indices = KeyLists::kNone;
+  int64_t top_k = 1;  // The room in each list.
+  Alibi alibi = Alibi::kNone;
+  Sinks sinks = Sinks::kNone;
+
   Scores scores = Scores::kNormal;
   int64_t score_gain = 0;  // The scores are multiplied by 2^score_gain.
   int64_t needle = 0;
@@ -95,7 +109,7 @@ struct Case {
   int64_t value_gain = 0;
   NanQuery nan_q = NanQuery::kNone;
 
-  uint64_t recording = 0;  // If set, the hash of the recording that Q, K, V and the mask come from.
+  uint64_t recording = 0;  // If set, the hash of the recording that the tensors come from.
   Origin origin;
 
   Storage storage;
@@ -104,6 +118,10 @@ struct Case {
   std::vector<Case> before;    // Calls that run first in the same worker, unjudged.
 
   int64_t VDim() const { return v_dim < 0 ? head_dim : v_dim; }
+  int64_t QLen(int64_t b) const { return q_lens.empty() ? q_len : q_lens[b]; }
+  int64_t KvLen(int64_t b) const { return kv_lens.empty() ? kv_len : kv_lens[b]; }
+  // Whether more than the causal rule depends on where the queries sit among the keys.
+  bool UsesPositions() const { return options.HasWindow() || options.chunk > 0 || alibi != Alibi::kNone; }
   bool operator==(const Case&) const = default;
 };
 

@@ -111,6 +111,7 @@ std::vector<std::string> Expansion(const std::string& clause) {
   const std::string lower = Lowercase(clause);
   if (lower == "contiguous")
     return {"strides=contiguous", "offsets=0", "kv_shared=none|form=paged", "mask_expand=no", "shared_buffer=none"};
+  if (lower == "q_lens<=kv_lens" || lower == "kv_lens>=q_lens") return {"surplus_queries=no"};
   if (lower == "no-corners") {
     // The lengths are the longest, so a batch may still hold an empty sequence.
     return {"scale>0",   "large_scores=no", "nan_q=none", "invalid=none", "batch>0",

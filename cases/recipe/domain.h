@@ -3,6 +3,7 @@
 //   dtype=f16,bf16  kv_len=1..4096  mask!=bool  q_len<=64    values, ranges and bounds
 //   kv_len%128=0                                            a remainder
 //   q_len=kv_len  q_len<=kv_len                             another field
+//   q_lens<=kv_lens                                         in each sequence
 //   mask=none|causal=none                                   either
 //   causal=any                                              no limit; in a kernel's domain, this opts in
 //   strides=contiguous,padded  offsets=0                    the field of that kind of every tensor

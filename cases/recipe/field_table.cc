@@ -12,6 +12,8 @@ constexpr double kMaxSeed = 0x1p53 - 1, kLargeScore = 1e4, kLength = limits::kLe
 
 bool HasPatterns(const Case& c) { return c.recording == 0; }
 bool HasOwnValues(const Case& c) { return HasPatterns(c) && c.storage.shared_buffer != SharedBuffer::kSame; }
+bool HasOwnV(const Case& c) { return !c.storage.v_in_k; }
+bool HasKeyLists(const Case& c) { return c.indices != KeyLists::kNone; }
 bool HasMask(const Case& c) { return c.mask != MaskKind::kNone; }
 bool IsAdditive(const Case& c) { return c.mask == MaskKind::kAdditive; }
 bool IsPaged(const Case& c) { return c.storage.form == Form::kPaged; }
@@ -39,6 +41,41 @@ bool MayHaveSpareKeys(const Case& c) {
   return c.storage.form == Form::kPacked || (c.storage.form == Form::kPadded && !HasMask(c));
 }
 
+bool HasSurplusQueries(const Case& c) {
+  if (c.q_len > c.kv_len) return true;
+  for (int64_t b = 0; b < std::ssize(c.kv_lens); ++b)
+    if ((b < std::ssize(c.q_lens) ? c.q_lens[b] : c.q_len) > c.kv_lens[b]) return true;
+  return false;
+}
+
+void SetRagged(Case& c, std::vector<int64_t>& lengths, int64_t& longest, bool ragged) {
+  lengths.clear();
+  if (!ragged) return;
+  c.batch = std::max<int64_t>(c.batch, 2);
+  longest = std::max<int64_t>(longest, 2);
+  lengths = {longest, longest - 1};
+}
+
+// Short sequences get more keys, which costs no more than the longest does.
+void SetSurplusQueries(Case& c, double surplus) {
+  if (surplus != 0 && HasQueryLengths(c)) {  // In one sequence, and not the longest.
+    SetRagged(c, c.kv_lens, c.kv_len, true);
+    c.q_lens.clear();
+    c.q_len = c.kv_len;
+  } else if (surplus != 0) {
+    c.q_len = c.kv_len + 1;
+  }
+  if (surplus != 0) return;
+  if (c.q_len > c.kv_len) std::swap(c.q_len, c.kv_len);
+  if (c.storage.form == Form::kDecode) c.kv_len = std::max<int64_t>(c.kv_len, 1);
+  for (int64_t b = 0; b < std::ssize(c.kv_lens); ++b)
+    c.kv_lens[b] = std::max(c.kv_lens[b], b < std::ssize(c.q_lens) ? std::min(c.q_lens[b], c.q_len) : c.q_len);
+}
+
+void SetPackedMask(Case& c, double masked) {
+  if (masked == 0 || !HasMask(c)) c.mask = masked != 0 ? MaskKind::kBool : MaskKind::kNone;
+}
+
 bool IsEmpty(const Case& c) {
   const auto has_zero = [](const std::vector<int64_t>& lengths) { return std::ranges::count(lengths, 0) > 0; };
   return std::min({c.batch, c.q_heads, c.q_len, c.kv_len, c.head_dim, c.VDim()}) == 0 || has_zero(c.q_lens) ||
@@ -55,14 +92,6 @@ void SetEmpty(Case& c, double empty) {
   }
   std::ranges::replace(c.q_lens, 0, 1);
   std::ranges::replace(c.kv_lens, 0, 1);
-}
-
-void SetRagged(Case& c, std::vector<int64_t>& lengths, int64_t& longest, bool ragged) {
-  lengths.clear();
-  if (!ragged) return;
-  c.batch = std::max<int64_t>(c.batch, 2);
-  longest = std::max<int64_t>(longest, 2);
-  lengths = {longest, longest - 1};
 }
 
 void SetLargeScores(Case& c, double large) {
@@ -103,6 +132,8 @@ constexpr Condition kMasked = {HasMask, "a mask"}, kSparse = {IsSparse, "form sp
                     kPaged = {IsPaged, "form paged"};
 constexpr Condition kUnrecorded = {HasPatterns, "a case with no recording"};
 constexpr Condition kOwnValues = {HasOwnValues, "a case with no recording, whose shared_buffer is not same"};
+constexpr Condition kPatternedV = {[](const Case& c) { return HasOwnValues(c) && HasOwnV(c); },
+                                   "a case with no recording and no v_in_k, whose shared_buffer is not same"};
 constexpr Condition kBatched = {HasBatchAxis, "a form that is neither packed nor paged"};
 
 #define FOLLOWS(member) .follows = [](const Case& c) { return static_cast<double>(c.member); }
@@ -124,12 +155,12 @@ std::vector<Field> ShapeFields() {
 
 std::vector<Field> MaskFields() {
   return {
-      {.name = "mask", MEMBER(c.mask), .flags = kOptIn | kReported, .words = {"none", "bool", "additive"}, .when = kBatched},
+      {.name = "mask", MEMBER(c.mask), .flags = kOptIn | kReported, .words = {"none", "bool", "additive"}},
       {.name = "mask_dtype", MEMBER(c.mask_dtype), .flags = kOptIn, .words = {"same", "f32", "f16"},
        .when = {IsAdditive, "an additive mask"}},
       {.name = "mask_pattern", MEMBER(c.mask_pattern), .flags = kPattern,
        .words = {"open", "random", "sparse", "causal", "band", "hide_last", "hide_first", "documents", "hidden_row",
-                 "bias", "constant"},
+                 "chain", "tree", "bias", "constant"},
        .when = {[](const Case& c) { return HasMask(c) && HasPatterns(c); },
                 "a mask (an additive one for bias and constant) and no recording"}},
       {.name = "mask_size", MEMBER(c.mask_size), .flags = kPattern, .min = 1, .max = kLength,
@@ -145,6 +176,11 @@ std::vector<Field> MaskFields() {
        .when = {IsSparse, "form sparse and fewer than 65535 key blocks"}},
       {.name = "frame", MEMBER(c.edge_blocks), .max = kLength, .when = kSparse},
       {.name = "sparsity", MEMBER(c.sparsity), .flags = kReal | kPattern, .max = 1, .when = kSparse},
+      {.name = "indices", MEMBER(c.indices), .flags = kOptIn | kReported, .words = {"none", "full", "mixed"},
+       .when = {[](const Case& c) { return !IsSparse(c); }, "a form other than sparse"}},
+      {.name = "top_k", MEMBER(c.top_k), .flags = kSize, .min = 1, .max = kLength, .when = {HasKeyLists, "indices"}},
+      {.name = "alibi", MEMBER(c.alibi), .flags = kOptIn | kReported, .words = {"none", "usual", "unequal", "per_sequence"}},
+      {.name = "sinks", MEMBER(c.sinks), .flags = kOptIn | kReported, .words = {"none", "near", "above", "below", "precise"}},
   };
 }
 
@@ -162,8 +198,8 @@ std::vector<Field> ValueFields() {
                 "scores of needle_diagonal, or of needle_at and a key below kv_len"}},
       {.name = "values", MEMBER(c.values), .flags = kPattern,
        .words = {"normal", "one_hot", "constant", "large_mean", "by_level", "uniform", "uniform_signed", "uniform_wide"},
-       .when = kOwnValues},
-      {.name = "value_gain", MEMBER(c.value_gain), .min = -40, .max = 30, .when = kOwnValues},
+       .when = kPatternedV},
+      {.name = "value_gain", MEMBER(c.value_gain), .min = -40, .max = 30, .when = kPatternedV},
       {.name = "nan_q", MEMBER(c.nan_q), .words = {"none", "one", "all"}, .when = kOwnValues, .phrase = "NaN in Q"},
   };
 }
@@ -193,13 +229,17 @@ std::vector<Field> StorageFields() {
        .when = {nullptr, "a valid case with no zero size, and no strides, offsets or stride 0 in the tensors that share; "
                          "for same, no cache or recording, and Q, K and V of one shape"},
        .feature = "strides"},
+      {.name = "v_in_k", MEMBER(c.storage.v_in_k), .flags = kOptIn | kReported, .words = {"no", "yes"},
+       .when = {nullptr, "a v_dim of at most head_dim, no shared_buffer, and no invalid kv_mismatch"},
+       .phrase = "V inside K"},
       {.name = "spare_keys", MEMBER(c.storage.spare_keys), .flags = kOptIn | kReported, .max = kLength,
        .when = {MayHaveSpareKeys, "form packed, or form padded and no mask"}, .phrase = "spare rows in K and V"},
       {.name = "spare_seqlen", MEMBER(c.storage.spare_seqlen), .flags = kOptIn | kReported, .max = kLength,
-       .when = {[](const Case& c) { return IsPacked(c.storage.form); }, "form packed or paged"},
+       .when = {[](const Case& c) { return IsPacked(c.storage.form) && !HasMask(c); }, "form packed or paged, and no mask"},
        .phrase = "a max_seqlen above the longest length"},
       {.name = "freed_pages", MEMBER(c.storage.freed_pages), .flags = kOptIn | kReported, .words = {"no", "yes"},
-       .when = {[](const Case& c) { return IsPaged(c) && c.options.window_left >= 0; }, "form paged and a window_left"},
+       .when = {[](const Case& c) { return IsPaged(c) && (c.options.window_left >= 0 || c.options.chunk > 0); },
+                "form paged, and a window_left or a chunk"},
        .phrase = "freed pages behind the window"},
       {.name = "capacity", GET(c.storage.capacity > 0 ? c.storage.capacity : c.kv_len),
        .set = [](Case& c, double x) { c.storage.capacity = static_cast<int64_t>(x); }, .flags = kSize, .max = kLength,
@@ -232,6 +272,10 @@ std::vector<Field> DerivedFields() {
        .flags = kFeature, .words = answers, .phrase = "V with its own head size"},
       {.name = "window", GET(c.options.HasWindow()), .set = SetWindow, .flags = kFeature, .words = answers,
        .phrase = "a window"},
+      {.name = "packed_mask", GET(HasMask(c) && !HasBatchAxis(c)), .set = SetPackedMask, .flags = kFeature | kRedundant,
+       .words = answers, .when = {[](const Case& c) { return !HasBatchAxis(c); }}},
+      {.name = "surplus_queries", GET(HasSurplusQueries(c)), .set = SetSurplusQueries, .flags = kDerived | kRedundant | kPattern,
+       .words = answers},
       {.name = "empty", GET(IsEmpty(c)), .set = SetEmpty, .flags = kFeature, .words = answers, .phrase = "a zero size"},
       {.name = "ragged_q", GET(!c.q_lens.empty()), .set = [](Case& c, double x) { SetRagged(c, c.q_lens, c.q_len, x != 0); },
        .flags = kDerived, .words = answers, .when = {HasQueryLengths}, .phrase = "unequal query lengths",
@@ -272,8 +316,9 @@ std::span<const Field> Fields() {
     std::vector<Field> rows(OptionFields().begin(), OptionFields().end());
     for (const std::vector<Field>& more :
          {ShapeFields(), MaskFields(), ValueFields(), StorageFields(), DerivedFields(),
-          PlacementFields<&Storage::q>("q"), PlacementFields<&Storage::k>("k"), PlacementFields<&Storage::v>("v"),
-          PlacementFields<&Storage::out>("out"), PlacementFields<&Storage::mask>("mask", kMasked)}) {
+          PlacementFields<&Storage::q>("q"), PlacementFields<&Storage::k>("k"),
+          PlacementFields<&Storage::v>("v", {HasOwnV, "v_in_k no"}), PlacementFields<&Storage::out>("out"),
+          PlacementFields<&Storage::mask>("mask", kMasked)}) {
       rows.insert(rows.end(), more.begin(), more.end());
     }
     return Completed(rows);

@@ -19,7 +19,7 @@ std::string Respell(const Field& field, std::string_view text) {
   if (const auto dtype = ParseDType(word); dtype && field.name.ends_with("dtype")) return std::string(Name(*dtype));
   if (field.words.front() == "no")
     return word == "true" || word == "1" ? "yes" : word == "false" || word == "0" ? "no" : word;
-  if (word == "false" && field.words.front() == "none") return "none";
+  if ((word == "false" || word == "no") && field.words.front() == "none") return "none";
   if (field.name == "layout") std::ranges::replace(word, 'n', 'h');  // Ascend calls the heads N.
   if (field.name == "mask_hidden") return ParseNumber(word) == -1e4 ? "-1e4" : word;
   std::ranges::replace(word, '-', '_');
@@ -103,6 +103,10 @@ void Steer(Case& c, const Field& field, double value) {
   } else if (field.name == "capacity" && storage.invalid == Invalid::kNone) {
     c.kv_len = std::min(c.kv_len, storage.capacity);
     c.q_len = std::min(c.q_len, std::max<int64_t>(c.kv_len, 1));
+  } else if ((field.name == "v_in_k" || field.name == "head_dim") && storage.v_in_k) {
+    c.v_dim = std::min(c.VDim(), c.head_dim);
+    storage.shared_buffer = SharedBuffer::kNone;
+    if (storage.invalid == Invalid::kKvMismatch) storage.invalid = Invalid::kNone;
   } else if (field.name == "shared_buffer" && storage.shared_buffer != SharedBuffer::kNone) {
     storage.k = storage.v = {};
     if (storage.shared_buffer != SharedBuffer::kKv) storage.q = {};

@@ -39,10 +39,15 @@ double Blocks(const Case& c) {
   return Rows(c, 1) * std::ceil(Real(c.q_len) / Real(c.block_q)) * std::ceil(Real(c.kv_len) / Real(c.block_k));
 }
 
+double ListedKeys(const Case& c, int64_t q_len) {
+  return c.indices == KeyLists::kNone ? 0 : Real(c.batch) * Real(q_len) * Real(c.top_k);
+}
+
 double LargestTensor(const Case& c) {
   const int64_t q_len = std::max(c.q_len, c.steps.empty() ? 0 : std::ranges::max(c.steps));
   const double width = Real(std::max(c.head_dim, c.VDim()));
-  return std::max({Rows(c, q_len) * width, Keys(c, Slots(c)) * width, MaskElements(c, q_len), Blocks(c)});
+  return std::max(
+      {Rows(c, q_len) * width, Keys(c, Slots(c)) * width, MaskElements(c, q_len), Blocks(c), ListedKeys(c, q_len)});
 }
 
 double AllScores(const Case& c) {
@@ -52,11 +57,12 @@ double AllScores(const Case& c) {
   return scores;
 }
 
-// Q, the mask, the block list and the output of a call with that many queries.
+// Q, the mask, the lists and the output of a call with that many queries.
 double QueryBytes(const Case& c, int64_t q_len) {
   const double size = Real(SizeOf(c.dtype));
   const double mask_size = c.mask == MaskKind::kBool ? 1 : c.mask_dtype == MaskType::kSame ? size : 2;
-  return Rows(c, q_len) * (Real(c.head_dim + c.VDim()) * size + 4) + MaskElements(c, q_len) * mask_size + 2 * Blocks(c);
+  return Rows(c, q_len) * (Real(c.head_dim + c.VDim()) * size + 4) + MaskElements(c, q_len) * mask_size +
+         2 * Blocks(c) + 4 * ListedKeys(c, q_len);
 }
 
 double AnswerBytes(const Case& c, int64_t q_len, Answered answered) {

@@ -1,5 +1,8 @@
 #include "cases/recipe/restate.h"
 
+#include <algorithm>
+#include <set>
+
 #include "cases/values/masks.h"
 
 namespace attnfuzz {
@@ -19,7 +22,7 @@ std::vector<Form> OtherForms(const Case& c) {
   std::vector<Form> forms = {kPadded};
   if (c.q_len == 1) forms.push_back(kDecode);
   if (c.q_len <= c.kv_len) forms.push_back(kCache);
-  if (c.mask == MaskKind::kNone) forms.insert(forms.end(), {kPacked, kPaged});
+  forms.insert(forms.end(), {kPacked, kPaged});
   return forms;
 }
 
@@ -30,26 +33,29 @@ std::vector<Case> SameVisibility(const Case& c) {
     cases.emplace_back(c).options.causal =
         c.options.causal == Causal::kTopLeft ? Causal::kBottomRight : Causal::kTopLeft;
   }
-  if (c.options.causal != Causal::kTopLeft && c.q_len == 1 && !c.options.HasWindow() && c.steps.empty())
+  if (c.options.causal != Causal::kTopLeft && c.q_len == 1 && !c.UsesPositions() && c.steps.empty())
     cases.emplace_back(c).options.causal = c.options.causal == Causal::kNone ? Causal::kBottomRight : Causal::kNone;
   return cases;
 }
 
-std::vector<Case> Folded(const Case& c) {
-  const bool sparse = c.storage.form == Form::kSparse;
-  const bool has_rule =
-      c.options.causal != Causal::kNone || c.options.HasWindow() || sparse || c.mask != MaskKind::kNone;
-  if (!has_rule || IsPacked(c.storage.form)) return {};
-  Case folded = c;
-  folded.options.causal = Causal::kNone;
-  folded.options.window_left = folded.options.window_right = -1;
-  if (sparse) folded.storage.form = IsRagged(c) ? Form::kPadded : Form::kDense;
-  int64_t same_along = sparse                      ? 0
-                       : c.mask == MaskKind::kNone ? kBatchAxis | kHeadAxis
-                                                   : c.mask_broadcast & (kBatchAxis | kHeadAxis);
-  if (IsRagged(c)) same_along &= ~kBatchAxis;
+// Whether a mask of that type holds the case's ALiBi. Every kernel rounds that bias to f32, and the budget pays for it.
+// A narrower type must hold it exactly: up to 8 heads, the usual slopes are powers of two.
+bool HoldsAlibi(const Case& c, DType mask) {
+  if (mask == DType::kF32 || mask == DType::kBool) return mask == DType::kF32;
+  return c.alibi == Alibi::kUsual && c.q_heads <= 8 && c.mask != MaskKind::kAdditive &&
+         std::max(c.q_len, c.kv_len) <= (mask == DType::kF16 ? 2048 : 256);
+}
 
-  std::vector<Case> cases;
+// `folded` is `c` without the rules that a mask is to take over. Adds it with each mask that can.
+void AddMasked(const Case& c, Case folded, std::vector<Case>& cases) {
+  const bool adds_alibi = c.alibi != folded.alibi;
+  int64_t same_along = c.storage.form == Form::kSparse ? 0
+                       : c.mask == MaskKind::kNone     ? kBatchAxis | kHeadAxis
+                                                       : c.mask_broadcast & (kBatchAxis | kHeadAxis);
+  if (IsRagged(c) || c.indices != KeyLists::kNone || (adds_alibi && c.alibi == Alibi::kPerSequence))
+    same_along &= ~kBatchAxis;
+  if (adds_alibi) same_along &= ~kHeadAxis;
+
   for (const MaskKind kind : {MaskKind::kBool, MaskKind::kAdditive}) {
     if (kind == MaskKind::kBool && c.mask == MaskKind::kAdditive) continue;
     for (const int64_t broadcast : {same_along, int64_t{0}}) {
@@ -58,10 +64,37 @@ std::vector<Case> Folded(const Case& c) {
       folded.storage.mask_expand = false;
       const auto shape = MaskShape(folded);
       if (shape[0] * shape[1] * shape[2] * shape[3] > kMaxFoldedElements) continue;
-      cases.push_back(folded);
-      if (kind == MaskKind::kBool || c.mask == MaskKind::kAdditive) continue;
-      // 0 and -infinity are exact in any type.
-      for (const MaskType type : {MaskType::kF32, MaskType::kF16}) cases.emplace_back(folded).mask_dtype = type;
+      // 0 and -infinity are exact in any type, and the case's own bias is in its own and in f32.
+      for (const MaskType type : {c.mask_dtype, MaskType::kF32, MaskType::kF16}) {
+        folded.mask_dtype = type;
+        const bool is_exact =
+            c.mask != MaskKind::kAdditive || type == c.mask_dtype || (adds_alibi && type == MaskType::kF32);
+        if (is_exact && (!adds_alibi || HoldsAlibi(c, MaskDType(folded)))) cases.push_back(folded);
+        if (kind == MaskKind::kBool) break;
+      }
+    }
+  }
+}
+
+std::vector<Case> Folded(const Case& c) {
+  const bool sparse = c.storage.form == Form::kSparse;
+  const bool has_rule = c.options.causal != Causal::kNone || c.UsesPositions() || sparse || c.mask != MaskKind::kNone ||
+                        c.indices != KeyLists::kNone;
+  if (!has_rule) return {};
+  Case folded = c;
+  folded.options.window_align = c.options.Alignment();
+  folded.options.window_left = folded.options.window_right = -1;
+  folded.options.chunk = 0;
+  folded.indices = KeyLists::kNone;
+  if (sparse) folded.storage.form = IsRagged(c) ? Form::kPadded : Form::kDense;
+
+  // The kernel's own ALiBi is tried first. Its causal rule stays only if it cannot do without one.
+  std::vector<Case> cases;
+  for (const Alibi alibi : std::set<Alibi, std::greater<>>{c.alibi, Alibi::kNone}) {
+    for (const Causal causal : std::set{Causal::kNone, c.options.causal}) {
+      folded.alibi = alibi;
+      folded.options.causal = causal;
+      AddMasked(c, folded, cases);
     }
   }
   return cases;
@@ -78,7 +111,12 @@ std::optional<Case> InSomeLayout(Case c, const Domain& domain) {
 
 std::optional<Case> InSomeForm(const Case& c, const Domain& domain) {
   if (auto restated = InSomeLayout(c, domain)) return restated;
-  static const Field& kForm = GetField("form");
+  static const Field &kForm = GetField("form"), &kLatent = GetField("v_in_k");
+  if (c.storage.v_in_k && !domain.Allows(kLatent, 1)) {  // V gets memory of its own.
+    Case apart = c;
+    apart.storage.v_in_k = false;
+    return InSomeForm(apart, domain);
+  }
   if (domain.Allows(kForm, kForm.get(c))) return std::nullopt;
   for (const Form form : OtherForms(c)) {
     Case moved = c;
@@ -92,7 +130,8 @@ std::optional<Case> InSomeForm(const Case& c, const Domain& domain) {
   return std::nullopt;
 }
 
-Tensor FoldMask(const Attention& attention, const Case& restated) {
+Tensor FoldMask(Attention attention, const Case& restated) {
+  if (restated.alibi != Alibi::kNone) attention.alibi_slopes = {};
   std::vector<int64_t> shape = MaskShape(restated);
   shape[2] = attention.q.shape[2];
   shape[3] = attention.k.shape[2];
@@ -135,17 +174,19 @@ Call RestateCall(const Call& call, const Case& c, const Case& restated) {
   if (restated.storage.form == c.storage.form) result.storage.capacity = call.storage.capacity;  // A step's own.
   Attention& attention = result.attention;
   attention.options = restated.options;
-  const bool dropped_rule = (c.options.causal != Causal::kNone && restated.options.causal == Causal::kNone) ||
-                            c.options.HasWindow() != restated.options.HasWindow() ||
+  const bool dropped_rule = c.options.HasWindow() != restated.options.HasWindow() ||
+                            c.options.chunk != restated.options.chunk || c.indices != restated.indices ||
+                            c.alibi != restated.alibi ||
                             (c.storage.form == Form::kSparse && restated.storage.form != Form::kSparse);
-  const bool new_mask = restated.mask != c.mask || restated.mask_broadcast != c.mask_broadcast;
   // One query that sits at the last key loses nothing with its causal rule.
-  const bool idle_rule = c.options.causal == Causal::kBottomRight && c.q_len == 1 && c.steps.empty() &&
-                         !c.options.HasWindow() && (!call.attention.blocks || restated.storage.form == Form::kSparse);
-  if (restated.mask != MaskKind::kNone && (new_mask || (dropped_rule && !idle_rule))) {
+  const bool is_idle = c.options.causal == Causal::kBottomRight && c.q_len == 1 && c.steps.empty();
+  const bool dropped_causal = c.options.causal != Causal::kNone && restated.options.causal == Causal::kNone && !is_idle;
+  const bool new_mask = restated.mask != c.mask || restated.mask_broadcast != c.mask_broadcast;
+  if (restated.mask != MaskKind::kNone && (new_mask || dropped_rule || dropped_causal)) {
     attention.mask = FoldMask(call.attention, restated);
-    attention.blocks = {};
+    attention.blocks = attention.indices = {};
     attention.block_q = attention.block_k = 0;
+    if (restated.alibi == Alibi::kNone) attention.alibi_slopes = {};
   }
   return result;
 }

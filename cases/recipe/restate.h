@@ -9,7 +9,7 @@
 namespace attnfuzz {
 
 // The case as a kernel with this domain gets it: `c` itself if possible, or else in the kernel's own layout or form,
-// with a window, a block list or a causal rule folded into a dense mask. The result describes the call that the kernel
+// with the rules that hide keys, and ALiBi, folded into a dense mask. The result describes the call that the kernel
 // sees, but only RestateCall can make its tensors.
 std::optional<Case> Restate(const Case& c, const Domain& domain);
 

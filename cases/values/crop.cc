@@ -9,6 +9,7 @@
 #include "base/errors.h"
 #include "cases/recipe/case_text.h"
 #include "cases/values/masks.h"
+#include "cases/values/per_head.h"
 
 namespace attnfuzz {
 namespace {
@@ -104,6 +105,45 @@ Tensor CropMask(const Case& c) {
   if (!recorded || recorded.Count() == 0) return MakeMask(c);  // An open one.
   return Crop(recorded, MaskDType(c), MaskShape(c),
               {c.origin.batch, c.origin.query, c.origin.key, [&](int64_t h) { return c.origin.head + h; }});
+}
+
+// A list keeps the keys that the case still has, as far as it has room.
+Tensor CropKeyLists(const Case& c) {
+  const Attention recorded = Shelved(c.recording);
+  if (!recorded.indices || recorded.indices.Count() == 0) return MakeKeyLists(c);
+  Tensor lists = Tensor::Uninitialized(DType::kI32, {c.batch, c.q_len, c.top_k});
+  for (int64_t row = 0; row < c.batch * c.q_len; ++row) {
+    const int64_t b = row / c.q_len, i = row % c.q_len;
+    auto *list = reinterpret_cast<int32_t*>(lists.At(b, i)), *end = list + c.top_k;
+    for (const int64_t key : recorded.KeyList((c.origin.batch + b) % recorded.indices.shape[0],
+                                              (c.origin.query + i) % recorded.indices.shape[1])) {
+      if (list < end && key >= c.origin.key && key - c.origin.key < c.KvLen(b))
+        *list++ = static_cast<int32_t>(key - c.origin.key);
+    }
+    std::fill(list, end, -1);
+  }
+  return lists;
+}
+
+Tensor CropSlopes(const Case& c) {
+  const Attention recorded = Shelved(c.recording);
+  Tensor slopes = MakeSlopes(c);
+  if (c.alibi == Alibi::kUsual || !recorded.alibi_slopes || recorded.alibi_slopes.Count() == 0) return slopes;
+  for (int64_t n = 0; n < slopes.Count(); ++n) {
+    const int64_t b = (c.origin.batch + n / c.q_heads) % std::max<int64_t>(recorded.batch(), 1);
+    reinterpret_cast<float*>(slopes.data)[n] =
+        static_cast<float>(recorded.Slope(b, (c.origin.head + n % c.q_heads) % recorded.q_heads()));
+  }
+  return slopes;
+}
+
+Tensor CropSinks(const Case& c) {
+  const Attention recorded = Shelved(c.recording);
+  Tensor sinks = MakeSinks(c);
+  if (c.sinks == Sinks::kAbove || c.sinks == Sinks::kBelow || !recorded.sinks || recorded.q_heads() == 0) return sinks;
+  for (int64_t h = 0; h < c.q_heads; ++h)
+    Store(DType::kF32, sinks.At(h), recorded.Sink((c.origin.head + h) % recorded.q_heads()));
+  return sinks;
 }
 
 }  // namespace attnfuzz

@@ -11,7 +11,7 @@ namespace attnfuzz {
 // Says how to read the recording with that hash. Only the latest one is held in memory: `tensors`, if they are given.
 void Shelve(uint64_t hash, std::function<Attention()> read, std::optional<Attention> tensors);
 
-// Its q, k, v and mask, with zeros for padding. Throws InputError if it is unknown, gone or changed.
+// Its tensors, with zeros for padding. Throws InputError if it is unknown, gone or changed.
 Attention Shelved(uint64_t hash);
 
 // Shaped as those of patterns.h and masks.h.
@@ -19,5 +19,11 @@ Tensor CropQueries(const Case& c);
 Tensor CropKeys(const Case& c);
 Tensor CropValues(const Case& c);
 Tensor CropMask(const Case& c);
+
+// Shaped as those of masks.h and per_head.h. Each is made as without a recording if that has none. So are the usual
+// slopes, and sinks that are not near.
+Tensor CropKeyLists(const Case& c);
+Tensor CropSlopes(const Case& c);
+Tensor CropSinks(const Case& c);
 
 }  // namespace attnfuzz

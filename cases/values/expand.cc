@@ -5,6 +5,7 @@
 #include "cases/values/crop.h"
 #include "cases/values/masks.h"
 #include "cases/values/patterns.h"
+#include "cases/values/per_head.h"
 
 namespace attnfuzz {
 namespace {
@@ -15,11 +16,14 @@ Tensor KeysOrValues(const Case& c, Tensor (*crop)(const Case&), Tensor (*make)(c
 }
 
 Tensor KeysOf(const Case& c) { return KeysOrValues(c, CropKeys, MakeKeys); }
-Tensor ValuesOf(const Case& c) { return KeysOrValues(c, CropValues, MakeValues); }
 
-Tensor MaskOf(const Case& c) {
-  if (c.mask == MaskKind::kNone) return {};
-  return c.recording != 0 ? CropMask(c) : MakeMask(c);
+Tensor ValuesOf(const Case& c, const Tensor& k) {
+  return c.storage.v_in_k ? k.Slice(3, 0, c.VDim()) : KeysOrValues(c, CropValues, MakeValues);
+}
+
+Tensor Optional(const Case& c, bool wanted, Tensor (*crop)(const Case&), Tensor (*make)(const Case&)) {
+  if (!wanted) return {};
+  return c.recording != 0 ? crop(c) : make(c);
 }
 
 Call ExpandAround(const Case& c, const Tensor& k, const Tensor& v) {
@@ -30,20 +34,26 @@ Call ExpandAround(const Case& c, const Tensor& k, const Tensor& v) {
                         .q_lens = c.q_lens,
                         .kv_lens = c.kv_lens,
                         .options = c.options,
-                        .mask = MaskOf(c),
+                        .mask = Optional(c, c.mask != MaskKind::kNone, CropMask, MakeMask),
                         .blocks = sparse ? MakeBlocks(c) : Tensor{},
                         .block_q = sparse ? c.block_q : 0,
-                        .block_k = sparse ? c.block_k : 0},
+                        .block_k = sparse ? c.block_k : 0,
+                        .indices = Optional(c, c.indices != KeyLists::kNone, CropKeyLists, MakeKeyLists),
+                        .alibi_slopes = Optional(c, c.alibi != Alibi::kNone, CropSlopes, MakeSlopes),
+                        .sinks = Optional(c, c.sinks != Sinks::kNone, CropSinks, MakeSinks)},
           .storage = c.storage,
           .params = c.params};
 }
 
 }  // namespace
 
-Call Expand(const Case& c) { return ExpandAround(c, KeysOf(c), ValuesOf(c)); }
+Call Expand(const Case& c) {
+  const Tensor k = KeysOf(c);
+  return ExpandAround(c, k, ValuesOf(c, k));
+}
 
 std::vector<Call> ExpandSteps(const Case& c) {
-  const Tensor k = KeysOf(c), v = ValuesOf(c);
+  const Tensor k = KeysOf(c), v = ValuesOf(c, k);
   std::vector<Call> calls;
   Case step = c;
   step.storage.capacity = std::max(c.storage.capacity, c.kv_len);

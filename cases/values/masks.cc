@@ -6,6 +6,7 @@
 #include <numeric>
 #include <span>
 
+#include "base/random.h"
 #include "cases/values/noise.h"
 #include "cases/values/patterns.h"
 
@@ -35,7 +36,21 @@ KeyRange ShownKeys(const Case& c, int64_t i) {
   }
 }
 
-void FillRow(const Case& c, uint64_t key, int64_t i, std::span<float> row) {
+// Half of a tree's tokens follow the one before. The others branch off anywhere, also before the draft: that is -1.
+int64_t ParentInDraft(const Case& c, int64_t token) {
+  Random random(SubKey(StreamKey(c, Stream::kTree, 0, 0), token));
+  return c.mask_pattern == MaskPattern::kChain || random.Chance(0.5) ? token - 1 : random.Between(-1, token - 1);
+}
+
+void FillDraftRow(const Case& c, int64_t b, int64_t i, std::span<float> row) {
+  const int64_t start = b < c.batch ? c.KvLen(b) - c.QLen(b) : 0, width = std::ssize(row);
+  for (int64_t j = 0; j < width; ++j) row[j] = j < start ? 0 : HiddenValue(c);
+  for (int64_t token = i; token >= 0 && start + token >= 0; token = ParentInDraft(c, token))
+    if (start + token < width) row[start + token] = 0;
+}
+
+void FillRow(const Case& c, int64_t b, uint64_t key, int64_t i, std::span<float> row) {
+  if (c.mask_pattern == MaskPattern::kChain || c.mask_pattern == MaskPattern::kTree) return FillDraftRow(c, b, i, row);
   const float hidden = HiddenValue(c);
   const int64_t width = std::ssize(row);
   if (c.mask_pattern == MaskPattern::kBias) {
@@ -72,7 +87,7 @@ Tensor MakeMask(const Case& c) {
   for (int64_t b = 0; b < mask.shape[0]; ++b) {
     for (int64_t h = 0; h < mask.shape[1]; ++h) {
       for (int64_t i = 0; i < mask.shape[2]; ++i) {
-        FillRow(c, StreamKey(c, Stream::kMask, b, h), i, row);
+        FillRow(c, b, StreamKey(c, Stream::kMask, b, h), i, row);
         if (mask.dtype == DType::kBool) {
           std::ranges::transform(row, mask.At(b, h, i), [](float value) { return std::byte{value == 0}; });
         } else {
@@ -104,6 +119,25 @@ Tensor MakeBlocks(const Case& c) {
     std::ranges::fill(list.subspan(kept), kNoBlock);
   }
   return blocks;
+}
+
+Tensor MakeKeyLists(const Case& c) {
+  Tensor lists = Tensor::Uninitialized(DType::kI32, {c.batch, c.q_len, c.top_k});
+  std::vector<int32_t> keys;  // Each list shuffles its share to the front.
+  for (int64_t b = 0; b < c.batch; ++b) {
+    keys.resize(c.KvLen(b));
+    std::iota(keys.begin(), keys.end(), 0);
+    for (int64_t i = 0; i < c.q_len; ++i) {
+      Random random(SubKey(StreamKey(c, Stream::kKeyLists, b, 0), i));
+      int64_t count = std::min(c.top_k, c.KvLen(b));
+      if (c.indices == KeyLists::kMixed && random.Chance(0.7))
+        count = random.Chance(0.2) ? 0 : random.Between(0, count);
+      for (int64_t n = 0; n < count; ++n) std::swap(keys[n], keys[random.Between(n, std::ssize(keys) - 1)]);
+      auto* list = reinterpret_cast<int32_t*>(lists.At(b, i));
+      std::fill(std::copy_n(keys.begin(), count, list), list + c.top_k, -1);
+    }
+  }
+  return lists;
 }
 
 }  // namespace attnfuzz

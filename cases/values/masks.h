@@ -1,4 +1,4 @@
-// The mask and the block list of a case. Their bits are part of the case format.
+// The mask, the block list and the key lists of a case. Their bits are part of the case format.
 #pragma once
 
 #include "cases/recipe/case.h"
@@ -12,5 +12,6 @@ std::vector<int64_t> MaskShape(const Case& c);
 
 Tensor MakeMask(const Case& c);
 Tensor MakeBlocks(const Case& c);
+Tensor MakeKeyLists(const Case& c);
 
 }  // namespace attnfuzz

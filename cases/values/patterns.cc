@@ -35,8 +35,6 @@ double Scale(const Case& c) { return c.options.scale ? *c.options.scale : 1 / Ro
 double ScaleSize(const Case& c) { return Scale(c) == 0 ? 1 : std::clamp(std::abs(Scale(c)), 0x1p-32, 0x1p32); }
 double ScaleSign(const Case& c) { return Scale(c) < 0 ? -1 : 1; }
 
-int64_t KvLen(const Case& c, int64_t b) { return c.kv_lens.empty() ? c.kv_len : c.kv_lens[b]; }
-
 // In these patterns each query is a multiple of one key's code of signs.
 bool IsCoded(Scores scores) { return scores >= Scores::kNeedleDiagonal && scores <= Scores::kNeedleRandom; }
 
@@ -50,7 +48,7 @@ bool IsHighLevel(const Case& c, const Rows& rows, int64_t key) {
 }
 
 double ProfileScore(const Case& c, const Rows& rows, int64_t key) {
-  const int64_t length = std::max<int64_t>(c.storage.SharesBatch() ? c.kv_len : KvLen(c, rows.batch), 1);
+  const int64_t length = std::max<int64_t>(c.storage.SharesBatch() ? c.kv_len : c.KvLen(rows.batch), 1);
   switch (c.scores) {
     case Scores::kNeedleFirst: return key == 0 ? kNeedleScore : 0;
     case Scores::kNeedleLast: return key == length - 1 ? kNeedleScore : 0;
@@ -78,12 +76,12 @@ float CodeSize(const Case& c) {
 }
 
 int64_t NeedleOf(const Case& c, const Rows& rows, int64_t query) {
-  const int64_t length = std::max<int64_t>(KvLen(c, rows.batch), 1);
+  const int64_t length = std::max<int64_t>(c.KvLen(rows.batch), 1);
   const uint64_t random = SubKey(StreamKey(c, Stream::kNeedles, rows.batch, rows.head), query);
   auto key = static_cast<int64_t>(random % length);
   if (c.scores == Scores::kNeedleDiagonal) {
     const bool top_left = c.options.Alignment() == Causal::kTopLeft;
-    key = query + c.needle + (top_left ? 0 : length - (c.q_lens.empty() ? c.q_len : c.q_lens[rows.batch]));
+    key = query + c.needle + (top_left ? 0 : length - c.QLen(rows.batch));
   } else if (c.scores == Scores::kNeedleEdges) {
     const int64_t tile = int64_t{8} << (random >> 61);
     key = (key + tile / 2) / tile * tile - static_cast<int64_t>((random >> 60) & 1);
@@ -184,6 +182,30 @@ Tensor MakeShared(const Case& c, int64_t width, void (*fill)(const Case&, const 
   return Make(c, shape, fill).Expanded(0, c.batch).Expanded(1, c.kv_heads);
 }
 
+// Before the gain: the score of most keys, and the highest. `deviations` is how far out the largest of a row's noise
+// is.
+std::pair<double, double> UsualScores(const Case& c, double log_keys, double deviations) {
+  const auto noise = [&](double mean, double spread) {
+    const double level = mean * static_cast<double>(c.head_dim) * Scale(c);
+    return std::pair(level, level + deviations * spread * Root(c.head_dim) * std::abs(Scale(c)));
+  };
+  switch (c.scores) {
+    case Scores::kNormal: return noise(0, 1);
+    case Scores::kConstant:
+    case Scores::kUniform: return noise(0.25, 0);
+    case Scores::kOffset: return noise(kOffset * kOffset, kOffset);
+    case Scores::kOutlier: return noise(0, kOutlier * kOutlier / Root(c.head_dim));
+    case Scores::kUniformSigned: return noise(0, 1.0 / 3);
+    case Scores::kUniformWide: return noise(0, kWide * kWide / 3);
+    case Scores::kRampUp:
+    case Scores::kRampDown: return {kRampScore * 0.75, kRampScore};
+    case Scores::kTwoLevel: return {kLevelScore, kLevelScore};
+    case Scores::kSink: return {0, 1 + log_keys};
+    case Scores::kNegative: return {kNegativeScore, kNegativeScore};
+    default: return {0, IsCoded(c.scores) ? kCodeScore : kNeedleScore};
+  }
+}
+
 }  // namespace
 
 uint64_t StreamKey(const Case& c, Stream stream, int64_t batch, int64_t head) {
@@ -193,6 +215,16 @@ uint64_t StreamKey(const Case& c, Stream stream, int64_t batch, int64_t head) {
 Tensor MakeQueries(const Case& c) { return Make(c, {c.batch, c.q_heads, c.q_len, c.head_dim}, FillQueries); }
 Tensor MakeKeys(const Case& c) { return MakeShared(c, c.head_dim, FillKeys); }
 Tensor MakeValues(const Case& c) { return MakeShared(c, c.VDim(), FillValues); }
+
+double TypicalLse(const Case& c, int64_t keys) {
+  const double log_keys = 0.7 * static_cast<double>(std::bit_width(static_cast<uint64_t>(keys / 2)));
+  const double cap = c.options.softcap > 0 ? c.options.softcap : kInfinity;
+  const auto gained = [&](double score) {
+    return Scale(c) == 0 ? 0 : std::clamp(score * PowerOfTwo(c.score_gain), -cap, cap);
+  };
+  const auto [level, peak] = UsualScores(c, log_keys, std::sqrt(2 * log_keys));
+  return std::max(gained(level) + log_keys, gained(peak));
+}
 
 double ScoreBound(const Case& c) {
   if (c.recording != 0) return 0;

@@ -34,8 +34,14 @@ TEST(Patterns, GiveThePinnedBitsOnEveryTarget) {
       const Case c = ParseCase(row["case"].dump());
       const Attention a = Expand(c).attention;
       nlohmann::json hashes;
-      for (const auto& [name, tensor] :
-           {std::pair{"q", a.q}, {"k", a.k}, {"v", a.v}, {"mask", a.mask}, {"blocks", a.blocks}}) {
+      for (const auto& [name, tensor] : {std::pair{"q", a.q},
+                                         {"k", a.k},
+                                         {"v", a.v},
+                                         {"mask", a.mask},
+                                         {"blocks", a.blocks},
+                                         {"indices", a.indices},
+                                         {"alibi_slopes", a.alibi_slopes},
+                                         {"sinks", a.sinks}}) {
         if (tensor) hashes[name] = IdText(HashElements(tensor));
       }
       EXPECT_EQ(IdText(CaseId(c)), row["id"].get<std::string>()) << CaseLine(c);
@@ -48,7 +54,8 @@ TEST(Patterns, GiveThePinnedBitsOnEveryTarget) {
 TEST(Patterns, AreAllPinned) {
   std::vector<Case> cases;
   for (const nlohmann::json& row : PinnedCases()) cases.push_back(ParseCase(row["case"].dump()));
-  for (const char* name : {"dtype", "scores", "values", "nan_q", "mask_pattern", "mask_hidden", "kv_shared", "form"}) {
+  for (const char* name : {"dtype", "scores", "values", "nan_q", "mask_pattern", "mask_hidden", "kv_shared", "form",
+                           "alibi", "sinks", "indices", "v_in_k"}) {
     std::set<double> seen;
     for (const Case& c : cases) seen.insert(GetField(name).get(c));
     EXPECT_EQ(seen.size(), GetField(name).words.size()) << name;

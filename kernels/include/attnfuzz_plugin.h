@@ -50,8 +50,20 @@ enum attnfuzz_dtype {
  * PAGED   as PACKED without k, v and cu_seqlens_k, but with k_cache [pages,page_size,Hkv,D], v_cache likewise, and
  *         block_table [B,P]. Key j of sequence b is slot j % page_size of page block_table[b][j / page_size].
  *
- * Any form but PACKED and PAGED may have "mask": bool (true attends) or a float type (added to the scaled scores),
- * [B,H,Sq,longest kv_len], where a broadcast axis has size 1.
+ * Any form may have these, once the domain names the field in brackets:
+ *
+ * mask          [mask, and packed_mask for PACKED and PAGED] bool (true attends) or a float type (added to the scores),
+ *               [B,H,longest q_len,longest kv_len], where a broadcast axis has size 1.
+ * alibi_slopes  [alibi] f32 [H] or [B,H]. The score of key j loses slope * |c - j|, where the query sits at key c.
+ * sinks         [sinks] f32 [H]: one more logit in the sum of the weights and in lse. It has no value, scale or cap.
+ * indices       [indices] i32 [B,longest q_len,K]: a query sees only these keys, listed in any order and padded with
+ * -1.
+ *
+ * These come through attnfuzz_find_option:
+ *
+ * softcap       Each scaled score x becomes softcap * tanh(x / softcap), before ALiBi and the mask.
+ * chunk         A query at key c sees only keys j with j / chunk = c / chunk, and none if c is negative.
+ * v_in_k        1: "v" and "v_cache" are the first Dv channels of "k" and "k_cache", in the same memory.
  */
 enum attnfuzz_form {
   ATTNFUZZ_DENSE,
@@ -88,7 +100,7 @@ typedef struct attnfuzz_options {
   int32_t form;
   int32_t layout;
   int32_t causal;
-  int32_t window_align; /* TOP_LEFT or BOTTOM_RIGHT. The same as `causal` where that is set. */
+  int32_t window_align; /* Where the queries sit: TOP_LEFT or BOTTOM_RIGHT. As `causal` where that is set. */
   int32_t has_scale;    /* If 0, `scale` is NaN and the kernel uses its default, which must be 1/sqrt(D). */
   double scale;         /* A float holds it exactly. */
   int64_t window_left;  /* A query at key c sees keys c - window_left to c + window_right. -1 leaves a side open. */

@@ -113,6 +113,10 @@ class SlabSender {
 
 }  // namespace
 
+bool CudaOracleTakes(const Attention& a) {
+  return FastOraclesTake(a) && !a.alibi_slopes && !a.sinks && !a.indices && !a.caps_bias;
+}
+
 // The module is never unloaded, since the CUDA runtime in it leaves handlers for the process's exit.
 CudaOracle::CudaOracle(const fs::path& module, int ordinal, int64_t slab_bytes) : slab_bytes_(slab_bytes) {
   if (!fs::exists(module)) throw std::runtime_error("this build was made without the CUDA Toolkit");
@@ -127,7 +131,7 @@ CudaOracle::~CudaOracle() = default;
 Expected CudaOracle::Expect(const Attention& a, Allowances allow, bool all_rows) {
   Expected expected{.allow = allow};
   ChooseRows(a, all_rows ? kInfinity : kCudaSampleAbove, expected);
-  if (expected.rows.empty()) return attnfuzz::Expect(a, allow);
+  if (expected.rows.empty() || !CudaOracleTakes(a)) return attnfuzz::Expect(a, allow, {.all_rows = all_rows});
   // Faulting in the pages of a large answer takes about as long as computing it.
   const bool is_large = expected.rows.size() * a.v_dim() > size_t{1} << 18;
   auto allocated = std::async(is_large ? std::launch::async : std::launch::deferred, [&] { expected.Allocate(a); });

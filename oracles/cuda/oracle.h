@@ -16,6 +16,9 @@ class Oracle;
 inline constexpr double kCudaAbove = 0x1p25;
 inline constexpr double kCudaSampleAbove = 0x1p40;
 
+// It leaves ALiBi, sinks and key lists to the CPU, and what FastOraclesTake declines.
+bool CudaOracleTakes(const Attention& attention);
+
 class CudaOracle {
  public:
   // Of the scores and partial sums that the device keeps at one time. One block of rows may pass it.
