@@ -28,7 +28,9 @@ __attribute__((used, section("__libfuzzer_extra_counters"))) uint8_t counters[kC
 class Searcher {
  public:
   explicit Searcher(Job& job) : job_(job), random_(job.random()) {
-    const Models models(ReadSuite("models"), job.index(), job.plan().jobs);
+    std::vector<Case> deployed = ReadSuite("models");
+    std::ranges::copy(ReadSuite("serving"), std::back_inserter(deployed));
+    const Models models(deployed, job.index(), job.plan().jobs);
     for (const Inheritance& inherited : job.inherited())
       lanes_.push_back({Planner(job.plan().feedback, models), inherited.corpus});
   }

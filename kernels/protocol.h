@@ -31,6 +31,7 @@
 //   unused     {option: why the kernel never gets it}, such as {"mask": "no parameter named attn_mask"}
 //   unvaried   Python: ["name=value" for each parameter that is the same in every call]
 //   backward   Python: what has a backward pass of its own, if anything does
+//   interpreter  Python: what runs the kernel's device code on the CPU, if anything. It is logged as the device
 //   sources    Python: a hash of the modules that it has loaded, apart from installed ones
 //   free_bytes, total_bytes   The memory of a GPU, if it tells
 //   conventions  Python: what the probe found, for the worker's own use when it comes back inside `known`

@@ -163,10 +163,7 @@ std::optional<std::string> CannObstacle(const Case& c) {
       "kv_shared=any");
   for (const Clause& clause : kHolds.clauses())
     if (!clause.Holds(c)) return "CANN folders need " + clause.text;
-  for (int64_t b = 0; b < c.batch; ++b) {
-    if ((c.q_lens.empty() ? c.q_len : c.q_lens[b]) > (c.kv_lens.empty() ? c.kv_len : c.kv_lens[b]))
-      return "CANN folders need q_len <= kv_len";
-  }
+  if (!GetField("surplus_queries").IsDefault(c)) return "CANN folders need q_len <= kv_len";
   return std::nullopt;
 }
 

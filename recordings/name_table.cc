@@ -21,6 +21,10 @@ const std::vector<KnownName>& KnownNames() {
         {"v_cache_after", kTensor},
         {"block_table", kTensor | kParameter, "page_table block_tables"},
         {"blocks", kTensor | kParameter},
+        {"indices", kTensor | kParameter, "topk_indices"},
+        {"alibi_slopes", kTensor | kParameter},
+        {"sinks", kTensor | kParameter, "s_aux learnable_sink attn_sink"},
+        {"head_dim_v", kSetting | kParameter, "d_v"},
         {"layout", kSetting | kParameter, "input_layout"},
         {"q_heads", kSetting | kParameter, "num_heads num_q_heads n_heads"},
         {"allow", kSetting, "", "allowances"},
@@ -33,7 +37,8 @@ const std::vector<KnownName>& KnownNames() {
     for (const char* name : {"form", "dtype", "kernel", "empty_rows", "attnfuzz_case"})
       names.push_back({name, kSetting});
     for (const char* name : {"block_q", "block_k", "start_pos"}) names.push_back({name, kSetting | kParameter});
-    for (const char* name : {"enable_gqa", "window_size", "head_dim", "cache_seqlens"})
+    for (const char* name :
+         {"enable_gqa", "window_size", "head_dim", "cache_seqlens", "q_nope", "q_pe", "ckv_cache", "kpe_cache"})
       names.push_back({name, kParameter});
     for (const Output& output : kOutputs)
       names.push_back({output.name, kTensor | kParameter, output.aliases, output.lookalikes});
@@ -48,10 +53,10 @@ const std::vector<Unmodelled>& UnmodelledOptions() {
   static const std::vector<Unmodelled> kOptions = {
       {"soft-capping under another name than `softcap`",
        "softcap soft_cap softcapping logit_cap logits_cap softcap_val", 0},
-      {"attention sinks", "sink sinks sink_logits s_aux softmax_offset", -HUGE_VAL},
+      {"attention sinks under another name than `sinks`", "sink sinks sink_logits s_aux softmax_offset", -HUGE_VAL},
       {"dropout", "dropout dropout_p dropout_rate dropout_prob dropout_probability", 0},
       {"dropout", "keep_prob", 1},
-      {"ALiBi", "alibi slopes alibi_slope", 0},
+      {"ALiBi under another name than `alibi_slopes`", "alibi slopes alibi_slope", 0},
       {"a bias besides `mask`", "bias pse pse_shift", 0},
       {"a mask besides `mask`", "mask segment_ids topk_indices"},
       {"a scale of quantized values",
@@ -60,8 +65,8 @@ const std::vector<Unmodelled>& UnmodelledOptions() {
        1},
       {"a zero point of quantized values", "zero_point antiquant_offset", 0},
       {"rotary embeddings", "rotary_cos rotary_sin cos_cache sin_cache"},
-      {"a second part of Q and K", "qv q_pe k_pe q_rope k_rope"},
-      {"attention in chunks", "attention_chunk attention_chunk_size", 0},
+      {"a second part of Q and K", "qv q_pe k_pe q_rope k_rope kpe_cache"},
+      {"attention in chunks under another name than `chunk`", "attention_chunk attention_chunk_size", 0},
       {"left padding", "cache_leftpad leftpad_k", 0},
       {"an index into the caches", "cache_batch_idx kv_batch_idx"},
   };

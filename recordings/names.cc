@@ -13,6 +13,8 @@ namespace {
 bool IsRecorded(const KnownName& known) { return known.uses != KnownName::kParameter; }
 bool IsAmong(std::string_view name, std::string_view names) { return std::ranges::count(Split(names, " "), name) > 0; }
 
+bool SaysOff(const std::string& word) { return word.empty() || IsAmong(word, "none null false no"); }
+
 const KnownName* Find(const std::string& name) {
   const auto found = std::ranges::find(KnownNames(), name, &KnownName::name);
   return found != KnownNames().end() && IsRecorded(*found) ? &*found : nullptr;
@@ -28,7 +30,8 @@ const Unmodelled* UnmodelledOption(const std::string& name) {
 bool Resembles(const std::string& name, const KnownName& known) {
   // These only repeat what the shapes or the caches give.
   if (IsAmong(name, "q_len kv_len kv_heads num_heads num_q_heads n_heads k_new new_k v_new new_v")) return false;
-  if (known.Is(KnownName::kSetting) && UnmodelledOption(name) != nullptr) return false;  // Its value decides.
+  const bool is_option = known.Is(KnownName::kSetting) || known.name == "sinks" || known.name == "alibi_slopes";
+  if (is_option && UnmodelledOption(name) != nullptr) return false;  // Its value decides.
   if (IsAmong(name, known.aliases) || IsAmong(name, known.lookalikes)) return true;
   const size_t slips = known.name.size() >= 9 ? 2 : known.name.size() >= 3 ? 1 : 0;
   return name.size() <= known.name.size() + slips && EditDistance(name, known.name) <= slips;
@@ -75,8 +78,7 @@ void RefuseUnmodelled(const Arrays& arrays) {
   for (const auto& [name, text] : arrays.metadata) {
     const std::string word = Lowercase(Trim(text));
     const Unmodelled* option = UnmodelledOption(name);
-    const bool is_off = word.empty() || word == "none" || word == "null" || word == "false" || word == "no";
-    if (option != nullptr && !is_off && ParseNumber(word) != option->neutral) Refuse(name, *option);
+    if (option != nullptr && !SaysOff(word) && ParseNumber(word) != option->neutral) Refuse(name, *option);
   }
   for (const auto& [name, tensor] : arrays.tensors) {
     const Unmodelled* option = UnmodelledOption(name);
@@ -102,7 +104,7 @@ Arrays KnownArrays(Arrays arrays, const Metadata& overrides, std::vector<std::st
       ignored.push_back(name);
     } else if (known->Is(KnownName::kSetting)) {
       kept.AddText(name, std::string(Trim(text)));
-    } else if (!arrays.tensors.contains(name) && Lowercase(text) != "none") {
+    } else if (!arrays.tensors.contains(name) && !SaysOff(Lowercase(Trim(text)))) {
       throw InputError("{} must be a tensor with at least one axis, not the metadata '{}'", name, text);
     }
   }

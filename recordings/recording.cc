@@ -9,7 +9,9 @@
 #include "cases/recipe/fields.h"
 #include "cases/recipe/footprint.h"
 #include "cases/values/expand.h"
+#include "cases/values/per_head.h"
 #include "recordings/names.h"
+#include "recordings/option_tensors.h"
 #include "recordings/sequences.h"
 
 namespace attnfuzz {
@@ -61,7 +63,7 @@ Causal ReadCausal(const Contents& contents, const Attention& a) {
 
 // A setting that the call does not use is not read, so it may hold anything. Whether it is used may depend on another.
 Options ReadSettings(const Contents& contents, const Attention& a) {
-  Case c{.options = {.causal = ReadCausal(contents, a)}};
+  Case c{.options = {.causal = ReadCausal(contents, a)}, .alibi = a.alibi_slopes ? Alibi::kUsual : Alibi::kNone};
   for (int pass = 0; pass < 2; ++pass) {
     for (const Field& field : OptionFields()) {
       if (field.name != "causal" && field.AppliesTo(c))
@@ -132,9 +134,16 @@ std::optional<Case> ReadExportedCase(const Contents& contents, const Attention& 
   const bool alike = std::array{c.batch, c.q_heads, c.q_len, c.head_dim} == a.q.shape &&
                      std::array{c.batch, c.kv_heads, keys, c.VDim()} == a.v.shape && MaskElements(c) <= mask &&
                      (c.storage.form != Form::kSparse || (c.block_q == a.block_q && c.block_k == a.block_k)) &&
+                     (c.indices == KeyLists::kNone || c.top_k == a.indices.shape[2]) &&
                      c.storage.invalid == Invalid::kNone && c.recording == 0;
   const bool freed = c.storage.freed_pages;
   return alike && HashInputs(Expand(c).attention, freed) == HashInputs(a, freed) ? std::optional(c) : std::nullopt;
+}
+
+Alibi AlibiOf(const Tensor& slopes, Case c) {
+  if (slopes.rank == 2) return Alibi::kPerSequence;
+  c.alibi = Alibi::kUsual;
+  return HashElements(slopes) == HashElements(MakeSlopes(c)) ? Alibi::kUsual : Alibi::kUnequal;
 }
 
 }  // namespace
@@ -157,6 +166,7 @@ Recording ToRecording(Arrays arrays, const Metadata& overrides, Parts parts) {
                            !known.tensors.contains("out") && !known.unreadable.contains("out");
   arrays = std::move(known);
   if (parts == Parts::kInputs) std::erase_if(arrays.tensors, [](const auto& entry) { return IsOutput(entry.first); });
+  AddLatentValues(arrays);
   Contents contents(std::move(arrays));
   Recording recording{.kernel = contents.Text("kernel").value_or(""),
                       .allow = contents.Text("allow").value_or(""),
@@ -174,8 +184,9 @@ Recording ToRecording(Arrays arrays, const Metadata& overrides, Parts parts) {
   if (std::ranges::count(a.q_lens, a.q.shape[2]) == a.batch()) a.q_lens.clear();
   if (std::ranges::count(a.kv_lens, a.k.shape[2]) == a.batch()) a.kv_lens.clear();
 
+  ReadOptionTensors(contents, recording.call);
   a.options = ReadSettings(contents, a);
-  if (!packed && contents.Has("mask")) a.mask = ReadMask(contents, recording.call);
+  if (contents.Has("mask")) a.mask = ReadMask(contents, recording.call);
   if (storage.form == Form::kSparse) ReadBlocks(contents, a);
   contents.CheckAllUsed(GetField("form").Text(static_cast<double>(storage.form)));
   recording.exported_from = ReadExportedCase(contents, a);
@@ -205,7 +216,10 @@ uint64_t HashInputs(const Attention& a, bool from_window) {
   }
   if (a.mask) hash = HashElements(a.mask, HashBytes(a.mask.shape.data(), sizeof a.mask.shape, hash));
   hash = HashElements(a.blocks, hash);
+  if (a.alibi_slopes) hash = HashElements(a.alibi_slopes, hash + 1);
+  if (a.sinks) hash = HashElements(a.sinks, hash + 2);
   for (int64_t b = 0; b < a.batch(); ++b) {
+    if (a.indices) hash = HashElements(a.indices.Slice(0, b, 1).Slice(1, 0, a.QLen(b)), hash + 3);
     hash = HashElements(a.q.Slice(0, b, 1).Slice(2, 0, a.QLen(b)), hash);
     const int64_t first = from_window ? std::min(a.Reach(b).begin, a.KvLen(b)) : 0;
     for (const Tensor* keys : {&a.k, &a.v})
@@ -235,6 +249,12 @@ Case CaseOf(const Recording& recording) {
     c.block_q = a.block_q;
     c.block_k = a.block_k;
   }
+  if (a.indices) std::tie(c.indices, c.top_k) = std::pair(KeyLists::kMixed, a.indices.shape[2]);
+  if (a.alibi_slopes) c.alibi = AlibiOf(a.alibi_slopes, c);
+  if (a.sinks)
+    c.sinks = HashElements(a.sinks.As(DType::kF16).As(DType::kBF16).As(DType::kF32)) == HashElements(a.sinks)
+                  ? Sinks::kNear
+                  : Sinks::kPrecise;
   Normalize(c);
   return c;
 }

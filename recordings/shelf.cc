@@ -1,6 +1,7 @@
 #include "recordings/shelf.h"
 
 #include <algorithm>
+#include <cstring>
 #include <map>
 
 #include "base/limits.h"
@@ -29,7 +30,10 @@ Attention TensorsOf(const Attention& a) {
   return {.q = WithoutPadding(a.q, a.q_lens),
           .k = WithoutPadding(a.k, a.kv_lens),
           .v = WithoutPadding(a.v, a.kv_lens),
-          .mask = a.mask};
+          .mask = a.mask,
+          .indices = a.indices,
+          .alibi_slopes = a.alibi_slopes,
+          .sinks = a.sinks};
 }
 
 // Part of the case format. Never 0, which stands for no recording.
@@ -41,6 +45,8 @@ uint64_t HashTensors(const Attention& a) {
     const int64_t head[] = {static_cast<int64_t>(tensor->dtype), b, h, rows, columns};
     hash = HashElements(*tensor, HashBytes(head, sizeof head, hash));
   }
+  for (const auto& [name, member] : kOptionTensors)
+    if (a.*member) hash = HashElements(a.*member, HashBytes(name, std::strlen(name), hash));
   return std::max<uint64_t>(hash, 1);
 }
 
@@ -102,6 +108,8 @@ std::optional<std::string> ShelvedBytes(uint64_t hash) {
   const Attention a = Shelved(hash);
   Arrays arrays{.tensors = {{"q", a.q}, {"k", a.k}, {"v", a.v}}};
   if (a.mask) arrays.tensors["mask"] = a.mask;
+  for (const auto& [name, member] : kOptionTensors)
+    if (a.*member) arrays.tensors[name] = a.*member;
   int64_t bytes = 0;
   for (const auto& [name, tensor] : arrays.tensors) bytes += tensor.Count() * SizeOf(tensor.dtype);
   return bytes <= limits::kKeptRecordingBytes ? std::optional(SafetensorsBytes(arrays)) : std::nullopt;

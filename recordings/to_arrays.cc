@@ -45,6 +45,7 @@ Metadata MetadataOf(const Case& c) {
   for (const char* name : {"form", "layout", "dtype", "block_q", "block_k"}) add(name, true);
   for (const Field& field : OptionFields()) add(field.name, !field.words.empty() || !field.IsDefault(c));
   for (const char* name : {"window_left", "window_right"}) add(name, c.options.HasWindow());
+  if (c.storage.v_in_k) metadata["head_dim_v"] = std::to_string(c.VDim());
   add("start_pos", c.kv_lens.empty());
   add("q_heads", c.storage.layout == Layout::kBSH);
   return metadata;

@@ -16,7 +16,10 @@ struct Row {
   std::string when;
   std::vector<std::string> classes;
   void (*draw)(Case&, Random&) = nullptr;
+  double share = 1;
 };
+
+constexpr double kSeldom = 0.4;  // Most of these options hide keys or drown them, and other faults with them.
 
 template <std::vector<int64_t> Case::* kLengths, int64_t Case::* kLongest>
 void DrawRagged(Case& c, Random& random) {
@@ -35,7 +38,7 @@ void DrawSpare(Case& c, Random& random) {
 
 // clang-format off
 std::vector<Row> Rows() {
-  const std::string batched = "form!=packed,paged", masked = batched + " mask!=none", gaps = "padded,padded_odd,inner";
+  const std::string batched = "form!=packed,paged", masked = "mask!=none", gaps = "padded,padded_odd,inner";
   std::vector<Row> rows = {
       {kChoice, "", {"form=dense", "form=padded", "form=decode", "form=cache", "form=packed", "form=paged", "form=sparse"}},
       {kChoice, "", {"causal=none", "causal=top_left", "causal=bottom_right"}},
@@ -55,9 +58,12 @@ std::vector<Row> Rows() {
       {kSize, "q_len>1", {"q_len%16=0", "q_len%16=1", "q_len%16=2..15"}},
       {kSize, "kv_len>16", {"kv_len%64=0", "kv_len%64=1", "kv_len%64=63", "kv_len%64=2..62"}},
       {kOption, "", {"window=no", "window=yes window_right=-1", "causal=none window_right>=0"}, DrawWindow},
-      {kOption, batched, {"mask=none", "mask=bool", "mask=additive mask_dtype=same", "mask=additive mask_dtype!=same"}, DrawMask},
+      {kOption, "", {"mask=none", "mask=bool", "mask=additive mask_dtype=same", "mask=additive mask_dtype!=same"}, DrawMask},
       {kChoice, masked, {"mask_broadcast=none,q,k,qk", "mask_broadcast=h,hq,hk,hqk", "mask_broadcast=b,bq,bk,bqk",
                          "mask_broadcast=bh,bhq,bhk,bhqk"}},
+      {kOption, "", {"alibi=none", "alibi!=none"}, DrawAlibi, kSeldom},
+      {kOption, "", {"sinks=none", "sinks!=none"}, DrawSinks, kSeldom},
+      {kOption, "form!=sparse", {"indices=none", "indices!=none"}, DrawKeyLists, kSeldom},
       {kChoice, "form!=dense batch>1 kv_len>1", {"ragged_kv=no", "ragged_kv=yes"}, DrawRagged<&Case::kv_lens, &Case::kv_len>},
       {kChoice, "form=padded,packed,paged,sparse batch>1", {"ragged_q=no", "ragged_q=yes"}, DrawRagged<&Case::q_lens, &Case::q_len>},
       {kOption, "form!=dense,cache batch>1", {"empty=no", "empty=yes"}, DrawEmptySequence},
@@ -68,6 +74,7 @@ std::vector<Row> Rows() {
       {kOption, "form=padded,packed,paged", {"spare_keys=0 spare_seqlen=0", "form!=paged mask=none spare_keys>0",
                                              "form!=padded spare_keys=0 spare_seqlen>0"}, DrawSpare},
       {kOption, "", {"own_v_dim=no", "own_v_dim=yes"}, [](Case& c, Random& random) { c.v_dim = HeadDim(random); }},
+      {kOption, "", {"v_in_k=no", "v_in_k=yes"}, DrawLatent, kSeldom},
       {kOption, batched, {"layout=BHSD", "layout=BSHD,BSH"}},
       {kOption, "", {"q_strides=contiguous", "q_strides=transposed", "q_strides=" + gaps}},
       {kOption, "", {"k_strides=contiguous", "k_strides=transposed", "k_strides=" + gaps, "k_strides=far,farther"}},
@@ -81,7 +88,8 @@ std::vector<Row> Rows() {
   const auto after_window = std::ranges::find(rows, kOption, &Row::kind) + 1 - rows.begin();
   for (const Field& field : OptionFields()) {
     if (field.IsNumericOption())
-      rows.insert(rows.begin() + after_window, {kOption, "", {field.DefaultClause(), field.DefaultClause("!=")}, field.draw});
+      rows.insert(rows.begin() + after_window, {kOption, "", {field.DefaultClause(), field.DefaultClause("!=")}, field.draw,
+                                                 field.effect == Field::kBand ? kSeldom : 1});
   }
   return rows;
 }
@@ -90,8 +98,8 @@ std::vector<Row> Rows() {
 struct Table {
   Table() {
     for (const Row& row : Rows()) {
-      aspects.push_back(
-          {row.kind, Domain::Parse(row.when), row.draw, classes.size(), classes.size() + row.classes.size()});
+      aspects.push_back({row.kind, Domain::Parse(row.when), row.draw, row.share, classes.size(),
+                         classes.size() + row.classes.size()});
       for (const std::string& text : row.classes) classes.push_back({aspects.size() - 1, Domain::Parse(text)});
     }
     if (classes.size() > kMaxClasses) throw InternalError("there are more classes of cases than a ClassSet holds");

@@ -24,6 +24,7 @@ struct Aspect {
   Kind kind;
   Domain when;                             // Other cases are in none of its classes.
   void (*draw)(Case&, Random&) = nullptr;  // Gives it a fresh value, from which one of a class is then reached.
+  double share = 1;                        // Of the usual chance that an option is on.
   size_t begin = 0, end = 0;               // Its classes.
 };
 

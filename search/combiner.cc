@@ -28,6 +28,8 @@ void RedrawAmounts(Case& c, Random& random) {
     if (placement->offset > 0) placement->offset = random.Between(1, 7);
   for (int64_t* spare : {&c.storage.spare_keys, &c.storage.spare_seqlen})
     if (*spare == 1) *spare = Length(random, 130);
+  if (c.options.chunk > 0 && random.Chance(0.6)) GetField("chunk").draw(c, random);
+  if (c.indices != KeyLists::kNone) DrawKeyLists(c, random);
   if (c.sparsity == 1 && c.edge_blocks == 0) c.sparsity = 0.5;  // Or no query would see a key.
 }
 
@@ -73,7 +75,8 @@ Case Combiner::Spread(Form form, Random& random, double limit, const Cost& cost)
 
   const double options = crowded_ ? random.OneOf({0.3, 0.6}) : 0.06;
   for (const Aspect* aspect : order) {
-    if (!aspect->when.Holds(c) || (aspect->kind == Aspect::kOption && !random.Chance(options))) continue;
+    if (!aspect->when.Holds(c) || (aspect->kind == Aspect::kOption && !random.Chance(options * aspect->share)))
+      continue;
     for (int attempt = 0; attempt < 3; ++attempt) {
       Case next = c;
       const size_t index = AnyClass(*aspect, random);

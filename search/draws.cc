@@ -174,6 +174,31 @@ void DrawMask(Case& c, Random& random) {
   DrawMaskValues(c, random);
 }
 
+void DrawAlibi(Case& c, Random& random) {
+  c.alibi = random.OneOf({Alibi::kUsual, Alibi::kUsual, Alibi::kUnequal, Alibi::kPerSequence});
+  if (c.alibi == Alibi::kPerSequence && c.batch == 1) c.batch = 2;
+  if (!c.options.HasWindow()) c.options.window_align = random.OneOf({Causal::kTopLeft, Causal::kBottomRight});
+}
+
+void DrawSinks(Case& c, Random& random) {
+  using enum Sinks;
+  c.sinks = random.OneOf({kNear, kNear, kNear, kPrecise, kPrecise, kAbove, kBelow});
+}
+
+void DrawKeyLists(Case& c, Random& random) {
+  c.indices = random.OneOf({KeyLists::kFull, KeyLists::kMixed});
+  c.top_k = random.Chance(0.5) ? random.Between(1, c.kv_len + 2) : Length(random, c.kv_len + 2);
+}
+
+// Likenesses of 512 channels in 576, under one key head.
+void DrawLatent(Case& c, Random& random) {
+  const int64_t beyond = random.Chance(0.6) ? PowerOfTwoUpTo(std::max<int64_t>(c.head_dim / random.OneOf({2, 4, 9}), 1))
+                                            : random.Between(0, c.head_dim - 1);
+  c.v_dim = std::max<int64_t>(c.head_dim - beyond, 1);
+  if (random.Chance(0.5)) c.kv_heads = 1;
+  Steer(c, GetField("v_in_k"), 1);
+}
+
 void DrawEarlierCall(Case& c, Random& random) {
   c.before.clear();
   Case earlier = c;
@@ -252,14 +277,15 @@ void DrawShape(Case& c, Random& random, double max_work) {
 void NudgeShape(Case& c, Random& random) {
   static const std::vector<const Field*> kSizes = [] {
     std::vector<const Field*> sizes;
-    for (const char* name : {"batch", "q_heads", "kv_heads", "q_len", "q_len", "kv_len", "kv_len", "kv_len", "head_dim",
-                             "head_dim", "window_left", "page_size", "block_q", "block_k", "mask_size", "capacity"}) {
+    for (const char* name :
+         {"batch", "q_heads", "kv_heads", "q_len", "q_len", "kv_len", "kv_len", "kv_len", "head_dim", "head_dim",
+          "window_left", "page_size", "block_q", "block_k", "mask_size", "capacity", "chunk", "top_k"}) {
       sizes.push_back(&GetField(name));
     }
     return sizes;
   }();
   const Field* field = random.Among(kSizes);
-  while (!field->AppliesTo(c) || field->get(c) < 0) field = random.Among(kSizes);
+  while (!field->AppliesTo(c) || field->get(c) < (field->name == "chunk" ? 1 : 0)) field = random.Among(kSizes);
   const auto size = static_cast<int64_t>(field->get(c));
   int64_t next = 0;
   switch (random.Between(0, 5)) {
@@ -283,8 +309,12 @@ void FitWork(Case& c, Random& random, double max_work, const int64_t* keep) {
     const bool is_small = *size <= (size == &c.head_dim || size == &c.storage.page_size ? 8 : 2);
     if (*size <= 1 || (attempt < 30 && (size == keep || is_small))) continue;
     if (size == &c.kv_heads) c.q_heads = c.q_heads / c.kv_heads * (c.kv_heads / 2);
-    if (size == &c.kv_len) c.storage.capacity /= 2;
+    if (size == &c.kv_len) {
+      c.storage.capacity /= 2;
+      c.top_k = (c.top_k + 1) / 2;
+    }
     *size /= 2;
+    if (c.storage.v_in_k && size == &c.head_dim) c.v_dim /= 2;
     c.before.clear();
   }
   // Or a case with a million heads in one group would stay large at every limit, and its kin would crowd out the small.
@@ -343,9 +373,10 @@ void DrawRevealingValues(Case& c, Random& random) {
 }
 
 void DrawMaskValues(Case& c, Random& random) {
-  const MaskPattern last = c.mask == MaskKind::kBool ? MaskPattern::kHiddenRow : MaskPattern::kConstant;
+  const MaskPattern last = c.mask == MaskKind::kBool ? MaskPattern::kTree : MaskPattern::kConstant;
   c.mask_pattern = random.Chance(0.2) ? MaskPattern::kRandom
                                       : static_cast<MaskPattern>(random.Between(0, static_cast<int64_t>(last)));
+  if (IsPacked(c.storage.form) && random.Chance(0.3)) c.mask_pattern = MaskPattern::kTree;
   c.mask_size = std::max<int64_t>(KeyPosition(c, random), 1);
   c.mask_hidden =
       random.OneOf({MaskHidden::kInfinity, MaskHidden::kInfinity, MaskHidden::kMinus1e4, MaskHidden::kLowest});
@@ -357,6 +388,10 @@ std::span<const OptionDraw> OptionDraws() {
       {0.1, [](Case& c, Random& random) { c.v_dim = HeadDim(random); }},
       {0.15, DrawWindow},
       {0.3, DrawMask},
+      {0.06, DrawAlibi},
+      {0.08, DrawSinks},
+      {0.05, DrawKeyLists},
+      {0.05, DrawLatent},
       {0.2, [](Case& c, Random& random) { c.storage.layout = random.OneOf({Layout::kBSHD, Layout::kBSH}); }},
       {0.15, DrawStrides},
       {0.02, DrawFar},

@@ -18,6 +18,10 @@ int64_t HeadDim(Random& random);
 
 void DrawWindow(Case& c, Random& random);
 void DrawMask(Case& c, Random& random);
+void DrawAlibi(Case& c, Random& random);
+void DrawSinks(Case& c, Random& random);
+void DrawKeyLists(Case& c, Random& random);
+void DrawLatent(Case& c, Random& random);
 void DrawEmptySequence(Case& c, Random& random);
 
 // One thing that models rarely do, or an invalid call.

@@ -78,7 +78,12 @@ Models::Models(const std::vector<Case>& suite, size_t job, size_t jobs) : turn_(
                .kv_heads = c.kv_heads,
                .head_dim = c.head_dim,
                .options = c.options,
-               .v_dim = c.v_dim};
+               .v_dim = c.v_dim,
+               .indices = c.indices,
+               .top_k = c.top_k,
+               .alibi = c.alibi,
+               .sinks = c.sinks,
+               .storage = {.v_in_k = c.storage.v_in_k}};
     model.options.causal = Causal::kNone;
     if (std::ranges::count(models_, model) == 0) models_.push_back(model);
     head_sizes_.insert(model.head_dim);

@@ -26,7 +26,8 @@ std::vector<Allowances> SetsBeside(Allowances declared, int count) {
 
 // The allowances that would change no budget of this output.
 Allowances Idle(const Attention& attention, const Outputs& output) {
-  return (attention.dtype() == DType::kF32 ? 0 : kTf32) | (output[kLse] ? 0 : kRoundedSum | kLowLse);
+  return (attention.dtype() == DType::kF32 ? 0 : kTf32) | (output[kLse] ? 0 : kRoundedSum | kLowLse) |
+         (attention.options.softcap > 0 ? 0 : kFastTanh);
 }
 
 // A reading, and how it has fared on the failing neighbours.
@@ -56,7 +57,7 @@ std::vector<Reading> Candidates(Trial& trial, const Kernel& kernel, const Result
                                 int names) {
   std::vector<Reading> candidates, conventions = ConventionsFor(trial.c(), result);
   conventions.emplace_back();
-  const Allowances declared = kernel.rules().allow | base.allow;
+  const Allowances declared = kernel.rules().allow | base.allow | (trial.c().options.softcap > 0 ? 0 : kFastTanh);
   for (const Reading& convention : conventions) {
     if ((convention.conventions & base.conventions) != 0) continue;
     // No allowance excuses overflow, or a value in a row that sees nothing.
@@ -95,7 +96,7 @@ std::vector<Case> Neighbours(const Case& c, const Generator& generator, bool com
   return cases;
 }
 
-bool HasOnlyWindow(const Case& c) { return c.options.HasWindow() && c.options.causal == Causal::kNone; }
+bool HasOnlyWindow(const Case& c) { return c.UsesPositions() && c.options.causal == Causal::kNone; }
 
 // A convention holds for the whole kernel. So it is no explanation if some case that passes now would fail under it.
 void DropContradicted(std::vector<Reading>& candidates, Kernel& kernel, const Case& c, const Reading& base,

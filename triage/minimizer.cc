@@ -25,6 +25,9 @@ double Distance(const Field& field, double value) {
   return value == 0 ? 1e3 : (value < 0 ? 2e3 : 1) + (fraction == 0.5 ? 0 : 400 + fraction) + std::abs(exponent - 1.25);
 }
 
+// A size that most cases do without.
+bool IsOptionalSize(const Field& field) { return field.name == "capacity" || field.Is(Field::kOptIn); }
+
 // Counts of options, sizes and values, and then the distance of each field.
 std::vector<double> Weights(const Case& c, const ParamChoices& params) {
   double options = static_cast<double>(c.steps.size()), size = 0, values = 0;
@@ -35,7 +38,7 @@ std::vector<double> Weights(const Case& c, const ParamChoices& params) {
     distances.push_back(Distance(field, value));
     if (field.Is(Field::kSize)) {
       size += field.AppliesTo(c) ? std::log2(value + 2) : 0;
-      options += field.name == "capacity" && !field.IsDefault(c);
+      options += IsOptionalSize(field) && !field.IsDefault(c);
     } else if (!field.IsDefault(c)) {
       (field.Is(Field::kPattern) ? values : options) += field.name == "empty" ? 100 : 1;
     }
@@ -206,7 +209,7 @@ class Minimizer {
     });
     for (const Field& field : Fields()) {
       if (field.IsDefault(Current()) || field.Is(Field::kPattern) || field.Is(Field::kRedundant)) continue;
-      if (field.Is(Field::kSize) && field.name != "capacity") continue;
+      if (field.Is(Field::kSize) && !IsOptionalSize(field)) continue;
       if (!Try([&](Case& c) { field.set(c, field.Default(c)); }, true)) TryEarlierWords(field, true);
     }
     // Where two tensors must differ, either may be the odd one.
@@ -273,7 +276,8 @@ class Minimizer {
         c.q_heads = 3;
         c.kv_heads = 2;
       });
-    for (const char* name : {"q_len", "kv_len", "head_dim", "v_dim", "page_size", "block_q", "block_k", "capacity"})
+    for (const char* name :
+         {"q_len", "kv_len", "head_dim", "v_dim", "page_size", "block_q", "block_k", "capacity", "top_k"})
       ShrinkField(name, 1);
     for (const Field& field : OptionFields())
       if (field.Is(Field::kSize)) ShrinkField(field.name, 0);
@@ -333,8 +337,8 @@ class Minimizer {
   }
 
   static void Halve(Case& c) {
-    for (int64_t* size :
-         {&c.q_len, &c.kv_len, &c.storage.capacity, &c.storage.page_size, &c.block_q, &c.block_k, &c.mask_size}) {
+    for (int64_t* size : {&c.q_len, &c.kv_len, &c.storage.capacity, &c.storage.page_size, &c.block_q, &c.block_k,
+                          &c.mask_size, &c.top_k, &c.options.chunk}) {
       *size = (*size + 1) / 2;
     }
     for (int64_t* size : {&c.needle, &c.options.window_left, &c.options.window_right})
@@ -354,6 +358,8 @@ class Minimizer {
                                                                        : keys + 1;
     c.storage.page_size = std::min<int64_t>(c.storage.page_size, 2);
     c.block_q = c.block_k = c.mask_size = 1;
+    c.top_k = std::min(c.top_k, keys);
+    c.options.chunk = std::min(c.options.chunk, (keys + 1) / 2);
     c.options.window_left = std::min<int64_t>(c.options.window_left, 0);
     c.options.window_right = std::min<int64_t>(c.options.window_right, 0);
   }

@@ -38,6 +38,7 @@ class Analysis {
   void Choices() {
     for (const Field& field : Fields()) {
       if (!field.Is(Field::kChoice) || field.Is(Field::kPattern) || field.IsDefault(case_)) continue;
+      if (field.name == "packed_mask") continue;  // The form and the mask say it.
       Case without = case_;
       field.set(without, field.Default(without));
       Normalize(without);
@@ -116,7 +117,7 @@ class Analysis {
       recurred += Fails(reseeded, false) == true;
     }
     for (const char* name :
-         {"batch", "q_heads", "q_len", "kv_len", "head_dim", "v_dim", "page_size", "block_q", "block_k"}) {
+         {"batch", "q_heads", "q_len", "kv_len", "head_dim", "v_dim", "page_size", "block_q", "block_k", "top_k"}) {
       const Field& field = GetField(name);
       const auto size = static_cast<int64_t>(field.get(case_));
       if (!field.AppliesTo(case_) || size == 0 || (field.name == "v_dim" && case_.v_dim < 0)) continue;

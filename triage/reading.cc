@@ -1,6 +1,7 @@
 #include "triage/reading.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numbers>
 
 namespace attnfuzz {
@@ -15,7 +16,7 @@ struct Convention {
 bool HasWindow(const Case& c, const Result&) { return c.options.HasWindow(); }
 
 bool IsAligned(const Case& c, Causal align) {
-  return c.options.Alignment() == align && (c.options.causal != Causal::kNone || c.options.HasWindow());
+  return c.options.Alignment() == align && (c.options.causal != Causal::kNone || c.UsesPositions());
 }
 
 template <Causal kAlign>
@@ -44,15 +45,50 @@ void InterleaveHeads(Attention& a, Outputs&) {
   }
 }
 
-void NaturalLse(Attention&, Outputs& output) {
+bool HasLse(const Result& result) { return !result.outputs.empty() && result.outputs[0][kLse]; }
+
+// Replaces each row's LSE by change(lse, b, h, i).
+template <typename Change>
+void ChangeLse(Outputs& output, Change change) {
   if (!output[kLse]) return;
-  output[kLse] = output[kLse].As(DType::kF64);
-  std::for_each_n(reinterpret_cast<double*>(output[kLse].data), output[kLse].Count(),
-                  [](double& lse) { lse *= std::numbers::ln2; });
+  const Tensor lse = output[kLse] = output[kLse].As(DType::kF64);
+  auto* values = reinterpret_cast<double*>(lse.data);
+  for (int64_t n = 0, heads = lse.shape[1], rows = lse.shape[2]; n < lse.Count(); ++n)
+    values[n] = change(values[n], n / rows / heads, n / rows % heads, n % rows);
+}
+
+void NaturalLse(Attention&, Outputs& output) {
+  ChangeLse(output, [](double lse, int64_t, int64_t, int64_t) { return lse * std::numbers::ln2; });
+}
+
+void AddSinkToLse(Attention& a, Outputs& output) {
+  ChangeLse(output, [&](double lse, int64_t, int64_t h, int64_t) {
+    return a.sinks ? std::max(lse, a.Sink(h)) + std::log1p(std::exp(-std::fabs(lse - a.Sink(h)))) : lse;
+  });
+}
+
+bool MayShiftLse(const Case& c, const Result& result) {
+  return c.alibi != Alibi::kNone && c.options.causal != Causal::kNone && HasLse(result);
+}
+
+template <bool kFromLastKey>
+void UnshiftLse(Attention& a, Outputs& output) {
+  if (a.options.causal == Causal::kNone) return;
+  ChangeLse(output, [&](double lse, int64_t b, int64_t h, int64_t i) {
+    return lse - a.Slope(b, h) * static_cast<double>(a.Position(b, i) - (kFromLastKey ? a.KvLen(b) - 1 : 0));
+  });
+}
+
+void ScaleSinks(Attention& a, Outputs&) {
+  if (!a.sinks) return;
+  a.sinks = a.sinks.As(DType::kF64);
+  std::for_each_n(reinterpret_cast<double*>(a.sinks.data), a.sinks.Count(),
+                  [&](double& sink) { sink = std::isfinite(sink) ? sink * a.Scale() : sink; });
 }
 
 bool CanSwapAxes(const Attention& a) {
-  return a.q.shape == a.k.shape && !a.mask && !a.blocks && a.q_lens.empty() && a.kv_lens.empty();
+  return a.q.shape == a.k.shape && !a.mask && !a.blocks && !a.indices && !a.alibi_slopes && !a.sinks &&
+         a.q_lens.empty() && a.kv_lens.empty();
 }
 
 void SwapAxes(Attention& a, Outputs& output) {
@@ -72,8 +108,8 @@ constexpr Convention kConventions[] = {
      [](const Case& c, const Result&) { return c.mask == MaskKind::kBool; }, InvertMask},
     {"interleaved-heads", "query head h reads key head h % kv_heads",
      [](const Case& c, const Result&) { return c.kv_heads > 1 && c.kv_heads < c.q_heads; }, InterleaveHeads},
-    {"lse-base-2", "LSE is a logarithm to base 2",
-     [](const Case&, const Result& result) { return !result.outputs.empty() && result.outputs[0][kLse]; }, NaturalLse},
+    {"lse-base-2", "LSE is a logarithm to base 2", [](const Case&, const Result& result) { return HasLse(result); },
+     NaturalLse},
     {"unit-scale", "the default scale is 1", [](const Case& c, const Result&) { return !c.options.scale; },
      [](Attention& a, Outputs&) { a.options.scale = a.options.scale.value_or(1); }},
     {"other-layout", "heads and tokens are swapped: see --layout",
@@ -81,6 +117,17 @@ constexpr Convention kConventions[] = {
        return c.q_len == c.kv_len && c.q_heads == c.kv_heads && c.mask == MaskKind::kNone;
      },
      SwapAxes},
+    {"cap-after-bias", "the soft cap comes after ALiBi and an additive mask",
+     [](const Case& c, const Result&) {
+       return c.options.softcap > 0 && (c.alibi != Alibi::kNone || c.mask == MaskKind::kAdditive);
+     },
+     [](Attention& a, Outputs&) { a.caps_bias = true; }},
+    {"scaled-sink", "the sink is multiplied by the scale",
+     [](const Case& c, const Result&) { return c.sinks != Sinks::kNone; }, ScaleSinks},
+    {"lse-without-sink", "LSE leaves out the sink",
+     [](const Case& c, const Result& result) { return c.sinks != Sinks::kNone && HasLse(result); }, AddSinkToLse},
+    {"lse-shifted-by-alibi", "causal ALiBi adds slope x j, which shifts LSE", MayShiftLse, UnshiftLse<false>},
+    {"lse-shifted-from-end", "causal ALiBi counts from the last key, which shifts LSE", MayShiftLse, UnshiftLse<true>},
 };
 constexpr size_t kConventionCount = std::size(kConventions);
 

@@ -177,6 +177,15 @@ void Refusals::Learn(const Case& refused) {
     if (base.q_len != base.kv_len && refuses_(square) == false) base = square;
   }
 
+  // Or an option that is refused only beside one of the base's would seem to be refused alone.
+  for (const Field& field : Fields()) {
+    if (!field.Is(Field::kOptIn) || field.IsDefault(base)) continue;
+    Case plainer = base;
+    field.set(plainer, field.Default(plainer));
+    Normalize(plainer);
+    if (refuses_(plainer) == false) base = plainer;
+  }
+
   std::vector<Difference> differences = Differences(base, refused);
   for (const Difference& difference : differences) {
     const Case changed = with(base, {&difference});

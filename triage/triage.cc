@@ -50,6 +50,11 @@ double MaxScore(const Case& c, const Kernel& kernel) {
   return trial.Answer(trial.calls().size() - 1, kernel).max_score;
 }
 
+bool IsFromDevice(const Finding& finding) {
+  const std::vector<std::string> device = Settings::ParseStored(finding.settings)["device"];
+  return !device.empty() && device.back() != "cpu";
+}
+
 }  // namespace
 
 Triage::Triage(Kernel& kernel, std::string code, TriageOptions options)
@@ -433,7 +438,9 @@ bool Triage::Adopt(Finding finding, Trial& trial, const Result& own, int64_t cou
   finding.ratio = OutcomeOf(result).figures.ratio;
   finding.detail = result.Detail();
   finding.kernel = kernel_.name();
-  finding.settings = kernel_.settings().Stored();
+  // What an interpreter shows of a finding from a GPU must not let an interpreter fix it.
+  if (kernel_.descriptor().interpreter.empty() || !IsFromDevice(finding))
+    finding.settings = kernel_.settings().Stored();
   finding.code = code_;
   finding.count = count;
   finding.fixed = false;

@@ -64,8 +64,9 @@ std::vector<Case> FailingTwins(Kernel& kernel, const Case& c, const Result& fail
     if (result.verdict == failure.verdict && !(in_the_same_place && has_moved)) Normalize(twins.emplace_back(*twin));
   };
   for (const Case& other : Respelled(c)) add_if_it_fails(Trial(other), false);
-  if (c.storage.form == Form::kSparse || c.options.HasWindow())
-    add_if_it_fails(Trial(c, Domain::Parse("form=dense,padded window=no")), true);  // The same keys, hidden by a mask.
+  if (c.storage.form == Form::kSparse || c.options.HasWindow() || c.options.chunk > 0 || c.indices != KeyLists::kNone)
+    add_if_it_fails(Trial(c, Domain::Parse("form=dense,padded window=no chunk=0 indices=none")),
+                    true);  // The same keys, hidden by a mask.
   return twins;
 }
 

@@ -78,7 +78,7 @@ NamedCases FindCases(const std::string& argument, const std::string& database) {
 void CaseSources::Define(Command& command) {
   command.Positionals(
       "SUITE|FILE|DIR", sources, Command::kOptional,
-      "sdpa, decode, cache, sparse, paged, models, huge, drift (the default), a file of cases, or recordings");
+      "sdpa, decode, cache, sparse, paged, models, serving, huge, drift (the default), a file of cases, or recordings");
   command.Repeated("--dtype", dtypes, "A,B", "Take each case in each of these types, and not in its own");
 }
 

@@ -125,7 +125,14 @@ class Timer {
     Attention& a = call.attention;
     a.mask = trial_->calls()[0].attention.mask;
     a.blocks = trial_->calls()[0].attention.blocks;
-    if (refreshes_ % 2 == 1) a.v = Negated(a.v);
+    a.indices = trial_->calls()[0].attention.indices;
+    if (refreshes_ % 2 == 1 && c.storage.v_in_k) {  // K changes its sign with V, and Q keeps the scores as they are.
+      a.q = Negated(a.q);
+      a.k = Negated(a.k);
+      a.v = a.k.Slice(3, 0, a.v_dim());
+    } else if (refreshes_ % 2 == 1) {
+      a.v = Negated(a.v);
+    }
     Use(call);
   }
 

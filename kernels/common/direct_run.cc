@@ -69,19 +69,32 @@ void DrawSizes(Case& c, Random& random) {
   c.needle = random.Between(0, c.kv_len);
 }
 
-Case Draw(Random& random) {
+bool IsServingOption(const Field& field) {
+  return field.name == "alibi" || field.name == "sinks" || field.name == "indices" || field.name == "v_in_k";
+}
+
+Case Draw(Random& random, bool serving) {
   Case c{.seed = random.Between(0, 999)};
   DrawSizes(c, random);
   for (const Field& field : Fields()) {
     const bool choice = !field.words.empty() || field.name.ends_with("_offset");
+    if (!serving && IsServingOption(field)) continue;
     if (!choice || field.Is(Field::kDerived) || field.name == "invalid") continue;
-    const bool rare = field.name == "nan_q" || field.name.ends_with("_strides") || field.name.ends_with("_offset");
+    const bool rare = field.name == "nan_q" || IsServingOption(field) || field.name.ends_with("_strides") ||
+                      field.name.ends_with("_offset");
     if (random.Chance(rare ? 0.2 : 0.9)) field.set(c, static_cast<double>(random.Between(0, std::lround(field.max))));
   }
   const float scale = std::exp2(static_cast<float>(32 * random.Unit() - 16));
   if (random.Chance(0.4)) c.options.scale = random.OneOf({0.0F, -0.5F, 0.3F, 1.0F, scale, -scale});
   if (random.Chance(0.4)) c.score_gain = random.Between(-16, random.OneOf({4, 12, 40}));
   if (random.Chance(0.3)) c.value_gain = random.Between(-40, 30);
+  if (serving) {
+    c.top_k = random.LogUpTo(2 * c.kv_len);
+    if (random.Chance(0.2)) c.options.chunk = random.LogUpTo(c.kv_len);
+    if (random.Chance(0.2)) c.options.softcap = random.OneOf({0.01F, 0.5F, 7.3F, 50.0F});
+  } else if (IsPacked(c.storage.form)) {
+    c.mask = MaskKind::kNone;
+  }
   Normalize(c);
   if (random.Chance(0.05)) Steer(c, GetField("invalid"), static_cast<double>(random.Between(1, 3)));
   Normalize(c);
@@ -100,9 +113,9 @@ DirectRun Try(const attnfuzz_kernel& kernel, const Case& c) {
   return run;
 }
 
-Case DrawCase(uint64_t seed, double max_work) {
+Case DrawCase(uint64_t seed, double max_work, bool serving) {
   for (Random random(seed);;) {
-    if (Case c = Draw(random); Work(c) <= max_work) return c;
+    if (Case c = Draw(random, serving); Work(c) <= max_work) return c;
   }
 }
 

@@ -18,7 +18,7 @@ struct DirectRun {
 // Runs the earlier calls, then each step up to the first that fails. A rejected invalid call passes.
 DirectRun Try(const attnfuzz_kernel& kernel, const Case& c);
 
-// A normalized case of at most this much Work.
-Case DrawCase(uint64_t seed, double max_work);
+// A normalized case of at most this much Work. With `serving`, it may have the options of kServingOptions.
+Case DrawCase(uint64_t seed, double max_work, bool serving = false);
 
 }  // namespace attnfuzz::kernel

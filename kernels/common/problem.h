@@ -19,6 +19,10 @@ inline constexpr char kEveryCase[] =
     "offsets=any kv_shared=any mask=any mask_dtype=any mask_broadcast=any mask_expand=any shared_buffer=any "
     "spare_keys=any spare_seqlen=any freed_pages=any";
 
+// What it adds to take the options of serving kernels too.
+inline constexpr char kServingOptions[] =
+    " softcap=any alibi=any sinks=any chunk=any indices=any v_in_k=any packed_mask=any";
+
 struct Range {
   int64_t begin = 0, end = 0;
 };
@@ -49,11 +53,13 @@ struct Problem {
   int64_t batch, heads, kv_heads, head_dim, v_dim;
   float scale;  // The default, where the call gives none.
   float softcap;
+  int64_t chunk;
 
   View q, out, lse;
   View k, v;          // What the queries attend to: the caches, in a form that has them.
   View new_k, new_v;  // The cache form: what to append first.
   View mask, blocks;
+  View indices, slopes, sinks;  // In `indices`, `channel` is the place in a list.
 
   // Null where the form has none.
   const int32_t *q_lens, *kv_lens, *q_starts, *kv_starts, *block_table;
@@ -74,13 +80,30 @@ struct Problem {
     return view.Row(block_table[b * pages_per_sequence + j / view.size.token], kv_head, j % view.size.token);
   }
 
-  // The keys that the length, the causal rule and the window leave to query i. Both ends rise with i, and begin <= end.
-  ATTNFUZZ_HOST_DEVICE Range Visible(int64_t b, int64_t i) const {
-    const int64_t length = KvLen(b), own = options.window_align == ATTNFUZZ_TOP_LEFT ? i : i + length - QLen(b);
-    const int64_t ahead = options.causal != ATTNFUZZ_NOT_CAUSAL ? 0 : options.window_right;
-    const auto clip = [length](int64_t key) { return key < 0 ? 0 : key > length ? length : key; };
-    return {options.window_left < 0 ? 0 : clip(own - options.window_left), ahead < 0 ? length : clip(own + ahead + 1)};
+  // Where query i sits among the keys.
+  ATTNFUZZ_HOST_DEVICE int64_t Position(int64_t b, int64_t i) const {
+    return options.window_align == ATTNFUZZ_TOP_LEFT ? i : i + KvLen(b) - QLen(b);
   }
+
+  // The keys that the length, the causal rule, the window and the chunk leave to query i. Both ends rise with i, and
+  // begin <= end.
+  ATTNFUZZ_HOST_DEVICE Range Visible(int64_t b, int64_t i) const {
+    const int64_t length = KvLen(b), own = Position(b, i);
+    int64_t behind = options.window_left, ahead = options.causal != ATTNFUZZ_NOT_CAUSAL ? 0 : options.window_right;
+    if (chunk > 0) {
+      if (own < 0) return {};
+      const int64_t place = own % chunk;
+      if (behind < 0 || behind > place) behind = place;
+      if (ahead < 0 || ahead >= chunk - place) ahead = chunk - place - 1;
+    }
+    const auto clip = [length](int64_t key) { return key < 0 ? 0 : key > length ? length : key; };
+    return {behind < 0 ? 0 : clip(own - behind), ahead < 0 ? length : clip(own + ahead + 1)};
+  }
+
+  // These three need their tensors.
+  float Slope(int64_t b, int64_t head) const { return *reinterpret_cast<const float*>(slopes.Row(b, head, 0)); }
+  float Sink(int64_t head) const { return *reinterpret_cast<const float*>(sinks.Row(0, head, 0)); }
+  const int32_t* KeyList(int64_t b, int64_t i) const { return reinterpret_cast<const int32_t*>(indices.Row(b, 0, i)); }
 
   // The sparse form: `blocks.size.channel` entries, the kept key blocks of query i and then ATTNFUZZ_NO_BLOCK.
   ATTNFUZZ_HOST_DEVICE const uint16_t* KeptBlocks(int64_t b, int64_t head, int64_t i) const {

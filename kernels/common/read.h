@@ -58,6 +58,10 @@ inline const char* Describe(const attnfuzz_call& call, Problem& p) {
   }
   if (form == ATTNFUZZ_SPARSE) p.blocks = view("blocks", kBatched);
   if (find("mask") != nullptr) p.mask = view("mask", kBatched);
+  if (find("indices") != nullptr) p.indices = view("indices", {0, -1, 1, 2});
+  if (find("sinks") != nullptr) p.sinks = view("sinks", {-1, 0, -1, -1});
+  if (const attnfuzz_tensor* slopes = find("alibi_slopes"))
+    p.slopes = view("alibi_slopes", {slopes->rank == 2 ? 0 : -1, slopes->rank == 2 ? 1 : 0, -1, -1});
 
   p.batch = packed && find("q_lens") != nullptr ? find("q_lens")->shape[0] : p.q.size.batch;
   if (form != ATTNFUZZ_DENSE) p.kv_lens = indices("kv_lens", p.batch);
@@ -76,6 +80,7 @@ inline const char* Describe(const attnfuzz_call& call, Problem& p) {
   const double root = std::sqrt(static_cast<double>(std::max<int64_t>(p.head_dim, 1)));
   p.scale = static_cast<float>(p.options.has_scale != 0 ? p.options.scale : 1 / root);
   p.softcap = static_cast<float>(attnfuzz_find_option(&call, "softcap", 0));
+  p.chunk = static_cast<int64_t>(attnfuzz_find_option(&call, "chunk", 0));
   return nullptr;
 }
 
@@ -104,9 +109,15 @@ inline const char* CheckShapes(const Problem& p) {
   if (p.mask && p.mask.dtype > ATTNFUZZ_BF16 && p.mask.dtype != ATTNFUZZ_BOOL) {
     return "the mask must be bool, f32, f16 or bf16";
   }
-  if (!fits(mask.batch, q.batch) || !fits(mask.head, q.head) || !fits(mask.token, q.token)) {
+  if (!fits(mask.batch, p.batch) || !fits(mask.head, q.head) || (p.q_starts == nullptr && !fits(mask.token, q.token))) {
     return "the mask does not broadcast to the queries";
   }
+  for (const View& each : {p.slopes, p.sinks}) {
+    if (each && (each.dtype != ATTNFUZZ_F32 || each.size.head != q.head || !fits(each.size.batch, p.batch)))
+      return "alibi_slopes and sinks must be f32, with a number for each head";
+  }
+  if (p.indices && (p.indices.dtype != ATTNFUZZ_I32 || p.indices.size.batch != p.batch || p.blocks))
+    return "indices must be i32, with lists for each sequence and no blocks";
   if (!p.blocks) return nullptr;
   const int64_t block_q = p.options.block_q, block_k = p.options.block_k;
   if (block_q < 1 || block_k < 1) return "a block must hold a token";
@@ -127,6 +138,8 @@ inline const char* CheckLengths(const Problem& p) {
     if (!inside(p.kv_starts, b, keys, capacity)) return "a sequence is longer than the capacity for its keys";
     if (p.new_k && keys < p.QLen(b)) return "the append starts before the cache";
     if (p.mask.size.channel != 1 && p.mask.size.channel < keys) return "the mask is shorter than the keys";
+    if ((p.mask.size.token != 1 && p.mask.size.token < p.QLen(b)) || (p.indices && p.indices.size.token < p.QLen(b)))
+      return "the mask or indices lacks a query's row";
     for (int64_t n = 0; p.block_table != nullptr && n * slots < keys; ++n) {
       const int32_t page = p.block_table[b * p.pages_per_sequence + n];
       if (page < 0 || page >= p.k.size.batch) return "the block table names a page outside the pool";

@@ -24,9 +24,8 @@ void ExpectSeededCasesPass(const attnfuzz_kernel& kernel, uint64_t first_seed, i
   std::set<Form> forms;
   int decided = 0;
   for (int n = 0; n < count; ++n) {
-    Case c = DrawCase(first_seed + n, 3e6);
+    Case c = DrawCase(first_seed + n, 3e6, n % 3 != 0);
     c.params["num_splits"] = std::to_string(n % 9);
-    if (n % 5 == 0) c.options.softcap = std::array{0.01F, 0.5F, 7.3F, 50.0F}[n / 5 % 4];
     const DirectRun run = Try(kernel, c);
     ASSERT_LE(run.verdict, Verdict::kUndecided)
         << kernel.name << ": " << Name(run.verdict) << " " << run.ratio << " " << run.detail << "\n"

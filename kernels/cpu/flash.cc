@@ -35,14 +35,17 @@ class Flash {
     running_ = tile_.staged + staged;
   }
 
-  // Query heads that share their keys share tiles too, unless each has its own list of blocks.
+  // Query heads that share their keys share tiles too, unless each has its own list of blocks. Queries do,
+  // unless each has its own list of keys.
   void AttendSequence(int64_t b) {
     const int64_t heads = p_.blocks ? 1 : p_.Group(), total = p_.QLen(b) * heads;
     tile_.b = b;
     for (int64_t head = 0; head < p_.heads; head += heads) {
       tile_.kv_head = head / p_.Group();
       for (int64_t first = 0; first < total; first += tile_.layout.rows) {
-        const int64_t room = p_.blocks ? p_.options.block_q - first % p_.options.block_q : kTileRows;
+        const int64_t room = p_.blocks    ? p_.options.block_q - first % p_.options.block_q
+                             : p_.indices ? heads - first % heads
+                                          : kTileRows;
         tile_.layout.rows = std::min({kTileRows, total - first, room});
         for (int64_t r = 0; r < tile_.layout.rows; ++r) {
           const int64_t query = (first + r) / heads;
@@ -75,6 +78,11 @@ class Flash {
       LoadRow(p_.q, p_.QueryRow(p_.q, tile_.b, rows_[r].head, rows_[r].query),
               tile_.q + layout.RowStart(r, p_.head_dim), layout.column_step());
     }
+    if (p_.indices) {
+      const int32_t* list = p_.KeyList(tile_.b, rows_[0].query);
+      listed_.assign(list, list + p_.indices.size.channel);
+      std::ranges::sort(listed_);
+    }
     const int64_t share = (p_.KvLen(tile_.b) + splits_ - 1) / splits_;
     for (int64_t split = 0; split < splits_; ++split) {
       const Range keys = {std::max(split * share, rows_[0].begin), std::min((split + 1) * share, LastRow().end)};
@@ -82,6 +90,7 @@ class Flash {
     }
     for (int64_t r = 0; r < layout.rows; ++r) {
       if (splits_ > 1) MergeRow(r);
+      if (p_.sinks) AddSink(r);
       WriteRow(r);
     }
   }
@@ -98,6 +107,9 @@ class Flash {
       for (int64_t n = 0; n < p_.blocks.size.channel && kept[n] != ATTNFUZZ_NO_BLOCK; ++n) {
         AddKeys({std::max(keys.begin, kept[n] * size), std::min(keys.end, (kept[n] + 1) * size)}, running);
       }
+    } else if (p_.indices) {
+      for (auto key = std::ranges::lower_bound(listed_, keys.begin); key != listed_.end() && *key < keys.end; ++key)
+        AddKeys({*key, *key + 1}, running);
     } else {
       AddKeys(keys, running);
     }
@@ -113,7 +125,8 @@ class Flash {
   }
 
   void Flush(const Running& running) {
-    tile_.has_bias = p_.mask || tile_.keys[0] < LastRow().begin || tile_.keys[tile_.key_count - 1] >= rows_[0].end;
+    tile_.has_bias =
+        p_.mask || p_.slopes || tile_.keys[0] < LastRow().begin || tile_.keys[tile_.key_count - 1] >= rows_[0].end;
     if (!tile_.has_bias || FillBias()) AbsorbTile(p_, tile_, running);
     tile_.key_count = 0;
   }
@@ -138,6 +151,10 @@ class Flash {
       };
       p_.mask ? WithChannels(p_.mask, p_.mask.Row(tile_.b, row.head, row.query), fill)
               : fill([](int64_t) { return 0.0F; });
+      if (!p_.slopes) continue;
+      const float slope = p_.Slope(tile_.b, row.head);
+      const int64_t own = p_.Position(tile_.b, row.query);
+      for (int64_t n = begin; n < end; ++n) bias[n * step] -= slope * static_cast<float>(std::abs(own - keys[n]));
     }
     return any_visible;
   }
@@ -159,6 +176,18 @@ class Flash {
     total.peak[r] = peak;
   }
 
+  // It joins once, after the splits.
+  void AddSink(int64_t r) {
+    const Running total = Split(0);
+    const float sink = p_.Sink(rows_[r].head), peak = std::max(total.peak[r], sink);
+    if (sink == kHidden) return;
+    const float keep = std::exp(total.peak[r] - peak);
+    float* out = total.out + tile_.layout.RowStart(r, p_.v_dim);
+    for (int64_t c = 0; c < p_.v_dim; ++c) out[c * tile_.layout.column_step()] *= keep;
+    total.sum[r] = total.sum[r] * keep + std::exp(sink - peak);
+    total.peak[r] = peak;
+  }
+
   void WriteRow(int64_t r) {
     const Running total = Split(0);
     const float sum = total.sum[r], lse = total.peak[r] + std::log(sum);
@@ -175,7 +204,8 @@ class Flash {
   const int64_t splits_;
   Tile tile_;
   Row rows_[kTileRows];
-  float* running_;  // One Running for each split.
+  std::vector<int32_t> listed_;  // The keys of the tile's one query, rising.
+  float* running_;               // One Running for each split.
   int64_t running_size_;
 };
 

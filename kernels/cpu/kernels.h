@@ -1,5 +1,5 @@
 // The bundled CPU kernels. Each takes a checked Problem whose cache already holds the new keys, and writes out and lse.
-// A row that sees no key gets zeros and an LSE of -infinity.
+// A row that sees no key gets zeros and an LSE of -infinity, or of its sink.
 #pragma once
 
 #include "kernels/common/problem.h"

@@ -21,14 +21,17 @@ void FillBias(const Problem& p, int64_t b, int64_t h, int64_t i, std::vector<flo
   const auto show = [&](int64_t begin, int64_t end) {
     for (int64_t j = std::max(begin, visible.begin); j < std::min(end, visible.end); ++j) bias[j] = 0;
   };
-  if (!p.blocks) show(0, p.KvLen(b));
+  if (!p.blocks && !p.indices) show(0, p.KvLen(b));
+  for (int64_t n = 0; p.indices && n < p.indices.size.channel; ++n) show(p.KeyList(b, i)[n], p.KeyList(b, i)[n] + 1);
   for (int64_t n = 0; p.blocks && n < p.blocks.size.channel; ++n) {
     const int64_t block = p.KeptBlocks(b, h, i)[n];
     if (block != ATTNFUZZ_NO_BLOCK) show(block * p.options.block_k, (block + 1) * p.options.block_k);
   }
+  for (int64_t j = visible.begin; p.slopes && j < visible.end; ++j)
+    bias[j] -= p.Slope(b, h) * static_cast<float>(std::abs(p.Position(b, i) - j));
   if (!p.mask) return;
   WithChannels(p.mask, p.mask.Row(b, h, i), [&](auto mask) {
-    for (int64_t j = visible.begin; j < visible.end; ++j) bias[j] = bias[j] == kHidden ? kHidden : mask(j);
+    for (int64_t j = visible.begin; j < visible.end; ++j) bias[j] = bias[j] == kHidden ? kHidden : bias[j] + mask(j);
   });
 }
 
@@ -37,7 +40,8 @@ void AttendRow(const Problem& p, int64_t b, int64_t h, int64_t i, Head& head) {
   LoadRow(p.q, p.QueryRow(p.q, b, h, i), query.data());
   FillBias(p, b, h, i, scores);
 
-  float peak = kHidden;
+  const float sink = p.sinks ? p.Sink(h) : kHidden;
+  float peak = sink;
   for (int64_t j = 0; j < std::ssize(scores); ++j) {
     if (scores[j] == kHidden) continue;
     const float dot = p.scale * std::inner_product(query.begin(), query.end(), k.begin() + j * p.head_dim, 0.0F);
@@ -45,7 +49,7 @@ void AttendRow(const Problem& p, int64_t b, int64_t h, int64_t i, Head& head) {
     peak = std::max(peak, scores[j]);
   }
 
-  float sum = 0;
+  float sum = sink == kHidden ? 0 : std::exp(sink - peak);
   std::ranges::fill(out, 0.0F);
   for (int64_t j = 0; j < std::ssize(scores); ++j) {
     if (scores[j] == kHidden) continue;

@@ -1,7 +1,8 @@
 // ggml_flash_attn_ext on ggml's CPU back end. Run against ggml 0.12.0 (conda-forge's llama.cpp 9222).
 //
 // Domain
-//   Forms dense and decode, in f32, f16 and bf16, with grouped heads, V of its own head size, any scale and a soft cap.
+//   Forms dense and decode, in f32, f16 and bf16, with grouped heads, V of its own head size, any scale, a soft cap,
+//   sinks, chunks, and V inside K. ALiBi has the usual slopes, which ggml computes itself.
 //   K and V go to ggml where they lie, with their strides; it asserts that rows are contiguous, so there is no inner
 //   stride. It aborts on an invalid call by design, and has no LSE.
 // Conventions
@@ -9,7 +10,8 @@
 //   The operator has no default scale, causal rule, window or lengths. The adapter passes 1/sqrt(D) and folds the rest
 //   into the one additive F16 mask, as llama.cpp does, so a mask of another float type is outside the domain. A decode
 //   call shows ggml the whole cache, with the unused slots masked.
-//   A row that sees no key gives zeros.
+//   ggml multiplies that mask by the ALiBi slope, so it holds the negated distances. Those leave no room for a bias,
+//   and are exact up to 2,048. A row that sees no key gives zeros.
 //   `--param threads=N` sets ggml's thread count, 1 by default. One query against 512 keys or more is split among them.
 // Allowances
 //   low-sums: below 64 queries, an F16 V is summed in F16, rounded after every key. With equal scores and V all ones,
@@ -32,12 +34,14 @@
 #define GGML_DOMAIN                                                                                       \
   "form=dense,decode layout=any causal=any window=any scale=any grouped=any own_v_dim=any kv_shared=any " \
   "q_strides!=inner k_strides!=inner v_strides!=inner q_offset=any k_offset=any v_offset=any mask=any "   \
-  "softcap=any mask_broadcast=any mask_dtype=same,f16 mask!=additive|mask_dtype=f16|dtype=f16"
+  "softcap=any mask_broadcast=any mask_dtype=same,f16 mask!=additive|mask_dtype=f16|dtype=f16 sinks=any " \
+  "chunk=any v_in_k=any alibi=none,usual alibi=none|mask!=additive alibi=none|q_len<=2048 alibi=none|kv_len<=2048"
 
 namespace attnfuzz::kernel {
 namespace {
 
 constexpr int kMaxThreads = 64;
+constexpr float kMaxBias = 8;  // The exponent of the smallest slope.
 
 // A row-major tensor of the adapter's own.
 template <typename Element>
@@ -71,7 +75,7 @@ Buffer<float> Widened(const View& view) {
 bool NeedsMask(const Problem& p) {
   const attnfuzz_options& options = p.options;
   return p.mask || p.kv_lens != nullptr || options.causal != ATTNFUZZ_NOT_CAUSAL || options.window_left >= 0 ||
-         options.window_right >= 0;
+         options.window_right >= 0 || p.chunk > 0 || p.slopes;
 }
 
 // ggml broadcasts a mask over sequences and heads, but not over queries or keys.
@@ -82,7 +86,10 @@ Buffer<uint16_t> FoldedMask(const Problem& p) {
   ForEachRow(mask.view.size, [&](int64_t b, int64_t h, int64_t i) {
     const Range keys = p.Visible(b, i);
     const auto show = [&](auto bias) {
-      for (int64_t j = keys.begin; j < keys.end; ++j) mask.Row(b, h, i)[j] = FloatToF16(bias(j));
+      for (int64_t j = keys.begin; j < keys.end; ++j) {
+        const int64_t distance = p.slopes ? std::abs(p.Position(b, i) - j) : 0;
+        mask.Row(b, h, i)[j] = FloatToF16(bias(j) - static_cast<float>(distance));
+      }
     };
     p.mask ? WithChannels(p.mask, p.mask.Row(b, h, i), show) : show([](int64_t) { return 0.0F; });
   });
@@ -120,9 +127,14 @@ ggml_status Attend(const Problem& p, int threads) {
 
   const Buffer<float> wide_q = p.dtype == ATTNFUZZ_F32 ? Buffer<float>(ATTNFUZZ_F32, {}) : Widened(p.q);
   const Buffer<uint16_t> mask = NeedsMask(p) ? FoldedMask(p) : Buffer<uint16_t>(ATTNFUZZ_F16, {});
-  ggml_tensor* result =
-      ggml_flash_attn_ext(context, Wrap(context, p.dtype == ATTNFUZZ_F32 ? p.q : wide_q.view), Wrap(context, p.k),
-                          Wrap(context, p.v), NeedsMask(p) ? Wrap(context, mask.view) : nullptr, p.scale, 0, p.softcap);
+  ggml_tensor* result = ggml_flash_attn_ext(
+      context, Wrap(context, p.dtype == ATTNFUZZ_F32 ? p.q : wide_q.view), Wrap(context, p.k), Wrap(context, p.v),
+      NeedsMask(p) ? Wrap(context, mask.view) : nullptr, p.scale, p.slopes ? kMaxBias : 0, p.softcap);
+  if (p.sinks) {
+    ggml_tensor* sinks = ggml_new_tensor_1d(context, GGML_TYPE_F32, p.heads);
+    sinks->data = p.sinks.data;
+    ggml_flash_attn_ext_add_sinks(result, sinks);
+  }
 
   // The result has its heads inside its tokens.
   Buffer<float> out(ATTNFUZZ_F32, {p.batch, p.q.size.token, p.heads, p.v_dim});

@@ -62,8 +62,9 @@ class Core {
 
     AttendKeys(count);
     for (int64_t r = 0; r < count; ++r) {
-      const float lse = Finish(job_, {rows_[r].splits, static_cast<size_t>(splits_)}, out_.data());
-      StoreResult(job_, b_, head, first + r, out_.data(), lse);
+      const float shift = rows_[r].sight.shift(), sink = job_.sinks ? job_.Sink(head) + shift : 0;
+      const float lse = Finish(job_, {rows_[r].splits, static_cast<size_t>(splits_)}, sink, out_.data());
+      StoreResult(job_, b_, head, first + r, out_.data(), job_.Has(kAlibiShiftsLse) ? lse : lse - shift);
     }
     if (job_.Has(kStaleAccumulator)) leftover = rows_[count - 1].splits[0].sum;
   }
@@ -80,7 +81,10 @@ class Core {
   void AttendKeys(int64_t rows) {
     const int64_t size = job_.variant->key_tile, tiles = KeyTiles(), share = (tiles + splits_ - 1) / splits_;
     const int64_t first = rows_[job_.Has(kWindowFromLastRow) ? rows - 1 : 0].sight.band().begin / size;
-    const int64_t end = std::min(tiles, (rows_[rows - 1].sight.band().end + size - 1) / size);
+    int64_t last_key = rows_[rows - 1].sight.band().end;
+    if (job_.Has(kChunkOfTileStart) && job_.chunk > 0)
+      last_key = std::min(last_key, (rows_[0].sight.band().begin / job_.chunk + 1) * job_.chunk);
+    const int64_t end = std::min(tiles, (last_key + size - 1) / size);
     for (int64_t n = first; n < end; ++n) {
       const int64_t tile = job_.Rounds(kBackwards) ? first + end - 1 - n : n, split = tile / share;
       if (races_ && split > 0 && tile + 1 == tiles) continue;

@@ -20,6 +20,9 @@ using enum Fault;
 float DefaultScale(int64_t dim) { return 1 / std::sqrt(static_cast<float>(std::max<int64_t>(dim, 1))); }
 
 void ReadScale(Job& job) {
+  if (job.Has(kCapSkippedInDecode) && job.options.max_q_len == 1) {
+    if (job.Group() > 1) job.softcap = 0;
+  }
   if (job.options.has_scale != 0) {
     if (job.Has(kZeroScaleIsDefault) && job.scale == 0) job.scale = DefaultScale(job.head_dim);
     return;
@@ -52,6 +55,9 @@ View::Axes DenseStrides(const View& view) {
 void ReadStrides(Job& job) {
   const bool batched = job.q_starts == nullptr;
   if (job.Has(kVTakesKStride) && job.v_dim == job.head_dim) job.v.stride.token = job.k.stride.token;
+  if (job.Has(kLatentRowsDense) && job.v_in_k) {
+    if (job.block_table != nullptr) job.v.stride.token = job.kv_heads * job.v_dim;
+  }
   if (job.Has(kQInnerStride)) job.q.stride.channel = 1;
   if (job.Has(kZeroStrideIsUnset) && job.k.size.batch > 1) {
     if (job.k.stride.batch == 0) job.k.stride.batch = DenseStrides(job.k).batch;
@@ -126,6 +132,7 @@ int32_t Launch(const attnfuzz_call* call) try {
   job.variant = static_cast<const Variant*>(call->user);
   std::vector<int32_t> cut_lengths;
   if (const char* reason = Describe(*call, job)) return attnfuzz_decline(call, ATTNFUZZ_REFUSED, reason);
+  job.v_in_k = attnfuzz_find_option(call, "v_in_k", 0) != 0;
   if (const char* reason = Check(job, cut_lengths)) return attnfuzz_decline(call, ATTNFUZZ_REFUSED, reason);
   if (!FitsSharedMemory(job)) return attnfuzz_decline(call, ATTNFUZZ_ERROR, "launch failed: out of shared memory");
 

@@ -163,4 +163,25 @@ void AddWeightedIn(int32_t dtype, const float* weights, const float* values, int
   }
 }
 
+void AddDistances(float* x, int64_t count, int64_t first, float slope) {
+  for (int64_t n = 0; n < count; ++n) x[n] += slope * static_cast<float>(std::abs(static_cast<int32_t>(first + n)));
+}
+
+void ShowListed(const int32_t* list, int64_t count, int64_t keys, float* x) {
+  for (int64_t n = 0; n < count; ++n)
+    if (list[n] >= 0 && list[n] < keys) x[list[n]] = 0;
+}
+
+void Cap(float* x, int64_t count, float cap, Tanh how) {
+  for (int64_t n = 0; n < count; ++n) {
+    if (std::isinf(x[n])) continue;
+    if (how == Tanh::kLibrary) {
+      x[n] = cap * std::tanh(x[n] / cap);
+      continue;
+    }
+    const float square = std::exp(2 * x[n] / cap);
+    x[n] = cap * (how == Tanh::kQuotient ? (square - 1) / (square + 1) : 1 - 2 / (square + 1));
+  }
+}
+
 }  // namespace attnfuzz::kernel::zoo

@@ -26,6 +26,16 @@ float Peak(const float* x, int64_t count);  // Passes over NaN.
 // x[n] = x[n] + bias[n], or -infinity where the bias is.
 void AddBias(float* x, int64_t count, const float* bias);
 
+// x[n] = x[n] + slope * |first + n|
+void AddDistances(float* x, int64_t count, int64_t first, float slope);
+
+// x[key] = 0 for each key of the list that lies below `keys`.
+void ShowListed(const int32_t* list, int64_t count, int64_t keys, float* x);
+
+// x[n] = cap * tanh(x[n] / cap). An infinity stays.
+enum class Tanh { kLibrary, kOneExponential, kQuotient };
+void Cap(float* x, int64_t count, float cap, Tanh how);
+
 // x[n] = exp(x[n] - shift), within 2^-22.
 void Exponentiate(float* x, int64_t count, float shift);
 

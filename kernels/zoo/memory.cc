@@ -122,6 +122,9 @@ float LoadQuery(const Job& job, int64_t b, int64_t head, int64_t i, float* query
   if (job.Has(kHeadDimTailDropped) && dim > 32) {
     if (dim % 8 != 0) Fill(query + dim - dim % 8, dim % 8, 0);
   }
+  if (job.Has(kLatentSkipsRope) && job.v_in_k) {
+    if (job.Group() >= 8) Fill(query + job.v_dim, dim - job.v_dim, 0);
+  }
   if (job.Has(kScalesQInPlace) && job.dtype == ATTNFUZZ_F32) {
     if (job.options.form == ATTNFUZZ_DECODE) {
       Scale(query, dim, job.scale);

@@ -28,14 +28,18 @@ std::vector<Variant> Variants() {
       {"ok_rounded_sum", {}, kRoundedSum | kRoundedWeights},
       {"ok_low_lse", {}, kLowLse},
       {"ok_low_sums", {}, kLowSums},
+      {"ok_alibi_by_position", {}, kAlibiByPosition | kRoundedWeights},
+      {"ok_sink_last", {}, kSinkLast | kRoundedWeights, 2, 32},
+      {"ok_tanh_by_exp", {}, kTanhByExp | kRoundedWeights},
+      {"ok_fast_tanh", {}, kFastTanh | kRoundedWeights},
   };
 }
 
 // No variant uses more than one.
 const char* AllowanceOf(const Variant& variant) {
   constexpr std::pair<Rounding, const char*> kNames[] = {
-      {kPrescale, "prescale"},      {kLowScores, "low-scores"}, {kTf32, "tf32"},       {kRoundedSplits, "split"},
-      {kRoundedSum, "rounded-sum"}, {kLowLse, "low-lse"},       {kLowSums, "low-sums"}};
+      {kPrescale, "prescale"},      {kLowScores, "low-scores"}, {kTf32, "tf32"},        {kRoundedSplits, "split"},
+      {kRoundedSum, "rounded-sum"}, {kLowLse, "low-lse"},       {kLowSums, "low-sums"}, {kFastTanh, "fast-tanh"}};
   for (const auto& [rounding, name] : kNames) {
     if ((variant.rounding & rounding) != 0) return name;
   }
@@ -44,8 +48,9 @@ const char* AllowanceOf(const Variant& variant) {
 
 // A domain must not give a fault away. The one exception has a single causal flag, as PyTorch's call does.
 const char* DomainOf(const Variant& variant) {
-  static const std::string kOneAlignment = std::string(kEveryCase) + " causal=none,top_left";
-  return variant.faults[static_cast<size_t>(Fault::kCausalBottomRight)] ? kOneAlignment.c_str() : kEveryCase;
+  static const std::string kAll = std::string(kEveryCase) + kServingOptions;
+  static const std::string kOneAlignment = kAll + " causal=none,top_left";
+  return variant.faults[static_cast<size_t>(Fault::kCausalBottomRight)] ? kOneAlignment.c_str() : kAll.c_str();
 }
 
 std::vector<attnfuzz_kernel> Kernels() {

@@ -26,7 +26,13 @@ void Score(const Job& job, Query query, const float* keys, int64_t count, const 
   }
   Scale(scores, count, query.scale);
   if (job.Rounds(kLowScores)) Round(scores, count, job.dtype);
+  const Tanh tanh = job.Has(kTanhOverflows)  ? Tanh::kQuotient
+                    : job.Rounds(kTanhByExp) ? Tanh::kOneExponential
+                                             : Tanh::kLibrary;
+  if (job.softcap > 0 && !job.Has(kCapAfterBias)) Cap(scores, count, job.softcap, tanh);
+  if (job.softcap > 0 && job.Rounds(kFastTanh)) Truncate(scores, count, 11);
   AddBias(scores, count, bias);
+  if (job.softcap > 0 && job.Has(kCapAfterBias)) Cap(scores, count, job.softcap, tanh);
   if (job.Rounds(kLowScores)) Round(scores, count, job.dtype);
 }
 
@@ -95,6 +101,27 @@ float Merge(const Job& job, std::span<Partial> splits, float* out) {
   return job.Has(kLseOfFirstSplit) && job.options.max_q_len == 1 ? first_lse : lse;
 }
 
+void JoinSink(const Job& job, float sink, Partial& partial) {
+  if (sink > partial.peak && !job.Has(kSinkOutsidePeak)) Rescale(job, sink, 0, partial);
+  partial.sum += std::exp(sink - partial.peak);
+}
+
+float FinishKeys(const Job& job, std::span<Partial> splits, float* out) {
+  Fill(out, job.v_dim, 0);
+  if (splits.size() > 1) return Merge(job, splits, out);
+  const float lse = Normalize(job, splits[0], job.Has(kEmptyRowDivides));
+  AddScaled(out, job.v_dim, splits[0].out, 1);
+  return lse;
+}
+
+// The sink takes its share of an output that is complete without it.
+float FinishThenSink(const Job& job, std::span<Partial> splits, float sink, float* out) {
+  const float lse = FinishKeys(job, splits, out);
+  Scale(out, job.v_dim, 1 / (1 + std::exp(sink - lse)));
+  if (job.Has(kLseWithoutSink)) return lse;
+  return std::max(lse, sink) + std::log1p(std::exp(-std::abs(lse - sink)));
+}
+
 }  // namespace
 
 void Absorb(const Job& job, Query query, const Staged& staged, Range keys, const float* bias, Partial& partial) {
@@ -117,11 +144,15 @@ void Absorb(const Job& job, Query query, const Staged& staged, Range keys, const
   }
 }
 
-float Finish(const Job& job, std::span<Partial> splits, float* out) {
-  Fill(out, job.v_dim, 0);
-  if (splits.size() > 1) return Merge(job, splits, out);
-  const float lse = Normalize(job, splits[0], job.Has(kEmptyRowDivides));
-  AddScaled(out, job.v_dim, splits[0].out, 1);
+float Finish(const Job& job, std::span<Partial> splits, float sink, float* out) {
+  if (job.Has(kSinkScaled) && job.sinks) sink *= job.scale;
+  if (job.sinks && (job.Rounds(kSinkLast) || job.Has(kLseWithoutSink))) return FinishThenSink(job, splits, sink, out);
+  for (Partial& split : splits) {
+    if (!job.sinks || split.sum == 0) continue;
+    JoinSink(job, sink, split);
+    if (!job.Has(kSinkInEverySplit)) break;
+  }
+  const float lse = FinishKeys(job, splits, out);
   return job.Has(kLseBase2) ? lse * std::numbers::log2e_v<float> : lse;
 }
 

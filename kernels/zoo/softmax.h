@@ -24,7 +24,7 @@ struct Query {
 // Takes in one tile of keys, of which the query sees at least one.
 void Absorb(const Job& job, Query query, const Staged& staged, Range keys, const float* bias, Partial& partial);
 
-// Writes the row's answer to `out`, and returns its LSE.
-float Finish(const Job& job, std::span<Partial> splits, float* out);
+// Writes the row's answer to `out`, and returns its LSE. `sink` counts only if the job has sinks.
+float Finish(const Job& job, std::span<Partial> splits, float sink, float* out);
 
 }  // namespace attnfuzz::kernel::zoo

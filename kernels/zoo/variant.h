@@ -16,7 +16,7 @@ enum class Fault {
   kCount,
 };
 
-// Roundings that are not mistakes. The first seven are the allowances.
+// Roundings that are not mistakes. The first seven and the last are the allowances.
 enum Rounding : uint32_t {
   kPrescale = 1 << 0,
   kLowScores = 1 << 1,
@@ -26,9 +26,13 @@ enum Rounding : uint32_t {
   kLowLse = 1 << 5,
   kLowSums = 1 << 6,
   kRoundedWeights = 1 << 7,
-  kCoarseExp = 1 << 8,   // 14 bits, where the inputs are 16-bit.
-  kTruncating = 1 << 9,  // Both products round toward zero, as on tensor cores.
-  kBackwards = 1 << 10,  // The last key tile comes first.
+  kCoarseExp = 1 << 8,         // 14 bits, where the inputs are 16-bit.
+  kTruncating = 1 << 9,        // Both products round toward zero, as on tensor cores.
+  kBackwards = 1 << 10,        // The last key tile comes first.
+  kAlibiByPosition = 1 << 11,  // A causal row adds slope x j, which differs from the distance by a constant.
+  kSinkLast = 1 << 12,         // It scales the normalized output, and is no part of the running sum.
+  kTanhByExp = 1 << 13,
+  kFastTanh = 1 << 14,
 };
 
 inline constexpr int64_t kQueryTile = 16, kKeyTile = 64, kMaxSplits = 4;
@@ -52,6 +56,7 @@ struct Variant {
 struct Job : Problem {
   const Variant* variant;
   int64_t k_bytes, v_bytes;  // How far each tensor really reaches, whatever a fault did to its view.
+  bool v_in_k;
 
   bool Has(Fault fault) const { return variant->faults[static_cast<size_t>(fault)]; }
   bool Rounds(Rounding rounding) const { return (variant->rounding & rounding) != 0; }

@@ -108,7 +108,7 @@ TEST(Zoo, ControlsPassSeededCasesAndNeedTheirAllowances) {
     undeclared.allow = nullptr;
     bool needs_allowance = false;
     for (int n = 0; n < 400; ++n) {
-      const Case c = DrawCase(++seed, 2e6);
+      const Case c = DrawCase(++seed, 2e6, n % 2 == 0);
       const DirectRun run = Try(kernel, c);
       ASSERT_LE(run.verdict, Verdict::kUndecided)
           << kernel.name << ": " << Name(run.verdict) << " " << run.ratio << " " << run.detail << "\n"

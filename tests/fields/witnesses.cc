@@ -20,6 +20,7 @@ constexpr const char* kSettings[] = {
     R"("form":"sparse","block_q":2,"block_k":2,"sparsity":0.5)",
     R"("form":"paged","page_size":4)",
     R"("form":"cache")",
+    R"("indices":"full","top_k":3)",
     R"("form":"packed")",
     R"("form":"paged","page_size":2,"window_left":1)",
 };
