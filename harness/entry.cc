@@ -11,11 +11,13 @@ namespace attnfuzz {
 EntryInfo EntryOf(const Kernel& kernel) {
   const Commit commit = CommitOf(kernel.settings(), kernel.descriptor());
   const Sanitizer& sanitizer = kernel.settings().sanitizer;  // Its times must not be compared with those of bare runs.
+  const std::string& interpreter = kernel.descriptor().interpreter;
   return {.kernel = kernel.name(),
           .commit_id = commit.id,
           .repo = commit.repo,
           .subject = commit.subject,
-          .device = kernel.descriptor().device + (sanitizer ? " under " + sanitizer.tool : ""),
+          .device = (interpreter.empty() ? kernel.descriptor().device : interpreter) +
+                    (sanitizer ? " under " + sanitizer.tool : ""),
           .threads = kernel.settings().threads,
           .allow = Join(AllowanceNames(kernel.rules().allow), ","),
           .versions = json(kernel.descriptor().versions).dump(),

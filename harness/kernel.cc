@@ -63,6 +63,7 @@ Descriptor ParseDescriptor(const json& hello) {
     if (hello.contains(key) && !hello[key].is_null()) hello[key].get_to(member);
   };
   read("device", descriptor.device);
+  read("interpreter", descriptor.interpreter);
   read("file", descriptor.file);
   read("version", descriptor.version);
   read("versions", descriptor.versions);

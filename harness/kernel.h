@@ -24,7 +24,7 @@ struct Descriptor {
   Rules rules;
   OutputSet outputs;
   bool compiles = false;
-  std::string device, file, version, sources;
+  std::string device, interpreter, file, version, sources;
   std::map<std::string, std::string> versions, unused;
   std::optional<Case> example;
   std::vector<std::string> notes, unvaried;

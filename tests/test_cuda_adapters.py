@@ -23,7 +23,11 @@ OPTIONS = [
     {},
     {"causal": "bottom_right", "scores": "needle_diagonal", "values": "one_hot", "scale": 0.3},
     {"window_left": 5, "dtype": "bf16"},
+    {"softcap": 2.5},
+    {"causal": "bottom_right", "alibi": "usual"},
 ]
+LATENT = {"kv_heads": 1, "head_dim": 576, "v_dim": 512, "v_in_k": "yes"}
+TREE = {"mask": "bool", "mask_pattern": "tree", "mask_broadcast": "h"}
 DENSE = [{}]
 PACKED = [{"form": "packed", **RAGGED}]
 PAGED = [{"form": "paged", "page_size": 256, "page_order": "shuffled", **RAGGED}]
@@ -39,6 +43,20 @@ FORMS = {
     "flashinfer.dense": [*DENSE, {"mask": "bool", "mask_pattern": "random", "mask_broadcast": "h"}],
     "flashinfer.packed": PACKED,
     "flashinfer.paged": [*PAGED, {**PAGED[0], "page_size": 1}, {**PAGED[0], "page_size": 16}],
+}
+# Beside each form with each of OPTIONS.
+SERVING = {
+    "flash_attn.dense": [{"alibi": "per_sequence", "softcap": 2.5}],
+    "flashinfer.packed": [PACKED[0] | TREE],
+    "flashinfer.paged": [PAGED[0] | TREE, PAGED[0] | {"sinks": "near", "causal": "bottom_right", "window_left": 9}],
+    "flashinfer.latent": [PAGED[0] | LATENT, PAGED[0] | LATENT | {"causal": "bottom_right", "scale": 0.1}],
+    "flash_mla.decode": [
+        CACHES[2] | LATENT | {"page_size": 64, "causal": causal} for causal in ("none", "bottom_right")
+    ],
+    "flash_mla.sparse": [
+        LATENT | {"dtype": "bf16", "q_heads": 64, "indices": "mixed", "top_k": 128, "sinks": sinks}
+        for sinks in ("none", "near")
+    ],
 }
 
 # Calls like those on which PyTorch 2.11 went wrong on an H100. The adapters' domains must hold them.
@@ -60,14 +78,15 @@ FAULTS = {
 
 
 def cases_of(kernel):
-    return [{**BASE, **form, **options} for form in FORMS[kernel] for options in OPTIONS]
+    crossed = [form | options for form in FORMS.get(kernel, []) for options in OPTIONS]
+    return [BASE | case for case in crossed + SERVING.get(kernel, [])]
 
 
 def verdicts(result):
     return result["kernels"][0]["verdicts"]
 
 
-@pytest.mark.parametrize("kernel", FORMS)
+@pytest.mark.parametrize("kernel", FORMS | SERVING)
 def test_arguments_and_results_are_translated(cli, kernel):
     use_stand_ins(cli)
     cases = cases_of(kernel)

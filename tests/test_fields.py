@@ -20,7 +20,7 @@ CASES = {f"{field['name']}/{side}": field[side] for field in FIELDS for side in 
 OPTED_IN = " ".join(f"{field['name']}=any" for field in FIELDS)
 
 PARAMETERS = """k v k_cache v_cache out attn_mask causal window_size window_align layout q_heads q_lens kv_lens
-    cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k block_table blocks block_q block_k"""
+    cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k block_table blocks block_q block_k indices alibi_slopes sinks"""
 PYTHON_SPY = f"""
 import hashlib, numpy, attnfuzz
 

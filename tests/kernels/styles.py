@@ -5,12 +5,16 @@ import functools
 import torch
 
 
-def core(q, k, v, align=None, scale=None, mask=None, window=(-1, -1)):
+def core(q, k, v, align=None, scale=None, mask=None, window=(-1, -1), *, cap=None, slopes=None, sinks=None):
     """BHSD, in f64. Returns (out, lse)."""
     k, v = (x.double().repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
     scores = q.double() @ k.transpose(-1, -2) * (q.shape[-1] ** -0.5 if scale is None else scale)
     q_len, kv_len = scores.shape[-2:]
     ahead = torch.arange(kv_len) - torch.arange(q_len)[:, None] - (0 if align == "top_left" else kv_len - q_len)
+    if cap:
+        scores = cap * (scores / cap).tanh()
+    if slopes is not None:
+        scores = scores - slopes[..., None, None].double() * ahead.abs()
     left, right = window[0], 0 if align else window[1]
     hidden = ((ahead < -left) & (left >= 0)) | ((ahead > right) & (right >= 0))
     if mask is not None and mask.dtype == torch.bool:
@@ -19,13 +23,15 @@ def core(q, k, v, align=None, scale=None, mask=None, window=(-1, -1)):
         scores = scores + mask
     scores = scores.masked_fill(hidden, -torch.inf)
     empty = (scores == -torch.inf).all(-1, keepdim=True)
-    return (scores.softmax(-1).masked_fill(empty, 0) @ v).to(q.dtype), scores.logsumexp(-1).float()
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.double()[:, None, None].expand_as(empty)], -1)
+    return (scores.softmax(-1)[..., :kv_len].masked_fill(empty, 0) @ v).to(q.dtype), scores.logsumexp(-1).float()
 
 
-def sequence(q, k, v, causal, scale=None, window=(-1, -1)):
+def sequence(q, k, v, causal, scale=None, window=(-1, -1), **options):
     """One sequence as [S, H, D]. Returns (out [S, H, D], lse [H, S])."""
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-    out, lse = core(q, k, v, "bottom_right" if causal else None, scale, window=window)
+    out, lse = core(q, k, v, "bottom_right" if causal else None, scale, window=window, **options)
     return out[0].transpose(0, 1), lse[0]
 
 

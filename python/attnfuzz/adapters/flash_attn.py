@@ -11,7 +11,7 @@ import attnfuzz
 Tensor = Any
 
 # From the docstrings of flash_attn_interface.py and the checks in flash_api.cpp. Split keys are merged in f32, and the
-# denominator sums unrounded weights, so it needs no allowance.
+# denominator sums unrounded weights, so its one allowance is for the tanh of its soft cap.
 _DECLARED: dict[str, Any] = {
     "layout": "BSHD",
     "dtypes": "f16,bf16",
@@ -19,10 +19,16 @@ _DECLARED: dict[str, Any] = {
     "grouped": True,
     "strides": True,
     "lse": True,
+    "allow": "fast-tanh",
     "devices": "cuda",
     "notes": "this adapter has not been tried on a GPU",
 }
 _SIZES = "head_dim<=256 page_size%256=0"
+
+
+def _checked(out: Tensor, lse: Tensor, alibi_slopes: Tensor) -> tuple[Tensor, Tensor]:
+    """Where it takes a call for causal, which depends on the lengths and the window, ALiBi shifts its LSE."""
+    return out, lse if alibi_slopes is None else None
 
 
 @attnfuzz.kernel(**_DECLARED, domain=_SIZES)
@@ -33,11 +39,21 @@ def dense(
     causal: bool = False,
     scale: float | None = None,
     window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor = None,
 ) -> tuple[Tensor, Tensor]:
     out, lse, _ = flash_attn_func(
-        q, k, v, softmax_scale=scale, causal=causal, window_size=window_size, return_attn_probs=True
+        q,
+        k,
+        v,
+        softmax_scale=scale,
+        causal=causal,
+        window_size=window_size,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        return_attn_probs=True,
     )
-    return out, lse
+    return _checked(out, lse, alibi_slopes)
 
 
 @attnfuzz.kernel(**_DECLARED, forms="packed,paged", domain=_SIZES)
@@ -53,6 +69,8 @@ def packed(
     causal: bool = False,
     scale: float | None = None,
     window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor = None,
 ) -> tuple[Tensor, Tensor]:
     out, lse, _ = flash_attn_varlen_func(
         q,
@@ -65,10 +83,12 @@ def packed(
         softmax_scale=scale,
         causal=causal,
         window_size=window_size,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
         return_attn_probs=True,
         block_table=block_table,
     )
-    return out, lse
+    return _checked(out, lse, alibi_slopes)
 
 
 @attnfuzz.kernel(**_DECLARED, forms="decode,cache,paged", domain=f"{_SIZES} k_strides!=inner v_strides!=inner")
@@ -83,6 +103,8 @@ def cache(
     causal: bool = False,
     scale: float | None = None,
     window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor = None,
     num_splits: int = 0,
 ) -> tuple[Tensor, Tensor]:
     out, lse = flash_attn_with_kvcache(
@@ -96,7 +118,9 @@ def cache(
         softmax_scale=scale,
         causal=causal,
         window_size=window_size,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
         num_splits=num_splits,
         return_softmax_lse=True,
     )
-    return out, lse
+    return _checked(out, lse, alibi_slopes)

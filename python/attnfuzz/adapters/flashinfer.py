@@ -1,4 +1,4 @@
-"""FlashInfer's prefill kernels. Untried: it has run only against a stand-in for the library, on the CPU."""
+"""FlashInfer's prefill and latent kernels. Untried: it has run only against a stand-in for the library, on the CPU."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 from flashinfer import (
+    BatchAttentionWithAttentionSinkWrapper,
+    BatchMLAPagedAttentionWrapper,
     BatchPrefillWithPagedKVCacheWrapper,
     BatchPrefillWithRaggedKVCacheWrapper,
     single_prefill_with_kv_cache,
@@ -21,24 +23,37 @@ _LN_2 = math.log(2)  # Its LSE is in base 2.
 _WORKSPACE_BYTES = 128 << 20  # The size that its manual recommends.
 
 # The back end fa2 sums the rounded weights, and rounds partial outputs to the output's type before it merges them.
+# Its soft cap uses the GPU's approximate tanh.
 _DECLARED: dict[str, Any] = {
     "layout": "BSHD",
     "dtypes": "f16,bf16",
     "causal": "bottom_right",
     "grouped": True,
     "lse": "BSH",
-    "allow": "rounded-sum,split",
+    "allow": "rounded-sum,split,fast-tanh",
     "compiles": True,
     "devices": "cuda",
     "notes": "this adapter has not been tried on a GPU",
 }
-_SIZES = "head_dim=64,128,256"
-
-
-# Its one mask serves all heads, and replaces the causal rule.
-@attnfuzz.kernel(
-    **_DECLARED, masks="bool", domain=f"{_SIZES} mask_broadcast=h,bh mask=none|window=no causal=none|q_len<=kv_len"
+# Its one mask serves all heads, and replaces the causal rule. Its ALiBi has the usual slopes and comes before the cap. It
+# adds the slope times j - i, which stands for the distance only behind the query.
+_DOMAIN = (
+    "head_dim=64,128,256 mask_broadcast=h,bh mask=none|window=no causal=none|surplus_queries=no "
+    "alibi=none,usual alibi=none|causal!=none alibi=none|softcap=0"
 )
+
+
+def _options(causal: bool, scale: float | None, window_left: int, softcap: float, slopes: Tensor) -> dict[str, Any]:
+    options = {"causal": causal, "sm_scale": scale, "window_left": window_left, "logits_soft_cap": softcap}
+    return options | {"pos_encoding_mode": "NONE" if slopes is None else "ALIBI"}
+
+
+def _natural(lse: Tensor, options: dict[str, Any]) -> Tensor:
+    """ALiBi shifts it."""
+    return None if options.get("pos_encoding_mode") == "ALIBI" else lse * _LN_2
+
+
+@attnfuzz.kernel(**_DECLARED, masks="bool", domain=_DOMAIN)
 def dense(
     q: Tensor,
     k: Tensor,
@@ -47,26 +62,32 @@ def dense(
     causal: bool = False,
     scale: float | None = None,
     window_left: int = -1,
+    softcap: float = 0.0,
+    alibi_slopes: Tensor = None,
     backend: str = "fa2",
 ) -> tuple[Tensor, Tensor]:
     masks = [None] * len(q) if attn_mask is None else attn_mask.expand(len(q), 1, q.shape[1], k.shape[1])[:, 0]
-    options = {"causal": causal, "sm_scale": scale, "window_left": window_left, "backend": backend, "return_lse": True}
+    options = _options(causal, scale, window_left, softcap, alibi_slopes) | {"backend": backend, "return_lse": True}
     with attnfuzz.timed():
         results = [
             single_prefill_with_kv_cache(q[b], k[b], v[b], custom_mask=masks[b], **options) for b in range(len(q))
         ]
-    return torch.stack([out for out, _ in results]), torch.stack([lse for _, lse in results]) * _LN_2
+    return torch.stack([out for out, _ in results]), _natural(torch.stack([lse for _, lse in results]), options)
 
 
 @functools.cache
-def _wrapper(kind: Any, device: Any, backend: str) -> Any:
+def _wrapper(kind: Any, device: Any, backend: str, **settings: Any) -> Any:
     """One serves every call, as in a server."""
-    return kind(torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=device), "NHD", backend=backend)
+    return kind(torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=device), backend=backend, **settings)
 
 
-def _check_lengths(causal: bool, cu_seqlens_q: Tensor, kv_lens: Tensor) -> None:
-    if causal and bool((cu_seqlens_q.diff() > kv_lens).any()):
-        raise attnfuzz.Refused("FlashInfer's causal attention needs at least as many keys as queries")
+def _flat_mask(mask: Tensor, cu_seqlens_q: Tensor, kv_lens: Tensor) -> Tensor:
+    """Each sequence's [queries, keys], end to end."""
+    if mask is None:
+        return None
+    lengths = zip(cu_seqlens_q.diff().tolist(), kv_lens.tolist())
+    rows = mask.expand(len(kv_lens), *mask.shape[1:])[:, 0]
+    return torch.cat([x[:queries, :keys].flatten() for x, (queries, keys) in zip(rows, lengths)])
 
 
 def _run(wrapper: Any, plan: tuple[Any, ...], q: Tensor, *keys: Any, **options: Any) -> tuple[Tensor, Tensor]:
@@ -78,10 +99,10 @@ def _run(wrapper: Any, plan: tuple[Any, ...], q: Tensor, *keys: Any, **options: 
         raise
     with attnfuzz.timed():
         out, lse = wrapper.run(q, *keys, return_lse=True)
-    return out, lse * _LN_2
+    return out, _natural(lse, options)
 
 
-@attnfuzz.kernel(**_DECLARED, forms="packed", domain=_SIZES)
+@attnfuzz.kernel(**_DECLARED, forms="packed", masks="bool", domain=_DOMAIN)
 def packed(
     q: Tensor,
     k: Tensor,
@@ -91,12 +112,15 @@ def packed(
     causal: bool = False,
     scale: float | None = None,
     window_left: int = -1,
+    softcap: float = 0.0,
+    alibi_slopes: Tensor = None,
+    attn_mask: Tensor = None,
     backend: str = "fa2",
 ) -> tuple[Tensor, Tensor]:
-    _check_lengths(causal, cu_seqlens_q, cu_seqlens_k.diff())
     wrapper = _wrapper(BatchPrefillWithRaggedKVCacheWrapper, q.device, backend)
     plan = (cu_seqlens_q, cu_seqlens_k, q.shape[1], k.shape[1], q.shape[2])
-    return _run(wrapper, plan, q, k, v, causal=causal, sm_scale=scale, window_left=window_left)
+    options = _options(causal, scale, window_left, softcap, alibi_slopes)
+    return _run(wrapper, plan, q, k, v, custom_mask=_flat_mask(attn_mask, cu_seqlens_q, cu_seqlens_k.diff()), **options)
 
 
 def _page_lists(block_table: Tensor, kv_lens: Tensor, page_size: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -107,7 +131,12 @@ def _page_lists(block_table: Tensor, kv_lens: Tensor, page_size: int) -> tuple[T
     return starts, block_table[used], kv_lens - (counts - 1) * page_size
 
 
-@attnfuzz.kernel(**_DECLARED, forms="paged", domain=_SIZES)
+@attnfuzz.kernel(
+    **_DECLARED,
+    forms="paged",
+    masks="bool",
+    domain=f"{_DOMAIN} sinks=none|softcap=0 sinks=none|alibi=none sinks=none|mask=none",
+)
 def paged(
     q: Tensor,
     k_cache: Tensor,
@@ -118,10 +147,42 @@ def paged(
     causal: bool = False,
     scale: float | None = None,
     window_left: int = -1,
+    softcap: float = 0.0,
+    alibi_slopes: Tensor = None,
+    sinks: Tensor = None,
+    attn_mask: Tensor = None,
     backend: str = "fa2",
 ) -> tuple[Tensor, Tensor]:
-    _check_lengths(causal, cu_seqlens_q, kv_lens)
-    wrapper = _wrapper(BatchPrefillWithPagedKVCacheWrapper, q.device, backend)
     _, page_size, kv_heads, head_dim = k_cache.shape
     plan = (cu_seqlens_q, *_page_lists(block_table, kv_lens, page_size), q.shape[1], kv_heads, head_dim, page_size)
-    return _run(wrapper, plan, q, (k_cache, v_cache), causal=causal, sm_scale=scale, window_left=window_left)
+    options = _options(causal, scale, window_left, softcap, alibi_slopes)
+    if sinks is None:
+        wrapper = _wrapper(BatchPrefillWithPagedKVCacheWrapper, q.device, backend)
+        mask = _flat_mask(attn_mask, cu_seqlens_q, kv_lens)
+        return _run(wrapper, plan, q, (k_cache, v_cache), custom_mask=mask, **options)
+    # Sinks have a kernel of their own, which takes them and the scale after the cache.
+    settings = {"q_data_type": q.dtype, "kv_data_type": q.dtype, "head_dim_qk": head_dim, "head_dim_vo": head_dim}
+    wrapper = _wrapper(BatchAttentionWithAttentionSinkWrapper, q.device, backend, window_left=window_left, **settings)
+    return _run(wrapper, plan, q, (k_cache, v_cache), sinks, head_dim**-0.5 if scale is None else scale, **options)
+
+
+@attnfuzz.kernel(**_DECLARED, forms="paged", domain="head_dim=576 v_dim=512 kv_heads=1 causal=none|surplus_queries=no")
+def latent(
+    q_nope: Tensor,
+    q_pe: Tensor,
+    ckv_cache: Tensor,
+    kpe_cache: Tensor,
+    cu_seqlens_q: Tensor,
+    kv_lens: Tensor,
+    block_table: Tensor,
+    scale: float,
+    causal: bool = False,
+    backend: str = "fa2",
+) -> tuple[Tensor, Tensor]:
+    wrapper, page_size = _wrapper(BatchMLAPagedAttentionWrapper, q_nope.device, backend), ckv_cache.shape[1]
+    starts, pages, _ = _page_lists(block_table, kv_lens, page_size)
+    sizes = (*q_nope.shape[1:], q_pe.shape[2], page_size)
+    wrapper.plan(cu_seqlens_q, starts, pages, kv_lens, *sizes, causal, scale, q_nope.dtype, ckv_cache.dtype)
+    with attnfuzz.timed():
+        out, lse = wrapper.run(q_nope.contiguous(), q_pe.contiguous(), ckv_cache, kpe_cache, return_lse=True)
+    return out, lse * _LN_2

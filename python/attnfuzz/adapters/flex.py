@@ -32,12 +32,31 @@ torch.set_float32_matmul_precision("highest")  # The generated kernel would othe
 _compiled = torch.compile(flex_attention, dynamic=False, fullgraph=True)
 
 
-def _band(q: Tensor, k: Tensor, align: str, left: int, right: int) -> Tensor:
-    """The keys within `left` and `right` of each query's own place. -1 leaves a side open."""
-    q_len, kv_len = q.shape[2], k.shape[2]
-    place = torch.arange(q_len, device=q.device)[:, None] + (kv_len - q_len if align == "bottom_right" else 0)
-    ahead = torch.arange(kv_len, device=q.device) - place
-    return ((ahead >= -left) | (left < 0)) & ((ahead <= right) | (right < 0))
+def _places(q: Tensor, k: Tensor, align: str) -> Tensor:
+    """Where each query sits among the keys."""
+    return torch.arange(q.shape[2], device=q.device) + (k.shape[2] - q.shape[2] if align == "bottom_right" else 0)
+
+
+def _band(places: Tensor, k: Tensor, left: int, right: int, chunk: int) -> Tensor:
+    """The keys within `left` and `right` of each query's own place, and in its chunk. -1 leaves a side open."""
+    keys = torch.arange(k.shape[2], device=k.device)
+    ahead = keys - places[:, None]
+    shown = ((ahead >= -left) | (left < 0)) & ((ahead <= right) | (right < 0))
+    return shown & (keys // chunk == places[:, None] // chunk) if chunk > 0 else shown
+
+
+def _score_mod(places: Tensor, softcap: float, slopes: Tensor, bias: Tensor) -> Any:
+    """The cap is captured as a tensor, so that another needs no new compilation."""
+    cap = torch.tensor([softcap], device=places.device) if softcap > 0 else None
+
+    def score_mod(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        if cap is not None:
+            score = cap[0] * torch.tanh(score / cap[0])
+        if slopes is not None:
+            score = score - slopes[b, h] * (places[i] - j).abs()
+        return score if bias is None else score + bias[b, h, i, j]
+
+    return None if cap is None and slopes is None and bias is None else score_mod
 
 
 def _in_blocks(q: Tensor, k: Tensor, blocks: Tensor, block_q: int, block_k: int) -> Tensor:
@@ -86,24 +105,26 @@ def flex(
     scale: float | None = None,
     window_size: tuple[int, int] = (-1, -1),
     window_align: str = "bottom_right",
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    alibi_slopes: Tensor = None,
     blocks: Tensor = None,
     block_q: int = 128,
     block_k: int = 128,
 ) -> Tensor:
     """All that hides keys goes into one table, so that another mask of the same shape needs no new compilation."""
     shape = (*q.shape[:3], k.shape[2])
-    visible = _band(q, k, str(causal or window_align), window_size[0], 0 if causal else window_size[1])
+    places = _places(q, k, str(causal or window_align))
+    visible = _band(places, k, window_size[0], 0 if causal else window_size[1], attention_chunk)
     if blocks is not None:
         visible = visible & _in_blocks(q, k, blocks, block_q, block_k)
-    score_mod = None
+    bias = None
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         visible = visible & attn_mask
     elif attn_mask is not None:
         bias = attn_mask.expand(shape).contiguous()
-
-        def score_mod(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
-            return score + bias[b, h, i, j]
-
+    slopes = None if alibi_slopes is None else alibi_slopes.expand(shape[:2]).contiguous()
+    score_mod = _score_mod(places, softcap, slopes, bias)
     table = visible.expand(shape).contiguous()
     block_mask = create_block_mask(
         lambda b, h, i, j: table[b, h, i, j], *shape, device=q.device, BLOCK_SIZE=(block_q, block_k)

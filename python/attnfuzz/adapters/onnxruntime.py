@@ -44,6 +44,7 @@ def _typed(feeds: dict[str, Array]) -> tuple[tuple[str, Any], ...]:
 # - Without a past, causal is top left. It composes with a mask, which is bool or of Q's type, and may be broadcast
 #   along any axis.
 # - The scale is applied as its square root, so it is positive.
+# - The soft cap comes before the mask.
 # - The softmax runs in the inputs' type, so the scores are rounded to it.
 # - A row with no visible key holds zeros.
 @attnfuzz.kernel(
@@ -61,10 +62,16 @@ def _typed(feeds: dict[str, Array]) -> tuple[tuple[str, Any], ...]:
     domain="scale=any scale=default|scale>0",
 )
 def attention(
-    q: Array, k: Array, v: Array, attn_mask: Array = None, is_causal: bool = False, scale: float | None = None
+    q: Array,
+    k: Array,
+    v: Array,
+    attn_mask: Array = None,
+    is_causal: bool = False,
+    scale: float | None = None,
+    softcap: float = 0.0,
 ) -> Array:
     feeds = {"q": q, "k": k, "v": v, **({} if attn_mask is None else {"mask": attn_mask})}
-    session = _session("Attention", _typed(feeds), ("out",), is_causal=int(is_causal), scale=scale)
+    session = _session("Attention", _typed(feeds), ("out",), is_causal=int(is_causal), scale=scale, softcap=softcap)
     with attnfuzz.timed():
         return session.run(None, feeds)[0]
 
@@ -78,6 +85,7 @@ def _merged(x: Array) -> Array:
 # - It is always causal, with the new tokens last. seqlens_k is each sequence's length after the append, minus 1.
 # - The head size is a multiple of 8, and several tokens may follow a past only in a batch of one.
 # - attention_bias may be broadcast along the batch and the heads alone.
+# - head_sink has Q's type.
 # - local_window_size counts the query's own key, as a run of this release shows.
 @attnfuzz.kernel(
     arrays="numpy",
@@ -92,7 +100,7 @@ def _merged(x: Array) -> Array:
     lse=False,
     devices="cpu",
     strides=False,  # A binding is a pointer and a shape.
-    domain="causal=bottom_right head_dim%8=0 batch=1|q_len=1|q_len=kv_len mask_broadcast=none,b,h,bh",
+    domain="causal=bottom_right head_dim%8=0 batch=1|q_len=1|q_len=kv_len mask_broadcast=none,b,h,bh dtype=f32|sinks!=precise",
 )
 def gqa(
     q: Array,
@@ -104,14 +112,18 @@ def gqa(
     attn_bias: Array = None,
     scale: float | None = None,
     window_left: int = -1,
+    softcap: float = 0.0,
+    sinks: Array = None,
 ) -> Array:
     """The past and the present share their buffers, as they do in generation, so the append is in place."""
     if q.shape[0] > 1 and 1 < q.shape[2] < kv_lens.max():  # The domain cannot say this of a case's earlier steps.
         raise attnfuzz.Refused("several tokens may follow a past only in a batch of one")
     feeds = {"q": _merged(q), "k": _merged(k), "v": _merged(v), "past_key": k_cache, "past_value": v_cache}
     feeds.update(seqlens_k=kv_lens - 1, total_sequence_length=numpy.array(kv_lens.max()))
-    if attn_bias is not None:
+    if attn_bias is not None or sinks is not None:
         feeds.update(cos_cache=None, sin_cache=None, position_ids=None, attention_bias=attn_bias)
+    if sinks is not None:
+        feeds.update(head_sink=sinks.astype(q.dtype))
     session = _session(
         "GroupQueryAttention",
         _typed(feeds),
@@ -119,6 +131,7 @@ def gqa(
         num_heads=q.shape[1],
         kv_num_heads=k.shape[1],
         scale=scale,
+        softcap=softcap,
         local_window_size=window_left + 1 if window_left >= 0 else -1,
     )
     out = numpy.empty_like(feeds["q"])

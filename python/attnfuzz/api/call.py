@@ -13,7 +13,9 @@ from attnfuzz.api.arrays import Array, on_host, type_name
 from attnfuzz.declaration import suggestion
 from attnfuzz.vocabulary import ALIASES, ALIGNMENTS, LAYOUTS, NUMERIC_OPTIONS, UNMODELLED
 
-_SYNONYMS = {name: [*ALIASES[name], name] for name in ("mask", "kv_lens", *NUMERIC_OPTIONS)}
+_OPTION_TENSORS = ("alibi_slopes", "sinks", "indices")
+_NUMBERS = (*NUMERIC_OPTIONS, "head_dim_v")
+_SYNONYMS = {name: [*ALIASES[name], name] for name in ("mask", "kv_lens", *_OPTION_TENSORS, *_NUMBERS)}
 _SYNONYMS["kv_lens"].append("cache_seqlens")
 MASK_NAMES = _SYNONYMS["mask"]
 _OTHERS = ("is_causal", "causal", "window_size", "cu_seqlens_q", "cu_seqlens_k", "block_table", "layout", "num_heads")
@@ -78,6 +80,12 @@ def _window(size: Any) -> dict[str, str]:
     return {"window_left": str(left), "window_right": str(right)}
 
 
+def _inside(k: Any, width: int | None) -> Any:
+    if width is None:
+        raise TypeError("v is None: give head_dim_v, the number of K's first channels that are V")
+    return k[..., : operator.index(width)]
+
+
 def _with_rank(array: Array, rank: int) -> Array:
     return array.reshape((1,) * (rank - array.ndim) + array.shape)
 
@@ -99,8 +107,10 @@ class Call:
         if self.layout not in LAYOUTS:
             raise ValueError(f"layout is one of {', '.join(LAYOUTS)}, not {given['layout']!r}")
         self.metadata = {"causal": _causal(given), **_window(given.get("window_size", (-1, -1)))}
-        self.metadata.update((name, repr(float(given[name]))) for name in NUMERIC_OPTIONS if name in given)
-        arrays = ("mask", "kv_lens", "cu_seqlens_q", "cu_seqlens_k", "block_table")
+        self.metadata.update((name, repr(float(given[name]))) for name in _NUMBERS if name in given)
+        arrays = ("mask", "kv_lens", "cu_seqlens_q", "cu_seqlens_k", "block_table", *_OPTION_TENSORS)
+        if v is None:
+            v = _inside(k, given.get("head_dim_v"))
         named = {"q": q, "k": k, "v": v, **{name: given[name] for name in arrays if name in given}}
         self.tensors = {name: on_host(name, value) for name, value in named.items()}
         for name in "qkv":
@@ -113,6 +123,8 @@ class Call:
                 raise ValueError(f"{name} has shape {list(array.shape)}, with no room for tokens and channels")
         if "mask" in self.tensors and self.tensors["mask"].ndim == 0:
             self.tensors["mask"] = self.tensors["mask"].reshape(1)
+        if self.layout == "BSH" and "head_dim_v" in given:
+            raise ValueError("layout BSH cannot hold head_dim_v: pass v, and leave that out")
         if "kv_lens" in self.tensors and self.tensors["kv_lens"].ndim == 0:
             self.tensors["kv_lens"] = numpy.full(len(self.tensors["q"]), self.tensors["kv_lens"])
 

@@ -33,6 +33,8 @@ def objection(arrays: Arrays, trial: ProbeCall, run: Callable[[Tensors], object]
                 memory, dtype=dtype, count=pages * math.prod(page), offset=index * _POOL_BYTES
             )
             t[name] = flat.reshape(pages, *page)
+        if trial.latent:
+            t["v_cache"] = t["k_cache"][..., : trial.latent]
         run(t)
         touched = os.fstat(file.fileno()).st_blocks * _BLOCK_BYTES
     return "it reads pages that its block table does not name" if 2 * touched > _POOL_BYTES else ""

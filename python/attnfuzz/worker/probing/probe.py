@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, Callable, NamedTuple
 
 from attnfuzz.declaration import Declaration
@@ -17,11 +17,14 @@ from attnfuzz.worker import StartError
 from attnfuzz.worker.probing import far_pages
 from attnfuzz.worker.probing.backward import own_backward
 from attnfuzz.worker.probing.calls import Heads, ProbeCall, distance
+from attnfuzz.worker.probing.options import OptionProbe, first_readings, has_questions, is_on_by_default
+from attnfuzz.worker.serving import interpreter
 from attnfuzz.worker.serving.arrays import Arrays
 from attnfuzz.worker.serving.caller import Caller
 from attnfuzz.worker.serving.failures import BadResult, is_out_of_memory, loses_device, one_line
 from attnfuzz.worker.serving.poison import Poisoner
 from attnfuzz.worker.signature.conventions import Conventions
+from attnfuzz.worker.signature.options import FIELDS, OptionUse
 from attnfuzz.worker.signature.roles import Roles
 
 # (heads, q_len, kv_len, head_dim), the most widely accepted first. Heads differ from lengths, so that axes show.
@@ -38,6 +41,14 @@ _SHAPES = (
     (2, 128, 128, 256),
     (2, 1024, 1024, 64),
     (32, 128, 128, 128),
+)
+# Likewise for a V inside K, over one key head, and with the channels of V last.
+_LATENT_SHAPES = (
+    (2, 128, 128, 96, 64),
+    (2, 1, 128, 96, 64),
+    (16, 2, 128, 576, 512),
+    (16, 1, 128, 576, 512),
+    (128, 1, 128, 576, 512),
 )
 _FORMS_BY_CLARITY = ("dense", "padded", "packed", "cache", "paged", "sparse", "decode")
 _FLASH_ATTN_NAMES = ("softmax_scale", "window_size", "cache_seqlens", "cu_seqlens_q", "start_pos")
@@ -75,6 +86,7 @@ class Probe:
     arrays: Arrays
     dtypes: tuple[str, ...]
     params: dict[str, Any]
+    promised: Collection[str]  # The fields that its domain sets.
     announce: Callable[[Conventions], None]  # Told, before each call, what to assume if the call never returns.
 
     def __post_init__(self) -> None:
@@ -84,7 +96,12 @@ class Probe:
         # PyTorch defines is_causal. Beside start_pos, where the queries start, that puts them at the last keys.
         named = ("bottom_right" if "start_pos" in roles else "top_left",) if roles.name("causal") == "is_causal" else ()
         self._alignments = declared.causal or named
-        self._claims_grouping = "enable_gqa" in roles or "kv_heads" in roles
+        self._claims_grouping = "enable_gqa" in roles or "kv_heads" in roles or "module" in roles or roles.is_latent
+        # Until the probe knows how to switch these off, they get values that are too mild to matter.
+        mild = (role for role in FIELDS if is_on_by_default(roles, role))
+        self._idle = tuple(role for role in mild if roles.requires(role) or not roles.is_ambiguous(role))
+        unsure = [role for role, field in FIELDS.items() if roles.is_ambiguous(role) and field not in self.promised]
+        unsure = [role for role in unsure if not roles.requires(role)]  # These keep their defaults at first.
         self._failure = ""
         causal = declared.causal or ("none",)
         if "causal" in roles:
@@ -94,6 +111,7 @@ class Probe:
             causal=causal,
             grouped=self._claims_grouping if declared.grouped is None else declared.grouped,
             lse=declared.lse or ("BHS" if "lse" in roles else "none"),
+            options=OptionUse(mere=tuple(map(roles.name, unsure))),
         )
 
     def _causal(self, alignments: tuple[str, ...]) -> tuple[str, ...]:
@@ -106,19 +124,27 @@ class Probe:
         """The likeliest first."""
         if self.declared.layout or {"packed", "paged"}.issuperset(self.roles.forms):
             return self.declared.layout[:1] or ("BSHD",)
+        if "module" in self.roles:
+            return ("BHSD",)
         first = "BSH" if "q_heads" in self.roles else "BSHD" if self._like_flash_attn else "BHSD"
-        return tuple(sorted(LAYOUTS, key=lambda layout: layout != first))
+        layouts = [layout for layout in LAYOUTS if layout != "BSH" or not self.roles.is_latent]
+        return tuple(sorted(layouts, key=lambda layout: layout != first))
 
-    def run(self, seeks_backward: bool) -> Conventions:
-        self.conventions = self._read(seeks_backward)
+    def run(self, is_users: bool) -> Conventions:
+        """An adapter has declared all but whether it can afford far pages."""
+        self.conventions = self._read(
+            is_users and self.declared.arrays == "torch", is_users and has_questions(self.roles)
+        )
         return self._with_far_pages() if "paged" in self._forms and self.declared.strides is None else self.conventions
 
+    def _accepted_in(self, *forms: str) -> ProbeCall | None:
+        trials = (
+            call._replace(layout=self.conventions.layouts[0]) for call in self._candidates() if call.form in forms
+        )
+        return next((trial for trial in trials if self._try(trial, self.conventions) is not None), None)
+
     def _with_far_pages(self) -> Conventions:
-        for candidate in (call for call in self._candidates() if call.form == "paged"):
-            trial = candidate._replace(layout=self.conventions.layouts[0])
-            if self._try(trial, self.conventions) is not None:
-                break
-        else:
+        if (trial := self._accepted_in("paged")) is None:
             return self.conventions
         caller = Caller(self.function, self.roles, self.conventions, self.arrays)
         try:
@@ -129,14 +155,16 @@ class Probe:
             why = f"on a large pool it raised {one_line(error)}"
         return dataclasses.replace(self.conventions, no_far_pages=why)
 
-    def _read(self, seeks_backward: bool) -> Conventions:
+    def _read(self, seeks_backward: bool, seeks_options: bool) -> Conventions:
         declared = self.declared
         open_causal = "causal" in self.roles and not self._alignments
         open_grouped = declared.grouped is None and not self._claims_grouping
         is_settled = len(self._layouts()) == 1 and declared.lse and not open_causal and not open_grouped
-        base = None if is_settled and not seeks_backward else self._first_accepted()
+        base = None if is_settled and not seeks_backward and not seeks_options else self._first_accepted()
+        if seeks_options:
+            base = self._find_options(base)
         if is_settled:
-            return self.conventions if base is None else self._with_backward(base.trial)
+            return self._with_backward(base.trial) if base is not None and seeks_backward else self.conventions
         if base is None:
             if declared.domain is None:
                 raise NoCallWorks(self._failure)
@@ -155,6 +183,31 @@ class Probe:
         causal = base.trial.causal if base.trial.causal in self.conventions.causal else self.conventions.causal[-1]
         self.conventions = dataclasses.replace(self.conventions, example=base.trial._replace(causal=causal).case_line())
         return self._with_backward(base.trial) if seeks_backward else self.conventions
+
+    def _find_options(self, base: _Outcome | None) -> _Outcome | None:
+        """Returns the same call under what it has found."""
+        roles = self.roles
+        if base is None:
+            return None
+
+        def attempt(trial: ProbeCall, use: OptionUse, given: dict[str, Any]) -> Heads | None:
+            outcome = self._try(trial, if_lost, use, given)
+            return outcome and outcome.out
+
+        use = self.conventions.options
+        if_lost = dataclasses.replace(self.conventions, layouts=self.declared.layout or (base.trial.layout,))
+        probe = OptionProbe(roles, self.arrays, self.dtypes, self.promised, attempt, dataclasses.replace(use, mere=()))
+        self._use(use := probe.run(base.trial, lambda: self._accepted_in("packed", "paged")))
+        self._idle = use.always
+        for role in use.always:
+            self._learn(f"always gets {roles.name(role)}, since nothing switches that off")
+        if "indices" in roles and roles.name("indices") not in use.mere:
+            slots = ", counting the slots of all sequences" * use.list_slots
+            self._learn(f"takes {roles.name('indices')} as [{', '.join(use.list_axes)}]{slots}")
+        return self._try(base.trial._replace(idle=self._idle), self.conventions) or base
+
+    def _use(self, use: OptionUse) -> None:
+        self.conventions = dataclasses.replace(self.conventions, options=use)
 
     def _with_backward(self, trial: ProbeCall) -> Conventions:
         """Calls it once more, on inputs that want gradients."""
@@ -181,14 +234,21 @@ class Probe:
         self._learn(f"accepts {trial.dtype}, {sizes}", example=trial.case_line())
         if not trial.packed and not self.declared.layout:
             self._learn(f"layout {trial.layout}", layouts=(trial.layout,))
-        if self.conventions.lse == "none" and not self.declared.lse and base.lse != "none":
+        returns_weights = "module" in self.roles
+        if self.conventions.lse == "none" and not self.declared.lse and base.lse != "none" and not returns_weights:
             self._learn(f"returns LSE as {base.lse}", lse=base.lse)
 
-    def _try(self, trial: ProbeCall, if_lost: Conventions) -> _Outcome | None:
-        """None if the function raised."""
+    def _try(
+        self, trial: ProbeCall, if_lost: Conventions, use: OptionUse | None = None, given: dict[str, Any] | None = None
+    ) -> _Outcome | None:
+        """None if the function raised. `given` has tensors and numeric options, in place of the trial's own."""
         self.announce(if_lost)
-        conventions = dataclasses.replace(self.conventions, lse=self.declared.lse or "BHS")
+        interpreter.mend()
+        use = use or self.conventions.options
+        conventions = dataclasses.replace(self.conventions, lse=self.declared.lse or "BHS", options=use)
         t, options = trial.tensors(self.arrays), trial.options()
+        for name, value in (given or {}).items():
+            (options if name in options else t)[name] = value
         call = Caller(self.function, self.roles, conventions, self.arrays).prepare(t, options, self.params)
         poisoner = Poisoner(self.arrays)  # Leftovers in an unwritten row could pass for another layout's answer.
         poisoner.begin(t["out"])
@@ -214,13 +274,29 @@ class Probe:
 
     def _candidates(self) -> Iterator[ProbeCall]:
         """Without a layout."""
-        pages = [(form, size) for form in self._forms for size in ((256, 16) if form == "paged" else (256,))]
+        latent = self.roles.is_latent
+        sizes = (64, 16) if latent else (256, 16)
+        pages = [(form, size) for form in self._forms for size in (sizes if form == "paged" else (256,))]
+        shapes = _LATENT_SHAPES if latent else [(*shape, 0) for shape in _SHAPES]
         for shape, (form, page_size), causal, dtype in itertools.product(
-            _SHAPES, pages, self.conventions.causal[:2], self.dtypes
+            shapes, pages, self.conventions.causal[:2], self.dtypes
         ):
-            heads, q_len, kv_len, head_dim = shape
+            heads, q_len, kv_len, head_dim, v_dim = shape
             q_len = 1 if form == "decode" else q_len
-            yield ProbeCall(form, "", dtype, heads, heads, q_len, kv_len, head_dim, causal, page_size)
+            trial = ProbeCall(
+                form, "", dtype, heads, 1 if latent else heads, q_len, kv_len, head_dim, causal, page_size
+            )
+            yield trial._replace(latent=v_dim, idle=self._idle)
+
+    def _try_each_reading(self, trial: ProbeCall, if_lost: Conventions) -> _Outcome | None:
+        """Keeps the first reading of the required options under which it returns something."""
+        outcome = None
+        for use in first_readings(self.roles, self.conventions.options, trial):
+            outcome = self._try(trial, if_lost, use) or outcome
+            if outcome is not None and outcome.out is not None:
+                self._use(use)
+                break
+        return outcome
 
     def _first_accepted(self) -> _Outcome | None:
         """Tries each layout until it is accepted once, and stops at the first shape that gives a likeness."""
@@ -237,7 +313,7 @@ class Probe:
                 likeliest = best.trial if best is not None and best.nearest() < _ALIKE else trial
                 layouts = self.declared.layout or (likeliest.layout,)
                 if_lost = dataclasses.replace(self.conventions, layouts=layouts, example=likeliest.case_line())
-                if (outcome := self._try(trial, if_lost)) is None:
+                if (outcome := self._try_each_reading(trial, if_lost)) is None:
                     continue
                 untried.remove(layout)
                 if best is None or outcome.nearest() < best.nearest() - _CLEARLY_NEARER:

@@ -11,10 +11,10 @@ import sys
 from typing import Any, Callable
 
 from attnfuzz.declaration import declaration_of
-from attnfuzz.vocabulary import DTYPE_NAMES, LAYOUTS, OUTPUT_BITS
+from attnfuzz.vocabulary import DTYPE_NAMES, LAYOUTS, NUMERIC_OPTIONS, OUTPUT_BITS
 from attnfuzz.worker import StartError
 from attnfuzz.worker.probing.probe import DeviceLost, NoCallWorks, Probe
-from attnfuzz.worker.serving import protocol
+from attnfuzz.worker.serving import interpreter, protocol
 from attnfuzz.worker.serving.arrays import Tensors
 from attnfuzz.worker.serving.caller import Caller
 from attnfuzz.worker.serving.device import arrays_for
@@ -33,7 +33,7 @@ from attnfuzz.worker.signature.conventions import (
     with_domain_read,
 )
 from attnfuzz.worker.signature.parameters import layers, parameters_of
-from attnfuzz.worker.signature.roles import Roles
+from attnfuzz.worker.signature.roles import Roles, role_by_name
 from attnfuzz.worker.signature.source import source_of
 
 _WRAPPER = """\
@@ -80,8 +80,13 @@ class Kernel:
         if settings.known and "conventions" in settings.known:
             self.conventions = Conventions.from_json(settings.known["conventions"])
         else:
-            self.conventions = self._probe(settings.params, lambda conventions: announce(self._describe(conventions)))
+            self.conventions = self._probe(
+                settings.params, lambda conventions: announce(self._describe(self._marked(conventions)))
+            )
             self._sources = hash_of_sources()  # With what its calls have imported.
+        self._find_roles(self.conventions.options.mere)
+        if not self._usable_dtypes(self.conventions):
+            raise StartError(f"{target.name}: Triton's interpreter computes bf16 wrongly, so pass --device cuda")
         self._caller = Caller(target.function, self._roles, self.conventions, self._arrays)
         self._poisoner = Poisoner(self._arrays)
 
@@ -102,10 +107,10 @@ class Kernel:
                 declared = dataclasses.replace(declared, layout=(settings.layout.upper(),))
         self._declared = declared
 
-    def _find_roles(self) -> None:
+    def _find_roles(self, mere: tuple[str, ...] = ()) -> None:
         name, params = self._target.name, self._params
         try:
-            self._roles = roles = Roles(parameters_of(self._target.function), self._declared, params)
+            self._roles = roles = Roles(parameters_of(self._target.function), self._declared, params, mere)
         except StartError as error:
             raise StartError(f"{name}: {error}") from error
         if unfilled := roles.unfilled(params):
@@ -122,12 +127,35 @@ class Kernel:
         return StartError(f"{self._target.name}: {problem}\n{wrapper}")
 
     def _probe(self, params: dict[str, Any], announce: Callable[[Conventions], None]) -> Conventions:
-        probe = Probe(self._target.function, self._roles, self._declared, self._arrays, self._dtypes, params, announce)
+        function, roles, declared = self._target.function, self._roles, self._declared
+        probe = Probe(function, roles, declared, self._arrays, self._dtypes, params, self._equal, announce)
         try:
-            return probe.run(seeks_backward=self._declared.arrays == "torch" and self._target.package is None)
+            return self._marked(probe.run(is_users=self._target.package is None))
         except NoCallWorks as error:
             device = " If it needs a GPU, pass --device cuda." if self._device == "cpu" else ""
             raise self._needs_wrapper(f"no call works.{device} The first, {error}") from error
+
+    def _marked(self, conventions: Conventions) -> Conventions:
+        """Says whether Triton's interpreter runs it. An adapter may not have been called yet."""
+        if not interpreter.has_run() and not ("triton" in self._declared.libraries and interpreter.is_loaded()):
+            return conventions
+        if "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
+            raise StartError(
+                f"{self._target.name} moves its tensors to a GPU, but on the device cpu Triton would only interpret it: "
+                "pass --device cuda, or set TRITON_INTERPRET=0"
+            )
+        return dataclasses.replace(conventions, interpreted=True)
+
+    def _usable_dtypes(self, conventions: Conventions) -> tuple[str, ...]:
+        wrong = interpreter.WRONG_DTYPES if conventions.interpreted else ()
+        return tuple(dtype for dtype in self._dtypes if dtype not in wrong)
+
+    def _bound_options(self) -> str:
+        """Clauses for the numeric options that a partial has fixed."""
+        partials = [layer for layer in layers(self._target.function) if isinstance(layer, functools.partial)]
+        bound = {role_by_name(name): value for layer in reversed(partials) for name, value in layer.keywords.items()}
+        numbers = {role: bound[role] for role in NUMERIC_OPTIONS if isinstance(bound.get(role), (int, float))}
+        return "".join(f" {role}={value!r}" for role, value in numbers.items() if value > 0)
 
     def descriptor(self) -> dict[str, Any]:
         return {**self._describe(self.conventions), **self._arrays.memory()}
@@ -147,16 +175,20 @@ class Kernel:
         target, declared = self._target, self._declared
         libraries = [*declared.libraries, *([target.package] if target.package else [])]
         versions = {name: version_of(name) for name in (*libraries, *_LOGGED_LIBRARIES) if name in sys.modules}
-        unused = unused_options(self._roles, declared, conventions, self._equal)
+        roles = Roles(parameters_of(target.function), declared, self._params, conventions.options.mere)
+        dtypes = self._usable_dtypes(conventions) or self._dtypes
+        unused = unused_options(roles, declared, conventions, self._equal)
         if target.package is not None:
             unused = dict.fromkeys(unused, "the adapter does not take it")
         if self._lacks_bf16:
-            unused["bf16"] = "NumPy needs the package ml_dtypes for it"
+            unused["dtype"] = "NumPy needs the package ml_dtypes for bf16"
+        if dtypes != self._dtypes:
+            unused["dtype"] = "Triton's interpreter computes bf16 wrongly"
         package = libraries[0] if target.package else target.module.__name__ if is_installed(target.file) else None
         optional = {"version": package and version_of(package), "example": conventions.example}
         return {
             "name": target.name,
-            "domain": domain_text(self._roles, declared, conventions, self._dtypes, self._equal),
+            "domain": domain_text(roles, declared, conventions, dtypes, self._equal) + self._bound_options(),
             "tentative": tentative_layouts(self._roles, declared),
             "allow": list(declared.allow),
             "empty_rows": declared.empty_rows,
@@ -170,7 +202,8 @@ class Kernel:
                 **{name: version for name, version in versions.items() if version},
             },
             "compiles": declared.compiles,
-            "notes": [*declared.notes, *conventions.notes],
+            "notes": [*declared.notes, *[interpreter.NOTE] * conventions.interpreted, *conventions.notes],
+            "interpreter": interpreter.DEVICE if conventions.interpreted else "",
             "unused": unused,
             "unvaried": self._unvaried(),
             "backward": adapters()[target.name].get("backward", "") if target.package else conventions.backward,

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from attnfuzz.worker import StartError
 from attnfuzz.worker.probing.probe import DeviceLost
-from attnfuzz.worker.serving import protocol
+from attnfuzz.worker.serving import interpreter, protocol
 from attnfuzz.worker.serving.forking import can_fork, serve_forks
 from attnfuzz.worker.serving.kernel import Kernel, Settings
 from attnfuzz.worker.serving.loading import adapters, is_usable, keep_user_code_fresh, load
@@ -45,7 +45,9 @@ def _listing() -> list[dict[str, Any]]:
 
 def _start(argument: dict[str, Any], channel: protocol.Channel) -> tuple[Kernel, _Aftercare]:
     keep_user_code_fresh()
+    interpreter.choose(argument.get("device") or "cpu")
     target = load(argument["target"])
+    interpreter.mend()
     if "harness" in argument and can_fork(argument["harness"]):
         argument = serve_forks(channel, argument["harness"])
     given = {name: argument[name] for name in ("device", "threads", "layout", "params", "known") if argument.get(name)}

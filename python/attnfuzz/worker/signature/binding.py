@@ -39,6 +39,49 @@ def offsets(lengths, like):
     sums[1:] = lengths.cumsum(0)
     return sums
 """,
+    "as_slots": """
+def as_slots(t):
+    slots = t["indices"] + 0
+    for b, keys in enumerate(t["indices"]):
+        if "block_table" in t:
+            size = t["k_cache"].shape[1]
+            slots[b] = t["block_table"][b][keys.clip(0) // size] * size + keys % size
+        else:
+            slots[b] += t["cu_seqlens_k"][b]
+    slots[t["indices"] < 0] = -1
+    return slots
+""",
+    "by_token": """
+def by_token(lists, lengths):
+    return lists[(lists[..., 0] * 0 + 1).cumsum(1) <= lengths[:, None]]
+""",
+    "for_heads": """
+def for_heads(lists, axis, heads):
+    before = (slice(None),) * axis
+    return lists[(*before, None)][(*before, [0] * heads)]
+""",
+    "in_type": """
+def in_type(x, like):
+    if hasattr(x, "astype"):
+        return x.astype(like.dtype)
+    return x.bfloat16() if isinstance(like, str) else x.to(like.dtype)
+""",
+    "as_module": """
+def as_module(q, kv_heads, sinks):
+    import types
+
+    heads, head_dim = q.shape[1], q.shape[3]
+    return types.SimpleNamespace(
+        num_key_value_groups=heads // max(kv_heads, 1),
+        head_dim=head_dim,
+        scaling=max(head_dim, 1) ** -0.5,
+        sinks=q.new_full((heads,), float("-inf")) if sinks is None else sinks,
+        is_causal=False,
+        training=False,
+        layer_idx=0,
+        config=types.SimpleNamespace(),
+    )
+""",
 }
 
 # Each placeholder's value, from the options `o`, the tensors' shapes `s` and the --param values `p`.
@@ -48,17 +91,21 @@ _PLACEHOLDERS = {
     "batch": "s.get('kv_lens', s['q'])[0]",
     "left_or_none": "o['window_left'] if o['window_left'] >= 0 else None",
     "right_or_none": "o['window_right'] if o['window_right'] >= 0 else None",
+    "left_or_wide": "o['window_left'] if o['window_left'] >= 0 else o['max_q_len'] + o['max_kv_len']",
+    "right_or_wide": "o['window_right'] if o['window_right'] >= 0 else o['max_q_len'] + o['max_kv_len']",
     "total_q": "s['q'][0]",
     "q_slots": "s['q'][2] if len(s['q']) == 4 else o['max_q_len']",
     "q_heads": "s['q'][1]",
     "kv_heads": "s['k'][1] if 'k' in s else s['k_cache'][2 if 'block_table' in s else 1]",
     "head_dim": "s['q'][-1]",
+    "v_dim": "s['out'][-1]",
     "last_slot": "o['max_kv_len'] - o['max_q_len']",
     "out_shape": "tuple(s['out'])",
     "bshd_shape": "(s['out'][0], s['out'][2], s['out'][1], s['out'][-1])",
 }
 
 _SIDES = ("left", "right")
+_OPTIONAL_TENSORS = ("mask", "alibi_slopes", "sinks", "indices")
 
 # For a required parameter whose option the call does not use. Any other gets None.
 _NEUTRAL = {
@@ -77,9 +124,11 @@ class Variant(NamedTuple):
     form: str
     layout: str
     causal: str
-    window_align: str | None  # None without a window.
+    windowed: bool
+    window_align: str | None  # None unless a window, a chunk or ALiBi needs it.
     numbers: tuple[str, ...]  # The numeric options in use.
-    has_mask: bool
+    tensors: tuple[str, ...]  # The optional ones that it has.
+    v_in_k: bool
     grouped: bool
     params: tuple[str, ...]
 
@@ -92,9 +141,11 @@ def variant_of(options: Options, shapes: dict[str, Any], params: Collection[str]
         options["form"],
         options["layout"],
         options["causal"],
-        alignment if windowed else None,
+        windowed,
+        alignment if windowed or options["chunk"] or "alibi_slopes" in shapes else None,
         tuple(name for name in NUMERIC_OPTIONS if options[name] != DEFAULTS[name]),
-        "mask" in shapes,
+        tuple(name for name in _OPTIONAL_TENSORS if name in shapes),
+        "v_in_k" in options,
         shapes["q"][1] != kv_heads,
         tuple(params),
     )
@@ -117,23 +168,27 @@ class Binding:
         self._packed = variant.form in ("packed", "paged")
         # flash_attn_with_kvcache takes pages, but its queries are [B, S, H, D].
         self._batched = self._packed and "cu_seqlens_q" not in roles
-        self.positional, self.keywords = self._arguments({**self._tensors(), **self._lengths(), **self._options()})
+        # Hugging Face's functions take BHSD, and return BSHD.
+        self._out_layout = "BSHD" if "module" in roles else variant.layout
+        values = {**self._tensors(), **self._option_tensors(), **self._lengths(), **self._options(), **self._window()}
+        self.positional, self.keywords = self._arguments(values)
 
     def present(self, name: str) -> str:
         """A tensor in the layout that the function takes."""
         tensor = f't["{name}"]'
+        if self._variant.v_in_k and name in ("v", "v_cache"):  # A view of the same storage.
+            tensor = f't["k{name[1:]}"][..., :{{v_dim}}]'
         if self._packed:
             return f"split_batch({tensor}, {{batch}})" if self._batched and name in ("q", "out") else tensor
-        return {"BHSD": "{}", "BSHD": "{}.swapaxes(1, 2)", "BSH": "merge_heads({})"}[self._variant.layout].format(
-            tensor
-        )
+        layout = self._out_layout if name == "out" else self._variant.layout
+        return {"BHSD": "{}", "BSHD": "{}.swapaxes(1, 2)", "BSH": "merge_heads({})"}[layout].format(tensor)
 
     def restore_out(self) -> str:
         """The function's `out` in the ABI's order."""
         if self._packed:
             return "out.reshape({out_shape})" if self._batched else "out"
         orders = {"BHSD": "out", "BSHD": "out.swapaxes(1, 2)", "BSH": "out.reshape({bshd_shape}).swapaxes(1, 2)"}
-        return orders[self._variant.layout]
+        return orders[self._out_layout]
 
     def lse_shape(self) -> str:
         """The shape of the function's `lse`, give or take axes of size 1."""
@@ -162,14 +217,38 @@ class Binding:
         if form in ("decode", "cache", "paged"):
             for name in "kv":
                 values[f"{name}_cache" if "k_cache" in self._roles else name] = self.present(f"{name}_cache")
-        if self._variant.has_mask:
-            values["mask"] = 't["mask"]'
+        if "kpe_cache" in self._roles:
+            values.update(self._latent_parts(values["q"], "k_cache" if form in ("decode", "paged") else "k"))
         if self._conventions.lse != "none":
             values["lse"] = self.present_lse()
         if form == "paged":
             values["block_table"] = 't["block_table"]'
         if form == "sparse":
             values.update(blocks='t["blocks"]', block_q="{block_q}", block_k="{block_k}")
+        return values
+
+    def _latent_parts(self, q: str, keys: str) -> dict[str, str]:
+        k = self.present(keys)
+        if not self._conventions.options.latent_axis:
+            k = f't["{keys}"]' + ("[:, :, 0]" if self._variant.form == "paged" else "[:, 0]")
+        first, rest = "[..., :{v_dim}]", "[..., {v_dim}:]"
+        return {"q": q + first, "q_pe": q + rest, "k": k + first, "kpe_cache": k + rest}
+
+    def _option_tensors(self) -> dict[str, str]:
+        use = self._conventions.options
+        values = {name: f't["{name}"]' for name in self._variant.tensors}
+        if "sinks" in values and use.sink_type != "float32":
+            values["sinks"] = f"in_type({values['sinks']}, " + ('t["q"])' if use.sink_type == "same" else '"bf16")')
+        if "indices" in values:
+            lists = "as_slots(t)" if use.list_slots else values["indices"]
+            if use.list_axes.startswith("T"):
+                lists = f'by_token({lists}, t["q_lens"])'
+            for letter, heads in (("H", "{q_heads}"), ("G", "{kv_heads}")):
+                if letter in use.list_axes:
+                    lists = f"for_heads({lists}, {use.list_axes.index(letter)}, {heads})"
+            values["indices"] = lists
+        if "module" in self._roles:
+            values["module"] = f'as_module(t["q"], {{kv_heads}}, {values.get("sinks")})'
         return values
 
     def _lengths(self) -> dict[str, str]:
@@ -197,7 +276,7 @@ class Binding:
 
     def _options(self) -> dict[str, str]:
         variant = self._variant
-        values = {name: f"{{{name}}}" for name in ("q_heads", "kv_heads", "head_dim")}
+        values = {name: f"{{{name}}}" for name in ("q_heads", "kv_heads", "head_dim")} | {"head_dim_v": "{v_dim}"}
         if (
             len(self._conventions.layouts) > 1
             or self._roles.requires("layout")
@@ -207,34 +286,42 @@ class Binding:
         causal = variant.causal != "none"
         takes_either = set(ALIGNMENTS[1:]) <= set(self._conventions.causal)
         values["causal"] = repr(variant.causal if causal and takes_either else causal)
-        for name in NUMERIC_OPTIONS:  # A default that switches the option on must not stand for off.
-            is_on = DEFAULTS[name] is not None and self._roles.default(name) not in (None, DEFAULTS[name])
-            if name in variant.numbers or is_on:
+        for name in NUMERIC_OPTIONS:
+            if name in variant.numbers:
                 values[name] = f"{{{name}}}"
+            elif name in self._conventions.options.off_by_none:
+                values[name] = "None"
+            elif self._roles.default(name) not in (None, DEFAULTS[name]):  # That default would switch it on.
+                values[name] = _NEUTRAL[name]
         if variant.grouped:
             values["enable_gqa"] = "True"
-        if variant.window_align is not None:
-            left, right = (
-                f"{{{side}_or_none}}" if self._opens_with_none(side) else f"{{window_{side}}}" for side in _SIDES
-            )
-            values.update(window_left=left, window_right=right)
-            values.update(window_size=f"({left}, {right})", window_align=repr(variant.window_align))
         if self._conventions.lse != "none":
             values["return_lse"] = "True"
         return values
 
-    def _opens_with_none(self, side: str) -> bool:
-        """The default shows how it writes an open side. Where that is None, it may take -1 as a distance."""
+    def _window(self) -> dict[str, str]:
+        """The defaults show how it writes an open side. Where that is None, it may take -1 as a distance. Where they
+        make a window, it may know no open side, and gets one that is wide enough."""
         both = self._roles.default("window_size")
-        pair = isinstance(both, (tuple, list)) and len(both) == len(_SIDES)
-        return (both[_SIDES.index(side)] if pair else self._roles.default(f"window_{side}")) is None
+        is_pair = isinstance(both, (tuple, list)) and len(both) == len(_SIDES)
+        defaults = both if is_pair else [self._roles.default(f"window_{side}") for side in _SIDES]
+        is_on = [isinstance(default, int) and default >= 0 for default in defaults]
+        align = self._variant.window_align
+        if not self._variant.windowed and not any(is_on):
+            return {"window_align": repr(align)} if align else {}
+        left, right = (
+            f"{{{side}_or_wide}}" if on else f"{{{side}_or_none}}" if default is None else f"{{window_{side}}}"
+            for side, default, on in zip(_SIDES, defaults, is_on)
+        )
+        values = {"window_left": left, "window_right": right, "window_size": f"({left}, {right})"}
+        return values | {"window_align": repr(align or "bottom_right")}
 
     def _arguments(self, values: dict[str, str]) -> tuple[list[str], dict[str, str]]:
         """Leaves out what has a default and no value here, so that the function's own default is tested."""
         given = {name: f"{{p[{name}]}}" for name in self._variant.params}
         for parameter in self._roles.parameters:
             role = self._roles.of_name.get(parameter.name, "")
-            if role in values:
+            if role in values and parameter.name not in self._conventions.options.mere:
                 given[parameter.name] = values[role]
             elif parameter.default is Parameter.empty:
                 given.setdefault(parameter.name, _NEUTRAL.get(role, "None"))

@@ -6,7 +6,7 @@ import dataclasses
 from typing import Any
 
 from attnfuzz.declaration import Declaration
-from attnfuzz.vocabulary import ALIASES, NUMERIC_OPTIONS
+from attnfuzz.worker.signature.options import OptionUse, option_clauses, unused_reasons
 from attnfuzz.worker.signature.roles import Roles
 
 Equalities = dict[str, list[str]]  # The fields that a declared domain sets equal to something, and their words.
@@ -22,11 +22,16 @@ class Conventions:
     notes: tuple[str, ...] = ()
     no_far_pages: str = "the probe could not try them"  # Why it cannot afford them, if it cannot.
     backward: str = ""  # What has a backward pass of its own.
+    options: OptionUse = OptionUse()
+    interpreted: bool = False  # By Triton.
 
     @staticmethod
     def from_json(value: dict[str, Any]) -> Conventions:
-        fields: dict[str, Any] = {name: tuple(item) if isinstance(item, list) else item for name, item in value.items()}
-        return Conventions(**fields)
+        return Conventions(**{**_with_tuples(value), "options": OptionUse(**_with_tuples(value["options"]))})
+
+
+def _with_tuples(value: dict[str, Any]) -> dict[str, Any]:
+    return {name: tuple(item) if isinstance(item, list) else item for name, item in value.items()}
 
 
 def with_domain_read(declared: Declaration, equal: Equalities) -> Declaration:
@@ -51,9 +56,12 @@ def _why_no_far_pages(declared: Declaration, conventions: Conventions) -> str:
 
 
 def _option_clauses(roles: Roles, declared: Declaration, conventions: Conventions) -> list[str]:
-    clauses = [f"{name}=any" for name in NUMERIC_OPTIONS if name in roles]
+    clauses = option_clauses(roles, conventions.options)
+    if "module" in roles and "causal" in roles:
+        clauses.append("causal=none|q_len>1")  # Hugging Face takes a lone query for the last.
     if "mask" in roles:
-        masks = declared.masks or (("additive",) if roles.name("mask") == "attn_bias" else ("bool", "additive"))
+        adds = roles.name("mask") in ("attn_bias", "attention_mask")
+        masks = declared.masks or (("additive",) if adds else ("bool", "additive"))
         clauses += [f"mask=none,{','.join(masks)}", "mask_broadcast=any"]
         if "none" in conventions.causal and len(conventions.causal) > 1 and not declared.mask_with_causal:
             clauses.append("mask=none|causal=none")
@@ -61,8 +69,9 @@ def _option_clauses(roles: Roles, declared: Declaration, conventions: Convention
         clauses.append("window=any")
         if "window_size" not in roles:
             clauses += [f"{side}=-1" for side in ("window_left", "window_right") if side not in roles]
-        if "window_align" not in roles:
-            clauses.append(f"window_align={'top_left' if conventions.causal[-1] == 'top_left' else 'bottom_right'}")
+    placing = ("window_size", "window_left", "window_right", "chunk", "alibi_slopes")
+    if "window_align" not in roles and any(role in roles for role in placing):
+        clauses.append(f"window_align={'top_left' if conventions.causal[-1] == 'top_left' else 'bottom_right'}")
     return clauses
 
 
@@ -145,10 +154,7 @@ def unused_options(roles: Roles, declared: Declaration, conventions: Conventions
     reasons = {
         "mask": "mask" not in roles and "no parameter named attn_mask",
         "causal": conventions.causal == ("none",) and "no parameter named is_causal or causal",
-        **{
-            name: name not in roles and f"no parameter named {' or '.join([name, *ALIASES[name]])}"
-            for name in NUMERIC_OPTIONS
-        },
+        **unused_reasons(roles, conventions.options),
         "window": not any(role in roles for role in windows) and "no parameter window_size that takes (left, right)",
         "grouped": not conventions.grouped
         and ("declared so" if declared.grouped is False else "no enable_gqa, and the probe did not see them work"),

@@ -11,6 +11,9 @@ from attnfuzz.vocabulary import ALIASES, FORMS
 from attnfuzz.worker import StartError
 
 _ROLES = {name: role for role, names in ALIASES.items() for name in (role, *names)}
+_SPLIT_LATENT = {"q_nope": "q", "ckv_cache": "k"}  # Q and K then come in two parts, of which K's first is V.
+_HUGGING_FACE = {"module": "module", "attention_mask": "mask", "scaling": "scale", "dropout": "dropout_p"}
+_AMBIGUOUS = ("chunk", "chunk_size", "indices")  # As likely a tile's size, or a list of pages.
 _LENGTHS = "kv_lens|cache_seqlens"
 
 # The roles that a form needs ("a|b" for either), and those that a function with the form must be able to do without.
@@ -28,13 +31,21 @@ _FORM_NEEDS = {
 class Roles:
     """The parameters of a function, by role. A keyword given with --param has none."""
 
-    def __init__(self, parameters: list[Parameter], declared: Declaration, params: Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        parameters: list[Parameter],
+        declared: Declaration,
+        params: Collection[str] = (),
+        mere: Collection[str] = (),
+    ) -> None:
+        """Nor have the ambiguous names in `mere`, which the probe has found to mean something else."""
         self.parameters = [p for p in parameters if p.kind != Parameter.VAR_KEYWORD]
         self._by_role: dict[str, Parameter] = {}
-        for position, parameter in enumerate(self.parameters):
-            role = _role(position, parameter, declared)
-            if role is not None and parameter.name not in params:
+        for parameter, role in zip(self.parameters, _roles(self.parameters, declared)):
+            if role is not None and parameter.name not in params and parameter.name not in mere:
                 self._by_role.setdefault(role, parameter)
+        has_values = "v" in self or "v_cache" in self
+        self.is_latent = not has_values and ("head_dim_v" in self or "kpe_cache" in self)  # V lies inside K.
         if "blocks" not in self:  # Then these are tile sizes of the kernel's own.
             self._by_role.pop("block_q", None)
             self._by_role.pop("block_k", None)
@@ -56,6 +67,9 @@ class Roles:
     def requires(self, role: str) -> bool:
         return role in self and self.default(role) is Parameter.empty
 
+    def is_ambiguous(self, role: str) -> bool:
+        return self.name(role) in _AMBIGUOUS
+
     def _check_params(self, params: Collection[str], takes_any: bool) -> None:
         names = [parameter.name for parameter in self.parameters]
         for name in params:
@@ -69,7 +83,7 @@ class Roles:
         return [name for name in required if name not in self.of_name and name not in params]
 
     def _lacks(self, form: str) -> list[str]:
-        needs = _FORM_NEEDS[form][0].split()
+        needs = [need for need in _FORM_NEEDS[form][0].split() if not (self.is_latent and need in ("v", "v_cache"))]
         return [need.replace("|", " or ") for need in needs if not any(role in self for role in need.split("|"))]
 
     def _suits(self, form: str) -> bool:
@@ -87,10 +101,31 @@ class Roles:
         return declared.forms or tuple(filter(self._suits, FORMS))
 
 
-def _role(position: int, parameter: Parameter, declared: Declaration) -> str | None:
+def role_by_name(name: str) -> str | None:
+    return None if name in _AMBIGUOUS else _ROLES.get(name)
+
+
+def _roles(parameters: list[Parameter], declared: Declaration) -> list[str | None]:
+    """The first three are q, k and v whatever their names, unless the names show another convention."""
+    names = [parameter.name for parameter in parameters]
+    named = [_named_role(parameter, declared) for parameter in parameters]
+    if set(_SPLIT_LATENT) <= set(names):
+        return [_SPLIT_LATENT.get(name, role) for name, role in zip(names, named)]
+    named = [None if role in (*_SPLIT_LATENT, "q_pe", "kpe_cache") else role for role in named]
+    leading = ["q", "k", "v"]
+    if names[:1] == ["module"] and len(names) > len(leading):
+        leading.insert(0, "module")
+        named = [_HUGGING_FACE.get(name, role) for name, role in zip(names, named)]
+    elif "head_dim_v" in named and named[2:3] not in ([None], ["v"], ["v_cache"]):
+        leading.pop()
+    for position, (role, parameter) in enumerate(zip(leading, parameters)):
+        if parameter.kind != Parameter.KEYWORD_ONLY and named[position] not in ("k_cache", "v_cache"):
+            named[position] = role
+    return named
+
+
+def _named_role(parameter: Parameter, declared: Declaration) -> str | None:
     role = _ROLES.get(parameter.name)
-    if position < 3 and parameter.kind != Parameter.KEYWORD_ONLY and role not in ("k_cache", "v_cache"):
-        return "qkv"[position]
     if parameter.name == "mask" and not declared.masks:  # Alone, this name tells neither the type nor the polarity.
         return None
     if role == "window_size" and isinstance(parameter.default, int):  # Libraries count one number in several ways.

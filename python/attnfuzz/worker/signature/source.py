@@ -7,6 +7,7 @@ import inspect
 import re
 import sys
 
+from attnfuzz.worker.serving import interpreter
 from attnfuzz.worker.serving.loading import Target
 from attnfuzz.worker.serving.protocol import Request
 from attnfuzz.worker.signature.binding import HELPERS, Binding, literals, variant_of
@@ -129,6 +130,8 @@ def source_of(
     else:
         stand_in = _STAND_IN + "\n" if _uses_attnfuzz() else ""
         head, function = f"{stand_in}{target.imports}kernel = module.{target.attribute}\n", "kernel"
+    if conventions.interpreted:
+        head = interpreter.SWITCH_ON + head + "\n" + interpreter.MEND
     values = literals(request.options, shapes, request.params)
     lines = [line.format_map(values) for line in _call_lines(binding, function, roles, conventions)]
     helpers = [text for name, text in HELPERS.items() if any(f"{name}(" in line for line in lines)]
