@@ -35,7 +35,7 @@ void BlockKeys::Plan(const Attention& attention, const Block& block, const Expec
   ranges_.clear();
   for (int r = 0; r < block.count; ++r) {
     const ExpectedRow& row = expected.rows[block.rows[r]];
-    // The heads of one query share its keys, and sorting a long list is costly.
+    // The heads of one query share its keys.
     if (r > 0 && !attention.blocks && row.query == expected.rows[block.rows[r - 1]].query) {
       rows_[r] = rows_[r - 1];
     } else {
@@ -48,8 +48,14 @@ void BlockKeys::Plan(const Attention& attention, const Block& block, const Expec
     if (!mask) continue;
     rows_[r].mask = mask.At(Broadcast(mask, 0, row.batch), Broadcast(mask, 1, row.head), Broadcast(mask, 2, row.query));
   }
-  merged_ = ranges_;
-  Merge(merged_);
+  // The lists of several queries leave few gaps between them, which are not worth sorting for.
+  if (attention.indices && rows_[0].end < ranges_.size()) {
+    merged_ = {
+        {std::ranges::min(ranges_, {}, &KeyRange::begin).begin, std::ranges::max(ranges_, {}, &KeyRange::end).end}};
+  } else {
+    merged_ = ranges_;
+    Merge(merged_);
+  }
   chunks_.clear();
   for (const KeyRange range : merged_) {
     for (int64_t key = range.begin; key < range.end; key += kChunkKeys) {

@@ -16,7 +16,7 @@ class BlockKeys {
  public:
   void Plan(const Attention& attention, const Block& block, const Expected& expected);
 
-  // Rising. They leave out every key that the band or the lists hide from all the rows.
+  // Rising. They leave out most keys that the band or the lists hide from all the rows.
   const std::vector<KeyRange>& chunks() const { return chunks_; }
 
   // Whether every row sees all of the chunk, with no bias. Chunks must be visited in order, here and in FillBias.

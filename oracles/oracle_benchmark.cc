@@ -97,6 +97,14 @@ void RegisterVariants(const Case& dense) {
                                      {"blocks", R"({"form":"sparse","block_q":64,"block_k":64,"sparsity":0.75})"},
                                      {"mask", R"({"mask":"bool","mask_pattern":"random"})"},
                                      {"bias", R"({"mask":"additive","mask_pattern":"bias"})"},
+                                     {"softcap", R"({"softcap":30})"},
+                                     {"alibi", R"({"alibi":"usual"})"},
+                                     {"sinks", R"({"sinks":"near"})"},
+                                     {"chunk", R"({"chunk":128})"},
+                                     {"indices", R"({"indices":"full","top_k":128})"},
+                                     {"v_in_k", R"({"v_in_k":"yes"})"},
+                                     {"all_options", R"({"softcap":30,"alibi":"usual","sinks":"near","chunk":256,
+                                                         "indices":"full","top_k":128,"v_in_k":"yes"})"},
                                      {"needle", R"({"scores":"needle_last","score_gain":4})"},
                                      {"tiny_values", R"({"dtype":"f32","score_gain":6,"value_gain":-40})"}}) {
     json object = CaseJson(dense);

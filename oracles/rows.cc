@@ -2,6 +2,7 @@
 #include "oracles/rows.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstring>
 
@@ -93,14 +94,16 @@ namespace attnfuzz {
 namespace {
 
 void AppendListedKeys(std::span<const int32_t> list, KeyRange band, std::vector<KeyRange>& ranges) {
-  std::vector<int32_t> keys;
-  std::ranges::copy_if(list, std::back_inserter(keys),
-                       [&](int32_t key) { return key >= band.begin && key < band.end; });
-  std::ranges::sort(keys);
+  std::vector<uint64_t> listed(band.end / 64 + 1);  // Faster than sorting.
+  for (const int32_t key : list)
+    if (key >= band.begin && key < band.end) listed[key / 64] |= uint64_t{1} << key % 64;
   const size_t first = ranges.size();
-  for (const int32_t key : keys) {
-    if (ranges.size() == first || key > ranges.back().end) ranges.push_back({key, key});
-    ranges.back().end = key + 1;
+  for (int64_t word = band.begin / 64; word < std::ssize(listed); ++word) {
+    for (uint64_t bits = listed[word]; bits != 0; bits &= bits - 1) {
+      const int64_t key = 64 * word + std::countr_zero(bits);
+      if (ranges.size() == first || key > ranges.back().end) ranges.push_back({key, key});
+      ranges.back().end = key + 1;
+    }
   }
 }
 

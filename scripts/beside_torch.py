@@ -6,6 +6,7 @@ import importlib.util
 import sys
 import time
 from pathlib import Path
+from typing import Callable
 
 ROUNDS = 3  # The contenders take turns, and each keeps its best round.
 ROUND_SECONDS = 0.2
@@ -24,6 +25,15 @@ def find_program(description: str, place: str) -> Path:
     return program
 
 
+def microseconds(call: Callable[[], object]) -> float:
+    call()
+    calls, start = 0, time.process_time()
+    while time.process_time() - start < ROUND_SECONDS:
+        call()
+        calls += 1
+    return (time.process_time() - start) / calls * 1e6
+
+
 def time_torch(backend: str, dtype: str, shape: list[int], widen: bool = False) -> float:
     """Microseconds a call. `widen` times what a test suite does to get a reference: widen the inputs, then attend."""
     import torch
@@ -38,11 +48,35 @@ def time_torch(backend: str, dtype: str, shape: list[int], widen: bool = False) 
     def widened() -> None:
         attend(*(tensor.double() for tensor in inputs))
 
-    call = widened if widen else functools.partial(attend, *inputs)
     with torch.inference_mode(), sdpa_kernel(getattr(SDPBackend, backend)):
-        call()
-        calls, start = 0, time.process_time()
-        while time.process_time() - start < ROUND_SECONDS:
-            call()
-            calls += 1
-        return (time.process_time() - start) / calls * 1e6
+        return microseconds(widened if widen else functools.partial(attend, *inputs))
+
+
+def time_eager(shape: list[int], options: list[str]) -> float:
+    """Likewise for a float64 reference with these options, at the values that oracle_benchmark.cc gives them."""
+    import torch
+
+    torch.set_num_threads(1)
+    batch, heads, q_len, kv_len, head_dim = shape
+    inputs = [torch.randn(batch, heads, length, head_dim).half() for length in (q_len, kv_len, kv_len)]
+    per_head = torch.rand(heads, 1, 1, dtype=torch.float64)
+    lists = torch.rand(batch, 1, q_len, kv_len).argsort()[..., :128]
+    places, keys, chunk = torch.arange(q_len)[:, None], torch.arange(kv_len), 128 if len(options) == 1 else 256
+
+    def attend() -> None:
+        q, k = (tensor.double() for tensor in inputs[:2])
+        scores = q * head_dim**-0.5 @ k.mT
+        if "softcap" in options:
+            scores.div_(30).tanh_().mul_(30)
+        if "alibi" in options:
+            scores -= per_head * (places - keys).abs()
+        if "chunk" in options:
+            scores.masked_fill_(places // chunk != keys // chunk, -torch.inf)
+        if "indices" in options:
+            scores.masked_fill_(torch.ones(batch, 1, q_len, kv_len).bool().scatter_(-1, lists, False), -torch.inf)
+        if "sinks" in options:
+            scores = torch.cat([scores, per_head.expand(batch, heads, q_len, 1)], -1)
+        torch.matmul(scores.softmax(-1)[..., :kv_len], k if "v_in_k" in options else inputs[2].double())
+
+    with torch.inference_mode():
+        return microseconds(attend)

@@ -12,7 +12,7 @@ namespace {
 constexpr double kWorkPerElement = 12;
 // So do the exponential and the budget of one score, and the fixed steps of one row.
 constexpr double kWorkPerScore = 32, kWorkPerRow = 400;
-constexpr double kWorkPerListedKey = 200;  // It is drawn, and then sorted by the oracle.
+constexpr double kWorkPerListedKey = 200;  // To draw it, and to put it in order.
 
 void FitLengths(std::vector<int64_t>& lengths, int64_t batch, int64_t shortest, int64_t longest) {
   if (lengths.empty()) return;

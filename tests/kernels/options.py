@@ -1,4 +1,4 @@
-"""Attention with the options of serving kernels, as people write it, with no word of attnfuzz. Most of it is correct."""
+"""Attention with the options of serving kernels, as people write it, with no word of attnfuzz."""
 
 import functools
 

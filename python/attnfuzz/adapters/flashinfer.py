@@ -35,8 +35,8 @@ _DECLARED: dict[str, Any] = {
     "devices": "cuda",
     "notes": "this adapter has not been tried on a GPU",
 }
-# Its one mask serves all heads, and replaces the causal rule. Its ALiBi has the usual slopes and comes before the cap. It
-# adds the slope times j - i, which stands for the distance only behind the query.
+# Its one mask serves all heads, and replaces the causal rule. Its ALiBi has the usual slopes and comes before the cap.
+# It adds the slope times j - i, which stands for the distance only behind the query.
 _DOMAIN = (
     "head_dim=64,128,256 mask_broadcast=h,bh mask=none|window=no causal=none|surplus_queries=no "
     "alibi=none,usual alibi=none|causal!=none alibi=none|softcap=0"

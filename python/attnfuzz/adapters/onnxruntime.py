@@ -100,7 +100,8 @@ def _merged(x: Array) -> Array:
     lse=False,
     devices="cpu",
     strides=False,  # A binding is a pointer and a shape.
-    domain="causal=bottom_right head_dim%8=0 batch=1|q_len=1|q_len=kv_len mask_broadcast=none,b,h,bh dtype=f32|sinks!=precise",
+    domain="causal=bottom_right head_dim%8=0 batch=1|q_len=1|q_len=kv_len mask_broadcast=none,b,h,bh "
+    "dtype=f32|sinks!=precise",
 )
 def gqa(
     q: Array,

@@ -36,6 +36,7 @@ def _request(inputs: tuple[tuple[str, int], ...], causal: bool) -> Any:
 # - The causal rule is top left, and replaces the mask. Key heads are broadcast, so there is one or one for each head.
 # - The optional inputs are the mask, the scale and the sinks, each only with those before. All but a bool mask have
 #   Q's type, so the scale must be exact in it.
+# The CPU plugin compiles it into separate operations, which in bf16 pass on the scores in that type.
 @attnfuzz.kernel(
     arrays="numpy",
     layout="BHSD",
@@ -43,6 +44,7 @@ def _request(inputs: tuple[tuple[str, int], ...], causal: bool) -> Any:
     grouped=True,
     own_v_dim=True,
     strides=False,
+    allow="low-scores",
     empty_rows="any",
     lse=False,
     devices="cpu",

@@ -16,7 +16,7 @@ Tensor = Any
 
 
 def _load(name: str) -> Any:
-    """The package's own start-up, and the module that answers four questions about the device, import a whole server."""
+    """The package's own start-up, and its module of four questions about the device, import a whole server."""
     if "sglang" not in sys.modules:
         spec = importlib.util.find_spec("sglang")
         assert spec is not None
@@ -125,7 +125,7 @@ def extend(
     sinks: Tensor = None,
     attn_mask: Tensor = None,
 ) -> tuple[Tensor, Tensor]:
-    """It takes the new tokens apart from the prefix. Like SGLang's back end, this lists only the prefix in the window."""
+    """It takes the new tokens apart from the prefix. As in SGLang's back end, only the window's is listed."""
     q_lens, window, page_size = cu_seqlens_q.diff(), window_size[0], k_cache.shape[1]
     prefix = kv_lens - q_lens
     skipped = (prefix - window).clamp(min=0) if window > 0 else prefix * 0

@@ -59,7 +59,8 @@ def _split_buffers(q: Tensor, kv_heads: int, splits: int) -> dict[str, Any]:
 _DOMAIN = (
     "q_lens<=kv_lens q_strides!=inner out_strides!=inner window=no|window_left>=0 "
     "causal!=none|window=no|window_left=window_right chunk=0|causal!=none chunk=0|window=no "
-    "alibi=none,usual,unequal alibi=none|causal!=none mask_pattern=open,chain,tree mask_broadcast=none,h mask_dtype=same,f32"
+    "alibi=none,usual,unequal alibi=none|causal!=none mask_pattern=open,chain,tree "
+    "mask_broadcast=none,h mask_dtype=same,f32"
 )
 
 

@@ -22,7 +22,11 @@ Heads = list[list[float]]  # For each head, the first two channels of each query
 
 # Values of options that change nothing that the probe can see, and what a case would say for each.
 _IDLE_NUMBERS = {"softcap": 50.0, "chunk": 4096}
-_IDLE_FIELDS = {"sinks": {"sinks": "below"}, "alibi_slopes": {"alibi": "usual"}, "indices": {"indices": "full"}}
+_IDLE_FIELDS: dict[str, dict[str, Any]] = {
+    "sinks": {"sinks": "below"},
+    "alibi_slopes": {"alibi": "usual"},
+    "indices": {"indices": "full"},
+}
 _IDLE_SINK = -64.0
 
 

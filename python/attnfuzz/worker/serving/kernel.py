@@ -141,7 +141,7 @@ class Kernel:
             return conventions
         if "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
             raise StartError(
-                f"{self._target.name} moves its tensors to a GPU, but on the device cpu Triton would only interpret it: "
+                f"{self._target.name} moves its tensors to a GPU, but under --device cpu Triton interprets it: "
                 "pass --device cuda, or set TRITON_INTERPRET=0"
             )
         return dataclasses.replace(conventions, interpreted=True)
