@@ -2,9 +2,7 @@
 
     attnfuzz fuzz -k examples/triton_attention.py:attend --device cuda
 
-Without a GPU, Triton's interpreter runs it, though not in bf16:
-
-    TRITON_INTERPRET=1 attnfuzz fuzz -k examples/triton_attention.py:attend --only 'dtype!=bf16'
+Without `--device cuda`, Triton's interpreter runs it on the CPU, though not in bf16.
 """
 
 from __future__ import annotations

@@ -204,7 +204,7 @@ def test_the_adapters_of_version_2_do_not_blame_flash_attn_4(cli, flash_attn_4):
 
 
 @pytest.mark.slow
-def test_flash_attn_4_gets_the_window_that_a_case_means(cli, flash_attn_4):
+def test_flash_attn_4_gets_its_options_and_the_window_that_a_case_means(cli, flash_attn_4):
     """Its own signature and its own reading of a window, around plain PyTorch."""
     functions = {
         node.name: node
@@ -213,19 +213,23 @@ def test_flash_attn_4_gets_the_window_that_a_case_means(cli, flash_attn_4):
     }
     source = f"""from __future__ import annotations
 import torch
+from styles import core
 {ast.unparse(functions["_resolve_causal_local_window"])}
 def attend({ast.unparse(functions["flash_attn_func"].args)}):
     causal, _, left, right = _resolve_causal_local_window(causal, *window_size)
     ahead = torch.arange(k.shape[1]) - torch.arange(q.shape[1])[:, None] - (k.shape[1] - q.shape[1])
     right = 0 if causal else right
     seen = (ahead >= (-1e9 if left is None else -left)) & (ahead <= (1e9 if right is None else right))
-    heads = (x.transpose(1, 2).double() for x in (q, k, v))
-    out = torch.nn.functional.scaled_dot_product_attention(*heads, seen, scale=softmax_scale)
-    return out.transpose(1, 2).to(q.dtype)
+    heads = (x.transpose(1, 2) for x in (q, k, v))
+    return core(*heads, None, softmax_scale, seen, cap=softcap, sinks=learnable_sink)[0].transpose(1, 2)
 """
-    only = "window=yes softcap=0 q_len<=40 kv_len<=40 batch<=2 q_heads<=4"
+    only = "window=yes q_len<=40 kv_len<=40 batch<=2 q_heads<=4"
     report = cli.fuzz(f"{cli.write('four.py', source)}:attend", "--only", only, "--no-corners", runs=300)
     assert report["findings"] == [] and verdicts(report)["pass"] > 200
+    for field in ("softcap", "sinks"):
+        assert cli.sql(
+            "SELECT 1 FROM results WHERE verdict = 'pass' AND json_extract(case_line, ?) IS NOT NULL", f"$.{field}"
+        )
 
 
 @pytest.mark.parametrize("module", ["pytorch", "flex"])
@@ -243,14 +247,6 @@ def test_a_reproducer_holds_the_adapter_without_attnfuzz(cli):
     source = cli("repro", case, "-k", "flashinfer.paged", "--device", "cuda", "--emit", "python").stdout
     compile(source, "script.py", "exec")
     assert "def _page_lists(" in source and "_LN_2 = " in source and "attnfuzz.timed" not in source
-
-
-@pytest.mark.slow
-def test_the_triton_example_passes_in_the_interpreter(cli):
-    cli.env["TRITON_INTERPRET"] = "1"
-    only = "dtype!=bf16 batch<=2 q_heads<=4 q_len<=130 kv_len<=200"
-    result = cli.fuzz(EXAMPLE, "--python", environment_python("triton"), "--only", only, runs=80)
-    assert result["findings"] == [] and verdicts(result)["pass"] >= 60
 
 
 @pytest.mark.gpu

@@ -161,7 +161,6 @@ def attend(q, k, v):
 @pytest.mark.slow
 def test_a_static_assert_of_triton_is_a_refusal(cli):
     cli.write("mine.py", TRITON)
-    cli.env["TRITON_INTERPRET"] = "1"
     cases = '[{"head_dim":16},{"head_dim":8},{"head_dim":24}]'
     cli("repro", cases, "-k", "mine.py:attend", "--python", environment_python("triton"), code=1)
     assert [row["verdict"] for row in cli.sql("SELECT verdict FROM results")] == ["pass", "refused", "error"]

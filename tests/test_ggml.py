@@ -47,6 +47,14 @@ def test_row_tiled_and_split_paths_pass(cli, dtype):
     assert verdicts(cli, rows, tiled, split, flags=["--param", "threads=3"]) == ["pass"] * 3
 
 
+@pytest.mark.parametrize(
+    "option", [{"sinks": "near"}, {"alibi": "usual"}, {"chunk": 16}, {"v_in_k": "yes", "v_dim": 16}, {"softcap": 2}]
+)
+def test_its_options_pass_on_both_paths(cli, option):
+    common = {"q_heads": 6, "kv_heads": 2, "head_dim": 32, "kv_len": 130, "causal": "bottom_right", **option}
+    assert verdicts(cli, {**common, "q_len": 3}, {**common, "q_len": 70}) == ["pass"] * 2
+
+
 def test_regressions_fail_as_recorded(cli):
     lines = (ROOT / "corpus/regressions/ggml.flash.jsonl").read_text().splitlines()
     found = verdicts(cli, *(json.loads(line) for line in lines if not line.startswith("#")))

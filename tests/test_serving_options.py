@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT
+from conftest import ROOT, environment_python
 
 import attnfuzz
 
@@ -203,3 +203,21 @@ def test_a_form_that_cannot_hold_an_option_names_it(cli):
         "repro", '{"form":"sparse","indices":"full"}', "-k", "cpu.flash"
     )
     assert "v_in_k yes needs a v_dim of at most" in cli.error("repro", '{"v_dim":2,"v_in_k":true}', "-k", "cpu.flash")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("function", "option"),
+    [
+        ("models.llama.modeling_llama:eager_attention_forward", "kv_heads"),
+        ("models.gemma2.modeling_gemma2:eager_attention_forward", "softcap"),
+        ("models.gpt_oss.modeling_gpt_oss:eager_attention_forward", "sinks"),
+        ("integrations.sdpa_attention:sdpa_attention_forward", "causal=top_left"),
+    ],
+)
+def test_hugging_faces_functions_need_no_wrapper(cli, function, option):
+    python = environment_python("transformers")
+    flags = ["--python", python, "--allow", "low-scores", "--empty-rows", "any", "--only", "dtype!=f16"]
+    run = cli.fuzz(f"transformers.{function}", *SMALL, *flags, runs=300)  # In f16, eager q.k overflows unscaled.
+    cases, seen = passed_with(cli)
+    assert run["findings"] == [] and len(cases) > 200 and {option, "mask=additive"} <= seen

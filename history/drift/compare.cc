@@ -287,6 +287,12 @@ bool TimesCompare(const Entry& a, const Entry& b) {
   return a.machine == b.machine && a.info.device == b.info.device && a.info.threads == b.info.threads;
 }
 
+bool MayPair(const Entry& a, const Entry& b) {
+  const auto is_on_host = [](const std::string& device) { return device == "cpu" || device.ends_with("interpreter"); };
+  const std::string &first = a.info.device, &second = b.info.device;
+  return is_on_host(first) == is_on_host(second) || first == "cpu" || second == "cpu";
+}
+
 bool SameCode(const Entry& a, const Entry& b) {
   // A recording's commit says nothing of the code that made it.
   return a.command != "judge" && a.info.kernel == b.info.kernel && a.info.commit_id == b.info.commit_id &&

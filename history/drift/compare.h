@@ -51,6 +51,9 @@ Comparison Compare(const Snapshot& before, const Snapshot& after, Metrics metric
 // Whether both ran on the same kind of machine and device, with as many threads.
 bool TimesCompare(const Entry& a, const Entry& b);
 
+// False if one ran under an interpreter and the other on a GPU. The two share a source, but no arithmetic.
+bool MayPair(const Entry& a, const Entry& b);
+
 // Whether both ran the same committed code in the same surroundings.
 bool SameCode(const Entry& a, const Entry& b);
 

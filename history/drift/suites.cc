@@ -62,7 +62,7 @@ const Entry* SuiteIndex::Partner(const Entry& entry, const std::vector<Entry>& c
   const Entry* best = nullptr;
   int best_fit = 0;
   for (const Entry& other : candidates) {
-    const double shared = other.id == entry.id ? 0 : Shared(entry, other);
+    const double shared = other.id == entry.id || !MayPair(entry, other) ? 0 : Shared(entry, other);
     const int fit = shared == 0 ? 0 : 1 + 3 * AreAlike(entry, other) + (shared >= 0.5) + (shared >= enough);
     if (fit > best_fit) {
       best = &other;

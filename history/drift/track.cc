@@ -121,6 +121,11 @@ class Tracker {
 
   // Compares what they share, and notes a gap if `after` lacks much of `before`.
   void AddStep(const std::string& since, const Snapshot& before, const Entry& after, bool accepted = false) {
+    if (!MayPair(before.entry, after)) {
+      if (since == "previous") return;
+      return drift_.gaps.push_back(fmt::format("{}: run {} is on {}, which does not compare with {}", after.info.kernel,
+                                               after.run, after.info.device, before.entry.info.device));
+    }
     const int64_t missing = CountNotRun(before, Read(after)), cases = std::ssize(before.samples);
     if (!accepted && kOneMissingIn * missing > cases) {
       const bool finished = after.status == "finished";
@@ -169,8 +174,10 @@ class Tracker {
 
     const auto is_new = [&](const DriftStep& step) { return step.after.id == latest.id; };
     if (drift_.gaps.size() > gaps || std::ranges::any_of(drift_.steps, is_new)) return;
-    const std::string problem =
-        series.size() == 1 ? "has a single run" : fmt::format("has no earlier run of the cases of run {}", latest.run);
+    const bool is_alone = std::ranges::count_if(series, [&](const Entry& run) { return MayPair(run, latest); }) == 1;
+    const std::string problem = series.size() > 1 && is_alone ? "has a single run on " + latest.info.device
+                                : is_alone                    ? "has a single run"
+                                           : fmt::format("has no earlier run of the cases of run {}", latest.run);
     (latest.status == "finished" ? drift_.notes : drift_.gaps)
         .push_back(fmt::format("{} {}; run `{}` again, such as after the next commit", latest.info.kernel, problem,
                                CommandFor(latest)));
@@ -273,6 +280,7 @@ class Tracker {
       if (!request_.baseline.empty()) CompareBaseline(compared);
       return void(newest_.insert(newest_.end(), compared.begin(), compared.end()));
     }
+    if (!olds.empty() && !MayPair(olds.front(), latest)) return AddStep("given", Read(olds.front()), latest);
     const bool single = olds.size() == 1 && olds[0].id == latest.id;
     (single || olds.empty() ? drift_.notes : drift_.gaps)
         .push_back(fmt::format("{} and {} {} for {}; run `{}` on both", request_.old_name, request_.new_name,

@@ -80,7 +80,7 @@ json SeriesByDType(const std::vector<Tracked>& runs, Measure measure) {
 const Tracked* Predecessor(const Snapshot& run, std::span<const Tracked> earlier, Metrics metrics) {
   const Tracked* partial = nullptr;
   for (const Tracked& other : earlier | std::views::reverse) {
-    if (!metrics.error && !TimesCompare(run.entry, other.snapshot.entry)) continue;
+    if (!(metrics.error ? MayPair : TimesCompare)(run.entry, other.snapshot.entry)) continue;
     size_t shared = 0;
     for (const auto& [id, sample] : run.samples) shared += other.snapshot.samples.count(id);
     if (shared > 0 && 2 * shared >= run.samples.size()) return &other;
