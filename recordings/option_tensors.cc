@@ -49,8 +49,10 @@ Tensor ListsAsGiven(Contents& contents, const Attention& a, bool packed) {
     return given.rank > 1 && lists.shape[0] == outer && lists.shape[1] == inner && lists.shape[3] == 1;
   };
   if (is(a.batch(), a.q.shape[2]) || is(tokens, 1)) return lists;
-  throw InputError("indices has shape {}, but should be [B, Sq, K] = [{}, {}, any]{}, with one list for all heads",
-                   given.ShapeText(), a.batch(), a.q.shape[2], packed ? " or [tokens, K]" : "");
+  throw InputError(
+      "indices has shape {}, but should be [B, Sq, K] = [{}, {}, any]{}, with one list for all heads; "
+      "if it holds no key lists, pass --ignore indices",
+      given.ShapeText(), a.batch(), a.q.shape[2], packed ? " or [tokens, K]" : "");
 }
 
 Tensor ReadKeyLists(Contents& contents, const Attention& a, Form form) {

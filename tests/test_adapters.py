@@ -1,5 +1,6 @@
 """The bundled adapters on their real libraries, each in its own environment."""
 
+import json
 import re
 
 import pytest
@@ -15,6 +16,11 @@ ENVIRONMENTS = {
     "onnxruntime.attention": "onnxruntime-1.32.0",
     "onnxruntime.gqa": "onnxruntime-1.32.0",
     "jax.xla": "jax-onnx",
+    "jax.splash": "jax-onnx",
+    "openvino.sdpa": "openvino",
+    "vllm.unified": "serving",
+    "sglang.decode": "serving",
+    "sglang.extend": "serving",
 }
 OLD = {"2.4.1": "torch-2.4.1", "2.5.1": "torch-2.5.1", "1.24.2": "jax-onnx"}
 
@@ -27,7 +33,13 @@ SOUND = {
     "onnxruntime.attention": "mask_broadcast=none,b,h,bh dtype=f32|score_bound<60000",
     "onnxruntime.gqa": "",
     "jax.xla": "fill=loud dtype!=bf16|kv_len>1",
+    "jax.splash": "mask=none|mask_pattern=random,causal,tree",
+    "openvino.sdpa": "",
+    "vllm.unified": "window=no|causal!=none alibi=none|sinks=none chunk=0|freed_pages=no",
+    "sglang.decode": "dtype=f32|grouped=yes",
+    "sglang.extend": "sinks!=above sinks=none|scale=default",
 }
+INTERPRETED = "batch<=3 q_heads<=4 q_len<=40 kv_len<=100 head_dim<=64 v_dim<=64"
 
 
 def flags(kernel, only=""):
@@ -36,8 +48,10 @@ def flags(kernel, only=""):
 
 def regressions():
     """Each case, once for each version in the line `# VERDICT on VERSION, ...: FAULT` above it."""
-    for kernel in ENVIRONMENTS:
-        lines = (ROOT / "corpus" / "regressions" / f"{kernel}.jsonl").read_text().splitlines()
+    for path in sorted((ROOT / "corpus" / "regressions").glob("*.jsonl")):
+        kernel, lines = path.stem, path.read_text().splitlines()
+        if kernel.startswith("ggml."):  # A plugin, which test_ggml.py runs.
+            continue
         for number, case in enumerate(lines):
             if case.startswith("{"):
                 verdict, versions = re.match(r"# (\S+) on ([^:]+): ", lines[number - 1]).groups()
@@ -54,6 +68,8 @@ def regressions():
         ("onnxruntime.attention", 300),
         ("onnxruntime.gqa", 300),
         ("jax.xla", 60),
+        ("jax.splash", 60),
+        ("openvino.sdpa", 600),
     ],
 )
 def test_a_search_finds_nothing_beside_the_known_faults(cli, kernel, runs):
@@ -75,6 +91,41 @@ def test_a_search_finds_nothing_beside_the_known_faults(cli, kernel, runs):
 def test_the_smaller_cases_of_its_suite_pass(cli, kernel, suite, only, passes):
     result = cli.json("replay", suite, "-k", kernel, *flags(kernel, only))
     assert result["kernels"][0]["verdicts"] == {"pass": passes}
+
+
+@pytest.mark.parametrize(
+    ("kernel", "options"),
+    [
+        ("vllm.unified", "softcap alibi sinks chunk window_left mask"),
+        ("sglang.decode", "softcap sinks v_in_k"),
+        ("sglang.extend", "softcap sinks v_in_k window_left mask"),
+    ],
+)
+def test_a_triton_kernel_passes_with_each_of_its_options(cli, kernel, options):
+    result = cli.fuzz(kernel, "--no-corners", *flags(kernel, f"{SOUND[kernel]} {INTERPRETED}"), runs=120)
+    assert result["findings"] == [] and cli.sql("SELECT device FROM totals") == [{"device": "triton-interpreter"}]
+    passed = cli.sql("SELECT DISTINCT key FROM results, json_each(case_line) WHERE verdict = 'pass'")
+    assert set(options.split()) <= {row["key"] for row in passed}
+
+
+def test_a_search_finds_sglangs_f16_products(cli):
+    result = cli.fuzz("sglang.decode", "--first", *flags("sglang.decode"), runs=300, code=1)
+    assert "dtype f16" in str(result["findings"][0]["needs"])
+
+
+@pytest.mark.parametrize(
+    ("kernel", "options"),
+    [
+        ("torch.flex", {"softcap": 2, "alibi": "unequal", "chunk": 48}),
+        ("onnxruntime.attention", {"softcap": 2, "mask": "additive", "mask_pattern": "bias"}),
+        ("onnxruntime.gqa", {"form": "cache", "causal": "bottom_right", "softcap": 2, "sinks": "near"}),
+        ("openvino.sdpa", {"sinks": "near"}),
+        ("jax.splash", {"scale": 1, "causal": "top_left", "softcap": 2, "sinks": "near", "chunk": 48}),
+    ],
+)
+def test_it_passes_with_its_options_together(cli, kernel, options):
+    case = json.dumps({"q_heads": 2, "q_len": 128, "kv_len": 128, "head_dim": 16, **options})
+    assert cli.json("repro", case, "-k", kernel, *flags(kernel))["kernels"][0]["verdicts"] == {"pass": 1}
 
 
 def test_onnx_runtime_composes_causal_with_a_mask_and_zeroes_an_empty_row(cli):
@@ -116,6 +167,9 @@ def test_a_recorded_fault_is_still_there(cli, kernel, version, case, verdict):
         ("paddle.sdpa", "paddlepaddle"),
         ("onnxruntime.gqa", "onnxruntime onnx"),
         ("jax.xla", "jax"),
+        ("openvino.sdpa", "openvino"),
+        ("vllm.unified", "vllm"),
+        ("sglang.extend", "sglang"),
     ],
 )
 def test_a_missing_library_names_its_package(cli, kernel, package):

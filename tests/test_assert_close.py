@@ -214,7 +214,7 @@ def test_an_empty_row_follows_its_rule():
         ({"atol": 1e-2}, TypeError, "leave out atol"),
         ({"is_casual": True}, TypeError, "did you mean 'is_causal'"),
         ({"dropout_p": 0.1}, ValueError, "dropout_p"),
-        ({"alibi_slopes": torch.ones(4)}, ValueError, "alibi_slopes"),
+        ({"rotary_cos": torch.ones(4)}, ValueError, "rotary_cos"),
         ({"scale": 1, "softmax_scale": 1}, TypeError, "give one"),
         ({"is_causal": True, "causal": True}, ValueError, "both"),
         ({"window_size": 3, "layout": "BHSD"}, TypeError, "left, right"),

@@ -1,6 +1,7 @@
 """What a search covers on purpose, and what it says that it has proved."""
 
 import json
+import shlex
 
 import pytest
 from conftest import ROOT, compile_plugin, numpy_kernel
@@ -27,7 +28,7 @@ def test_each_missing_combination_can_be_searched(cli):
     run = cli.fuzz("cpu.flash", runs=30)
     met = combinations(run)
     assert len(met["missing"]) == 5 and met["rising"] and "more time will add" in run["text"]
-    assert f"--only '{met['missing'][0]}'" in run["text"]
+    assert f"--only {shlex.quote(met['missing'][0])}" in run["text"]
     for only in met["missing"]:
         assert cli.fuzz("cpu.flash", "--only", only, "--no-corners", runs=5)["cases"] == 5
 

@@ -79,6 +79,8 @@ FAULTS = {
 
 def cases_of(kernel):
     crossed = [form | options for form in FORMS.get(kernel, []) for options in OPTIONS]
+    # FlashInfer's mask replaces the causal rule, which its ALiBi needs.
+    crossed = [case for case in crossed if not {"mask", "alibi"} <= {*case}]
     return [BASE | case for case in crossed + SERVING.get(kernel, [])]
 
 

@@ -176,11 +176,11 @@ def test_damaged_and_missing_files(cli, tmp_path):
     [
         ("logit_cap", 30.0, 0.0),
         ("attn_logit_softcapping", 50, "None"),
-        ("sinks", np.zeros(2), np.full(2, -np.inf)),
+        ("s_aux", np.zeros(2), np.full(2, -np.inf)),
         ("dropout_p", 0.1, 0.0),
         ("key_padding_mask", np.zeros((2, 7), bool), "none"),
         ("k_descale", np.array([[1.0], [0.5]]), np.ones((2, 1))),
-        ("alibi_slopes", np.array([0.5, 0.25]), np.zeros(2)),
+        ("slopes", np.array([0.5, 0.25]), np.zeros(2)),
     ],
 )
 def test_an_option_that_cannot_be_modelled_is_refused_unless_it_is_off(cli, judge, name, changing, neutral):

@@ -19,7 +19,7 @@ def test_candidates(cli):
     assert {"fuzz", "completion"} <= set(complete(cli, ""))
     assert complete(cli, "--db x.db fuzz --ju") == ["--junit"]
     assert complete(cli, "fuzz --first -k cpu.f") == ["cpu.flash"]
-    assert complete(cli, "replay -k cpu.flash s") == ["sdpa", "sparse"]
+    assert complete(cli, "replay -k cpu.flash s") == ["sdpa", "serving", "sparse"]
     assert complete(cli, "export sdpa --format c") == ["cann"]
     assert complete(cli, "judge --allow low-s") == ["low-scores", "low-sums"]
     assert complete(cli, "fuzz --db ") == complete(cli, "judge ") == complete(cli, "repro ") == []

@@ -30,6 +30,8 @@ def core(q, k, v, align=None, scale=None, mask=None, window=(-1, -1), *, cap=Non
 
 def sequence(q, k, v, causal, scale=None, window=(-1, -1), **options):
     """One sequence as [S, H, D]. Returns (out [S, H, D], lse [H, S])."""
+    if window[0] >= 0:  # Keys behind every window are never read.
+        v = v.masked_fill((torch.arange(len(k)) < len(k) - len(q) - window[0])[:, None, None], 0)
     q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
     out, lse = core(q, k, v, "bottom_right" if causal else None, scale, window=window, **options)
     return out[0].transpose(0, 1), lse[0]
