@@ -37,7 +37,7 @@ SOUND = {
     "openvino.sdpa": "",
     "vllm.unified": "window=no|causal!=none alibi=none|sinks=none chunk=0|freed_pages=no",
     "sglang.decode": "dtype=f32|grouped=yes",
-    "sglang.extend": "sinks!=above sinks=none|scale=default",
+    "sglang.extend": "sinks!=above sinks=none|score_bound<40",
 }
 INTERPRETED = "batch<=3 q_heads<=4 q_len<=40 kv_len<=100 head_dim<=64 v_dim<=64"
 
