@@ -288,9 +288,8 @@ bool TimesCompare(const Entry& a, const Entry& b) {
 }
 
 bool MayPair(const Entry& a, const Entry& b) {
-  const auto is_on_host = [](const std::string& device) { return device == "cpu" || device.ends_with("interpreter"); };
   const std::string &first = a.info.device, &second = b.info.device;
-  return is_on_host(first) == is_on_host(second) || first == "cpu" || second == "cpu";
+  return first == "cpu" || second == "cpu" || first.ends_with("interpreter") == second.ends_with("interpreter");
 }
 
 bool SameCode(const Entry& a, const Entry& b) {

@@ -174,10 +174,9 @@ class Tracker {
 
     const auto is_new = [&](const DriftStep& step) { return step.after.id == latest.id; };
     if (drift_.gaps.size() > gaps || std::ranges::any_of(drift_.steps, is_new)) return;
-    const bool is_alone = std::ranges::count_if(series, [&](const Entry& run) { return MayPair(run, latest); }) == 1;
-    const std::string problem = series.size() > 1 && is_alone ? "has a single run on " + latest.info.device
-                                : is_alone                    ? "has a single run"
-                                           : fmt::format("has no earlier run of the cases of run {}", latest.run);
+    std::string problem = fmt::format("has no earlier run of the cases of run {}", latest.run);
+    if (std::ranges::count_if(series, [&](const Entry& run) { return MayPair(run, latest); }) == 1)
+      problem = series.size() == 1 ? "has a single run" : "has a single run on " + latest.info.device;
     (latest.status == "finished" ? drift_.notes : drift_.gaps)
         .push_back(fmt::format("{} {}; run `{}` again, such as after the next commit", latest.info.kernel, problem,
                                CommandFor(latest)));
