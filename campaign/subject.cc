@@ -32,6 +32,9 @@ void Keep(std::deque<Case>& cases, const Case& c, size_t limit) {
 bool MayApply(const Field& field, const Domain& domain) {
   const Field& form = GetField("form");
   Case c{.options = {.window_left = 0}};
+  const Field& encoding = GetField("kv_dtype");
+  for (double word = encoding.max; word > 0; --word)
+    if (domain.Allows(encoding, word)) encoding.set(c, word);
   for (double word = 0; word <= form.max; ++word) {
     form.set(c, word);
     if (domain.Allows(form, word) && field.AppliesTo(c)) return true;

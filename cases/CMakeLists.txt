@@ -1,7 +1,8 @@
 # A case must expand to the same bits everywhere, so no multiply may fuse with an add.
 attnfuzz_library(cases USES base PkgConfig::hwy OPTIONS -ffp-contract=off -fno-math-errno -fno-trapping-math)
 target_include_directories(cases SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
-set_source_files_properties(values/noise.cc PROPERTIES COMPILE_OPTIONS -O3)
+file(GLOB encodings encodings/*.cc)
+set_source_files_properties(values/noise.cc ${encodings} PROPERTIES COMPILE_OPTIONS -O3)
 
 attnfuzz_test(cases_test
   SOURCES dtype_test.cc layout/frame_test.cc recipe/case_text_test.cc recipe/domain_test.cc recipe/restate_test.cc

@@ -27,6 +27,20 @@ void HideUnlistedKeys(std::span<const int32_t> list, KeyRange keys, double* bias
 
 }  // namespace
 
+ScalesPer ScalesPerOf(const Attention& attention) {
+  ScalesPer finest = ScalesPer::kTensor;
+  for (const OperandMembers& operand : kOperands) {
+    const Scales& scales = attention.*operand.scales;
+    if (scales && scales.encoding().block == 0) finest = std::max(finest, scales.per);
+  }
+  const Tensor& of_q = attention.q_scales.values;
+  for (int64_t n = 0; attention.q_scales.per == ScalesPer::kHead && n < of_q.Count(); ++n) {
+    const int64_t b = n / of_q.shape[1], h = n % of_q.shape[1], group = attention.q_heads() / attention.kv_heads();
+    if (of_q.Get(b, h) != of_q.Get(b, h - h % std::max<int64_t>(group, 1))) return ScalesPer::kToken;
+  }
+  return finest;
+}
+
 std::vector<int64_t> Attention::Shape(const Output& output) const {
   if (output.has_channels) return {batch(), q_heads(), q.shape[2], v_dim()};
   return {batch(), q_heads(), q.shape[2]};

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "cases/encodings/scales.h"
 #include "cases/options.h"
 #include "cases/outputs.h"
 
@@ -21,8 +22,8 @@ inline constexpr uint16_t kNoBlock = 0xFFFF;
 // A key is visible if the sequence's length, the causal rule, the window, the chunk, the lists and the mask all allow
 // it.
 struct Attention {
-  // q [B, H, Sq, D], k [B, Hkv, Sk, D] and v [B, Hkv, Sk, Dv], of one type and with an inner stride of 1.
-  // Rows past a sequence's length hold anything. Query head h reads key head h / (H / Hkv).
+  // q [B, H, Sq, D], k [B, Hkv, Sk, D] and v [B, Hkv, Sk, Dv], with an inner stride of 1, and of one type unless they
+  // have scales. Rows past a sequence's length hold anything. Query head h reads key head h / (H / Hkv).
   Tensor q, k, v;
   std::vector<int64_t> q_lens, kv_lens;  // Per sequence, or empty where all are full.
   Options options;
@@ -40,7 +41,11 @@ struct Attention {
   Tensor sinks;
   bool caps_bias = false;  // No call asks for this. It is the convention in which the soft cap comes after the bias.
 
-  DType dtype() const { return q.dtype; }
+  // Optional. A tensor that has scales holds codes. K and V have one encoding, and Q has scales only if they do.
+  Scales q_scales, k_scales, v_scales;
+  DType out_dtype = DType::kF32;  // Counts only where Q has scales.
+
+  DType dtype() const { return q_scales ? out_dtype : q.dtype; }
   int64_t batch() const { return q.shape[0]; }
   int64_t q_heads() const { return q.shape[1]; }
   int64_t kv_heads() const { return k.shape[1]; }
@@ -84,5 +89,17 @@ struct Attention {
 // The tensors that options bring, beside the mask and the block list. These are their names everywhere.
 inline constexpr std::pair<const char*, Tensor Attention::*> kOptionTensors[] = {
     {"indices", &Attention::indices}, {"alibi_slopes", &Attention::alibi_slopes}, {"sinks", &Attention::sinks}};
+
+struct OperandMembers {
+  const char* name;
+  Tensor Attention::* values;
+  Scales Attention::* scales;
+};
+inline constexpr OperandMembers kOperands[] = {{"q", &Attention::q, &Attention::q_scales},
+                                               {"k", &Attention::k, &Attention::k_scales},
+                                               {"v", &Attention::v, &Attention::v_scales}};
+
+// The coarsest that can hold every f32 scale. The C ABI has one for each key head, also for Q.
+ScalesPer ScalesPerOf(const Attention& attention);
 
 }  // namespace attnfuzz

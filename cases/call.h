@@ -16,6 +16,13 @@ struct Call {
   Attention attention;
   Storage storage;
   Params params;
+
+  // What the codes were made from, where a case has them: the new tokens of an append, and the other side of what
+  // quantization costs.
+  struct Unquantized {
+    Tensor q, k, v;
+    bool is_source = true;  // Or else a recording had only the codes, and these are their values.
+  } unquantized;
 };
 
 }  // namespace attnfuzz

@@ -30,7 +30,28 @@ float RoundToOdd(double value) {
   return std::bit_cast<float>(truncated | 1);
 }
 
+double ByteValue(DType dtype, int byte) {
+  if (dtype == DType::kI8) return static_cast<int8_t>(byte);
+  if (dtype == DType::kU8) return byte;
+  if (dtype == DType::kE5M2) return F16ToFloat(static_cast<uint16_t>(byte << 8));
+  if (dtype == DType::kE8M0) return byte == 0xFF ? kNan : std::ldexp(1.0, byte - 127);
+  // Its bits in those of an f16 leave the exponent 8 too low. It has no infinity.
+  return (byte & 0x7F) == 0x7F ? kNan
+                               : 256 * F16ToFloat(static_cast<uint16_t>((byte & 0x80) << 8 | (byte & 0x7F) << 7));
+}
+
 }  // namespace
+
+const std::array<double, 256>& ByteValues(DType dtype) {
+  constexpr auto kFirst = static_cast<size_t>(DType::kI8);
+  static const auto kTables = [] {
+    std::array<std::array<double, 256>, std::size(kDTypeNames) - kFirst> tables;
+    for (size_t type = 0; type < tables.size(); ++type)
+      for (int byte = 0; byte < 256; ++byte) tables[type][byte] = ByteValue(static_cast<DType>(kFirst + type), byte);
+    return tables;
+  }();
+  return kTables.at(static_cast<size_t>(dtype) - kFirst);
+}
 
 std::string_view Name(DType dtype) { return kDTypeNames[static_cast<int>(dtype)].own; }
 
@@ -53,8 +74,8 @@ double Load(DType dtype, const void* address) {
     case DType::kI32: return Read<int32_t>(address);
     case DType::kI64: return static_cast<double>(Read<int64_t>(address));
     case DType::kU16: return Read<uint16_t>(address);
+    default: return ByteValues(dtype)[Read<uint8_t>(address)];
   }
-  return 0;
 }
 
 void Store(DType dtype, void* address, double value) {
@@ -67,7 +88,20 @@ void Store(DType dtype, void* address, double value) {
     case DType::kI32: return Write(address, static_cast<int32_t>(value));
     case DType::kI64: return Write(address, static_cast<int64_t>(value));
     case DType::kU16: return Write(address, static_cast<uint16_t>(value));
+    case DType::kI8:
+    case DType::kU8: return Write(address, static_cast<uint8_t>(static_cast<int32_t>(value)));
+    case DType::kE4M3: return Write(address, FloatToE4M3(RoundToOdd(value)));
+    case DType::kE5M2: return Write(address, FloatToE5M2(RoundToOdd(value)));
+    case DType::kE8M0:  // It rounds down, as the scales of microscaling formats do.
+      return Write(address, static_cast<uint8_t>(std::bit_cast<uint32_t>(RoundToOdd(value)) >> 23));
   }
+}
+
+double WithinRange(DType dtype, double value) {
+  const double most = dtype == DType::kF16    ? 65504
+                      : dtype == DType::kBF16 ? Bf16ToFloat(0x7F7F)
+                                              : std::numeric_limits<float>::max();
+  return std::isfinite(value) ? std::clamp(value, -most, most) : value;
 }
 
 double RoundTo(DType dtype, double value) {

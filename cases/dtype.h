@@ -1,6 +1,7 @@
 // Element types, and conversions between them that give the same bits on every machine.
 #pragma once
 
+#include <array>
 #include <bit>
 #include <cstdint>
 #include <limits>
@@ -12,15 +13,17 @@ namespace attnfuzz {
 inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
 inline constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 
-// The values are those of attnfuzz_dtype in the C ABI. Attention itself runs in the first three.
-enum class DType : int32_t { kF32, kF16, kBF16, kF64, kBool, kI32, kI64, kU16 };
+// The values are those of attnfuzz_dtype in the C ABI. Attention itself runs in the first three. Those of one byte at
+// the end hold the codes and scales of quantized tensors.
+enum class DType : int32_t { kF32, kF16, kBF16, kF64, kBool, kI32, kI64, kU16, kI8, kU8, kE4M3, kE5M2, kE8M0 };
 
 constexpr int64_t SizeOf(DType dtype) {
-  constexpr int64_t kSizes[] = {4, 2, 2, 8, 1, 4, 8, 2};
+  constexpr int64_t kSizes[] = {4, 2, 2, 8, 1, 4, 8, 2, 1, 1, 1, 1, 1};
   return kSizes[static_cast<int>(dtype)];
 }
 
-constexpr bool IsFloat(DType dtype) { return dtype <= DType::kF64; }
+constexpr bool IsFloat(DType dtype) { return dtype <= DType::kF64; }  // Of 16 bits or more.
+constexpr bool IsInteger(DType dtype) { return dtype >= DType::kI32 && dtype <= DType::kU8; }
 
 struct DTypeNames {
   std::string_view own, numpy, others;
@@ -32,7 +35,12 @@ inline constexpr DTypeNames kDTypeNames[] = {{"f32", "float32", "fp32 float sing
                                              {"bool", "bool"},
                                              {"i32", "int32"},
                                              {"i64", "int64"},
-                                             {"u16", "uint16"}};
+                                             {"u16", "uint16"},
+                                             {"i8", "int8"},
+                                             {"u8", "uint8"},
+                                             {"e4m3", "float8_e4m3fn", "fp8 fp8_e4m3 e4m3fn"},
+                                             {"e5m2", "float8_e5m2", "fp8_e5m2"},
+                                             {"e8m0", "float8_e8m0fnu", "ue8m0"}};
 
 std::string_view Name(DType dtype);
 
@@ -67,11 +75,43 @@ inline uint16_t FloatToF16(float value) {
   return static_cast<uint16_t>((magnitude >= 0x47800000 ? special : finite) | ((bits >> 16) & 0x8000));
 }
 
+// The nearest number with so many bits after the point, in steps no finer than those at `least_normal`. `magnitude` is
+// far below the largest float.
+template <int kFractionBits>
+float RoundMagnitude(float magnitude, float least_normal) {
+  const auto power = std::bit_cast<float>(std::bit_cast<uint32_t>(magnitude) & 0x7F800000);
+  const float aligner = (power > least_normal ? power : least_normal) * (1 << (23 - kFractionBits));
+  return (magnitude + aligner) - aligner;
+}
+
+// What lies beyond the largest number becomes that, as on a GPU.
+template <int kFractionBits, int kLargest>
+uint8_t FloatToFp8(float value) {
+  constexpr uint32_t kBias = (1U << (6 - kFractionBits)) - 1;
+  constexpr float kLeastNormal = 1.0F / (1 << (kBias - 1));
+  const auto bits = std::bit_cast<uint32_t>(value);
+  const auto magnitude = std::bit_cast<float>(bits & 0x7FFFFFFF);
+  const float rounded = RoundMagnitude<kFractionBits>(magnitude < kLargest ? magnitude : kLargest, kLeastNormal);
+  const uint32_t normal = (std::bit_cast<uint32_t>(rounded) >> (23 - kFractionBits)) - ((127 - kBias) << kFractionBits);
+  const auto subnormal = static_cast<uint32_t>(static_cast<int32_t>(rounded * ((1 << kFractionBits) / kLeastNormal)));
+  const uint32_t finite = (rounded < kLeastNormal ? subnormal : normal) | (bits >> 31 << 7);
+  return static_cast<uint8_t>((bits & 0x7FFFFFFF) > 0x7F800000 ? 0x7F : finite);
+}
+
+inline uint8_t FloatToE4M3(float value) { return FloatToFp8<3, 448>(value); }
+inline uint8_t FloatToE5M2(float value) { return FloatToFp8<2, 57344>(value); }
+
+// The value of each byte, for a type of one byte.
+const std::array<double, 256>& ByteValues(DType dtype);
+
 // One element of any type. `address` need not be aligned.
 double Load(DType dtype, const void* address);
 void Store(DType dtype, void* address, double value);
 
 // `value` after one rounding to a float type.
 double RoundTo(DType dtype, double value);
+
+// Clamps a finite value, so that rounding it to f32, f16 or bf16 cannot make an infinity.
+double WithinRange(DType dtype, double value);
 
 }  // namespace attnfuzz

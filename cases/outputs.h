@@ -30,7 +30,9 @@ inline constexpr size_t kOutputCount = std::size(kOutputs);
 inline bool IsOutput(std::string_view name) { return std::ranges::count(kOutputs, name, &Output::name) > 0; }
 
 // In any float type and with any strides, or absent. Rows past a sequence's length hold anything.
-using Outputs = std::array<Tensor, kOutputCount>;
+struct Outputs : std::array<Tensor, kOutputCount> {
+  std::shared_ptr<const struct Appended> appended;  // If the kernel has quantized new tokens into its cache.
+};
 using OutputSet = std::bitset<kOutputCount>;
 
 }  // namespace attnfuzz

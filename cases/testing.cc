@@ -21,6 +21,9 @@ Case DrawCase(Random& random) {
   c.storage.form = static_cast<Form>(random.Between(0, static_cast<int64_t>(Form::kSparse)));
   if (c.storage.page_order == PageOrder::kFar) c.storage.page_order = PageOrder::kShuffled;
   if (random.Chance(0.5)) c.options.scale = static_cast<float>(random.Unit() - 0.2);
+  // Scales that waste or clip codes would be a fault of the kernel's.
+  if (c.storage.form == Form::kCache && (c.scales_per == ScalesPer::kToken || BlockOf(c.kv_dtype) > 1))
+    c.codes = Codes::kFull;
   c.sparsity = random.OneOf({0.0, 0.3, 0.7});
   for (std::vector<int64_t>* lengths : {&c.q_lens, &c.kv_lens, &c.steps}) {
     if (random.Chance(0.4)) *lengths = {random.Between(0, 12), random.Between(1, 12)};

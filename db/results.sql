@@ -29,6 +29,10 @@ SELECT r.id AS run, x.sequence, e.kernel, e.commit_id, printf('%016x', x.case_id
        printf('%016x', x.output_hash) AS output_hash, x.sampled, x.source,
        CASE x.source WHEN 'replayed' THEN (SELECT path FROM _recording WHERE id = json_extract(x.line, '$.recording'))
                      ELSE x.file END AS file,
-       x.line AS case_line, @later
+       x.line AS case_line, @later,
+       coalesce(json_extract(x.line, '$.kv_dtype'), 'same') AS kv_dtype,
+       CASE WHEN json_extract(x.line, '$.kv_dtype') IN ('e4m3', 'e5m2', 'i8')
+            THEN coalesce(json_extract(x.line, '$.scales_per'), 'tensor')
+            WHEN json_extract(x.line, '$.kv_dtype') IS NOT NULL THEN 'block' END AS scales_per
 FROM _run r CROSS JOIN _entry e ON e.run = r.number CROSS JOIN _result x ON x.entry = e.id
      JOIN _verdict v ON v.id = x.verdict;

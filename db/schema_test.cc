@@ -22,15 +22,16 @@ TEST_F(Schema, KeepsEachFigureUnderItsOwnName) {
   outcome.figures[kLse] = {5, 6, 7, 8};
   outcome.figures.ratio = 9;
   outcome.figures.row_ratio = 10;
+  outcome.figures.quantization_error = 11;
   Statement insert = database.Insert("_pinned", kPinnedColumns + OutcomeColumns());
   BindOutcome(insert.With(1, 0, 1, nullptr), outcome).Run();
 
   Statement named = database.Query(
-      "SELECT out_ratio, rms, bias, max_error, lse_ratio, lse_rms, lse_bias, lse_error, ratio, row_ratio, ns FROM "
-      "_pinned");
+      "SELECT out_ratio, rms, bias, max_error, lse_ratio, lse_rms, lse_bias, lse_error, ratio, row_ratio, "
+      "quantization_error, ns FROM _pinned");
   ASSERT_TRUE(named.Next());
-  for (int column = 0; column < 10; ++column) EXPECT_EQ(named.Real(column), column + 1) << named.ColumnName(column);
-  EXPECT_TRUE(named.IsNull(10));
+  for (int column = 0; column < 11; ++column) EXPECT_EQ(named.Real(column), column + 1) << named.ColumnName(column);
+  EXPECT_TRUE(named.IsNull(11));
 
   Statement row = database.Query("SELECT " + OutcomeColumns() + " FROM _pinned");
   ASSERT_TRUE(row.Next());

@@ -22,7 +22,8 @@ constexpr std::string_view kHeader =
     ;
 
 std::string TypeName(DType dtype) {
-  constexpr std::string_view kNames[] = {"F32", "F16", "BF16", "F64", "BOOL", "I32", "I64", "U16"};
+  constexpr std::string_view kNames[] = {"F32", "F16", "BF16", "F64",  "BOOL", "I32", "I64",
+                                         "U16", "I8",  "U8",   "E4M3", "E5M2", "E8M0"};
   return fmt::format("ATTNFUZZ_{}", kNames[static_cast<int>(dtype)]);
 }
 
@@ -134,6 +135,7 @@ class Writer : ProgramWriter {
 
   std::string Judged(const ScriptCall& call) {
     std::string marks, text;
+    if (Has("own-append")) text += fmt::format("    {};\n", AppendCheck(call, "ExpectSameCodes", "CheckAppend()", 4));
     if (call.partial) text += "    // The answer is given for some of the rows only.\n";
     for (const Output& output : kOutputs) {
       if (Has("unwritten") && kernel_.descriptor().outputs[output.id]) {
@@ -157,7 +159,7 @@ class Writer : ProgramWriter {
                              const std::string& statements) const {
     const bool appends = Has("append") && call.check == Step::kWithinBudget;
     const std::string snapshot = fmt::format(R"(TakeSnapshot(extents, {{{}{}}}))", OutputNames(),
-                                             Has("append") && !appends ? R"(, "k_cache", "v_cache")" : "");
+                                             Has("append") && !appends ? CacheNames(call) : "");
     return fmt::format(
         "  const Numbers extents = {0};\n{1}  const Snapshot want = {2};\n  {3}();\n{4}"
         "  {5}ExpectMemory(want, {2});\n",

@@ -8,6 +8,7 @@
 #include <numeric>
 
 #include "base/errors.h"
+#include "cases/encodings/append.h"
 #include "cases/recipe/case_text.h"
 #include "emit/script.h"
 #include "emit/source_text.h"
@@ -53,7 +54,8 @@ int64_t Repeats(const Observation& seen, const std::optional<Finding>& finding) 
 
 int64_t FirstPage(const Frame& frame, const Slot& slot) {
   const Slot* table = frame.Find("block_table");
-  if (table == nullptr || frame.call().storage.page_order != PageOrder::kFar || !slot.name.ends_with("_cache"))
+  if (table == nullptr || frame.call().storage.page_order != PageOrder::kFar || slot.tensor.rank != 4 ||
+      slot.name == "mask")
     return 0;
   const auto* pages = reinterpret_cast<const int32_t*>(table->tensor.data);
   return std::accumulate(pages, pages + table->tensor.Count(), slot.tensor.shape[0] - 1,
@@ -176,10 +178,26 @@ double RmsLimit(const Expected& expected, const Outputs& output, double max_rms,
   return std::sqrt(squares / count) * max_rms / rms;
 }
 
+void AddAppended(ScriptCall& call, const Appended& appended) {
+  for (const Operand* tokens : {&appended.k, &appended.v}) {
+    if (tokens == &appended.v && call.call.storage.v_in_k) continue;
+    const auto& [batch, heads, count, width] = tokens->values.shape;
+    for (int64_t row = 0; row < batch * heads * count; ++row) {
+      call.appended.resize(call.appended.size() + width);
+      Dequantize(tokens->values, tokens->scales, row / count / heads, row / count % heads, row % count,
+                 call.appended.data() + call.appended.size() - width);
+    }
+  }
+}
+
 void AddAnswer(ScriptCall& call, Trial& trial, size_t step, const Kernel& kernel, const Result& result) {
+  const bool returned = step < result.outputs.size();
+  const Judgement judgement = returned ? trial.Check(step, result.outputs[step], kernel) : Judgement{};
+  if (call.call.attention.k_scales && call.call.storage.form == Form::kCache) {
+    if (!returned) return;  // The answer depends on codes that the kernel has yet to get right.
+    AddAppended(call, *result.outputs[step].appended);
+  }
   const Expected& expected = trial.Answer(step, kernel);
-  const Judgement judgement =
-      step < result.outputs.size() ? trial.Check(step, result.outputs[step], kernel) : Judgement{};
   if (IsPastMaxRms(result.verdict, result.message) && step == result.step)
     call.rms_limit = RmsLimit(expected, result.outputs[step], *kernel.settings().max_rms, judgement.figures[kOut].rms);
   const RowNumbers numbers(call.call);
@@ -207,7 +225,16 @@ void ChooseFeatures(Script& script, Verdict kind, const Result& seen) {
   const bool appends = last.call.storage.form == Form::kCache;
   need("unwritten", kind == Verdict::kMemory && (seen.is_unwritten || seen.verdict != kind));
   need("memory", (kind == Verdict::kMemory && !seen.is_unwritten) || appends);
-  need("append", appends);
+  const Scales& scales = last.call.attention.k_scales;
+  need("append", appends && (!scales || last.check == Step::kRejected));
+  if (appends && scales && last.check != Step::kRejected) {
+    script.features.insert({"own-append", std::string(scales.encoding().name)});
+    need("own-scales", scales.IsPerToken());
+    need("v-in-k", last.call.storage.v_in_k);
+    need("held-scales", scales.encoding().holds_scale);
+    need("fp4", scales.encoding().block > 0 && !scales.encoding().holds_scale);
+    need("byte-codes", scales.encoding().block == 0);
+  }
   need("hang", kind == Verdict::kHang);
   need("crash", kind == Verdict::kCrash);
   need("exit", kind == Verdict::kCrash && seen.signal == 0);
@@ -217,6 +244,8 @@ void ChooseFeatures(Script& script, Verdict kind, const Result& seen) {
   need("invalid", last.check == Step::kRejected);
   for (const ScriptCall& call : script.calls) {
     need("nan-rows", !call.nan_rows.empty());
+    need("bytes", static_cast<bool>(call.call.attention.k_scales));
+    need("same-codes", !call.appended.empty());
     need("rms", call.rms_limit.has_value());
     need("row-budget", !call.answers[kOut].row_budget.empty());
   }

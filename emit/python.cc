@@ -16,7 +16,7 @@ constexpr std::string_view kTemplate =
     ;
 
 std::string Unpack(DType dtype, int64_t count) {
-  constexpr std::string_view kStructCodes = "fe-d?iqH";
+  constexpr std::string_view kStructCodes = "fe-d?iqHbB";
   return fmt::format("unpacked(\"<{}{}\",", count, kStructCodes[static_cast<int>(dtype)]);
 }
 
@@ -47,6 +47,7 @@ class Writer : ProgramWriter {
       names.push_back("one_call" + suffix);
     }
     if (Has("invalid")) features_.erase("append");
+    if (Has("packed") || Has("held-scales")) features_.insert("struct");
     if (Has("crash") || Has("hang")) features_.insert("faults");
     if (!Has("invalid") && (Has("unwritten") || !kernel_.target().bundled)) features_.insert("perturb");
     return FillTemplate(kTemplate, {{"ENVIRONMENT", Environment()},
@@ -85,9 +86,9 @@ class Writer : ProgramWriter {
   std::string TypeName(DType dtype) {
     const std::string_view name = kDTypeNames[static_cast<int>(dtype)].numpy;
     if (Has("torch")) return fmt::format("torch.{}", name);
-    if (dtype != DType::kBF16) return fmt::format("\"{}\"", name);
+    if (dtype != DType::kBF16 && dtype < DType::kE4M3) return fmt::format("\"{}\"", name);
     features_.insert("ml_dtypes");
-    return "ml_dtypes.bfloat16";
+    return fmt::format("ml_dtypes.{}", name);
   }
 
   std::string Inputs(const ScriptCall& call, const std::string& extents, OutputSet given) {
@@ -118,6 +119,8 @@ class Writer : ProgramWriter {
   // A function may leave out any output but the first.
   std::string Judged(const ScriptCall& call, const std::string& run, OutputSet given) {
     std::string marks, text = fmt::format("    got = result_of({}, t)\n", run);
+    if (Has("own-append"))
+      text += fmt::format("    {}\n", AppendCheck(call, "expect_same_codes", "check_append(t)", 4));
     if (call.partial) text += "    # The answer is given for some of the rows only.\n";
     for (const Output& output : kOutputs) {
       const std::string start =
@@ -152,7 +155,7 @@ class Writer : ProgramWriter {
     return fmt::format(
         "    extents, free = {0}, [{6}{1}]\n{2}    want = snapshot(t, extents, free)\n    t = {3}()\n{4}"
         "    expect_memory(want, snapshot(t, extents, free), {{{5}}})\n",
-        extents, invalid && Has("append") ? R"(, "k_cache", "v_cache")" : "",
+        extents, invalid && Has("append") ? CacheNames(call) : "",
         !invalid && Has("append") ? "    append_to_cache(t)\n" : "", inputs, statements, fmt::join(starts, ", "),
         OutputNames());
   }

@@ -36,7 +36,9 @@ struct ScriptCall {
   std::array<ScriptAnswer, kOutputCount> answers;
   std::vector<int64_t> nan_rows;    // Each must show a NaN.
   std::optional<double> rms_limit;  // On the errors in `out`, over its finite budgets above 0.
-  bool partial = false;             // The answers leave out rows that could be judged.
+  // The values of the codes that a kernel appended to K and V, row-major. The answers are for these.
+  std::vector<double> appended;
+  bool partial = false;  // The answers leave out rows that could be judged.
 };
 
 struct Script {
@@ -46,7 +48,9 @@ struct Script {
   int64_t repeats = 1, seconds = 0;
 
   // The optional parts that the templates test for: "memory", "unwritten", "append", "hang", "crash", "exit", "flaky",
-  // "refused", "far", "invalid", "nan-rows", "row-budget" and "rms".
+  // "refused", "far", "invalid", "bytes", "nan-rows", "row-budget" and "rms". An append to a quantized cache has
+  // "own-append" in place of "append", with "same-codes", "own-scales", "v-in-k", the name of its encoding, and its
+  // kind: "byte-codes", "held-scales" or "fp4".
   std::set<std::string> features;
 };
 

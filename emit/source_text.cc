@@ -12,6 +12,7 @@
 
 #include "base/errors.h"
 #include "base/words.h"
+#include "cases/encodings/append.h"
 
 namespace attnfuzz {
 namespace {
@@ -45,6 +46,27 @@ Tensor Matrix(DType dtype, const std::vector<T>& values, int64_t width) {
   Tensor matrix = Tensor::Zeros(dtype, {std::ssize(values) / width, width});
   if (!values.empty()) std::memcpy(matrix.data, values.data(), values.size() * sizeof(T));
   return matrix;
+}
+
+// The numbers with which a program checks an append to a quantized cache.
+void AddAppendRule(const Attention& a, std::map<std::string, std::string>& values) {
+  const Encoding& encoding = a.k_scales.encoding();
+  const AppendRule rule({a.k_scales.encoded, a.k_scales.per}, a.dtype());
+  const auto text = [](double number) { return fmt::format("{:#}", std::min(number, 1e300)); };
+  values.insert({{"LARGEST", text(encoding.largest)},
+                 {"LOWEST", text(encoding.Nearest(-0x1p20))},
+                 {"REACH", text(encoding.reach)},
+                 {"FRACTION_BITS", std::to_string(encoding.fraction_bits)},
+                 {"LEAST_STEP", text(encoding.least_step)},
+                 {"BLOCK", std::to_string(encoding.block)},
+                 {"BLOCK_BYTES", std::to_string(encoding.block_bytes)},
+                 {"UNIT", text(rule.unit)},
+                 {"TINY", text(rule.tiny)},
+                 {"SCALE_UNIT", text(rule.scale_unit)},
+                 {"SCALE_TINY", text(rule.scale_tiny)},
+                 {"LARGEST_SCALE", text(rule.largest_scale)},
+                 {"SCALE_FLOOR", text(rule.scale_floor)},
+                 {"HEADROOM", text(AppendRule::kMostHeadroom)}});
 }
 
 }  // namespace
@@ -86,6 +108,7 @@ std::string ProgramWriter::FillTemplate(std::string_view text, std::map<std::str
       fmt::format("{}{}", syntax_.comment, fmt::join(script_.heading, std::string("\n") + syntax_.comment));
   values["BYTES"] = std::to_string(script_.bytes);
   values["REPEATS"] = std::to_string(script_.repeats);
+  if (Has("own-append")) AddAppendRule(script_.calls.back().call.attention, values);
   values["SECONDS"] = std::to_string(script_.seconds);
   std::string filled;
   std::vector<bool> applies = {true};
@@ -151,7 +174,8 @@ std::optional<std::string> ProgramWriter::Literal(const Tensor& values, size_t i
 std::string ProgramWriter::List(const Tensor& values, size_t indent) {
   if (const auto literal = Literal(values, indent)) return *literal;
   features_.insert("packed");
-  const Tensor stored = values.dtype == DType::kBF16 ? values.As(DType::kF32) : values;  // Python's struct lacks bf16.
+  const bool is_rare = values.dtype == DType::kBF16 || values.dtype >= DType::kE4M3;  // Python's struct lacks these.
+  const Tensor stored = is_rare ? values.As(DType::kF32) : values;
   const std::string digits = Base64(Deflated(stored));
   const size_t width = kColumns - indent - kStep - 2;
   std::string text = syntax_.unpack(stored.dtype, stored.Count());
@@ -167,6 +191,16 @@ std::string ProgramWriter::List(const std::vector<int64_t>& values, size_t inden
 
 std::string ProgramWriter::List(const std::vector<double>& values, int64_t width, size_t indent) {
   return List(Matrix(DType::kF64, values, width), indent);
+}
+
+std::string ProgramWriter::AppendCheck(const ScriptCall& call, const char* expect, const char* check, size_t indent) {
+  return call.appended.empty() ? check : fmt::format("{}({}, {})", expect, check, List(call.appended, 1, indent));
+}
+
+std::string CacheNames(const ScriptCall& call) {
+  const Scales& scales = call.call.attention.k_scales;
+  const bool has_scales = scales.IsPerToken() && !scales.encoding().holds_scale;
+  return std::string(R"(, "k_cache", "v_cache")") + (has_scales ? R"(, "k_descale", "v_descale")" : "");
 }
 
 std::string OutputNames() {

@@ -42,6 +42,9 @@ class ProgramWriter {
   std::string List(const std::vector<int64_t>& values, size_t indent);
   std::string List(const std::vector<double>& values, int64_t width, size_t indent);
 
+  // The call `check`, within one of `expect` if the answers depend on the codes that it returns.
+  std::string AppendCheck(const ScriptCall& call, const char* expect, const char* check, size_t indent);
+
   std::string Number(DType dtype, double value) const;
 
   const Script& script_;
@@ -55,6 +58,9 @@ class ProgramWriter {
 
 // The names of the outputs as string literals, with commas between them.
 std::string OutputNames();
+
+// Likewise for the tensors that an append writes, each after a comma.
+std::string CacheNames(const ScriptCall& call);
 
 // Whether distinct rows are 0, 1, 2, ..., which a program need not spell out.
 bool CountsFromZero(const std::vector<int64_t>& rows);

@@ -7,8 +7,10 @@
 #include <cmath>
 #include <utility>
 
+#include "cases/encodings/append.h"
 #include "cases/recipe/footprint.h"
 #include "cases/recipe/restate.h"
+#include "oracles/quantization.h"
 
 namespace attnfuzz {
 namespace {
@@ -121,6 +123,17 @@ const Expected& Trial::Answer(size_t step, const Criteria& criteria) {
   return answers_.back().expected;
 }
 
+void Trial::Adopt(size_t step, const Outputs& outputs) {
+  if (!outputs.appended) return;
+  uint64_t hash = 0;
+  for (const Operand* tokens : {&outputs.appended->k, &outputs.appended->v})
+    hash = HashScales(tokens->scales, HashElements(tokens->values, hash));
+  if (std::exchange(adopted_[step], hash) == hash) return;
+  calls();
+  ReplaceLastTokens(calls_[step].attention, *outputs.appended);
+  answers_.remove_if([step](const Cached& cached) { return cached.step == step; });
+}
+
 const std::optional<Case>& Trial::RestatedFor(const Kernel& kernel) {
   if (std::exchange(restated_for_, kernel.id()) != kernel.id()) {
     const Domain& native = kernel.descriptor().domain;
@@ -148,6 +161,7 @@ Call Trial::CallFor(const Step& step, const Kernel& kernel) {
 }
 
 Judgement Trial::Check(size_t step, const Outputs& outputs, const Criteria& criteria, Result* result) {
+  Adopt(step, outputs);
   const Expected& expected = Answer(step, criteria);
   const EmptyRows padded_rows = IsPacked(calls()[step].storage.form) ? EmptyRows::kAny : criteria.rules.padded_rows;
   Judgement judgement = Judge(calls()[step].attention, expected, outputs, criteria.rules.empty_rows, padded_rows);
@@ -206,6 +220,10 @@ std::optional<Result> Trial::Run(Kernel& kernel, const CallOptions& options) {
     result.output_hash = HashOutput(calls()[step.index].attention, response.outputs, result.output_hash);
     result.outputs.push_back(std::move(response.outputs));
   }
+  if (const size_t judged = result.outputs.size(); judged > 0 && case_.IsQuantized()) {
+    result.figures.quantization_error =
+        QuantizationError(calls()[judged - 1], Answer(judged - 1, kernel), OracleOptionsOf(kernel.settings()));
+  }
   if (!IsFailure(result.verdict) || !kernel.gpu_memory().IsFull()) return result;
   kernel.SetAside();
   Result unjudged{.no_room = true, .message = NotJudged(Name(result.verdict))};
@@ -215,6 +233,7 @@ std::optional<Result> Trial::Run(Kernel& kernel, const CallOptions& options) {
 
 void Trial::Confirm(const Criteria& criteria, const Result& result) {
   if (!result.worst || !result.message.empty() || criteria.settings.exact) return;
+  if (result.step < result.outputs.size()) Adopt(result.step, result.outputs[result.step]);
   const Expected& expected = Answer(result.step, criteria);
   if (result.worst->row < expected.rows.size())
     attnfuzz::Audit(calls()[result.step].attention, expected, result.worst->row);

@@ -1,7 +1,7 @@
 // The one path on which a case is run and judged.
 #pragma once
 
-#include <deque>
+#include <list>
 #include <optional>
 #include <string>
 #include <vector>
@@ -60,6 +60,10 @@ class Trial {
   const std::vector<Call>& calls();
   const Expected& Answer(size_t step, const Criteria& criteria);
 
+  // If the kernel appended codes of its own, they take the place of that call's. Its earlier answers are then gone.
+  // Check and Confirm begin with this.
+  void Adopt(size_t step, const Outputs& outputs);
+
   // The case as the kernel gets it. Empty if it lies outside the kernel's domain even when restated.
   const std::optional<Case>& RestatedFor(const Kernel& kernel);
 
@@ -96,7 +100,8 @@ class Trial {
     bool exact, all_rows;
     Expected expected;
   };
-  std::deque<Cached> answers_;
+  std::list<Cached> answers_;
+  std::map<size_t, uint64_t> adopted_;  // By step, a hash of the appended codes.
 };
 
 // The verdict on a call that has no output to judge, or whose output does not matter, with its message.

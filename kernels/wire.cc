@@ -35,6 +35,10 @@ std::vector<attnfuzz_option> OptionsOf(const Call& call) {
   add("block_q", a.block_q);
   add("block_k", a.block_k);
   if (call.storage.v_in_k) add("v_in_k", 1);
+  if (a.k_scales) {
+    add("kv_dtype", a.k_scales.encoded);
+    add("scales_per", ScalesPerOf(a));
+  }
   for (const auto& [field, value] : OptionsInUse(a.options)) add(field->name.c_str(), value);
   return options;
 }

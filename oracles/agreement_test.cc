@@ -15,14 +15,14 @@ class Agreement : public testing::Test {
   void TearDown() override { hwy::SetSupportedTargetsForTest(0); }
 
   // Returns the number of decided rows.
-  int64_t Compare(uint64_t first_seed, uint64_t cases, double most_work, bool serving = false) {
+  int64_t Compare(uint64_t first_seed, uint64_t cases, double most_work, Case (*draw)(uint64_t, double) = HostileCase) {
     const auto targets = hwy::SupportedAndGeneratedTargets();
     int64_t decided = 0;
     for (uint64_t seed = first_seed; seed < first_seed + cases && !HasFailure(); ++seed) {
-      const Case c = (serving ? HostileServingCase : HostileCase)(seed, most_work);
+      const Case c = draw(seed, most_work);
       const Allowances allow = DrawAllowances(seed);
       Attention attention = Expand(c).attention;
-      attention.caps_bias = serving && seed % 7 == 0;
+      attention.caps_bias = draw != HostileCase && seed % 7 == 0;
       features_ |= (attention.blocks ? 1 : 0) | (attention.mask ? 2 : 0) | (attention.options.HasWindow() ? 4 : 0) |
                    (attention.q_lens.empty() ? 0 : 8) | (attention.kv_lens.empty() ? 0 : 16);
       const Expected exact = Expect(attention, allow, {.exact = true});
@@ -44,8 +44,13 @@ class Agreement : public testing::Test {
 TEST_F(Agreement, OnThousandsOfSmallCases) { EXPECT_GT(Compare(0, 3000, 2e4), 20000); }
 
 TEST_F(Agreement, WithTheOptionsOfServingKernels) {
-  EXPECT_GT(Compare(40000, 3000, 2e4, true), 10000);
-  EXPECT_GT(Compare(50000, 100, 1e6, true), 500);
+  EXPECT_GT(Compare(40000, 3000, 2e4, HostileServingCase), 10000);
+  EXPECT_GT(Compare(50000, 100, 1e6, HostileServingCase), 500);
+}
+
+TEST_F(Agreement, OnCodes) {
+  EXPECT_GT(Compare(60000, 2000, 2e4, HostileQuantizedCase), 7000);
+  EXPECT_GT(Compare(70000, 60, 1e6, HostileQuantizedCase), 300);
 }
 
 TEST_F(Agreement, OnCasesOfManyChunks) { EXPECT_GT(Compare(10000, 150, 1e6), 1000); }

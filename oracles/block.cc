@@ -59,8 +59,8 @@ class BlockOracle {
         size_underflow_(products_.SizeUnderflow()),
         size_scale_(std::fabs(arithmetic.scoring.scale) * (1 + products_.SizeSlack())) {
     for (int64_t lane = 0; lane < span_; lane += kLanes) {
-      for (PerRow* sum : {&query_sum_, &keys_, &max_dot_, &sum_, &shift_, &heavy_keys_, &unrounded_, &moved_,
-                          &all_errors_, &largest_error_, &reach_}) {
+      for (PerRow* sum : {&query_error_, &key_error_, &highest_, &keys_, &max_dot_, &sum_, &shift_, &heavy_keys_,
+                          &unrounded_, &moved_, &all_errors_, &largest_error_, &reach_}) {
         sum->Set(lane, Of(0));
       }
       max_.Set(lane, Of(std::numeric_limits<double>::lowest()));
@@ -72,7 +72,7 @@ class BlockOracle {
     LoadQueries();
     Score();
     Normalize();
-    if (c_.Has(kLowSums)) CountHeavyKeys();
+    if (c_.Has(kLowSums) || c_.Has(kFp8Weights)) SurveyWeights();
     Weigh();
     if (kRounded && TooCoarse()) return std::nullopt;
     return WriteRows();
@@ -87,7 +87,7 @@ class BlockOracle {
   struct Column {
     ScoredChunk chunk;
     Arithmetic c;
-    Vector size_scale, size_floor, max, log_sum, shift, top, query_sum;
+    Vector size_scale, size_floor, max, log_sum, shift, top, query_error, key_error;
     Vector scored_max, merged_max;  // The size of `max`, with the reach of ALiBi.
     Vector to_weight;               // From the chunk's exponentials.
   };
@@ -98,12 +98,11 @@ class BlockOracle {
   };
 
   void LoadQueries() {
-    const Tensor& q = attention_.q;
     auto* query = memory_.query.Take<double>(attention_.head_dim());
     for (int r = 0; r < block_.count && attention_.head_dim() > 0; ++r) {
       const ExpectedRow& row = expected_.rows[block_.rows[r]];
       const int64_t count = attention_.head_dim();
-      ReadElements(q.dtype, q.At(row.batch, row.head, row.query), 1, count, query);
+      ReadRow(attention_.q, attention_.q_scales, row.batch, row.head, row.query, query);
       int64_t tame = 0;
       for (int64_t d = 0; d < count; ++d) tame += std::fabs(query[d]) <= c_.limit ? 1 : 0;
       if (tame < count) {
@@ -112,9 +111,16 @@ class BlockOracle {
         continue;
       }
       products_.SetQuery(r, query);
-      for (int64_t d = 0; c_.Has(kPrescale) && d < count; ++d) query_sum_[r] += std::fabs(query[d]);
+      double sum = 0, peak = 0;
+      for (int64_t d = 0; c_.scoring.HasInputError() && d < count; ++d) {
+        sum += std::fabs(query[d]);
+        peak = std::max(peak, std::fabs(query[d]));
+      }
+      query_error_[r] = c_.scoring.QueryError(sum);
+      key_error_[r] = c_.scoring.KeyError(peak);
     }
-    query_sum_.Repeat(width_);
+    query_error_.Repeat(width_);
+    key_error_.Repeat(width_);
   }
 
   const ExpectedRow& Row(int64_t r) const { return expected_.rows[block_.rows[r]]; }
@@ -123,7 +129,7 @@ class BlockOracle {
   std::optional<SinkTerms> SinkOf(int r) {
     const double sink = attention_.Sink(Row(r).head);
     if (sink == -kInfinity || log_sum_[r] == kInfinity) return std::nullopt;
-    return SinkTerms(c_, sink, query_sum_[r], reach_[r], max_[r], log_sum_[r]);
+    return SinkTerms(c_, sink, query_error_[r], reach_[r], max_[r], log_sum_[r]);
   }
 
   void AddSinksToSums() {
@@ -139,7 +145,7 @@ class BlockOracle {
 
   RowSums SumsOf(int r) {
     RowSums sums{keys_[r], max_[r], max_[r] + log_sum_[r], shift_[r], unrounded_[r], moved_[r], products_.Walk(r)};
-    if (const auto sink = SinkOf(r)) sink->AddTo(c_, sums);
+    if (const auto sink = SinkOf(r)) sink->AddTo(c_, underflow_[r], sums);
     return sums;
   }
 
@@ -151,7 +157,7 @@ class BlockOracle {
                              .size_bytes = sizeof(T),
                              .biased = !c_.scoring.IsLinear() || attention_.alibi_slopes ||
                                        (attention_.mask && attention_.mask.dtype != DType::kBool),
-                             .key_sums = c_.Has(kPrescale)};
+                             .key_sums = c_.scoring.HasInputError()};
     size_t size = 0;
     for (const KeyRange range : keys.chunks()) size += layout.Bytes(RoundUp(range.end - range.begin, kPadding));
     std::span<std::byte> unused(memory_.scored.Take<std::byte>(static_cast<int64_t>(size)), size);
@@ -267,7 +273,8 @@ class BlockOracle {
             .log_sum = log_sum_.At(lane),
             .shift = shift_.At(lane),
             .top = top_.At(lane),
-            .query_sum = query_sum_.At(lane),
+            .query_error = query_error_.At(lane),
+            .key_error = key_error_.At(lane),
             .scored_max = hn::MulAdd(Of(kReachesInScore), reach_.At(lane), hn::Abs(max_.At(lane))),
             .merged_max = hn::Abs(max_.At(lane)) + reach_.At(lane),
             .to_weight = Rebase(LoadDoubles(chunk.max + lane), max_.At(lane)) * inverse_sum_.At(lane)};
@@ -280,7 +287,9 @@ class BlockOracle {
   // Meaningless for a hidden key.
   static HWY_INLINE Vector ScoreError(const Column& column, int64_t i) {
     const ScoredChunk& chunk = column.chunk;
-    const Vector inputs = column.query_sum + (chunk.key_sums == nullptr ? Of(0) : LoadDoubles(chunk.key_sums + i));
+    const Vector inputs = chunk.key_sums == nullptr
+                              ? Of(0)
+                              : hn::MulAdd(column.key_error, LoadDoubles(chunk.key_sums + i), column.query_error);
     return Rule::Error(column.c.scoring, LoadDoubles(chunk.dots + i), Size(column, i), inputs,
                        LoadDoubles(chunk.scores + i), column.scored_max);
   }
@@ -295,22 +304,33 @@ class BlockOracle {
     return {seen, error, p, hn::IfThenElseZero(seen, Formula::High(log_p, error))};
   }
 
-  void CountHeavyKeys() {
+  // Counts the heavy keys, and finds the highest weight.
+  void SurveyWeights() {
     for (const ScoredChunk& chunk : memory_.chunks) {
       for (int64_t lane = 0; lane < span_; lane += kLanes) {
         const Column column = ColumnOf(chunk, lane);
         for (int64_t i = lane; i < chunk.count; i += span_) {
-          heavy_keys_.Add(lane, Formula::Heavy(c_, WeightAt(column, i).high));
+          const Vector high = WeightAt(column, i).high;
+          heavy_keys_.Add(lane, Formula::Heavy(c_, high));
+          highest_.Raise(lane, high);
         }
       }
     }
-    for (int r = 0; r < block_.count; ++r)
-      if (const auto sink = SinkOf(r)) heavy_keys_[r] += plain::KeyBudget<ScalarMath>::Heavy(c_, sink->High(shift_[r]));
+    for (int r = 0; r < block_.count; ++r) {
+      const auto sink = SinkOf(r);
+      const double high = sink ? sink->High(shift_[r]) : 0;
+      heavy_keys_[r] += plain::KeyBudget<ScalarMath>::Heavy(c_, high);
+      highest_[r] = std::max(highest_[r], high);
+    }
     heavy_keys_.FoldSum(width_);
+    highest_.FoldMax(width_);
   }
 
   void Weigh() {
-    for (int64_t lane = 0; lane < span_; lane += kLanes) underflow_.Set(lane, Formula::Underflow(c_, shift_.At(lane)));
+    for (int64_t lane = 0; lane < span_; lane += kLanes) {
+      underflow_.Set(lane, Formula::Underflow(c_, shift_.At(lane)));
+      if (c_.Has(kFp8Weights)) underflow_.Add(lane, Formula::Fp8Underflow(highest_.At(lane)));
+    }
     const std::vector<ScoredChunk>& chunks = memory_.chunks;
     bool simple = HasNoSpecialCases();
     for (size_t n = 0; n < chunks.size(); ++n) {
@@ -331,7 +351,7 @@ class BlockOracle {
   // at most 2^24 keys keep each weight above 2^-140, where WeightError adds only Rounding. With a small score error,
   // its error is then in Encode's range.
   bool HasNoSpecialCases() {
-    bool simple = !c_.Has(kPrescale) && !c_.Has(kLowSums);
+    bool simple = !c_.scoring.HasInputError() && !c_.Has(kDequant) && !c_.Has(kLowSums);
     for (int r = 0; r < block_.count; ++r)
       simple &= top_[r] == kInfinity && std::max(max_dot_[r], max_[r]) < 40 && keys_[r] <= 0x1p24;
     return simple;
@@ -368,7 +388,7 @@ class BlockOracle {
   HWY_NOINLINE bool WeighColumn(const ScoredChunk& chunk, int64_t lane) {
     const Column column = ColumnOf(chunk, lane);
     const Vector keys = keys_.At(lane), underflow = underflow_.At(lane);
-    const bool low_sums = c_.Has(kLowSums);
+    const bool low_sums = c_.Has(kLowSums), dequant = c_.Has(kDequant);
     const auto growth = low_sums ? Formula::Growth(c_, keys, heavy_keys_.At(lane)) : Formula::SumGrowth{Of(0), Of(0)};
     // A weight that cannot reach this makes less than 1e-4 of the budget's floor.
     const Vector least_high = Of(low_sums ? 0x1p-316 : kLeastF32Error / 8);
@@ -381,6 +401,11 @@ class BlockOracle {
       Vector error = Formula::WeightError(column.c, unrounded, weight.high, underflow);
       unrounded_sum = unrounded_sum + unrounded;
       moved = moved + error;
+      if (dequant) {
+        const Vector value_error = Formula::ValueError(column.c, weight.p, error);
+        error = error + value_error;
+        sum_errors = sum_errors + value_error;
+      }
       if (low_sums) {
         const Vector sum_error = Formula::SumError(c_, weight.high, growth);
         error = error + sum_error;
@@ -442,11 +467,11 @@ class BlockOracle {
   const double size_underflow_, size_scale_;
 
   std::array<RowFacts, kBlockRows> facts_;
-  PerRow query_sum_, keys_, max_, max_dot_, sum_, inverse_sum_, log_sum_, shift_, underflow_, heavy_keys_, unrounded_,
-      moved_;
+  PerRow query_error_, key_error_, highest_, keys_, max_, max_dot_, sum_, inverse_sum_, log_sum_, shift_, underflow_,
+      heavy_keys_, unrounded_, moved_;
   PerRow reach_;          // Of ALiBi.
   PerRow top_;            // The dominant key's score, or infinity.
-  PerRow all_errors_;     // As `moved_`, with the errors of `low-sums`.
+  PerRow all_errors_;     // As `moved_`, with the errors of `dequant` and `low-sums`.
   PerRow largest_error_;  // Among the scores of keys that matter.
 };
 

@@ -52,7 +52,7 @@ struct ScoredChunk {
   bool open = false;  // Every row sees every key, and the scores are the dots.
   std::span<std::byte> bytes;
   double* max = nullptr;  // For each lane, of the scores up to this chunk's last. `exponentials` are relative to it.
-  // [key][row]. The dots share the scores' array where they can. Only `prescale` needs the sums of |k|.
+  // [key][row]. The dots share the scores' array where they can. Only Scoring::KeyError needs the sums of |k|.
   double *scores = nullptr, *dots = nullptr, *exponentials = nullptr, *key_sums = nullptr;
   void* sizes = nullptr;  // In the type of the budget's products.
 };

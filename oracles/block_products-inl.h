@@ -58,7 +58,7 @@ class BlockProducts {
     for (int64_t key = chunk.begin; key < chunk.end; key += step) {
       const int64_t keys = std::min(step, chunk.end - key), padded = RoundUp(keys, kPadding);
       const int64_t at = (key - chunk.begin) * width_;
-      Widen(attention_.k, block_.batch, block_.kv_head, {key, key + keys}, rows_, rows_abs_);
+      Widen(attention_.k, attention_.k_scales, block_.batch, block_.kv_head, {key, key + keys}, rows_, rows_abs_);
       std::fill(rows_ + keys * k_pitch_, rows_ + padded * k_pitch_, 0);  // Leftovers could be slow subnormals.
       std::fill(rows_abs_ + keys * k_pitch_, rows_abs_ + padded * k_pitch_, 0);
       if (key_sums != nullptr) SumKeys(padded, key_sums + at);
@@ -73,8 +73,10 @@ class BlockProducts {
     }
   }
 
-  // The true size is at most (stored size + SizeUnderflow) x (1 + SizeSlack).
-  double SizeSlack() const { return kRounded ? static_cast<double>(head_dim_ + 2) * 0x1p-24 : 0; }
+  // The true size is at most (stored size + SizeUnderflow) x (1 + SizeSlack). A code times its scale is rounded too.
+  double SizeSlack() const {
+    return kRounded ? static_cast<double>(head_dim_ + (attention_.k_scales ? 4 : 2)) * 0x1p-24 : 0;
+  }
   double SizeUnderflow() const { return kRounded ? static_cast<double>(head_dim_) * 0x1p-149 : 0; }
 
   // A visible key's weight error as Add takes it.
@@ -92,7 +94,7 @@ class BlockProducts {
     const int64_t step = narrow_ ? kPadding : kChunkKeys;
     for (int64_t key = chunk.begin; key < chunk.end; key += step) {
       const int64_t keys = std::min(step, chunk.end - key), at = (key - chunk.begin) * width_;
-      Widen(attention_.v, block_.batch, block_.kv_head, {key, key + keys}, rows_, rows_abs_);
+      Widen(attention_.v, attention_.v_scales, block_.batch, block_.kv_head, {key, key + keys}, rows_, rows_abs_);
       if (walks_) AddWalks(errors + at, keys);
       if (!narrow_) {
         const auto [first, second] = Shares(ahead, key - chunk.begin, keys);

@@ -4,7 +4,8 @@
 //   1. ScoreRule::Error for each key. If one key is dominant, its error is the row's `shift` and becomes 0, and
 //      every other key's error grows by it: softmax ignores what all scores share.
 //   2. KeyBudget::High, Unrounded and WeightError for each key, summed over the row into a RowSums.
-//   3. Under `low-sums`, KeyBudget::SumError is added to each weight's error, but not to RowSums.
+//   3. Under `dequant` and `low-sums`, KeyBudget::ValueError and SumError are added to each weight's error, but not
+//      to RowSums::moved.
 //   4. RowBudget, given the weights' errors times |V|.
 //   5. Where V is noise, RowBudget::Length, for the row as a whole.
 //
@@ -22,14 +23,15 @@ inline constexpr double kUndecidedAbove = 0.2;  // Weights that may move by more
 inline constexpr double kDominantAbove = 0.5 + 0x1p-20;
 inline constexpr double kLargestExponent = 100;
 inline constexpr double kWalkDeviations = 6;
+inline constexpr Precision kFp8Weight = {0x1p-4, 0x1p-10, 448};  // e4m3.
 
 // The formula's coefficients for one call. Plain data, to be passed to a device by value.
 struct Arithmetic : Precision {
   Arithmetic(const Attention& a, Allowances allowances)
-      : Precision(PrecisionOf(a.dtype())), allow(allowances), scoring(a, allowances) {
+      : Precision(PrecisionOf(a.dtype())), allow(InEffect(a, allowances)), scoring(a, allowances) {
     const double roundings = Has(kSplit) ? 2 : 1;
-    weight_unit = scoring.tf32 + roundings * unit;
-    out_tiny = roundings * tiny;
+    weight_unit = scoring.tf32 + roundings * unit + (Has(kFp8Weights) ? kFp8Weight.unit : 0);
+    out_tiny = (roundings + (Has(kDequant) ? 2 : 0)) * tiny;
   }
 
   ATTNFUZZ_ANYWHERE bool Has(Allowance allowance) const { return (allow & allowance) != 0; }
@@ -109,6 +111,9 @@ struct KeyBudget {
   // The most that underflow takes from any weight of a row.
   static ATTNFUZZ_ANYWHERE N Underflow(const Arithmetic& c, N shift) { return Math::Of(c.tiny) * CappedExp(shift); }
 
+  // What `fp8-weights` adds to that. Weights are rounded before they are normalized, when the heaviest is 1 or more.
+  static ATTNFUZZ_ANYWHERE N Fp8Underflow(N highest) { return Math::Of(kFp8Weight.tiny) * highest; }
+
   // What rounding the weight to T adds to its error.
   static ATTNFUZZ_ANYWHERE N Rounding(const Arithmetic& c, N high, N underflow) {
     return Math::Max(Math::Of(c.weight_unit) * high, Math::Min(high, underflow));
@@ -118,6 +123,11 @@ struct KeyBudget {
   // rescaling and the division by the sum may each round up, by half of that step or to twice the number.
   static ATTNFUZZ_ANYWHERE N WeightError(const Arithmetic& c, N unrounded, N high, N underflow) {
     return unrounded + Math::Max(Rounding(c, high, underflow), Math::Min(Math::Of(7) * high, Math::Of(3 * 0x1p-150)));
+  }
+
+  // Under `dequant`, the rounding of the key's V.
+  static ATTNFUZZ_ANYWHERE N ValueError(const Arithmetic& c, N p, N weight_error) {
+    return Math::Of(c.unit + 2 * kUlp32) * (p + weight_error);
   }
 
   // Under `low-sums`, each heavy key rounds the running sum twice. Adding a light key errs by no more than that key.

@@ -34,21 +34,26 @@ struct Key {
 
 std::vector<Key> Score(const Attention& a, const Scoring& scoring, const ExpectedRow& row,
                        const std::vector<VisibleKey>& visible) {
-  std::vector<double> q(a.head_dim());
-  for (int64_t d = 0; d < a.head_dim(); ++d) q[d] = a.q.Get(row.batch, row.head, row.query, d);
-  const int64_t kv_head = a.KvHead(row.head);
+  std::vector<double> q(a.head_dim()), k(a.head_dim());
+  ReadRow(a.q, a.q_scales, row.batch, row.head, row.query, q.data());
+  double query_sum = 0, query_peak = 0;
+  for (const double value : q) {
+    query_sum += std::fabs(value);
+    query_peak = std::max(query_peak, std::fabs(value));
+  }
   const Exact scale = a.Scale();
   std::vector<Key> keys;
   keys.reserve(visible.size());
   for (const auto& [index, bias] : visible) {
-    Key key{.index = index};
+    Key key{.index = index, .inputs = scoring.QueryError(query_sum)};
+    ReadRow(a.k, a.k_scales, row.batch, a.KvHead(row.head), index, k.data());
     Exact dot = 0;
     for (int64_t d = 0; d < a.head_dim(); ++d) {
-      const double k = a.k.Get(row.batch, kv_head, index, d);
-      const double product = q[d] * k;  // Exact: neither factor has more than 24 bits.
+      const double product = q[d] * k[d];  // Exact unless there are scales: neither factor has more than 24 bits.
       if (product != 0) dot += product;
+      if (const double rest = a.k_scales ? std::fma(q[d], k[d], -product) : 0; rest != 0) dot += rest;
       key.size += std::fabs(product * a.Scale());
-      key.inputs += std::fabs(q[d]) + std::fabs(k);
+      key.inputs += scoring.KeyError(query_peak) * std::fabs(k[d]);
     }
     dot *= scale;
     Exact added = bias;
@@ -57,10 +62,8 @@ std::vector<Key> Score(const Attention& a, const Scoring& scoring, const Expecte
     key.score = plain::ScoreRule<ExactMath>::Score(scoring, dot, added);
     keys.push_back(key);
   }
-  if (const double sink = a.Sink(row.head); sink > -kInfinity) {
-    Key& key = keys.emplace_back(Key{.index = kSink, .score = sink});
-    for (const double value : q) key.inputs += std::fabs(value);
-  }
+  if (const double sink = a.Sink(row.head); sink > -kInfinity)
+    keys.push_back({.index = kSink, .score = sink, .inputs = scoring.QueryError(query_sum)});
   return keys;
 }
 
@@ -89,17 +92,19 @@ std::vector<double> WeightErrors(const Arithmetic& c, const std::vector<Key>& ke
   };
   const bool dominant = static_cast<double>(top.weight) > kDominantAbove;
   sums.shift = dominant ? score_error(top) : 0;
-  const double underflow = Formula::Underflow(c, sums.shift);
   std::vector<double> highs, errors;
+  for (const Key& key : keys)
+    highs.push_back(Formula::High(key.log_p, dominant && &key == &top ? 0 : score_error(key) + sums.shift));
+  const double underflow =
+      Formula::Underflow(c, sums.shift) + (c.Has(kFp8Weights) ? Formula::Fp8Underflow(std::ranges::max(highs)) : 0);
   double heavy_keys = 0;
   for (const Key& key : keys) {
-    const double high = Formula::High(key.log_p, dominant && &key == &top ? 0 : score_error(key) + sums.shift);
-    const double unrounded =
-        Formula::Unrounded(static_cast<double>(key.weight), high, sums.keys, std::fabs(sums.max) + reach);
-    highs.push_back(high);
+    const double p = static_cast<double>(key.weight), high = highs[errors.size()];
+    const double unrounded = Formula::Unrounded(p, high, sums.keys, std::fabs(sums.max) + reach);
     errors.push_back(Formula::WeightError(c, unrounded, high, underflow));
     sums.unrounded += unrounded;
     sums.moved += errors.back();
+    if (c.Has(kDequant)) errors.back() += Formula::ValueError(c, p, errors.back());
     heavy_keys += Formula::Heavy(c, high);
   }
   if (c.Has(kLowSums)) {
@@ -127,13 +132,14 @@ double ExactRow(const Attention& attention, const Arithmetic& arithmetic, HeadFa
       WeightErrors(arithmetic, keys, top, AlibiReach(attention, row.batch, row.head), sums);
   const int64_t kv_head = attention.KvHead(row.head);
   std::vector<Exact> answer(attention.v_dim());
-  std::vector<double> spread(attention.v_dim());
+  std::vector<double> spread(attention.v_dim()), values(attention.v_dim());
   double max_score = 0;
   for (size_t j = 0; j < keys.size(); ++j) {
     if (keys[j].index == kSink) continue;
     max_score = std::max(max_score, std::fabs(keys[j].dot));
+    ReadRow(attention.v, attention.v_scales, row.batch, kv_head, keys[j].index, values.data());
     for (int64_t d = 0; d < attention.v_dim(); ++d) {
-      const double v = attention.v.Get(row.batch, kv_head, keys[j].index, d);
+      const double v = values[d];
       if (v != 0 && !keys[j].weight.is_zero()) answer[d] += keys[j].weight * v;
       spread[d] += errors[j] * std::fabs(v);
       sums.walk += (errors[j] * v) * (errors[j] * v);

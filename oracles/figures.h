@@ -16,6 +16,7 @@ struct OutputFigures {
 struct Figures : std::array<OutputFigures, kOutputCount> {
   double ratio = 0;      // The worst error of any output as a share of its budget. Infinite for Verdict::kNonfinite.
   double row_ratio = 0;  // The longest error of a row as a share of that row's budget.
+  double quantization_error = kNoFigure;  // As in quantization.h.
 };
 
 // std::bit_cast turns Figures into this and back.
@@ -28,7 +29,7 @@ inline std::vector<std::string> FigureNames() {
     for (const char* figure : {"_ratio", "_rms", "_bias", "_error"})
       names.push_back(std::string(kOutputs[id].name) + figure);
   }
-  names.insert(names.end(), {"ratio", "row_ratio"});
+  names.insert(names.end(), {"ratio", "row_ratio", "quantization_error"});
   return names;
 }
 

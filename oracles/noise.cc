@@ -46,14 +46,16 @@ HWY_INLINE void AddChannels(D d, const double* tile, int64_t keys, int64_t chann
   }
 }
 
-bool IsNoise(const Tensor& v, int64_t batch, int64_t head, KeyRange range) {
+bool IsNoise(const Tensor& v, const Scales& scales, int64_t batch, int64_t head, KeyRange range) {
   const int64_t keys = range.end - range.begin;
   const hn::ScalableTag<double> d;
   const int64_t channels = v.shape[3], lanes = static_cast<int64_t>(hn::Lanes(d));
   std::vector<double> tile(kTileKeys * channels + 1), sums(kSumCount * channels), last_signs(channels);
   for (int64_t first = 0; first < keys; first += kTileKeys) {
     const int64_t count = std::min(kTileKeys, keys - first), run = v.strides[2] == channels ? count : 1;
-    for (int64_t key = 0; key < count; key += run)
+    for (int64_t key = 0; scales && key < count; ++key)
+      Dequantize(v, scales, batch, head, range.begin + first + key, &tile[key * channels]);
+    for (int64_t key = 0; !scales && key < count; key += run)
       ReadElements(v.dtype, v.At(batch, head, range.begin + first + key), 1, run * channels, &tile[key * channels]);
     int64_t c = 0;
     for (; c + lanes <= channels; c += lanes) AddChannels(d, &tile[c], count, channels, &sums[c], &last_signs[c]);
@@ -91,7 +93,7 @@ bool MayHaveRowBudgets(const Attention& attention, int64_t batch, Allowances all
 
 bool HasRowBudgets(const Attention& attention, int64_t batch, int64_t kv_head, Allowances allow) {
   return MayHaveRowBudgets(attention, batch, allow) &&
-         HWY_DYNAMIC_DISPATCH(IsNoise)(attention.v, batch, kv_head, attention.Reach(batch));
+         HWY_DYNAMIC_DISPATCH(IsNoise)(attention.v, attention.v_scales, batch, kv_head, attention.Reach(batch));
 }
 
 }  // namespace attnfuzz

@@ -121,9 +121,13 @@ bool FastOraclesTake(const Attention& attention) {
 }
 
 Expected Expect(const Attention& attention, Allowances allow, OracleOptions options) {
-  options.exact |= !FastOraclesTake(attention);
   Expected expected{.allow = allow};
   ChooseRows(attention, options.all_rows ? kInfinity : kSampleAbove, expected);
+  return ExpectRows(attention, std::move(expected), options);
+}
+
+Expected ExpectRows(const Attention& attention, Expected expected, OracleOptions options) {
+  options.exact |= !FastOraclesTake(attention);
   expected.Allocate(attention);
   if (expected.rows.empty()) return expected;
 

@@ -59,6 +59,9 @@ bool FastOraclesTake(const Attention& attention);
 // first, last and tile-edge rows.
 Expected Expect(const Attention& attention, Allowances allow, OracleOptions options = {});
 
+// Likewise for the rows that `expected` lists, under its allowances.
+Expected ExpectRows(const Attention& attention, Expected expected, OracleOptions options = {});
+
 // Recomputes `expected.rows[row]` in multiprecision. Throws InternalError if a decided value differs from it by more
 // than a millionth of its budget.
 void Audit(const Attention& attention, const Expected& expected, size_t row);

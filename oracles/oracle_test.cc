@@ -300,8 +300,9 @@ TEST(Audit, RejectsAnAnswerOffByMillionthsOfItsBudget) {
 TEST(Rules, ReadAndWriteNames) {
   EXPECT_EQ(ParseAllowances(""), 0);
   EXPECT_EQ(ParseAllowances("TF32, low_sums"), kTf32 | kLowSums);
-  EXPECT_THAT(AllowanceNames(kEveryAllowance), ElementsAre("prescale", "low-scores", "tf32", "split", "rounded-sum",
-                                                           "low-lse", "low-sums", "fast-tanh"));
+  EXPECT_THAT(AllowanceNames(kEveryAllowance),
+              ElementsAre("prescale", "low-scores", "tf32", "split", "rounded-sum", "low-lse", "low-sums", "fast-tanh",
+                          "dequant", "fp8-weights", "int8-q"));
   EXPECT_THAT([] { ParseAllowances("split,prescal"); }, ThrowsMessage<InputError>(HasSubstr("mean 'prescale'")));
   EXPECT_EQ(Name(ParseEmptyRows("nan")), "nan");
   EXPECT_THROW(ParseEmptyRows("ones"), InputError);

@@ -106,11 +106,25 @@ void WidenRows(const std::byte* from, int64_t stride, int64_t keys, int64_t chan
   }
 }
 
+template <typename T>
+void WidenCodes(const Tensor& codes, const Scales& scales, int64_t batch, int64_t head, KeyRange keys,
+                double* HWY_RESTRICT values, T* HWY_RESTRICT magnitudes) {
+  const int64_t channels = codes.shape[3], pitch = Pitch(channels), padded = RoundUp(channels, kPadding);
+  for (int64_t key = keys.begin; key < keys.end; ++key, values += pitch, magnitudes += pitch) {
+    PrefetchRow(codes.At(batch, head, key), (keys.end - keys.begin) * codes.strides[2], channels);
+    Dequantize(codes, scales, batch, head, key, values);
+    std::fill(values + channels, values + padded, 0);
+    for (int64_t c = 0; c < padded; ++c) magnitudes[c] = static_cast<T>(std::fabs(values[c]));
+  }
+}
+
 // Some keys of one head of K or V as rows [key][Pitch], whose channels are padded with zeros.
 template <typename T>
-void Widen(const Tensor& tensor, int64_t batch, int64_t head, KeyRange keys, double* values, T* magnitudes) {
+void Widen(const Tensor& tensor, const Scales& scales, int64_t batch, int64_t head, KeyRange keys, double* values,
+           T* magnitudes) {
   const int64_t channels = tensor.shape[3];
   if (channels == 0) return;
+  if (scales) return WidenCodes(tensor, scales, batch, head, keys, values, magnitudes);
   const auto widen = tensor.dtype == DType::kF16    ? WidenRows<hwy::float16_t, T>
                      : tensor.dtype == DType::kBF16 ? WidenRows<hwy::bfloat16_t, T>
                                                     : WidenRows<float, T>;

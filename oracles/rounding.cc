@@ -6,6 +6,7 @@
 #include <cmath>
 #include <numeric>
 #include <optional>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -49,16 +50,14 @@ class Grid {
 struct RowInputs {
   RowInputs(const Attention& a, ExpectedRow row)
       : keys(InspectRow(a, true, row)), q(a.head_dim()), sink(a.Sink(row.head)) {
-    const auto read = [&](const Tensor& tensor, std::vector<double>& values) {
+    const auto read = [&](const Tensor& tensor, const Scales& scales, std::vector<double>& values) {
       values.resize(keys.size() * tensor.shape[3]);
-      for (size_t j = 0; j < keys.size(); ++j) {
-        ReadElements(tensor.dtype, tensor.At(row.batch, a.KvHead(row.head), keys[j].key), 1, tensor.shape[3],
-                     values.data() + j * tensor.shape[3]);
-      }
+      for (size_t j = 0; j < keys.size(); ++j)
+        ReadRow(tensor, scales, row.batch, a.KvHead(row.head), keys[j].key, values.data() + j * tensor.shape[3]);
     };
-    ReadElements(a.dtype(), a.q.At(row.batch, row.head, row.query), 1, a.head_dim(), q.data());
-    read(a.k, k);
-    read(a.v, v);
+    ReadRow(a.q, a.q_scales, row.batch, row.head, row.query, q.data());
+    read(a.k, a.k_scales, k);
+    read(a.v, a.v_scales, v);
   }
 
   std::vector<VisibleKey> keys;
@@ -70,7 +69,11 @@ struct RowInputs {
 class RoundingKernel {
  public:
   RoundingKernel(const Attention& attention, Allowances allow, int trial)
-      : a_(attention), allow_(allow), trial_(trial), random_(trial), tf32_(Has(kTf32) && a_.dtype() == DType::kF32) {}
+      : a_(attention),
+        allow_(InEffect(attention, allow)),
+        trial_(trial),
+        random_(trial),
+        tf32_(Has(kTf32) && a_.dtype() == DType::kF32) {}
 
   // Returns the LSE.
   double Attend(const RowInputs& row, std::vector<double>& out) {
@@ -78,8 +81,8 @@ class RoundingKernel {
     const double max = std::max(std::ranges::max(weights), row.sink), sink = std::exp(row.sink - max);
     for (double& weight : weights) weight = std::exp(weight - max);
     const double sum = std::accumulate(weights.begin(), weights.end(), sink);
-    const double divisor = trial_ % 4 < 2 ? 1 : sum;  // Eager attention normalizes before it rounds.
-    const Grid round = OperandGrid();
+    const double divisor = trial_ % 4 < 2 || Has(kFp8Weights) ? 1 : sum;  // Eager attention normalizes first.
+    const Grid round = Has(kFp8Weights) ? Fp8Grid() : OperandGrid();
     for (double& weight : weights) weight = weight == 0 ? 0 : round(weight / divisor);
     const double rounded_sum = divisor * std::accumulate(weights.begin(), weights.end(), 0.0) + sink;
 
@@ -95,15 +98,31 @@ class RoundingKernel {
   Grid TypeGrid() { return {PrecisionOf(a_.dtype()), random_}; }
   Grid OperandGrid() { return tf32_ ? Grid({0x1p-11, 0x1p-120}, random_, trial_ % 2 == 0) : TypeGrid(); }
 
+  // Some kernels lift the weights to the top of e4m3's range, where they hardly underflow.
+  Grid Fp8Grid() { return {{kFp8Weight.unit, kFp8Weight.tiny / (trial_ % 2 == 0 ? 1 : 256)}, random_}; }
+
+  // As a block of 32 channels does, or as the whole row.
+  void RoundToInt8(std::vector<double>& q) {
+    const size_t block = trial_ % 2 == 0 ? 32 : q.size();
+    for (size_t first = 0; first < q.size(); first += block) {
+      const std::span<double> values = std::span(q).subspan(first, std::min(block, q.size() - first));
+      const double peak = std::fabs(std::ranges::max(values, {}, [](double x) { return std::fabs(x); }));
+      const double step = peak / (127 - 8 * random_.Unit()), stored = Grid(PrecisionOf(DType::kF16), random_)(step);
+      for (double& value : values) value = peak > 0 ? std::round(value / step) * stored : 0;
+    }
+  }
+
   std::vector<double> Scores(const RowInputs& row) {
     const Grid round_q = OperandGrid(), round_k = OperandGrid(), product = TypeGrid(), scaled = TypeGrid();
-    const bool rounds_q = tf32_ || Has(kPrescale), rounds_k = tf32_ || (Has(kPrescale) && trial_ % 2 == 0);
+    const bool rounds_q = tf32_ || Has(kPrescale) || (Has(kDequant) && a_.q_scales);
+    const bool rounds_k = tf32_ || Has(kDequant) || (Has(kPrescale) && trial_ % 2 == 0);
     const Scoring scoring(a_, allow_);
     const double scale = scoring.scale, early = Has(kPrescale) && scale != 0 ? scale : 1;
     std::optional<Grid> coarse_tanh;
     if (Has(kFastTanh) && !scoring.IsLinear()) coarse_tanh.emplace(Precision{kFastTanhError, 0x1p-120}, random_);
     std::vector<double> q = row.q, scores;
     for (double& value : q) value = rounds_q ? round_q(value * early) / early : value;
+    if (Has(kInt8Q)) RoundToInt8(q);
     for (size_t j = 0; j < row.keys.size(); ++j) {
       const double* k = row.k.data() + j * q.size();
       double dot = 0, bias = row.keys[j].bias;
@@ -125,7 +144,7 @@ class RoundingKernel {
     std::vector<double> out(channels), part(channels);
     for (size_t j = 0; j < keys; ++j) {
       const double* v = row.v.data() + j * channels;
-      for (size_t d = 0; d < channels; ++d) part[d] += weights[j] * (tf32_ ? round_v(v[d]) : v[d]);
+      for (size_t d = 0; d < channels; ++d) part[d] += weights[j] * (tf32_ || Has(kDequant) ? round_v(v[d]) : v[d]);
       const bool last = j + 1 == keys, ends_split = last || (Has(kSplit) && (j + 1) % split == 0);
       if (Has(kLowSums) && (last || (j + 1) % tile == 0)) std::ranges::transform(part, part.begin(), round_sum);
       if (!ends_split) continue;

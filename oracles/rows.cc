@@ -57,7 +57,32 @@ Bits LargestMagnitude(const std::byte* from, int64_t rows, int64_t row_stride, i
   return largest;
 }
 
+// Integers count as their lowest value, since a closer look would cost more than reading them.
+double LargestCode(DType dtype, const std::byte* from, int64_t rows, int64_t row_stride, int64_t width) {
+  return IsInteger(dtype) ? 128 : ByteValues(dtype)[LargestMagnitude<uint8_t>(from, rows, row_stride, width)];
+}
+
 }  // namespace
+
+bool AreTameCodes(const Tensor& codes, const Scales& scales, int64_t batch, int64_t head, KeyRange keys, double limit) {
+  const int64_t rows = keys.end - keys.begin, width = codes.shape[3];
+  if (rows == 0 || width == 0) return true;
+  const int64_t run = codes.strides[2] == width ? rows : 1;
+  const double code =
+      LargestCode(codes.dtype, codes.At(batch, head, keys.begin), rows / run, codes.strides[2], run * width);
+  std::vector<double> row;
+  for (int64_t key = keys.begin; key < keys.end; ++key) {
+    bool is_small = true;
+    for (int64_t n = 0; n < scales.values.shape[3]; ++n)
+      is_small &= code * std::fabs(scales.Get(batch, head, key, n)) <= limit;
+    if (is_small && !scales.IsPerToken()) return true;
+    if (is_small) continue;
+    row.resize(width);
+    Dequantize(codes, scales, batch, head, key, row.data());
+    if (!std::ranges::all_of(row, [limit](double x) { return std::fabs(x) <= limit; })) return false;
+  }
+  return true;
+}
 
 void ReadElementsImpl(DType dtype, const std::byte* from, int64_t stride, int64_t count, double* to) {
   if (dtype == DType::kF16) return ReadAll<DType::kF16>(from, stride, count, to);
@@ -111,15 +136,20 @@ void AppendListedKeys(std::span<const int32_t> list, KeyRange band, std::vector<
 
 HWY_EXPORT(ReadElementsImpl);
 HWY_EXPORT(IsTameImpl);
+HWY_EXPORT(AreTameCodes);
 
 void ReadElements(DType dtype, const std::byte* from, int64_t stride, int64_t count, double* to) {
   HWY_DYNAMIC_DISPATCH(ReadElementsImpl)(dtype, from, stride, count, to);
 }
 
 bool IsTameHead(const Attention& attention, int64_t batch, int64_t kv_head) {
-  const auto is_tame = HWY_DYNAMIC_DISPATCH(IsTameImpl);
   const KeyRange keys = attention.Reach(batch);
-  return is_tame(attention.k, batch, kv_head, keys) && is_tame(attention.v, batch, kv_head, keys);
+  const auto is_tame = [&](const Tensor& tensor, const Scales& scales) {
+    if (!scales) return HWY_DYNAMIC_DISPATCH(IsTameImpl)(tensor, batch, kv_head, keys);
+    return HWY_DYNAMIC_DISPATCH(AreTameCodes)(tensor, scales, batch, kv_head, keys,
+                                              PrecisionOf(attention.dtype()).limit);
+  };
+  return is_tame(attention.k, attention.k_scales) && is_tame(attention.v, attention.v_scales);
 }
 
 HeadFacts InspectHead(const Attention& attention, int64_t batch, int64_t kv_head, Allowances allow) {
@@ -151,8 +181,9 @@ void AppendKeyRanges(const Attention& attention, const ExpectedRow& row, std::ve
 
 RowFacts InspectQuery(const Attention& attention, const ExpectedRow& row) {
   RowFacts facts;
-  for (int64_t d = 0; d < attention.head_dim(); ++d) {
-    const double q = attention.q.Get(row.batch, row.head, row.query, d);
+  std::vector<double> query(attention.head_dim());
+  ReadRow(attention.q, attention.q_scales, row.batch, row.head, row.query, query.data());
+  for (const double q : query) {
     facts.nan_query |= std::isnan(q);
     facts.tame &= std::fabs(q) <= PrecisionOf(attention.dtype()).limit;
   }

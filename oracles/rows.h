@@ -50,4 +50,10 @@ std::vector<VisibleKey> InspectRow(const Attention& attention, bool tame_head, E
 // `count` elements of a float type, `stride` elements apart, as doubles. A bool becomes a bias: 0 or -infinity.
 void ReadElements(DType dtype, const std::byte* from, int64_t stride, int64_t count, double* to);
 
+// One row of Q, K or V, with its scales if it has any.
+inline void ReadRow(const Tensor& tensor, const Scales& scales, int64_t b, int64_t h, int64_t token, double* to) {
+  if (scales) return Dequantize(tensor, scales, b, h, token, to);
+  ReadElements(tensor.dtype, tensor.At(b, h, token), tensor.strides[3], tensor.shape[3], to);
+}
+
 }  // namespace attnfuzz

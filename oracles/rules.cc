@@ -13,8 +13,9 @@ namespace attnfuzz {
 namespace {
 
 // In the order of their bits.
-constexpr std::array<std::string_view, 8> kAllowanceNames = {"prescale",    "low-scores", "tf32",     "split",
-                                                             "rounded-sum", "low-lse",    "low-sums", "fast-tanh"};
+constexpr std::array<std::string_view, 11> kAllowanceNames = {"prescale",    "low-scores",  "tf32",     "split",
+                                                              "rounded-sum", "low-lse",     "low-sums", "fast-tanh",
+                                                              "dequant",     "fp8-weights", "int8-q"};
 constexpr std::array<std::string_view, 3> kEmptyRowsNames = {"zero", "nan", "any"};
 
 template <size_t kCount>

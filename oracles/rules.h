@@ -18,9 +18,15 @@ enum Allowance : uint32_t {
   kLowLse = 32,
   kLowSums = 64,
   kFastTanh = 128,
+  kDequant = 256,
+  kFp8Weights = 512,
+  kInt8Q = 1024,
 };
 using Allowances = uint32_t;
-inline constexpr Allowances kEveryAllowance = 255;
+inline constexpr Allowances kEveryAllowance = 2047;
+
+// These loosen only calls whose K and V are codes, so a kernel that declares one is as strict as ever on the others.
+inline constexpr Allowances kQuantizedAllowances = kDequant | kFp8Weights | kInt8Q;
 
 // Names separated by commas. Throws InputError for an unknown one.
 Allowances ParseAllowances(std::string_view text);

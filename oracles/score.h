@@ -10,10 +10,16 @@ namespace attnfuzz {
 
 inline constexpr double kFastTanhError = 0x1p-11;  // Relative, as NVIDIA documents it for tanh.approx.f32.
 
+// Those that count in this call.
+inline Allowances InEffect(const Attention& a, Allowances allow) {
+  return a.k_scales ? allow : allow & ~kQuantizedAllowances;
+}
+
 // The rule's coefficients for one call.
 struct Scoring {
   Scoring(const Attention& a, Allowances allow)
       : scale(a.Scale()), cap(a.options.softcap), caps_bias(a.caps_bias && cap > 0) {
+    allow = InEffect(a, allow);
     const Precision precision = PrecisionOf(a.dtype());
     const bool f32 = a.dtype() == DType::kF32;
     const double prescale = (allow & kPrescale) != 0 ? 2 * precision.unit : 0;
@@ -22,7 +28,16 @@ struct Scoring {
     per_size = tf32 + static_cast<double>(a.head_dim() + 12) * kUlp32 + prescale;
     per_dot = prescale + 3 * low;
     per_bias = 2 * kUlp32 + low;
-    per_input = prescale != 0 ? precision.tiny * std::fmax(1.0, std::fabs(scale)) : 0;
+    per_query = per_key = prescale != 0 ? precision.tiny * std::fmax(1.0, std::fabs(scale)) : 0;
+    if ((allow & kDequant) != 0) {  // K is rounded, and so is a Q of codes.
+      per_size += (a.q_scales ? 2 : 1) * precision.unit;
+      per_query += precision.tiny * std::fabs(scale);
+      per_key += a.q_scales ? precision.tiny * std::fabs(scale) : 0;
+    }
+    if ((allow & kInt8Q) != 0) {  // Steps of max |q| / 127, with the step itself rounded to f16.
+      per_key += 0x1p-18 * std::fabs(scale);
+      per_key_and_peak = (0x1p-8 + 0x1p-10) * std::fabs(scale);
+    }
     exp_error = f32 ? 0x1p-21 : 0x1p-13;
     per_tanh = (f32 ? 0x1p-21 : 0x1p-16) + 3 * low + ((allow & kFastTanh) != 0 ? kFastTanhError : 0);
   }
@@ -30,9 +45,15 @@ struct Scoring {
   // Whether a score is its dot plus its bias. Only then may an oracle use ScoreRule::LinearError.
   ATTNFUZZ_ANYWHERE bool IsLinear() const { return cap == 0; }
 
+  // What a dot may lose to underflow and to steps of a fixed size is QueryError + KeyError x the sum of every |k|.
+  ATTNFUZZ_ANYWHERE bool HasInputError() const { return per_query > 0 || per_key > 0; }
+  ATTNFUZZ_ANYWHERE double QueryError(double query_sum) const { return per_query * query_sum; }
+  ATTNFUZZ_ANYWHERE double KeyError(double query_peak) const { return per_key + per_key_and_peak * query_peak; }
+
   double scale, cap;
   bool caps_bias;
-  double tf32, per_size, per_dot, per_bias, per_input, per_tanh, exp_error;
+  double tf32, per_size, per_dot, per_bias, per_tanh, exp_error;
+  double per_query, per_key, per_key_and_peak = 0;
 };
 
 // How large ALiBi's bias may be inside a kernel, which may count positions from anywhere. Budgets take the row's
@@ -48,8 +69,8 @@ inline constexpr double kReachesInScore = 3;
 #ifdef ATTNFUZZ_BUDGET_TARGET
 namespace attnfuzz::ATTNFUZZ_BUDGET_TARGET {
 
-// `dot` is q.k x scale, `size` is |q|.|k| x |scale|, and `inputs` is the sum of every |q| and |k|, which counts under
-// `prescale` only. `bias` is that of Attention::Bias, and `max` is the row's largest score.
+// `dot` is q.k x scale, `size` is |q|.|k| x |scale|, and `inputs` is the error that
+// Scoring::HasInputError tells of. `bias` is that of Attention::Bias, and `max` is the row's largest score.
 template <typename Math>
 struct ScoreRule {
   using N = typename Math::Number;
@@ -72,7 +93,7 @@ struct ScoreRule {
     if (c.IsLinear()) return LinearError(c, dot, size, inputs, score, max) + per_bias * Math::Abs(score - dot);
     // The cap flattens the dot's error too, by its steepest slope within that error. A tanh errs by a share of its
     // value and, if it is made of exponentials, by a few ulp of 1.
-    const N off = Math::Of(c.per_input) * inputs + Math::Of(c.per_dot) * Math::Abs(dot) + Math::Of(c.per_size) * size;
+    const N off = inputs + Math::Of(c.per_dot) * Math::Abs(dot) + Math::Of(c.per_size) * size;
     const N capped = Capped(c, dot), least = Capped(c, Math::Max(Math::Abs(dot) - off, zero)) / cap;
     const N moved = Math::Min(off * (Math::Of(1) - least * least), cap + cap);
     return LinearError(c, zero, zero, zero, score, max) + per_bias * Math::Abs(score - capped) + moved +
@@ -83,8 +104,8 @@ struct ScoreRule {
 
   // All of Error where the score is the dot. What a row's keys share comes first, so that a loop can hoist it.
   static ATTNFUZZ_ANYWHERE N LinearError(const Scoring& c, N dot, N size, N inputs, N score, N max) {
-    return Math::Of(c.exp_error) + MaxError(max) + Math::Of(c.per_input) * inputs +
-           Math::Of(2 * kUlp32) * Math::Abs(score) + Math::Of(c.per_dot) * Math::Abs(dot) + Math::Of(c.per_size) * size;
+    return Math::Of(c.exp_error) + MaxError(max) + inputs + Math::Of(2 * kUlp32) * Math::Abs(score) +
+           Math::Of(c.per_dot) * Math::Abs(dot) + Math::Of(c.per_size) * size;
   }
 
  private:

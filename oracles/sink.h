@@ -9,11 +9,11 @@ namespace attnfuzz {
 
 class SinkTerms {
  public:
-  // `query_sum` is that of every |q|. `max` and `log_sum` are the row's, with the sink.
-  SinkTerms(const Arithmetic& c, double sink, double query_sum, double reach, double max, double log_sum)
+  // `query_error` is Scoring::QueryError. `max` and `log_sum` are the row's, with the sink.
+  SinkTerms(const Arithmetic& c, double sink, double query_error, double reach, double max, double log_sum)
       : log_p_(sink - max - log_sum),
         merged_(std::fabs(max) + reach),
-        error_(plain::ScoreRule<ScalarMath>::Error(c.scoring, 0, 0, query_sum, sink,
+        error_(plain::ScoreRule<ScalarMath>::Error(c.scoring, 0, 0, query_error, sink,
                                                    std::fabs(max) + kReachesInScore * reach)),
         dominant_(sink == max && std::exp(-log_sum) > kDominantAbove) {}
 
@@ -23,10 +23,10 @@ class SinkTerms {
   double High(double shift) const { return Formula::High(log_p_, dominant_ ? 0 : error_ + shift); }
 
   // Adds to `unrounded` and `moved`. The rest of `sums` must be complete.
-  void AddTo(const Arithmetic& c, RowSums& sums) const {
+  void AddTo(const Arithmetic& c, double underflow, RowSums& sums) const {
     const double high = High(sums.shift), unrounded = Formula::Unrounded(std::exp(log_p_), high, sums.keys, merged_);
     sums.unrounded += unrounded;
-    sums.moved += Formula::WeightError(c, unrounded, high, Formula::Underflow(c, sums.shift));
+    sums.moved += Formula::WeightError(c, unrounded, high, underflow);
   }
 
  private:

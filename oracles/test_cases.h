@@ -101,4 +101,16 @@ inline Case HostileServingCase(uint64_t seed, double most_work) {
   return c;
 }
 
+// Either of those on codes.
+inline Case HostileQuantizedCase(uint64_t seed, double most_work) {
+  Case c = (seed % 3 == 0 ? HostileServingCase : HostileCase)(seed, most_work);
+  Random random(~seed + 2);
+  c.kv_dtype = static_cast<Encoded>(random.Between(1, kEncodedCount - 1));
+  if (random.Chance(0.3)) c.q_dtype = UpTo(random, Encoded::kE5M2);
+  c.scales_per = UpTo(random, ScalesPer::kToken);
+  c.codes = UpTo(random, Codes::kClipped);
+  Normalize(c);
+  return c;
+}
+
 }  // namespace attnfuzz

@@ -25,7 +25,7 @@ Attention FourKindsOfRow() {
 }
 
 Judgement JudgeRows(const Attention& attention, const Matrix& out, EmptyRows rule = EmptyRows::kZero) {
-  return Judge(attention, Expect(attention, 0), {OneHead(DType::kF64, out)}, rule);
+  return Judge(attention, Expect(attention, 0), {{OneHead(DType::kF64, out)}}, rule);
 }
 
 Tensor Answer(const Attention& attention, const Expected& expected) {
@@ -69,7 +69,7 @@ TEST(Judge, FailsJustAboveTheBudgetAndNamesTheElement) {
       const Tensor out = Answer(attention, expected);
       Store(out.dtype, out.At(0, 0, 0, channel),
             expected[kOut].exact[channel] - share * expected[kOut].budget[channel]);
-      const Judgement judgement = Judge(attention, expected, {out}, EmptyRows::kZero);
+      const Judgement judgement = Judge(attention, expected, {{out}}, EmptyRows::kZero);
       EXPECT_EQ(judgement.verdict, share < 1 ? Verdict::kPass : Verdict::kOverBudget);
       EXPECT_NEAR(judgement.figures.ratio, share, 1e-9);
       EXPECT_NEAR(judgement.figures[kOut].max_error, share * expected[kOut].budget[channel], 1e-12);
@@ -92,8 +92,8 @@ TEST(Judge, IsUndecidedWhereZerosWouldPass) {
 TEST(Judge, ChecksTheLseOfDecidedRowsOnly) {
   const Attention attention = FourKindsOfRow();
   const auto judge = [&](double lse) {
-    const Outputs output{OneHead(DType::kF16, {{2, 4}, {0, 0}, {kNan, 0}, {0, 0}}),
-                         OneHead(DType::kF32, {{lse}, {kNan}, {kNan}, {kInf}})};
+    const Outputs output{{OneHead(DType::kF16, {{2, 4}, {0, 0}, {kNan, 0}, {0, 0}}),
+                          OneHead(DType::kF32, {{lse}, {kNan}, {kNan}, {kInf}})}};
     return Judge(attention, Expect(attention, 0), output, EmptyRows::kZero);
   };
   EXPECT_EQ(judge(std::log(2)).verdict, Verdict::kPass);
@@ -111,20 +111,20 @@ TEST(Judge, MeasuresRoundingAndTruncation) {
       Expand({.dtype = DType::kBF16, .q_heads = 2, .kv_heads = 2, .q_len = 64, .kv_len = 9, .head_dim = 35}).attention;
   const Expected expected = Expect(attention, 0);
   const Tensor rounded = Answer(attention, expected).As(DType::kBF16);
-  const Figures perfect = Judge(attention, expected, {rounded}, EmptyRows::kZero).figures;
+  const Figures perfect = Judge(attention, expected, {{rounded}}, EmptyRows::kZero).figures;
   EXPECT_NEAR(perfect[kOut].rms, 1, 1e-6);
   EXPECT_NEAR(perfect[kOut].bias, 0, 0.05);
   EXPECT_TRUE(std::isnan(perfect[kLse].max_error));
 
   const Tensor wide_and_strided = rounded.Transposed(1, 3).As(DType::kF32).Transposed(1, 3);
-  EXPECT_EQ(Judge(attention, expected, {wide_and_strided}, EmptyRows::kZero).figures[kOut].rms, perfect[kOut].rms);
+  EXPECT_EQ(Judge(attention, expected, {{wide_and_strided}}, EmptyRows::kZero).figures[kOut].rms, perfect[kOut].rms);
 
   const Tensor truncated = Answer(attention, expected);
   for (size_t i = 0; i < expected[kOut].exact.size(); ++i) {
     const auto high_bits = std::bit_cast<uint32_t>(static_cast<float>(expected[kOut].exact[i])) >> 16;
     Store(DType::kF64, truncated.data + i * sizeof(double), Bf16ToFloat(high_bits));
   }
-  const Figures lossy = Judge(attention, expected, {truncated}, EmptyRows::kZero).figures;
+  const Figures lossy = Judge(attention, expected, {{truncated}}, EmptyRows::kZero).figures;
   EXPECT_NEAR(lossy[kOut].rms, 2, 0.15);
   EXPECT_LT(lossy[kOut].bias, -1);
 }
@@ -144,7 +144,7 @@ TEST(Judge, WantsLiveRowsOutsideTheSampleFinite) {
   sample.sampled = true;
   const auto judge = [&](double last) {
     const Tensor out = OneHead(DType::kF16, {{2, 4}, {kNan, kNan}, {kNan, kNan}, {0, last}});
-    return Judge(attention, sample, {out}, EmptyRows::kNan);
+    return Judge(attention, sample, {{out}}, EmptyRows::kNan);
   };
   EXPECT_EQ(judge(99).verdict, Verdict::kPass);
   const Judgement judgement = judge(kInf);

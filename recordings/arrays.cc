@@ -15,44 +15,47 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little);
 
-std::optional<DType> DecodedType(const Encoding& encoding) {
-  const int64_t size = encoding.size;
+std::optional<DType> DecodedType(const ArrayFormat& format) {
+  const int64_t size = format.size;
   if (size != 1 && size != 2 && size != 4 && size != 8) return std::nullopt;
-  switch (encoding.kind) {
-    case Encoding::kFloat:
-      if (size == 1) return std::nullopt;
+  switch (format.kind) {
+    case ArrayFormat::kFloat:
+      if (size == 1) return DType::kE5M2;
       return size == 2 ? DType::kF16 : size == 4 ? DType::kF32 : DType::kF64;
-    case Encoding::kBrainFloat: return size == 2 ? std::optional(DType::kBF16) : std::nullopt;
-    case Encoding::kBool: return size == 1 ? std::optional(DType::kBool) : std::nullopt;
-    case Encoding::kSigned: return size <= 4 ? DType::kI32 : DType::kI64;
-    case Encoding::kUnsigned: return size == 2 ? DType::kU16 : DType::kI64;
+    case ArrayFormat::kBrainFloat:  // NumPy saves the types that it lacks as bare bytes.
+      return size == 2 ? std::optional(DType::kBF16) : size == 1 ? std::optional(DType::kU8) : std::nullopt;
+    case ArrayFormat::kBool: return size == 1 ? std::optional(DType::kBool) : std::nullopt;
+    case ArrayFormat::kSigned: return size == 1 ? DType::kI8 : size <= 4 ? DType::kI32 : DType::kI64;
+    case ArrayFormat::kUnsigned: return size == 1 ? DType::kU8 : size == 2 ? DType::kU16 : DType::kI64;
+    case ArrayFormat::kE4M3: return DType::kE4M3;
+    case ArrayFormat::kE8M0: return DType::kE8M0;
   }
   return std::nullopt;
 }
 
 // Puts the bytes of each element in this machine's order, and extends an integer to its wider type.
-void DecodeElements(const Encoding& encoding, std::string_view data, const Tensor& tensor) {
-  const int64_t size = encoding.size, wide = SizeOf(tensor.dtype);
-  if (size == wide && !encoding.big_endian && encoding.kind != Encoding::kBool) {
+void DecodeElements(const ArrayFormat& format, std::string_view data, const Tensor& tensor) {
+  const int64_t size = format.size, wide = SizeOf(tensor.dtype);
+  if (size == wide && !format.big_endian && format.kind != ArrayFormat::kBool) {
     std::ranges::copy(data, reinterpret_cast<char*>(tensor.data));
     return;
   }
   for (int64_t n = 0; n < tensor.Count(); ++n) {
     std::byte* element = tensor.data + n * wide;
     std::memcpy(element, data.data() + n * size, size);
-    if (encoding.big_endian) std::reverse(element, element + size);
-    if (encoding.kind == Encoding::kBool) *element = std::byte{*element != std::byte{0}};
-    const bool negative = encoding.kind == Encoding::kSigned && element[size - 1] >= std::byte{0x80};
+    if (format.big_endian) std::reverse(element, element + size);
+    if (format.kind == ArrayFormat::kBool) *element = std::byte{*element != std::byte{0}};
+    const bool negative = format.kind == ArrayFormat::kSigned && element[size - 1] >= std::byte{0x80};
     std::memset(element + size, negative ? 0xFF : 0, wide - size);
   }
 }
 
-Tensor Decode(const Encoding& encoding, DType dtype, std::string_view data) {
-  std::vector<int64_t> shape = encoding.shape.empty() ? std::vector<int64_t>{1} : encoding.shape;
-  if (encoding.column_major) std::ranges::reverse(shape);
+Tensor Decode(const ArrayFormat& format, DType dtype, std::string_view data) {
+  std::vector<int64_t> shape = format.shape.empty() ? std::vector<int64_t>{1} : format.shape;
+  if (format.column_major) std::ranges::reverse(shape);
   Tensor tensor = Tensor::Uninitialized(dtype, shape);
-  DecodeElements(encoding, data, tensor);
-  if (!encoding.column_major) return tensor;
+  DecodeElements(format, data, tensor);
+  if (!format.column_major) return tensor;
   for (int axis = 0; axis < tensor.rank / 2; ++axis) tensor = tensor.Transposed(axis, tensor.rank - 1 - axis);
   return tensor.As(dtype);
 }
@@ -79,25 +82,25 @@ int64_t ByteCount(const std::vector<int64_t>& shape, int64_t element_size) {
   return empty ? 0 : span * element_size;
 }
 
-void Encoding::CheckSize(size_t bytes) const {
+void ArrayFormat::CheckSize(size_t bytes) const {
   const int64_t expected = ByteCount(shape, size);
   if (bytes == static_cast<size_t>(expected)) return;
   throw InputError("it has {} bytes of data, but the shape [{}] of {}-byte elements needs {}", bytes,
                    Excerpt(Join(shape, ", ")), size, expected);
 }
 
-void Arrays::Add(std::string_view name, const Encoding& encoding, std::string_view data) {
+void Arrays::Add(std::string_view name, const ArrayFormat& format, std::string_view data) {
   const std::string plain = PlainName(name);
-  encoding.CheckSize(data.size());
-  const std::optional<DType> dtype = DecodedType(encoding);
+  format.CheckSize(data.size());
+  const std::optional<DType> dtype = DecodedType(format);
   if (!dtype) {
-    unreadable[plain] = fmt::format("has {}-byte elements of a type that attnfuzz does not read", encoding.size);
-  } else if (encoding.shape.size() > kMaxRank) {
-    unreadable[plain] = fmt::format("has {} axes, and the most is {}", encoding.shape.size(), kMaxRank);
+    unreadable[plain] = fmt::format("has {}-byte elements of a type that attnfuzz does not read", format.size);
+  } else if (format.shape.size() > kMaxRank) {
+    unreadable[plain] = fmt::format("has {} axes, and the most is {}", format.shape.size(), kMaxRank);
   } else {
-    CheckRoom(static_cast<double>(ByteCount(encoding.shape, SizeOf(*dtype))) * (encoding.column_major ? 2 : 1));
-    const Tensor tensor = Decode(encoding, *dtype, data);
-    if (encoding.shape.empty())
+    CheckRoom(static_cast<double>(ByteCount(format.shape, SizeOf(*dtype))) * (format.column_major ? 2 : 1));
+    const Tensor tensor = Decode(format, *dtype, data);
+    if (format.shape.empty())
       return AddText(name, *dtype == DType::kBool ? fmt::to_string(tensor.Get(0) != 0) : fmt::to_string(tensor.Get(0)));
     if (!tensors.emplace(plain, tensor).second) throw InputError("two arrays are named '{}'", plain);
   }

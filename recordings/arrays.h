@@ -15,8 +15,8 @@ namespace attnfuzz {
 using Metadata = std::map<std::string, std::string>;
 
 // How a file stores an array.
-struct Encoding {
-  enum Kind { kFloat, kBrainFloat, kSigned, kUnsigned, kBool };
+struct ArrayFormat {
+  enum Kind { kFloat, kBrainFloat, kSigned, kUnsigned, kBool, kE4M3, kE8M0 };
 
   Kind kind = kFloat;
   int64_t size = 4;  // Of an element, in bytes.
@@ -36,7 +36,7 @@ struct Arrays {
 
   // Decodes an array into a row-major tensor, or one with no axes into metadata. Integer types that DType lacks are
   // widened. Throws InputError, before it allocates, if `data` has the wrong size.
-  void Add(std::string_view name, const Encoding& encoding, std::string_view data);
+  void Add(std::string_view name, const ArrayFormat& format, std::string_view data);
 
   // Throws InputError unless that many more bytes fit in memory beside the tensors.
   void CheckRoom(double bytes) const;

@@ -4,6 +4,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "cases/encodings/append.h"
+#include "cases/encodings/quantize.h"
+#include "recordings/quantized.h"
 #include "recordings/sequences.h"
 
 namespace attnfuzz {
@@ -41,9 +44,13 @@ Tensor ReadQueries(Contents& contents, Layout layout) {
     if (!heads) throw InputError("layout BSH needs the metadata q_heads, to split the last axis");
     shape[1] = static_cast<int64_t>(*heads);
   }
-  Tensor q = Batched(contents, "q", layout, shape);
-  CheckInputType("q", q, q);
-  return q;
+  return Batched(contents, "q", layout, shape);
+}
+
+Arrangement ArrangementOf(const Tensor& batched, Layout layout) {
+  const auto& [batch, heads, tokens, width] = batched.shape;
+  if (layout == Layout::kBHSD) return {{batch, heads, tokens}, 1, std::identity()};
+  return {{batch, tokens, heads}, 2, [](const Tensor& x) { return x.Transposed(1, 2); }};
 }
 
 Shape CacheLengths(Contents& contents, const Attention& a, bool appends) {
@@ -80,20 +87,59 @@ std::optional<std::string> CacheDamage(const std::string& name, const Tensor& go
   return std::nullopt;
 }
 
-// Makes the append that the kernel was to make, and compares the cache that the kernel left, if that was recorded.
-void Append(Contents& contents, Recording& recording, const std::string& name, Tensor& cache) {
+// The codes that the kernel made of the new tokens, in the cache that it left. Without an output to judge, any will do.
+Operand AppendedCodes(Contents& contents, const Recording& recording, const std::string& name, const Tensor& added,
+                      Operand& after) {
   const Attention& a = recording.call.attention;
+  const int64_t tokens = added.shape[2];
+  Scales scales = after.scales;
+  if (!after.values) {
+    if (contents.Has("out")) {
+      throw InputError(
+          "an append to a quantized cache needs the tensor {}_cache_after, since kernels round in their own ways",
+          name);
+    }
+    if (scales.IsPerToken()) {
+      scales.values = ScalesFor(scales.encoded, scales.per, added.shape).values;
+      FitRowScales(added, scales);
+    }
+    return {Encode(added, scales), scales};
+  }
+  if (scales.IsPerToken()) {
+    after.scales = ReadScales(contents, name, after.values, a.kv_heads(),
+                              ArrangementOf(after.values, recording.call.storage.layout), "_after");
+    if (!after.scales.IsPerToken()) throw InputError("{0}_descale_after should have the shape of {0}_descale", name);
+    scales.values = LastTokens(a, after.scales.values, tokens);
+  }
+  return {LastTokens(a, after.values, tokens), scales};
+}
+
+// Makes the append that the kernel was to make, and compares the cache that the kernel left, if that was recorded.
+void Append(Contents& contents, Recording& recording, const OperandMembers& operand) {
+  Attention& a = recording.call.attention;
   const Layout layout = recording.call.storage.layout;
-  const int64_t tokens = a.q.shape[2];
-  const Tensor added = Batched(contents, name, layout, {a.batch(), cache.shape[1], tokens, cache.shape[3]});
-  CheckInputType(name, added, a.q);
-  cache = cache.As(cache.dtype);
-  for (int64_t b = 0; b < a.batch(); ++b)
-    Copy(added.Slice(0, b, 1), cache.Slice(0, b, 1).Slice(2, a.KvLen(b) - tokens, tokens));
-  if (!contents.Has(name + "_cache_after")) return;
-  const Tensor after = Batched(contents, name + "_cache_after", layout, cache.Shape());
-  CheckInputType(name + "_cache_after", after, a.q);
-  if (!recording.damage) recording.damage = CacheDamage(name + "_cache", after, cache, a);
+  const std::string name = operand.name;
+  Tensor& cache = a.*operand.values;
+  Scales& scales = a.*operand.scales;
+  const Tensor added = Batched(contents, name, layout, {a.batch(), cache.shape[1], a.q.shape[2], cache.shape[3]});
+  CheckInputType(name, added, a);
+  Operand after{{}, scales};
+  if (contents.Has(name + "_cache_after")) {
+    after.values = Batched(contents, name + "_cache_after", layout, cache.Shape());
+    CheckKeyType(contents, name + "_cache_after", after.values, a);
+  }
+  const Operand last = scales ? AppendedCodes(contents, recording, name, added, after) : Operand{added};
+  cache = WithLastTokens(a, cache, last.values);
+  if (scales.IsPerToken()) scales.values = WithLastTokens(a, scales.values, last.scales.values);
+  if (!after.values || recording.damage) return;
+
+  recording.damage = CacheDamage(name + "_cache", after.values, cache, a);
+  if (!recording.damage && scales.IsPerToken())
+    recording.damage = CacheDamage(name + "_descale", after.scales.values, scales.values, a);
+  // V's own values do not decide a scale that it shares with K.
+  const bool lies_in_k = name == "v" && scales && contents.Text("head_dim_v") && a.v_dim() <= a.head_dim() &&
+                         HashElements(cache) == HashElements(a.k.Slice(3, 0, a.v_dim()));
+  if (!recording.damage && scales && !lies_in_k) recording.damage = AppendFault(a, name + "_cache", added, last);
 }
 
 void ReadCache(Contents& contents, Recording& recording) {
@@ -101,13 +147,13 @@ void ReadCache(Contents& contents, Recording& recording) {
   const bool appends = recording.call.storage.form == Form::kCache;
   a.kv_lens = CacheLengths(contents, a, appends);
   if (appends) {
-    Append(contents, recording, "k", a.k);
-    Append(contents, recording, "v", a.v);
+    for (const OperandMembers& operand : std::span(kOperands).subspan(1)) Append(contents, recording, operand);
   }
   recording.call.storage.capacity = a.k.shape[2];
   const int64_t longest = a.kv_lens.empty() ? 0 : std::ranges::max(a.kv_lens);
   a.k = a.k.Slice(2, 0, longest);
   a.v = a.v.Slice(2, 0, longest);
+  for (Scales* scales : {&a.k_scales, &a.v_scales}) *scales = scales->Tokens(0, longest);
 }
 
 }  // namespace
@@ -119,10 +165,13 @@ void ReadBatched(Contents& contents, Recording& recording) {
   const bool cached = form == Form::kDecode || form == Form::kCache;
   const std::string k = cached ? "k_cache" : "k", v = cached ? "v_cache" : "v";
   a.q = ReadQueries(contents, layout);
+  CheckQueryType(contents, a);
   a.k = Batched(contents, k, layout, {a.batch(), kAnySize, kAnySize, a.head_dim()});
   a.v = Batched(contents, v, layout, {a.batch(), a.kv_heads(), a.k.shape[2], kAnySize});
-  CheckInputType(k, a.k, a.q);
-  CheckInputType(v, a.v, a.q);
+  CheckKeyType(contents, k, a.k, a);
+  CheckKeyType(contents, v, a.v, a);
+  a.q_scales = ReadScales(contents, "q", a.q, a.kv_heads(), ArrangementOf(a.q, layout));
+  ReadKeyScales(contents, a, ArrangementOf(a.k, layout));
   if (cached) {
     ReadCache(contents, recording);
   } else if (form != Form::kDense) {

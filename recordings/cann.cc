@@ -77,8 +77,8 @@ Tensor Paged(const Tensor& keys, const Shape& lengths, const Shape& table, Fill 
   for (int64_t n = 0; n < std::ssize(table); ++n) {
     const int64_t b = n / pages, first = n % pages * kPageSize,
                   count = std::clamp<int64_t>(lengths[b] - first, 0, kPageSize);
-    CopySequences(keys.Slice(0, b, 1).Slice(2, first, count), {}, pool.Slice(0, table[n], 1).Transposed(1, 2), fill,
-                  holds);
+    CopySequences(keys.Slice(0, b, 1).Slice(2, first, count), {}, pool.Slice(0, table[n], 1).Transposed(1, 2),
+                  UnusedOf(keys.dtype, fill, holds));
   }
   return pool;
 }

@@ -24,17 +24,19 @@ Tensor FromBits(const std::string& name, const Tensor& tensor, DType dtype) {
   return floats;
 }
 
-Tensor Narrowed(const std::string& name, const Tensor& tensor, DType dtype) {
+}  // namespace
+
+Tensor Narrowed(const std::string& name, const Tensor& tensor, DType dtype, std::string_view setting) {
   for (int64_t n = 0; n < tensor.Count(); ++n) {
     const double value = Load(tensor.dtype, tensor.data + n * SizeOf(tensor.dtype));
-    if (RoundTo(dtype, value) == value || std::isnan(value)) continue;
-    throw InputError("dtype is {0}, but {1} holds {2}, which is no {0}; record the inputs as the kernel got them",
-                     Name(dtype), name, value);
+    if (IsInteger(dtype) ? std::fabs(value) < 256 && RoundTo(dtype, value) == value
+                         : RoundTo(dtype, value) == value || std::isnan(value))
+      continue;
+    throw InputError("{3} is {0}, but {1} holds {2}, which is no {0}; record the inputs as the kernel got them",
+                     Name(dtype), name, value, setting);
   }
   return tensor.As(dtype);
 }
-
-}  // namespace
 
 Contents::Contents(Arrays arrays) : arrays_(std::move(arrays)) {
   const std::optional<double> setting = Setting("dtype");
@@ -46,7 +48,7 @@ Contents::Contents(Arrays arrays) : arrays_(std::move(arrays)) {
     if (integers && SizeOf(dtype) == 2 && (exact || result || (name == "mask" && tensor.dtype == DType::kU16))) {
       tensor = FromBits(name, tensor, dtype);
     } else if (exact && IsFloat(tensor.dtype) && tensor.dtype != dtype) {
-      tensor = Narrowed(name, tensor, dtype);
+      tensor = Narrowed(name, tensor, dtype, "dtype");
     }
   }
 }
@@ -100,7 +102,7 @@ void Contents::CheckAllUsed(std::string_view form) const {
 }
 
 void CheckIntegers(const std::string& name, const Tensor& tensor) {
-  if (tensor.dtype < DType::kI32) throw InputError("{} must hold integers, not {}", name, Name(tensor.dtype));
+  if (!IsInteger(tensor.dtype)) throw InputError("{} must hold integers, not {}", name, Name(tensor.dtype));
 }
 
 }  // namespace attnfuzz

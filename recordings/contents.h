@@ -41,6 +41,9 @@ class Contents {
   std::set<std::string> used_;
 };
 
+// A row-major tensor in the type that `setting` names, which must hold each of its values.
+Tensor Narrowed(const std::string& name, const Tensor& tensor, DType dtype, std::string_view setting);
+
 void CheckIntegers(const std::string& name, const Tensor& tensor);
 
 }  // namespace attnfuzz

@@ -24,6 +24,15 @@ const std::vector<KnownName>& KnownNames() {
         {"indices", kTensor | kParameter, "topk_indices"},
         {"alibi_slopes", kTensor | kParameter},
         {"sinks", kTensor | kParameter, "s_aux learnable_sink attn_sink"},
+        {"q_descale", kTensor | kSetting | kParameter, "q_scale descale_q"},
+        {"k_descale", kTensor | kSetting | kParameter, "k_scale descale_k"},
+        {"v_descale", kTensor | kSetting | kParameter, "v_scale descale_v"},
+        {"k_global_scale", kTensor | kSetting | kParameter},
+        {"v_global_scale", kTensor | kSetting | kParameter},
+        {"k_descale_after", kTensor},
+        {"v_descale_after", kTensor},
+        {"kv_dtype", kSetting | kParameter},
+        {"out_dtype", kParameter},
         {"head_dim_v", kSetting | kParameter, "d_v"},
         {"layout", kSetting | kParameter, "input_layout"},
         {"q_heads", kSetting | kParameter, "num_heads num_q_heads n_heads"},
@@ -34,7 +43,7 @@ const std::vector<KnownName>& KnownNames() {
         {"dropout_p", kParameter, "drpout_p"},  // ExecuTorch's spelling.
         {"return_lse", kParameter, "return_softmax_lse return_attn_probs"},
     };
-    for (const char* name : {"form", "dtype", "kernel", "empty_rows", "attnfuzz_case"})
+    for (const char* name : {"form", "dtype", "q_dtype", "scales_per", "kernel", "empty_rows", "attnfuzz_case"})
       names.push_back({name, kSetting});
     for (const char* name : {"block_q", "block_k", "start_pos"}) names.push_back({name, kSetting | kParameter});
     for (const char* name :
@@ -59,7 +68,7 @@ const std::vector<Unmodelled>& UnmodelledOptions() {
       {"ALiBi under another name than `alibi_slopes`", "alibi slopes alibi_slope", 0},
       {"a bias besides `mask`", "bias pse pse_shift", 0},
       {"a mask besides `mask`", "mask segment_ids topk_indices"},
-      {"a scale of quantized values",
+      {"a scale under another name than `q_descale`, `k_descale` and `v_descale`",
        "descale descale_q descale_k descale_v q_scale k_scale v_scale kv_scale o_scale out_scale output_scale "
        "query_scale key_scale value_scale q_scales k_scales v_scales dequant_scale antiquant_scale",
        1},

@@ -28,8 +28,10 @@ const Unmodelled* UnmodelledOption(const std::string& name) {
 }
 
 bool Resembles(const std::string& name, const KnownName& known) {
-  // These only repeat what the shapes or the caches give.
-  if (IsAmong(name, "q_len kv_len kv_heads num_heads num_q_heads n_heads k_new new_k v_new new_v")) return false;
+  // These only repeat what the shapes, the types or the caches give.
+  if (IsAmong(name, "q_len kv_len kv_heads num_heads num_q_heads n_heads k_new new_k v_new new_v") ||
+      name.ends_with("_dtype"))
+    return false;
   const bool is_option = known.Is(KnownName::kSetting) || known.name == "sinks" || known.name == "alibi_slopes";
   if (is_option && UnmodelledOption(name) != nullptr) return false;  // Its value decides.
   if (IsAmong(name, known.aliases) || IsAmong(name, known.lookalikes)) return true;
@@ -60,8 +62,10 @@ bool IsExported(const std::string& name) {
          (parts.size() == 1 || parts[1] == "row" || IsOutput(parts[1]));
 }
 
+}  // namespace
+
 void Override(Arrays& arrays, const std::string& name, const std::string& text) {
-  if (const KnownName* known = Find(name); known == nullptr || known->Is(KnownName::kTensor)) {
+  if (const KnownName* known = Find(name); known == nullptr || !known->Is(KnownName::kSetting)) {
     std::vector<std::string> settings;
     for (const KnownName& setting : KnownNames())
       if (setting.Is(KnownName::kSetting)) settings.push_back(setting.name);
@@ -71,8 +75,6 @@ void Override(Arrays& arrays, const std::string& name, const std::string& text) 
   arrays.unreadable.erase(name);
   arrays.metadata[name] = text;
 }
-
-}  // namespace
 
 void RefuseUnmodelled(const Arrays& arrays) {
   for (const auto& [name, text] : arrays.metadata) {
@@ -91,8 +93,7 @@ void RefuseUnmodelled(const Arrays& arrays) {
   }
 }
 
-Arrays KnownArrays(Arrays arrays, const Metadata& overrides, std::vector<std::string>& ignored) {
-  for (const auto& [name, text] : overrides) Override(arrays, PlainName(name), text);
+Arrays KnownArrays(Arrays arrays, std::vector<std::string>& ignored) {
   for (const auto& [name, reason] : arrays.unreadable) {
     if (Find(name) != nullptr || name == "metadata") throw InputError("'{}' {}", name, reason);
     ignored.push_back(name);

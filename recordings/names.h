@@ -15,7 +15,7 @@ struct KnownName {
   std::string name;
   int uses;
   // Separated by spaces. An alias means just the same, and a function may use it. A lookalike may differ in a
-  // convention. A recording takes neither, and suggests the name.
+  // convention. A recording takes neither, but for those of scales, and suggests the name.
   std::string_view aliases, lookalikes;
 
   bool Is(Uses use) const { return (uses & use) != 0; }
@@ -32,10 +32,13 @@ struct Unmodelled {
 
 const std::vector<Unmodelled>& UnmodelledOptions();
 
-// Applies the overrides, drops what attnfuzz does not read, and adds the names of that to `ignored`. Throws InputError
+// Replaces a setting. Throws InputError if there is none of that name.
+void Override(Arrays& arrays, const std::string& name, const std::string& text);
+
+// Drops what attnfuzz does not read, and adds the names of that to `ignored`. Throws InputError
 // for a name that looks like a slip for one that is absent, since ignoring it would judge another call than the one
 // that ran.
-Arrays KnownArrays(Arrays arrays, const Metadata& overrides, std::vector<std::string>& ignored);
+Arrays KnownArrays(Arrays arrays, std::vector<std::string>& ignored);
 
 // Throws InputError if a name that attnfuzz does not read stands for an option that changes the answer, and its value
 // does not switch that option off.

@@ -73,15 +73,15 @@ std::string DecodeStrings(std::string_view data, size_t length, size_t letter_si
   return text;
 }
 
-void AddStrings(Arrays& arrays, std::string_view name, const Encoding& encoding, int64_t letter_size, size_t size,
+void AddStrings(Arrays& arrays, std::string_view name, const ArrayFormat& format, int64_t letter_size, size_t size,
                 const std::function<std::string_view()>& data) {
-  const int64_t expected = ByteCount(encoding.shape, encoding.size * letter_size);
+  const int64_t expected = ByteCount(format.shape, format.size * letter_size);
   if (size != static_cast<size_t>(expected))
     throw InputError("it has {} bytes of text, but its header says {}", size, expected);
   if (size > limits::kHeaderBytes) {
     arrays.unreadable[PlainName(name)] =
         fmt::format("is past the limit of {} for text", BytesText(limits::kHeaderBytes));
-  } else if (const std::string text = DecodeStrings(data(), encoding.size, letter_size, encoding.big_endian);
+  } else if (const std::string text = DecodeStrings(data(), format.size, letter_size, format.big_endian);
              PlainName(name) == "metadata") {
     arrays.AddMetadataText(text);
   } else {
@@ -90,7 +90,8 @@ void AddStrings(Arrays& arrays, std::string_view name, const Encoding& encoding,
 }
 
 std::string NpyHeader(const Tensor& tensor) {
-  constexpr std::string_view kCodes[] = {"<f4", "<f2", "<u2", "<f8", "|b1", "<i4", "<i8", "<u2"};
+  constexpr std::string_view kCodes[] = {"<f4", "<f2", "<u2", "<f8", "|b1", "<i4", "<i8",
+                                         "<u2", "|i1", "|u1", "|u1", "|u1", "|u1"};
   std::string dict = fmt::format("{{'descr': '{}', 'fortran_order': False, 'shape': ({},), }}",
                                  kCodes[static_cast<int>(tensor.dtype)], fmt::join(tensor.Shape(), ", "));
   dict.append(-(kNpyMagic.size() + 4 + dict.size() + 1) % kHeaderAlignment, ' ') += '\n';
@@ -99,11 +100,11 @@ std::string NpyHeader(const Tensor& tensor) {
 }
 
 void AddNpy(const LazyFile& file, std::string_view name, Arrays& arrays) {
-  static const std::map<char, Encoding::Kind> kKinds = {{'f', Encoding::kFloat},
-                                                        {'V', Encoding::kBrainFloat},
-                                                        {'i', Encoding::kSigned},
-                                                        {'u', Encoding::kUnsigned},
-                                                        {'b', Encoding::kBool}};
+  static const std::map<char, ArrayFormat::Kind> kKinds = {{'f', ArrayFormat::kFloat},
+                                                           {'V', ArrayFormat::kBrainFloat},
+                                                           {'i', ArrayFormat::kSigned},
+                                                           {'u', ArrayFormat::kUnsigned},
+                                                           {'b', ArrayFormat::kBool}};
   std::string_view rest = file.start;
   const std::string_view header = TakeHeader(rest), quoted = ValueOf(header, "descr");
   const size_t offset = file.start.size() - rest.size();
@@ -117,14 +118,14 @@ void AddNpy(const LazyFile& file, std::string_view name, Arrays& arrays) {
                     : "is of a NumPy type that attnfuzz does not read";
     return;
   }
-  Encoding encoding{.size = ParseSize(type.substr(2)),
-                    .shape = ParseShape(ValueOf(header, "shape")),
-                    .big_endian = type[0] == '>',
-                    .column_major = ValueOf(header, "fortran_order").starts_with("True")};
-  if (!kKinds.contains(code)) return AddStrings(arrays, name, encoding, code == 'U' ? 4 : 1, file.size - offset, data);
-  encoding.kind = kKinds.at(code);
-  encoding.CheckSize(file.size - offset);
-  arrays.Add(name, encoding, data());
+  ArrayFormat format{.size = ParseSize(type.substr(2)),
+                     .shape = ParseShape(ValueOf(header, "shape")),
+                     .big_endian = type[0] == '>',
+                     .column_major = ValueOf(header, "fortran_order").starts_with("True")};
+  if (!kKinds.contains(code)) return AddStrings(arrays, name, format, code == 'U' ? 4 : 1, file.size - offset, data);
+  format.kind = kKinds.at(code);
+  format.CheckSize(file.size - offset);
+  arrays.Add(name, format, data());
 }
 
 LazyFile AtHand(std::string_view bytes) {

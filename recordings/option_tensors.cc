@@ -100,6 +100,15 @@ void AddLatentValues(Arrays& arrays) {
       throw InputError("head_dim_v is {}, but {} has only {} channels", *width, k->first, k->second.shape[axis]);
     arrays.tensors["v" + ending] = k->second.Slice(axis, 0, *width).As(k->second.dtype);
   }
+  const auto encoded = static_cast<Encoded>(GetField("kv_dtype").Parse(arrays.metadata.at("kv_dtype")));
+  if (encoded == Encoded::kNo) return;
+  for (const std::string ending : {"_descale", "_descale_after", "_global_scale"}) {
+    const auto k = arrays.tensors.find("k" + ending);
+    if (k == arrays.tensors.end()) continue;
+    const int axis = k->second.rank - 1;
+    const int64_t all = k->second.shape[axis], block = ending == "_global_scale" ? 1 : BlockOf(encoded);
+    arrays.tensors.emplace("v" + ending, k->second.Slice(axis, 0, block > 1 ? std::min(*width / block, all) : all));
+  }
 }
 
 void ReadOptionTensors(Contents& contents, Call& call) {
@@ -111,7 +120,9 @@ void ReadOptionTensors(Contents& contents, Call& call) {
   if (!width) return;
   if (*width != a.v_dim()) throw InputError("head_dim_v is {}, but V has {} channels", *width, a.v_dim());
   // Beside a V of its own, it only repeats that width.
-  call.storage.v_in_k = *width <= a.head_dim() && HashElements(a.v) == HashElements(a.k.Slice(3, 0, *width));
+  call.storage.v_in_k =
+      *width <= a.head_dim() && HashScales(a.v_scales, HashElements(a.v)) ==
+                                    HashScales(a.k_scales.Channels(*width), HashElements(a.k.Slice(3, 0, *width)));
 }
 
 }  // namespace attnfuzz

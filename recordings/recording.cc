@@ -12,6 +12,7 @@
 #include "cases/values/per_head.h"
 #include "recordings/names.h"
 #include "recordings/option_tensors.h"
+#include "recordings/quantized.h"
 #include "recordings/sequences.h"
 
 namespace attnfuzz {
@@ -140,6 +141,11 @@ std::optional<Case> ReadExportedCase(const Contents& contents, const Attention& 
   return alike && HashInputs(Expand(c).attention, freed) == HashInputs(a, freed) ? std::optional(c) : std::nullopt;
 }
 
+Scales OfSequence(Scales scales, int64_t b) {
+  if (scales) scales.values = scales.values.Slice(0, b, 1);
+  return scales;
+}
+
 Alibi AlibiOf(const Tensor& slopes, Case c) {
   if (slopes.rank == 2) return Alibi::kPerSequence;
   c.alibi = Alibi::kUsual;
@@ -148,23 +154,41 @@ Alibi AlibiOf(const Tensor& slopes, Case c) {
 
 }  // namespace
 
-void CheckInputType(const std::string& name, const Tensor& tensor, const Tensor& q) {
+void CheckInputType(const std::string& name, const Tensor& tensor, const Attention& a) {
   if (tensor.dtype > DType::kBF16) {
-    throw InputError(
-        "{} is {}, but attention is judged in f16, bf16 or f32{}", name, Name(tensor.dtype),
-        IsFloat(tensor.dtype) ? "; save the inputs in the kernel's type, or give the metadata dtype" : kBitsHint);
+    throw InputError("{} is {}, but attention is judged in f16, bf16 or f32{}", name, Name(tensor.dtype),
+                     IsFloat(tensor.dtype)      ? "; save the inputs in the kernel's type, or give the metadata dtype"
+                     : SizeOf(tensor.dtype) > 1 ? kBitsHint
+                                                : "");
   }
-  if (tensor.dtype != q.dtype) throw InputError("{} is {}, but q is {}", name, Name(tensor.dtype), Name(q.dtype));
+  if (tensor.dtype != a.out_dtype) {
+    throw InputError("{} is {}, but {} is {}", name, Name(tensor.dtype), IsFloat(a.q.dtype) ? "q" : "dtype",
+                     Name(a.out_dtype));
+  }
+}
+
+void CheckQueryType(const Contents& contents, Attention& a) {
+  const bool is_fp8 = a.q.dtype == DType::kE4M3 || a.q.dtype == DType::kE5M2;
+  const std::optional<double> dtype = is_fp8 ? contents.Setting("dtype") : std::nullopt;
+  a.out_dtype = dtype ? static_cast<DType>(*dtype) : a.q.dtype;
+  if (!dtype) CheckInputType("q", a.q, a);
+}
+
+void CheckKeyType(const Contents& contents, const std::string& name, const Tensor& tensor, const Attention& a) {
+  if (contents.Setting("kv_dtype").value_or(0) == 0) CheckInputType(name, tensor, a);
 }
 
 Recording ToRecording(Arrays arrays, const Metadata& overrides, Parts parts) {
   std::vector<std::string> ignored;
-  Arrays known = KnownArrays(arrays, overrides, ignored);
+  for (const auto& [name, text] : overrides) Override(arrays, PlainName(name), text);
+  NameScales(arrays, ignored);
+  Arrays known = KnownArrays(arrays, ignored);
   if (parts == Parts::kAll) RefuseUnmodelled(arrays);
   const auto maker = arrays.metadata.find("kernel");
   const bool had_dropout = maker != arrays.metadata.end() && maker->second == "captured" &&
                            !known.tensors.contains("out") && !known.unreadable.contains("out");
   arrays = std::move(known);
+  UnpackArrays(arrays);
   if (parts == Parts::kInputs) std::erase_if(arrays.tensors, [](const auto& entry) { return IsOutput(entry.first); });
   AddLatentValues(arrays);
   Contents contents(std::move(arrays));
@@ -224,6 +248,9 @@ uint64_t HashInputs(const Attention& a, bool from_window) {
     const int64_t first = from_window ? std::min(a.Reach(b).begin, a.KvLen(b)) : 0;
     for (const Tensor* keys : {&a.k, &a.v})
       hash = HashElements(keys->Slice(0, b, 1).Slice(2, first, a.KvLen(b) - first), hash);
+    hash = HashScales(OfSequence(a.q_scales, b).Tokens(0, a.QLen(b)), hash);
+    for (const Scales* scales : {&a.k_scales, &a.v_scales})
+      hash = HashScales(OfSequence(*scales, b).Tokens(first, a.KvLen(b) - first), hash);
   }
   return hash;
 }
@@ -242,6 +269,9 @@ Case CaseOf(const Recording& recording) {
          .v_dim = a.v_dim(),
          .q_lens = a.q_lens,
          .kv_lens = a.kv_lens,
+         .kv_dtype = a.k_scales.encoded,
+         .q_dtype = a.q_scales.encoded,
+         .scales_per = ScalesPerOf(a),
          .storage = recording.call.storage};
   if (c.storage.form == Form::kDecode && c.q_len != 1) c.storage.form = Form::kPadded;
   if (a.mask) c.mask = a.mask.dtype == DType::kBool ? MaskKind::kBool : MaskKind::kAdditive;

@@ -43,8 +43,8 @@ class Files : public testing::Test {
 
 // No two elements are alike, so any mix-up of axes shows.
 Outputs Counting(const Case& c) {
-  return {TensorOf(DType::kF64, {c.batch, c.q_heads, c.q_len, c.VDim()}),
-          TensorOf(DType::kF32, {c.batch, c.q_heads, c.q_len})};
+  return {{TensorOf(DType::kF64, {c.batch, c.q_heads, c.q_len, c.VDim()}),
+           TensorOf(DType::kF32, {c.batch, c.q_heads, c.q_len})}};
 }
 
 Arrays Answered(const Case& c) {
@@ -52,6 +52,12 @@ Arrays Answered(const Case& c) {
   Arrays arrays = ToArrays(c, call);
   arrays.tensors["out"] = AsRecorded(call, Counting(c)[kOut]);
   arrays.tensors["lse"] = AsRecorded(call, Counting(c)[kLse]);
+  if (c.storage.form != Form::kCache || !c.IsQuantized()) return arrays;
+  Call appended = call;
+  appended.storage.form = Form::kDecode;
+  for (const auto& [name, tensor] : ToArrays(c, appended).tensors)
+    if (name[0] != 'q' && tensor.rank > 2 && (name.ends_with("_cache") || name.ends_with("_descale")))
+      arrays.tensors[name + "_after"] = tensor;
   return arrays;
 }
 

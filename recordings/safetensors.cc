@@ -18,17 +18,18 @@ constexpr size_t kLengthBytes = 8;
 
 struct TypeName {
   std::string_view name;
-  Encoding::Kind kind;
+  ArrayFormat::Kind kind;
   int64_t size;
 };
 
-// The first eight are in the order of DType.
+// They begin in the order of DType.
 constexpr TypeName kTypes[] = {
-    {"F32", Encoding::kFloat, 4},   {"F16", Encoding::kFloat, 2},    {"BF16", Encoding::kBrainFloat, 2},
-    {"F64", Encoding::kFloat, 8},   {"BOOL", Encoding::kBool, 1},    {"I32", Encoding::kSigned, 4},
-    {"I64", Encoding::kSigned, 8},  {"U16", Encoding::kUnsigned, 2}, {"I8", Encoding::kSigned, 1},
-    {"I16", Encoding::kSigned, 2},  {"U8", Encoding::kUnsigned, 1},  {"U32", Encoding::kUnsigned, 4},
-    {"U64", Encoding::kUnsigned, 8}};
+    {"F32", ArrayFormat::kFloat, 4},    {"F16", ArrayFormat::kFloat, 2},    {"BF16", ArrayFormat::kBrainFloat, 2},
+    {"F64", ArrayFormat::kFloat, 8},    {"BOOL", ArrayFormat::kBool, 1},    {"I32", ArrayFormat::kSigned, 4},
+    {"I64", ArrayFormat::kSigned, 8},   {"U16", ArrayFormat::kUnsigned, 2}, {"I8", ArrayFormat::kSigned, 1},
+    {"U8", ArrayFormat::kUnsigned, 1},  {"F8_E4M3", ArrayFormat::kE4M3, 1}, {"F8_E5M2", ArrayFormat::kFloat, 1},
+    {"F8_E8M0", ArrayFormat::kE8M0, 1}, {"I16", ArrayFormat::kSigned, 2},   {"U32", ArrayFormat::kUnsigned, 4},
+    {"U64", ArrayFormat::kUnsigned, 8}};
 
 const TypeName* FindType(const std::string& name) {
   if (const auto dtype = ParseDType(name)) return &kTypes[static_cast<int>(*dtype)];

@@ -10,7 +10,13 @@ namespace attnfuzz {
 void ReadBatched(Contents& contents, Recording& recording);  // Dense, padded, sparse, decode and cache.
 void ReadPacked(Contents& contents, Recording& recording);   // Packed and paged.
 
-// Fails unless the three tensors of attention share a type that it runs in.
-void CheckInputType(const std::string& name, const Tensor& tensor, const Tensor& q);
+// Fails unless q has a type that attention runs in, or is fp8. Sets Attention::out_dtype, but no scales.
+void CheckQueryType(const Contents& contents, Attention& attention);
+
+// Fails unless a tensor has that type.
+void CheckInputType(const std::string& name, const Tensor& tensor, const Attention& attention);
+
+// Likewise, but it may hold the codes that the recording names.
+void CheckKeyType(const Contents& contents, const std::string& name, const Tensor& tensor, const Attention& attention);
 
 }  // namespace attnfuzz

@@ -6,6 +6,7 @@
 
 #include "base/limits.h"
 #include "cases/recipe/case_text.h"
+#include "recordings/quantized.h"
 #include "recordings/reader.h"
 #include "recordings/safetensors.h"
 
@@ -26,6 +27,11 @@ Tensor WithoutPadding(const Tensor& tensor, const std::vector<int64_t>& lengths)
   return clean;
 }
 
+Scales WithoutPadding(Scales scales, const std::vector<int64_t>& lengths) {
+  if (scales.IsPerToken()) scales.values = WithoutPadding(scales.values, lengths);
+  return scales;
+}
+
 Attention TensorsOf(const Attention& a) {
   return {.q = WithoutPadding(a.q, a.q_lens),
           .k = WithoutPadding(a.k, a.kv_lens),
@@ -33,7 +39,11 @@ Attention TensorsOf(const Attention& a) {
           .mask = a.mask,
           .indices = a.indices,
           .alibi_slopes = a.alibi_slopes,
-          .sinks = a.sinks};
+          .sinks = a.sinks,
+          .q_scales = WithoutPadding(a.q_scales, a.q_lens),
+          .k_scales = WithoutPadding(a.k_scales, a.kv_lens),
+          .v_scales = WithoutPadding(a.v_scales, a.kv_lens),
+          .out_dtype = a.out_dtype};
 }
 
 // Part of the case format. Never 0, which stands for no recording.
@@ -47,6 +57,11 @@ uint64_t HashTensors(const Attention& a) {
   }
   for (const auto& [name, member] : kOptionTensors)
     if (a.*member) hash = HashElements(a.*member, HashBytes(name, std::strlen(name), hash));
+  for (const OperandMembers& operand : kOperands) {
+    Scales scales = a.*operand.scales;
+    scales.per = {};  // The shape of a file's scales does not tell that where an axis has size 1.
+    hash = HashScales(scales, hash);
+  }
   return std::max<uint64_t>(hash, 1);
 }
 
@@ -106,7 +121,8 @@ std::string ShelvedPath(uint64_t hash) { return places.contains(hash) ? places[h
 
 std::optional<std::string> ShelvedBytes(uint64_t hash) {
   const Attention a = Shelved(hash);
-  Arrays arrays{.tensors = {{"q", a.q}, {"k", a.k}, {"v", a.v}}};
+  Arrays arrays;
+  AddOperands(a, arrays);
   if (a.mask) arrays.tensors["mask"] = a.mask;
   for (const auto& [name, member] : kOptionTensors)
     if (a.*member) arrays.tensors[name] = a.*member;

@@ -43,6 +43,7 @@ Metadata MetadataOf(const Case& c) {
     if (wanted && field.AppliesTo(c)) metadata[name] = field.Text(field.get(c));
   };
   for (const char* name : {"form", "layout", "dtype", "block_q", "block_k"}) add(name, true);
+  for (const char* name : {"kv_dtype", "q_dtype", "scales_per"}) add(name, c.IsQuantized());
   for (const Field& field : OptionFields()) add(field.name, !field.words.empty() || !field.IsDefault(c));
   for (const char* name : {"window_left", "window_right"}) add(name, c.options.HasWindow());
   if (c.storage.v_in_k) metadata["head_dim_v"] = std::to_string(c.VDim());

@@ -5,6 +5,7 @@
 
 #include "base/limits.h"
 #include "cases/layout/forms.h"
+#include "recordings/quantized.h"
 #include "recordings/sequences.h"
 
 namespace attnfuzz {
@@ -90,26 +91,30 @@ void ReadPages(Contents& contents, Call& call) {
   const Tensor k = contents.Shaped("k_cache", {kAnySize, kAnySize, kAnySize, a.head_dim()}, kAxes);
   const Tensor v = contents.Shaped("v_cache", {k.shape[0], k.shape[1], k.shape[2], kAnySize}, kAxes);
   const Tensor table = contents.Shaped("block_table", {a.batch(), kAnySize}, "[B, pages of a sequence]");
-  CheckInputType("k_cache", k, a.q);
-  CheckInputType("v_cache", v, a.q);
+  CheckKeyType(contents, "k_cache", k, a);
+  CheckKeyType(contents, "v_cache", v, a);
   CheckIntegers("block_table", table);
   const double slots =
       std::min(static_cast<double>(table.shape[1]) * static_cast<double>(k.shape[1]), limits::kElements);
   a.kv_lens = contents.Indices("kv_lens", a.batch(), static_cast<int64_t>(slots), "the slots in a row of block_table");
   a.k = Gathered(k, table, a.kv_lens);
   a.v = Gathered(v, table, a.kv_lens);
+  ReadKeyScales(contents, a, {{k.shape[0], k.shape[1], k.shape[2]}, 2, [&](const Tensor& x) {
+                                return Gathered(x, table, a.kv_lens);
+                              }});
   call.storage.page_size = std::max<int64_t>(k.shape[1], 1);
 }
 
 void ReadPackedKeys(Contents& contents, Attention& a) {
   const Tensor k = contents.Shaped("k", {kAnySize, kAnySize, a.head_dim()}, "[tokens, Hkv, D]");
   const Tensor v = contents.Shaped("v", {k.shape[0], k.shape[1], kAnySize}, "[tokens, Hkv, Dv]");
-  CheckInputType("k", k, a.q);
-  CheckInputType("v", v, a.q);
+  CheckKeyType(contents, "k", k, a);
+  CheckKeyType(contents, "v", v, a);
   const Sequences keys = ReadSequences(contents, "cu_seqlens_k", "kv_lens", a.batch(), k.shape[0], "k");
   a.kv_lens = keys.lengths;
   a.k = Unpacked(k, keys);
   a.v = Unpacked(v, keys);
+  ReadKeyScales(contents, a, {{k.shape[0], k.shape[1]}, 1, [&](const Tensor& x) { return Unpacked(x, keys); }});
 }
 
 }  // namespace
@@ -117,12 +122,14 @@ void ReadPackedKeys(Contents& contents, Attention& a) {
 void ReadPacked(Contents& contents, Recording& recording) {
   Attention& a = recording.call.attention;
   const Tensor q = contents.Shaped("q", {kAnySize, kAnySize, kAnySize}, "[tokens, H, D]");
-  CheckInputType("q", q, q);
   const int64_t tokens = q.shape[0], heads = q.shape[1];
   const Sequences queries = ReadSequences(contents, "cu_seqlens_q", "q_lens", kAnySize, tokens, "q");
   a.q_lens = queries.lengths;
   a.q = Unpacked(q, queries);
+  CheckQueryType(contents, a);
   recording.call.storage.form == Form::kPaged ? ReadPages(contents, recording.call) : ReadPackedKeys(contents, a);
+  a.q_scales = ReadScales(contents, "q", a.q, a.kv_heads(),
+                          {{tokens, heads}, 1, [&](const Tensor& x) { return Unpacked(x, queries); }});
 
   for (const Output& output : kOutputs) {
     if (!contents.Has("out") || !contents.Has(output.name)) continue;

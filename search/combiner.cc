@@ -19,6 +19,12 @@ size_t AnyClass(const Aspect& aspect, Random& random) {
   return random.Between(static_cast<int64_t>(aspect.begin), static_cast<int64_t>(aspect.end) - 1);
 }
 
+// One that the domain would take away again leaves its blocks' head sizes behind.
+bool TakesEncoding(const Domain& domain, const Case& c) {
+  static const Field& kEncoding = GetField("kv_dtype");
+  return !c.IsQuantized() || domain.Allows(kEncoding, kEncoding.get(c));
+}
+
 // Entering a class gives the nearest amount that does it, and the classes do not tell one amount from another.
 void RedrawAmounts(Case& c, Random& random) {
   for (int64_t* side : {&c.options.window_left, &c.options.window_right})
@@ -61,7 +67,7 @@ void Combiner::ForEachTriple(const ClassSet& classes, Visit visit) {
 }
 
 // A class of each aspect at random. The sizes take turns to choose first, since the last ones find little room.
-Case Combiner::Spread(Form form, Random& random, double limit, const Cost& cost) const {
+Case Combiner::Spread(const Domain& domain, Form form, Random& random, double limit, const Cost& cost) const {
   Case c{.kv_len = random.Between(2, 16), .head_dim = 8};
   c.storage.form = form;
   std::vector<const Aspect*> order;
@@ -81,7 +87,7 @@ Case Combiner::Spread(Form form, Random& random, double limit, const Cost& cost)
       Case next = c;
       const size_t index = AnyClass(*aspect, random);
       Enter(aspect->kind == Aspect::kOption ? std::max(index, aspect->begin + 1) : index, next, random);
-      if (cost(next) > limit || next.storage.form != form) continue;
+      if (cost(next) > limit || !TakesEncoding(domain, next) || next.storage.form != form) continue;
       c = std::move(next);
       break;
     }
@@ -98,13 +104,13 @@ std::optional<Case> Combiner::Next(const Domain& domain, Form form, Random& rand
   double best_score = -1;
   for (int n = 0; n < candidates; ++n) {
     const bool is_fresh = !best || n < candidates / 8;
-    Case c = is_fresh ? Spread(form, random, 2 * limit, cost) : *best;
+    Case c = is_fresh ? Spread(domain, form, random, 2 * limit, cost) : *best;
     if (!is_fresh) {
       size_t index = 0;
       do index = AnyClass(random.Among(Aspects()), random);
       while (classes[index] || !combined_[index] || Classes()[index].aspect == 0);
       Enter(index, c, random);
-      if (c.storage.form != best->storage.form) continue;
+      if (c.storage.form != best->storage.form || (c.kv_dtype != best->kv_dtype && !TakesEncoding(domain, c))) continue;
     }
     if (!c.before.empty() && !is_fresh) DrawEarlierCall(c, random);  // It must keep the case's shape.
     if (!domain.Project(c, random, kProjectionRounds) || cost(c) > kMaxExcess * limit) continue;

@@ -26,7 +26,7 @@ class Combiner {
                            int candidates);
 
  private:
-  Case Spread(Form form, Random& random, double limit, const Cost& cost) const;
+  Case Spread(const Domain& domain, Form form, Random& random, double limit, const Cost& cost) const;
 
   // Calls `visit` with the entry in `seen_` for each triple of the classes, and the classes after its last.
   template <typename Visit>

@@ -138,6 +138,9 @@ void DrawPatterns(Case& c, Random& random) {
              : random.Chance(0.4) ? Values::kOneHot
                                   : static_cast<Values>(random.Between(0, static_cast<int64_t>(Values::kUniformWide)));
   if (c.scores == kTwoLevel && random.Chance(0.5)) c.values = Values::kByLevel;
+  if (c.IsQuantized())
+    c.codes =
+        random.OneOf({Codes::kFull, Codes::kFull, Codes::kVaried, Codes::kVaried, Codes::kSmall, Codes::kClipped});
 }
 
 }  // namespace
@@ -197,6 +200,12 @@ void DrawLatent(Case& c, Random& random) {
   c.v_dim = std::max<int64_t>(c.head_dim - beyond, 1);
   if (random.Chance(0.5)) c.kv_heads = 1;
   Steer(c, GetField("v_in_k"), 1);
+}
+
+void DrawScales(Case& c, Random& random) {
+  c.scales_per = random.OneOf({ScalesPer::kTensor, ScalesPer::kHead, ScalesPer::kToken});
+  const Encoded alike = c.kv_dtype == Encoded::kE5M2 ? Encoded::kE5M2 : Encoded::kE4M3;
+  c.q_dtype = random.Chance(0.7) ? Encoded::kNo : random.Chance(0.9) ? alike : Encoded::kE5M2;
 }
 
 void DrawEarlierCall(Case& c, Random& random) {
@@ -307,7 +316,8 @@ void FitWork(Case& c, Random& random, double max_work, const int64_t* keep) {
     int64_t* size =
         random.OneOf({&c.batch, &c.kv_heads, &c.q_len, &c.kv_len, &c.head_dim, &c.v_dim, &c.storage.page_size});
     const bool is_small = *size <= (size == &c.head_dim || size == &c.storage.page_size ? 8 : 2);
-    if (*size <= 1 || (attempt < 30 && (size == keep || is_small))) continue;
+    const int64_t least = size == &c.head_dim || size == &c.v_dim ? BlockOf(c.kv_dtype) : 1;
+    if (*size <= least || (attempt < 30 && (size == keep || is_small))) continue;
     if (size == &c.kv_heads) c.q_heads = c.q_heads / c.kv_heads * (c.kv_heads / 2);
     if (size == &c.kv_len) {
       c.storage.capacity /= 2;
@@ -370,6 +380,7 @@ void DrawRevealingValues(Case& c, Random& random) {
     c.scores = has_many_rows ? random.OneOf({kNeedleEdges, kNeedleEdges, kNeedleRandom}) : kNeedleLast;
   }
   c.values = random.OneOf({Values::kNormal, Values::kNormal, Values::kOneHot});
+  if (c.codes == Codes::kSmall) c.codes = Codes::kVaried;
 }
 
 void DrawMaskValues(Case& c, Random& random) {

@@ -46,6 +46,7 @@ void DrawValues(Case& c, Random& random);
 void DrawRevealingValues(Case& c, Random& random);
 
 // An earlier call that may leave state behind: the same shape with one thing changed, or with NaN in it.
+void DrawScales(Case& c, Random& random);  // Of a case that has its kv_dtype.
 void DrawEarlierCall(Case& c, Random& random);
 
 // What a mask holds, but not its shape or type.

@@ -10,6 +10,7 @@ namespace {
 constexpr int kAttempts = 8;
 constexpr double kLargestWork = 0x1p36;  // Whatever the domain asks for.
 constexpr double kMostPaddedWork = 1e8;
+constexpr double kQuantizedShare = 0.25;  // Of the cases of a kernel that takes the plain types too.
 
 void DrawDType(Case& c, Random& random) { c.dtype = random.OneOf({DType::kF32, DType::kF16, DType::kBF16}); }
 
@@ -46,6 +47,18 @@ Generator::Generator(Domain domain, ParamChoices params) : domain_(std::move(dom
     // Most kernels have the most paths for the dense form, so it is drawn more often.
     if (domain_.Allows(form, static_cast<double>(n))) forms_.insert(forms_.end(), n == 0 ? 2 : 1, static_cast<Form>(n));
   }
+  const Field& encoding = GetField("kv_dtype");
+  takes_plain_ = domain_.Allows(encoding, 0);
+  for (int n = 1; n < kEncodedCount; ++n)
+    if (domain_.Allows(encoding, n)) encodings_.push_back(static_cast<Encoded>(n));
+}
+
+// It is no OptionDraw, since blocks round the head sizes, also those of a case that then loses its encoding.
+void Generator::DrawEncoding(Case& c, Random& random, double chance) const {
+  if (encodings_.empty() || (takes_plain_ && !random.Chance(chance))) return;
+  c.kv_dtype = random.Among(encodings_);
+  DrawScales(c, random);
+  Normalize(c);
 }
 
 void Generator::DrawParams(Case& c, Random& random) const {
@@ -76,6 +89,7 @@ std::optional<Case> Generator::Draw(Random& random, double max_work) const {
     const double crowding = random.OneOf({0.3, 1.0, 1.0, 2.0});
     for (const OptionDraw& option : OptionDraws().first(OptionDraws().size() - 1))
       if (random.Chance(crowding * option.chance)) option.draw(c, random);
+    DrawEncoding(c, random, kQuantizedShare);
     FitWork(c, random, 2 * max_work, LargestSize(c));
     if (!domain_.Project(c, random)) continue;
     DrawValues(c, random);  // After the sizes are final, since patterns aim at them.
@@ -100,6 +114,7 @@ std::optional<Case> Generator::Mutate(const Case& parent, Random& random, double
         DropSomeOption(c, random);
       } else if (choice < 0.78) {
         DrawDType(c, random);
+        DrawEncoding(c, random, c.IsQuantized() ? 1 : kQuantizedShare);
       } else if (choice < 0.85) {
         if (random.Chance(0.3)) c.storage.form = random.Among(forms_);
         DrawFormOptions(c, random);

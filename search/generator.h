@@ -30,6 +30,7 @@ class Generator {
 
   // For other ways to draw: one of the domain's forms, and the case with params and inside the domain.
   Form DrawForm(Random& random) const { return forms_.empty() ? Form::kDense : random.Among(forms_); }
+  void DrawEncoding(Case& c, Random& random, double chance) const;  // Likewise, if the domain has any.
   std::optional<Case> Complete(Case c, Random& random) const;
 
  private:
@@ -39,6 +40,8 @@ class Generator {
   Domain domain_;
   ParamChoices params_;
   std::vector<Form> forms_;
+  std::vector<Encoded> encodings_;
+  bool takes_plain_ = true;
 };
 
 }  // namespace attnfuzz

@@ -64,6 +64,7 @@ std::optional<Case> Served(Case c, const Generator& generator, Random& random) {
   // Any other rule would hide nearly all the keys.
   if (!generator.domain().Allows(GetField("causal"), static_cast<double>(c.options.causal)) && c.q_len != c.kv_len)
     c.options.causal = Causal::kNone;
+  generator.DrawEncoding(c, random, 0.25);
   if (!generator.domain().Project(c, random)) return std::nullopt;
   DrawRevealingValues(c, random);
   return generator.Complete(std::move(c), random);

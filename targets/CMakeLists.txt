@@ -1,5 +1,5 @@
 if(ATTNFUZZ_TESTS)
-  foreach(tool grid_baseline vocabulary)
+  foreach(tool grid_baseline quantized_baseline vocabulary)
     add_executable(${tool} ${tool}.cc)
     target_link_libraries(${tool} PRIVATE harness recordings)
     attnfuzz_precompile(${tool} usual)

@@ -12,13 +12,19 @@
 int main() {
   using namespace attnfuzz;
   nlohmann::ordered_json all = {{"allowances", AllowanceNames(kEveryAllowance)}};
-  for (const char* name : {"form", "layout", "dtype", "mask"}) all["words"][name] = GetField(name).words;
+  for (const char* name : {"form", "layout", "dtype", "mask", "kv_dtype", "q_dtype", "scales_per"})
+    all["words"][name] = GetField(name).words;
   for (const Field& field : OptionFields()) {
     const double off = field.Default({});
     auto& value = all["defaults"][field.name] = off;
     if (!field.Is(Field::kReal)) value = static_cast<int64_t>(off);
     if (!field.words.empty()) value = (all["words"][field.name] = field.words).at(static_cast<size_t>(off));
     if (field.IsNumericOption()) all["numeric"].push_back(field.name);
+  }
+  for (int n = 1; n < kEncodedCount; ++n) {
+    const Encoding& encoding = EncodingOf(static_cast<Encoded>(n));
+    all["encodings"][std::string(encoding.name)] = {encoding.block, encoding.block_bytes, encoding.has_global_scale,
+                                                    encoding.holds_scale ? "" : Name(encoding.scale)};
   }
   for (const Output& output : kOutputs) all["outputs"][output.name] = 1 << output.id;
   for (const KnownName& known : KnownNames())

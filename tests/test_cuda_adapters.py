@@ -27,6 +27,7 @@ OPTIONS = [
     {"causal": "bottom_right", "alibi": "usual"},
 ]
 LATENT = {"kv_heads": 1, "head_dim": 576, "v_dim": 512, "v_in_k": "yes"}
+FP8 = {"kv_dtype": "e4m3", "q_dtype": "e4m3", "scales_per": "head", "codes": "varied"}
 TREE = {"mask": "bool", "mask_pattern": "tree", "mask_broadcast": "h"}
 DENSE = [{}]
 PACKED = [{"form": "packed", **RAGGED}]
@@ -48,7 +49,9 @@ FORMS = {
 SERVING = {
     "flash_attn.dense": [{"alibi": "per_sequence", "softcap": 2.5}],
     "flashinfer.packed": [PACKED[0] | TREE],
-    "flashinfer.paged": [PAGED[0] | TREE, PAGED[0] | {"sinks": "near", "causal": "bottom_right", "window_left": 9}],
+    "flashinfer.paged": [PAGED[0] | TREE, PAGED[0] | {"sinks": "near", "causal": "bottom_right", "window_left": 9}]
+    + [PAGED[0] | {"kv_dtype": kv_dtype} for kv_dtype in ("e4m3", "e5m2")],
+    "flash_attn3.fp8": [FP8 | options | {"dtype": "bf16"} for options in (*OPTIONS[:4], {"chunk": 64})],
     "flashinfer.latent": [PAGED[0] | LATENT, PAGED[0] | LATENT | {"causal": "bottom_right", "scale": 0.1}],
     "flash_mla.decode": [
         CACHES[2] | LATENT | {"page_size": 64, "causal": causal} for causal in ("none", "bottom_right")

@@ -95,11 +95,12 @@ bool Subsumes(const Finding& general, const Finding& special) {
       region.Contains(special.c))
     return true;
   if (!std::ranges::includes(Offered(special), Shared(general))) return false;
-  // One option's values stand for each other.
+  // One option's values stand for each other, but each form and each encoding has code of its own.
   return std::ranges::all_of(region.clauses(),
                              [&](const Clause& clause) {
                                const Term& term = clause.terms[0];
-                               if (term.field->name == "form") return clause.Holds(special.c);
+                               if (term.field->name == "form" || term.field->name == "kv_dtype")
+                                 return clause.Holds(special.c);
                                const bool bounds = IsLowerBound(term) && term.ranges[0].low > kSmallLength &&
                                                    !term.field->Is(Field::kDerived);
                                return !bounds || IsNearBound(term, special.c);
@@ -145,7 +146,8 @@ std::string Signature(std::string_view message) {
 
 std::string FindingId(const Finding& finding, const std::string& kernel) {
   // What a fitting failure needs is an accident of where the search met it.
-  const std::set<std::string> names = finding.fits.empty() ? Essence(finding) : Stems(finding.fits.front());
+  std::set<std::string> names = finding.fits.empty() ? Essence(finding) : Stems(finding.fits.front());
+  if (names.contains("kv_dtype")) names.insert(GetField("kv_dtype").Text(static_cast<double>(finding.c.kv_dtype)));
   return ShortId(fmt::format("{}\n{}\n{}", kernel, Name(finding.kind), fmt::join(names, "\n")));
 }
 

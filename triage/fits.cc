@@ -27,7 +27,7 @@ std::vector<Allowances> SetsBeside(Allowances declared, int count) {
 // The allowances that would change no budget of this output.
 Allowances Idle(const Attention& attention, const Outputs& output) {
   return (attention.dtype() == DType::kF32 ? 0 : kTf32) | (output[kLse] ? 0 : kRoundedSum | kLowLse) |
-         (attention.options.softcap > 0 ? 0 : kFastTanh);
+         (attention.options.softcap > 0 ? 0 : kFastTanh) | (attention.k_scales ? 0 : kQuantizedAllowances);
 }
 
 // A reading, and how it has fared on the failing neighbours.
@@ -57,7 +57,8 @@ std::vector<Reading> Candidates(Trial& trial, const Kernel& kernel, const Result
                                 int names) {
   std::vector<Reading> candidates, conventions = ConventionsFor(trial.c(), result);
   conventions.emplace_back();
-  const Allowances declared = kernel.rules().allow | base.allow | (trial.c().options.softcap > 0 ? 0 : kFastTanh);
+  const Allowances declared = kernel.rules().allow | base.allow | (trial.c().options.softcap > 0 ? 0 : kFastTanh) |
+                              (trial.c().IsQuantized() ? 0 : kQuantizedAllowances);
   for (const Reading& convention : conventions) {
     if ((convention.conventions & base.conventions) != 0) continue;
     // No allowance excuses overflow, or a value in a row that sees nothing.

@@ -185,6 +185,8 @@ class Minimizer {
   }
 
   void DropOptions() {
+    // A fault that shows in the plain type has nothing to do with the encoding.
+    Try([](Case& c) { c.kv_dtype = Encoded::kNo; }, true);
     // Large steps first: for a crash or a hang, each candidate that fails is costly.
     Try([](Case& c) {
       Case plain{.params = c.params, .before = c.before};
@@ -376,7 +378,7 @@ class Minimizer {
       const int64_t sign = Current().*gain < 0 ? -1 : 1;
       TrySizes(sign * (Current().*gain), 0, [&](Case& c, int64_t size) { c.*gain = sign * size; });
     }
-    for (const char* name : {"scores", "values", "mask_pattern"}) TryEarlierWords(GetField(name), false);
+    for (const char* name : {"scores", "values", "mask_pattern", "codes"}) TryEarlierWords(GetField(name), false);
     for (const char* name :
          {"q_offset", "k_offset", "v_offset", "out_offset", "mask_offset", "mask_size", "spare_keys", "spare_seqlen"})
       ShrinkField(name, 1);

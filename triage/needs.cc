@@ -99,7 +99,7 @@ class Analysis {
     static const std::map<Scores, const char*> kPhrases = {{Scores::kNeedleFirst, "a dominant first key"},
                                                            {Scores::kNeedleLast, "a dominant last key"},
                                                            {Scores::kNeedleAt, "a dominant key"}};
-    for (const char* name : {"scores", "values", "mask_pattern"}) {
+    for (const char* name : {"scores", "values", "mask_pattern", "codes"}) {
       const Field& field = GetField(name);
       if (field.IsDefault(case_)) continue;
       const bool has_phrase = field.name == "scores" && kPhrases.contains(case_.scores);

@@ -38,9 +38,12 @@ void InvertMask(Attention& a, Outputs&) {
 }
 
 void InterleaveHeads(Attention& a, Outputs&) {
-  for (Tensor* source : {&a.k, &a.v}) {
-    const Tensor each = Tensor::Uninitialized(a.dtype(), {a.batch(), a.q_heads(), source->shape[2], source->shape[3]});
+  for (Tensor* source : {&a.k, &a.v, &a.k_scales.values, &a.v_scales.values}) {
+    if (!*source) continue;
+    Tensor each =
+        Tensor::Uninitialized(source->dtype, {source->shape[0], a.q_heads(), source->shape[2], source->shape[3]});
     for (int64_t h = 0; h < a.q_heads(); ++h) Copy(source->Slice(1, h % source->shape[1], 1), each.Slice(1, h, 1));
+    for (const int axis : {0, 2}) each.strides[axis] *= each.shape[axis] > 1 ? 1 : 0;  // Shared scales stay so.
     *source = each;
   }
 }
@@ -87,7 +90,7 @@ void ScaleSinks(Attention& a, Outputs&) {
 }
 
 bool CanSwapAxes(const Attention& a) {
-  return a.q.shape == a.k.shape && !a.mask && !a.blocks && !a.indices && !a.alibi_slopes && !a.sinks &&
+  return a.q.shape == a.k.shape && !a.mask && !a.blocks && !a.indices && !a.alibi_slopes && !a.sinks && !a.k_scales &&
          a.q_lens.empty() && a.kv_lens.empty();
 }
 
@@ -137,6 +140,10 @@ bool Has(const Reading& reading, size_t convention) { return ((reading.conventio
 struct Reread {
   Reread(Trial& own, const Kernel& kernel, const Result& result, const Reading& reading)
       : outputs(result.outputs), criteria(kernel) {
+    for (size_t step = 0; step < outputs.size(); ++step) {
+      own.Adopt(step, outputs[step]);
+      outputs[step].appended.reset();
+    }
     std::vector<Call> calls = own.calls();
     for (size_t step = 0; step < outputs.size(); ++step) {
       for (size_t n = 0; n < kConventionCount; ++n)

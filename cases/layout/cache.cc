@@ -6,40 +6,65 @@
 namespace attnfuzz {
 namespace {
 
-void AddCache(Frame& frame, const std::string& name, const Tensor& source, Placement placement, Holds holds) {
+void AddNewTokens(Frame& frame, const Plane& plane) {
+  const Call& call = frame.call();
+  const Attention& a = call.attention;
+  const Tensor& source = !a.k_scales ? plane.values : plane.IsOfValues() ? call.unquantized.v : call.unquantized.k;
+  const int64_t tokens = a.q.shape[2];
+  Frame::SlotLayout slot{plane.name, source.dtype, source.Shape(), AxisOrder(call.storage.layout), plane.placement};
+  slot.shape[2] = tokens;
+  if (plane.placement.strides >= Strides::kFar) slot.placement.strides = Strides::kContiguous;
+  frame.Add(slot, [&a, source, tokens](const Tensor& to) { Copy(LastTokens(a, source, tokens), to); });
+}
+
+void AddCache(Frame& frame, const Plane& plane) {
   const Attention& a = frame.call().attention;
   const Storage& storage = frame.call().storage;
-  const int64_t capacity = storage.capacity > 0 ? storage.capacity : source.shape[2], tokens = a.q.shape[2];
-  Frame::SlotLayout slot{name + "_cache", source.dtype, source.Shape(), AxisOrder(storage.layout), placement};
+  const int64_t capacity = storage.capacity > 0 ? storage.capacity : a.k.shape[2], tokens = a.q.shape[2];
+  Frame::SlotLayout slot{plane.CacheName(), plane.values.dtype, plane.values.Shape(), AxisOrder(storage.layout),
+                         plane.placement};
   slot.shape[2] = capacity;
   Slot& cache =
-      frame.Add(slot, [&, holds](const Tensor& to) { CopySequences(source, a.kv_lens, to, storage.fill, holds); });
+      frame.Add(slot, [&a, plane](const Tensor& to) { CopySequences(plane.values, a.kv_lens, to, plane.unused); });
   if (storage.form == Form::kDecode) return;
 
-  cache.undo = [&, holds, capacity, tokens](const Tensor& to) {
-    if (storage.v_in_k && holds == Holds::kValues) return;
-    for (int64_t b = 0; b < a.batch(); ++b) {
+  const bool is_alias = storage.v_in_k && plane.IsOfValues();
+  cache.undo = [&a, unused = plane.unused, is_alias, capacity, tokens](const Tensor& to) {
+    for (int64_t b = 0; !is_alias && b < a.batch(); ++b) {
       const int64_t end = std::min(a.KvLen(b), capacity), start = std::min(a.KvLen(b) - tokens, end);
-      FillUnused(to.Slice(0, b, 1).Slice(2, start, end - start), storage.fill, holds);
+      FillUnused(to.Slice(0, b, 1).Slice(2, start, end - start), unused);
     }
   };
-  slot.name = name;
-  slot.shape[2] = tokens;
-  if (placement.strides >= Strides::kFar) slot.placement.strides = Strides::kContiguous;
-  frame.Add(slot, [&, tokens](const Tensor& to) {
-    for (int64_t b = 0; b < a.batch(); ++b)
-      Copy(source.Slice(0, b, 1).Slice(2, a.KvLen(b) - tokens, tokens), to.Slice(0, b, 1));
-  });
+  cache.has_own_append = static_cast<bool>(a.k_scales);
+  if (!plane.is_scales) AddNewTokens(frame, plane);
+}
+
+Operand ReadAppended(const Frame& frame, const std::string& name, Scales scales) {
+  const Attention& a = frame.call().attention;
+  const auto last = [&](const std::string& slot) { return LastTokens(a, frame.Find(slot)->tensor, a.q.shape[2]); };
+  const auto [codes, held] = UnpackedCodes(last(name + "_cache"), scales.encoding());
+  if (scales.IsPerToken()) scales.values = held ? held : last(name + "_descale");
+  return {codes, scales};
 }
 
 }  // namespace
 
 void PlanCache(Frame& frame) {
-  const Attention& a = frame.call().attention;
   AddBatchedQueries(frame);
-  AddCache(frame, "k", a.k, frame.call().storage.k, Holds::kKeys);
-  AddCache(frame, "v", a.v, frame.call().storage.v, Holds::kValues);
-  AddIndices(frame, "kv_lens", KeyLengths(a));
+  for (const Plane& plane : KeyPlanes(frame.call())) AddCache(frame, plane);
+  AddIndices(frame, "kv_lens", KeyLengths(frame.call().attention));
+}
+
+Appended ReadAppended(const Frame& frame) {
+  const Attention& a = frame.call().attention;
+  return {ReadAppended(frame, "k", a.k_scales), ReadAppended(frame, "v", a.v_scales)};
+}
+
+std::optional<std::string> AppendFault(const Call& call, const Appended& appended) {
+  const Attention& a = call.attention;
+  const auto fault = AppendFault(a, "k_cache", LastTokens(a, call.unquantized.k, a.q.shape[2]), appended.k);
+  if (fault || call.storage.v_in_k) return fault;
+  return AppendFault(a, "v_cache", LastTokens(a, call.unquantized.v, a.q.shape[2]), appended.v);
 }
 
 }  // namespace attnfuzz

@@ -26,22 +26,25 @@ void FillAs(const Tensor& tensor, const void* bits) {
 }  // namespace
 
 void FillBits(const Tensor& tensor, const void* bits) {
-  if (tensor.Count() > 0) (SizeOf(tensor.dtype) == 2 ? FillAs<uint16_t> : FillAs<uint32_t>)(tensor, bits);
+  const int64_t size = SizeOf(tensor.dtype);
+  if (tensor.Count() > 0) (size == 1 ? FillAs<uint8_t> : size == 2 ? FillAs<uint16_t> : FillAs<uint32_t>)(tensor, bits);
 }
 
-void FillUnused(const Tensor& tensor, Fill fill, Holds holds) {
-  if (tensor.Count() == 0) return;
-  uint32_t bits = 0;
-  Store(tensor.dtype, &bits, fill == Fill::kNan ? kNan : holds == Holds::kKeys ? 32 : 1000);
-  FillBits(tensor, &bits);
+void FillUnused(const Tensor& tensor, const Unused& unused) {
+  if (unused.size == SizeOf(tensor.dtype) || tensor.Count() == 0) return FillBits(tensor, unused.bytes.data());
+  const Tensor rows = tensor.Transposed(tensor.rank - 1, kMaxRank - 1);
+  Tensor row = Tensor::Uninitialized(DType::kU8, {1, 1, 1, rows.shape[3]});
+  for (int64_t n = 0; n < rows.shape[3]; ++n) row.data[n] = unused.bytes[n % unused.size];
+  for (int axis = 0; axis < kMaxRank - 1; ++axis) row = row.Expanded(axis, rows.shape[axis]);
+  Copy(row, rows);
 }
 
-void CopySequences(const Tensor& from, const std::vector<int64_t>& lengths, const Tensor& to, Fill fill, Holds holds) {
+void CopySequences(const Tensor& from, const std::vector<int64_t>& lengths, const Tensor& to, const Unused& unused) {
   const Tensor source = from.Slice(0, 0, to.shape[0]).Slice(1, 0, to.shape[1]);
   const auto copy = [&](const Tensor& rows, const Tensor& target, int64_t length) {
     length = std::min(length, target.shape[2]);
     Copy(rows.Slice(2, 0, length), target.Slice(2, 0, length));
-    FillUnused(target.Slice(2, length, target.shape[2] - length), fill, holds);
+    FillUnused(target.Slice(2, length, target.shape[2] - length), unused);
   };
   if (lengths.empty()) return copy(source, to, from.shape[2]);
   for (int64_t b = 0; b < to.shape[0]; ++b) copy(source.Slice(0, b, 1), to.Slice(0, b, 1), lengths[b]);
@@ -86,12 +89,32 @@ void AddOptionTensors(Frame& frame) {
   }
 }
 
+void AddSharedScales(Frame& frame) {
+  const Attention& a = frame.call().attention;
+  for (const OperandMembers& operand : kOperands) {
+    const Scales& scales = a.*operand.scales;
+    if (scales && scales.encoding().has_global_scale) {
+      frame.Add({std::string(operand.name) + "_global_scale", DType::kF32, {1}},
+                [&](const Tensor& to) { Store(DType::kF32, to.data, scales.global); });
+    }
+    if (!scales || scales.IsPerToken()) continue;
+    const int64_t group = (a.*operand.values).shape[1] / std::max<int64_t>(a.kv_heads(), 1);
+    const auto shape = scales.per == ScalesPer::kHead ? std::vector{a.batch(), a.kv_heads()} : std::vector<int64_t>{1};
+    frame.Add({std::string(operand.name) + "_descale", DType::kF32, shape}, [&scales, group](const Tensor& to) {
+      for (int64_t b = 0; b < to.shape[0]; ++b)
+        for (int64_t h = 0; h < to.shape[1]; ++h) Store(DType::kF32, to.At(b, h), scales.values.Get(b, h * group));
+    });
+  }
+}
+
 void AddBatchedQueries(Frame& frame) {
   const Attention& a = frame.call().attention;
   const Storage& storage = frame.call().storage;
   const std::vector<int> order = AxisOrder(storage.layout);
-  frame.Add({"q", a.dtype(), a.q.Shape(), order, storage.q},
-            [&](const Tensor& to) { CopySequences(a.q, a.q_lens, to, storage.fill, Holds::kKeys); });
+  for (const Plane& plane : QueryPlanes(frame.call())) {
+    frame.Add({plane.name, plane.values.dtype, plane.values.Shape(), order, plane.placement},
+              [&a, plane](const Tensor& to) { CopySequences(plane.values, a.q_lens, to, plane.unused); });
+  }
   AddMask(frame);
   for (const Output& output : kOutputs) {
     Frame::SlotLayout slot{output.name, output.dtype.value_or(a.dtype()), a.Shape(output)};

@@ -4,16 +4,17 @@
 namespace attnfuzz {
 namespace {
 
-void AddKeys(Frame& frame, const char* name, const Tensor& source, Placement placement, Holds holds) {
+void AddKeys(Frame& frame, const Plane& plane) {
   const Call& call = frame.call();
-  Frame::SlotLayout slot{name, source.dtype, source.Shape(), AxisOrder(call.storage.layout), placement};
-  if (call.storage.invalid == Invalid::kKvMismatch && holds == Holds::kValues) ++slot.shape[2];
+  const Tensor& source = plane.values;
+  Frame::SlotLayout slot{plane.name, source.dtype, source.Shape(), AxisOrder(call.storage.layout), plane.placement};
+  if (call.storage.invalid == Invalid::kKvMismatch && plane.IsOfValues()) ++slot.shape[2];
   slot.shape[2] += call.storage.spare_keys;
   slot.expanded = slot.shape;
   if (source.Count() > 0 && call.storage.SharesBatch()) slot.shape[0] = 1;
   if (source.Count() > 0 && call.storage.SharesHeads()) slot.shape[1] = 1;
-  frame.Add(slot, [&call, &source, holds](const Tensor& to) {
-    CopySequences(source, call.attention.kv_lens, to, call.storage.fill, holds);
+  frame.Add(slot, [&call, plane](const Tensor& to) {
+    CopySequences(plane.values, call.attention.kv_lens, to, plane.unused);
   });
 }
 
@@ -23,8 +24,7 @@ void PlanDense(Frame& frame) {
   const Attention& a = frame.call().attention;
   const Storage& storage = frame.call().storage;
   AddBatchedQueries(frame);
-  AddKeys(frame, "k", a.k, storage.k, Holds::kKeys);
-  AddKeys(frame, "v", a.v, storage.v, Holds::kValues);
+  for (const Plane& plane : KeyPlanes(frame.call())) AddKeys(frame, plane);
   if (storage.form == Form::kDense) return;
   AddIndices(frame, "q_lens", QueryLengths(a));
   AddIndices(frame, "kv_lens", KeyLengths(a));

@@ -1,7 +1,9 @@
 // Each form of attention adds its tensors to a frame. kernels/include/attnfuzz_plugin.h lists them.
 #pragma once
 
+#include "cases/encodings/append.h"
 #include "cases/layout/frame.h"
+#include "cases/layout/planes.h"
 
 namespace attnfuzz {
 
@@ -9,6 +11,10 @@ void PlanDense(Frame& frame);  // Also padded and sparse.
 void PlanCache(Frame& frame);  // Also decode.
 void PlanPacked(Frame& frame);
 void PlanPaged(Frame& frame);
+
+// What the kernel has written for the new tokens of a quantized cache, and what is wrong with that.
+Appended ReadAppended(const Frame& frame);
+std::optional<std::string> AppendFault(const Call& call, const Appended& appended);
 
 // Sequence b of [B, H, S, D] as a view with the axes of packed storage, [length, H, D, 1].
 Tensor Tokens(const Tensor& batched, int64_t b, int64_t length);
@@ -24,12 +30,10 @@ Tensor Unpack(const Attention& attention, const Output& output, const Tensor& pa
 // Sets every element to the one at `bits`.
 void FillBits(const Tensor& tensor, const void* bits);
 
-// Fills slots that the kernel must ignore: a loud key outscores the real ones, and a loud value swamps them.
-enum class Holds { kKeys, kValues };
-void FillUnused(const Tensor& tensor, Fill fill, Holds holds);
+void FillUnused(const Tensor& tensor, const Unused& unused);
 
 // Copies each sequence's rows between [B, H, S, D] tensors, as far as they fit, and fills the target's other rows.
-void CopySequences(const Tensor& from, const std::vector<int64_t>& lengths, const Tensor& to, Fill fill, Holds holds);
+void CopySequences(const Tensor& from, const std::vector<int64_t>& lengths, const Tensor& to, const Unused& unused);
 
 // The order in memory of the axes [B, H, S, D].
 std::vector<int> AxisOrder(Layout layout);
@@ -40,6 +44,7 @@ std::vector<int64_t> KeyLengths(const Attention& attention);
 
 void AddMask(Frame& frame);
 void AddOptionTensors(Frame& frame);
+void AddSharedScales(Frame& frame);  // Those that are no plane.
 
 // q, mask and the outputs, for the forms that keep a batch axis and for those that do not, which add the lengths.
 void AddBatchedQueries(Frame& frame);

@@ -119,10 +119,11 @@ Frame::Frame(const Call& call) : call_(call) {
     case Form::kPaged: PlanPaged(*this); break;
   }
   AddOptionTensors(*this);
+  AddSharedScales(*this);
 }
 
 Slot& Frame::Add(const SlotLayout& layout, Slot::Writer write) {
-  if (call_.storage.v_in_k && (layout.name == "v" || layout.name == "v_cache")) {
+  if (call_.storage.v_in_k && layout.name.starts_with('v')) {
     const Slot& keys = *Find("k" + layout.name.substr(1));
     return slots_.emplace_back(Slot{.name = layout.name,
                                     .tensor = keys.tensor.Slice(keys.tensor.rank - 1, 0, layout.shape.back()),
@@ -186,6 +187,7 @@ void Frame::WriteSlot(const Slot& slot) {
     std::memset(arena_ + extent.begin + extent.size - kGuardBytes, kGuardByte, kGuardBytes);
   }
   slot.write ? slot.write(Distinct(slot.tensor)) : Poison(slot.tensor);
+  if (slot.has_own_append) slot.undo(slot.tensor);
 }
 
 uint64_t Frame::Hash(const Slot& slot) const {
@@ -214,6 +216,9 @@ Outputs Frame::Read(OutputSet written) const {
     outputs[output.id] =
         IsPacked(call_.storage.form) ? Unpack(call_.attention, output, tensor) : tensor.As(tensor.dtype);
   }
+  const Storage& storage = call_.storage;
+  if (call_.attention.k_scales && storage.form == Form::kCache && storage.invalid == Invalid::kNone)
+    outputs.appended = std::make_shared<const Appended>(ReadAppended(*this));
   return outputs;
 }
 
@@ -232,7 +237,7 @@ std::string Frame::FirstChange(const Slot& slot) {
           &other == &slot || other.extents.empty() ? ElementAt(other.tensor, element_of(other.tensor)) : std::nullopt;
       if (index)
         return fmt::format("{}[{}] {}", other.name, fmt::join(*index, ","),
-                           other.undo ? "is wrong after the append" : "was changed");
+                           other.undo && !other.has_own_append ? "is wrong after the append" : "was changed");
     }
     const int64_t element = element_of(slot.tensor);
     const char* where = element < 0 ? "before" : element >= Span(slot.tensor) ? "after" : "between the rows of";
@@ -245,9 +250,12 @@ std::optional<Damage> Frame::FindDamage(const Outputs* outputs) {
   for (const Slot& slot : slots_) {
     if (!slot.write) Poison(slot.tensor);
     if (slot.undo && outputs == nullptr) slot.write(slot.tensor);
+    if (slot.has_own_append) slot.undo(slot.tensor);
   }
   for (const Slot& slot : slots_)
     if (Hash(slot) != slot.hash) return Damage{FirstChange(slot)};
+  if (outputs != nullptr && outputs->appended)
+    if (const auto text = AppendFault(call_, *outputs->appended)) return Damage{*text};
   for (size_t id = 0; outputs != nullptr && id < kOutputCount; ++id)
     if (const auto text = Unwritten(call_.attention, kOutputs[id].name, (*outputs)[id])) return Damage{*text, true};
   return std::nullopt;

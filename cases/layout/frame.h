@@ -29,8 +29,9 @@ struct Slot {
   bool has_gaps = false;
   bool is_slice = false;  // Of a buffer in which other tensors may lie beside it.
 
-  Writer write;  // The elements as they must be after the call. Empty for an output.
-  Writer undo;   // A cache: takes back the append that the kernel is to make.
+  Writer write;                 // The elements as they must be after the call. Empty for an output.
+  Writer undo;                  // A cache: takes back the append that the kernel is to make.
+  bool has_own_append = false;  // The kernel chooses the bits of that, so `hash` is of the cache without it.
   uint64_t hash = 0;
 };
 
@@ -55,7 +56,7 @@ class Frame {
   // Writes the inputs and the guards, and poisons the outputs. `arena` is aligned to 64 bytes.
   void Write(std::byte* arena);
 
-  // A copy of what the kernel wrote.
+  // A copy of what the kernel wrote, with any codes that it appended.
   Outputs Read(OutputSet written) const;
 
   // What is wrong with memory after the call: a changed input or guard, a wrong cache, or an unwritten output.

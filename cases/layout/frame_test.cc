@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "cases/layout/forms.h"
 #include "cases/recipe/case_text.h"
 #include "cases/testing.h"
 #include "cases/values/expand.h"
@@ -45,12 +46,13 @@ class Stage {
   }
 
   void Append() const {
-    for (int64_t b = 0; call_.storage.form == Form::kCache && b < attention().batch(); ++b) {
-      for (const std::string name : {"k", "v"}) {
-        const int64_t tokens = (*this)[name].shape[2];
-        Copy((*this)[name].Slice(0, b, 1),
-             (*this)[name + "_cache"].Slice(0, b, 1).Slice(2, Index("kv_lens", b) - tokens, tokens));
-      }
+    if (call_.storage.form != Form::kCache) return;
+    const int64_t tokens = attention().q.shape[2];
+    for (const Plane& plane : KeyPlanes(call_)) {
+      const Tensor added = attention().k_scales ? LastTokens(attention(), plane.values, tokens) : (*this)[plane.name];
+      for (int64_t b = 0; b < attention().batch(); ++b)
+        Copy(added.Slice(0, b, 1),
+             (*this)[plane.CacheName()].Slice(0, b, 1).Slice(2, Index("kv_lens", b) - tokens, tokens));
     }
   }
 
@@ -83,7 +85,7 @@ class Stage {
   void* arena_;
 };
 
-bool Holds(const std::byte* address, const Tensor& source, int64_t b, int64_t h, int64_t row, int64_t d) {
+bool HasBitsOf(const std::byte* address, const Tensor& source, int64_t b, int64_t h, int64_t row, int64_t d) {
   return std::memcmp(address, source.At(b, h, row, d), SizeOf(source.dtype)) == 0;
 }
 
@@ -91,13 +93,14 @@ void ExpectSequence(const Stage& stage, const Storage& storage, const Outputs& o
   const Attention& a = stage.attention();
   const int64_t freed = storage.freed_pages ? a.Reach(b).begin / storage.page_size * storage.page_size : 0;
   for (int64_t i = 0; i < a.QLen(b); ++i) {
-    for (int64_t d = 0; d < a.head_dim(); ++d) ASSERT_TRUE(Holds(stage.Query("q", b, h, i, d), a.q, b, h, i, d));
+    for (int64_t d = 0; d < a.head_dim(); ++d) ASSERT_TRUE(HasBitsOf(stage.Query("q", b, h, i, d), a.q, b, h, i, d));
     for (int64_t d = 0; d < a.v_dim(); ++d) ASSERT_EQ(output[kOut].Get(b, h, i, d), b + h + i + d);
     ASSERT_EQ(output[kLse].Get(b, h, i), b + 2 * h + i);
   }
+  const Tensor k = Packed(a.k, a.k_scales), v = Packed(a.v, a.v_scales);
   for (int64_t j = freed; h < a.kv_heads() && j < a.KvLen(b); ++j) {
-    for (int64_t d = 0; d < a.head_dim(); ++d) ASSERT_TRUE(Holds(stage.Key("k", b, h, j, d), a.k, b, h, j, d));
-    for (int64_t d = 0; d < a.v_dim(); ++d) ASSERT_TRUE(Holds(stage.Key("v", b, h, j, d), a.v, b, h, j, d));
+    for (int64_t d = 0; d < k.shape[3]; ++d) ASSERT_TRUE(HasBitsOf(stage.Key("k", b, h, j, d), k, b, h, j, d));
+    for (int64_t d = 0; d < v.shape[3]; ++d) ASSERT_TRUE(HasBitsOf(stage.Key("v", b, h, j, d), v, b, h, j, d));
   }
 }
 

@@ -13,12 +13,12 @@ std::vector<int64_t> Starts(const std::vector<int64_t>& lengths) {
   return starts;
 }
 
-void AddPacked(Frame& frame, const char* name, const Tensor& source, const std::vector<int64_t>& starts,
-               Placement placement, int64_t spare = 0, Holds holds = Holds::kKeys) {
+void AddPacked(Frame& frame, const Plane& plane, const std::vector<int64_t>& starts, int64_t spare = 0) {
+  const Tensor& source = plane.values;
   const Frame::SlotLayout slot{
-      name, source.dtype, {starts.back() + spare, source.shape[1], source.shape[3]}, {}, placement};
-  frame.Add(slot, [&source, starts, spare, holds, fill = frame.call().storage.fill](const Tensor& to) {
-    FillUnused(to.Slice(0, starts.back(), spare), fill, holds);
+      plane.name, source.dtype, {starts.back() + spare, source.shape[1], source.shape[3]}, {}, plane.placement};
+  frame.Add(slot, [source, starts, spare, unused = plane.unused](const Tensor& to) {
+    FillUnused(to.Slice(0, starts.back(), spare), unused);
     for (int64_t b = 0; b < source.shape[0]; ++b) {
       const int64_t length = starts[b + 1] - starts[b];
       Copy(Tokens(source, b, length), to.Slice(0, starts[b], length));
@@ -43,7 +43,7 @@ Tensor Pack(const Tensor& batched, const std::vector<int64_t>& lengths) {
 void AddPackedQueries(Frame& frame) {
   const Attention& a = frame.call().attention;
   const std::vector<int64_t> starts = Starts(QueryLengths(a));
-  AddPacked(frame, "q", a.q, starts, frame.call().storage.q);
+  for (const Plane& plane : QueryPlanes(frame.call())) AddPacked(frame, plane, starts);
   AddIndices(frame, "cu_seqlens_q", starts);
   AddIndices(frame, "q_lens", QueryLengths(a));
   AddIndices(frame, "kv_lens", KeyLengths(a));
@@ -63,9 +63,7 @@ void PlanPacked(Frame& frame) {
   const Attention& a = frame.call().attention;
   const std::vector<int64_t> starts = Starts(KeyLengths(a));
   AddPackedQueries(frame);
-  const Storage& storage = frame.call().storage;
-  AddPacked(frame, "k", a.k, starts, storage.k, storage.spare_keys, Holds::kKeys);
-  AddPacked(frame, "v", a.v, starts, storage.v, storage.spare_keys, Holds::kValues);
+  for (const Plane& plane : KeyPlanes(frame.call())) AddPacked(frame, plane, starts, frame.call().storage.spare_keys);
   AddIndices(frame, "cu_seqlens_k", starts);
 }
 

@@ -39,7 +39,8 @@ Pages AssignPages(const Call& call) {
   pages.used.resize(count + 1);
   std::iota(pages.used.begin(), pages.used.end(), 0);
   if (call.storage.page_order == PageOrder::kFar) {
-    const int64_t elements = std::max<int64_t>(size * a.kv_heads() * std::max(a.head_dim(), a.v_dim()), 1);
+    const int64_t width = StoredWidth(a, std::max(a.head_dim(), a.v_dim()));
+    const int64_t elements = std::max<int64_t>(size * a.kv_heads() * width, 1);
     const int64_t first = std::min((int64_t{1} << 31) / elements + 1, std::numeric_limits<int32_t>::max() - count - 1);
     for (int64_t& page : pages.used) page += first;
   }
@@ -54,23 +55,26 @@ Pages AssignPages(const Call& call) {
   return pages;
 }
 
-void AddPool(Frame& frame, const char* name, const Tensor& source, Placement placement, Holds holds,
-             const std::shared_ptr<const Pages>& pages) {
+void AddPool(Frame& frame, const Plane& plane, const std::shared_ptr<const Pages>& pages) {
   const Call& call = frame.call();
+  const Tensor& source = plane.values;
   const int64_t size = call.storage.page_size;
-  Frame::SlotLayout slot{
-      name, source.dtype, {pages->used.back() + 1, size, source.shape[1], source.shape[3]}, {}, placement};
+  Frame::SlotLayout slot{plane.CacheName(),
+                         source.dtype,
+                         {pages->used.back() + 1, size, source.shape[1], source.shape[3]},
+                         {},
+                         plane.placement};
   if (call.storage.page_order == PageOrder::kFar) {
     slot.used = pages->used;
-    if (placement.strides >= Strides::kFar) slot.placement.strides = Strides::kContiguous;
+    if (plane.placement.strides >= Strides::kFar) slot.placement.strides = Strides::kContiguous;
   }
-  frame.Add(slot, [&call, &source, holds, pages, size](const Tensor& pool) {
-    FillUnused(pool.Slice(0, pages->spare, 1), call.storage.fill, holds);
+  frame.Add(slot, [&call, source, unused = plane.unused, pages, size](const Tensor& pool) {
+    FillUnused(pool.Slice(0, pages->spare, 1), unused);
     for (int64_t b = 0; b < source.shape[0]; ++b) {
       for (int64_t first = FreedPages(call, b) * size; first < call.attention.KvLen(b); first += size) {
         const Tensor keys = source.Slice(0, b, 1).Slice(2, first, std::min(size, call.attention.KvLen(b) - first));
         const Tensor page = pool.Slice(0, pages->table[b * pages->per_sequence + first / size], 1).Transposed(1, 2);
-        CopySequences(keys, {}, page, call.storage.fill, holds);
+        CopySequences(keys, {}, page, unused);
       }
     }
   });
@@ -82,8 +86,7 @@ void PlanPaged(Frame& frame) {
   const Call& call = frame.call();
   const auto pages = std::make_shared<const Pages>(AssignPages(call));
   AddPackedQueries(frame);
-  AddPool(frame, "k_cache", call.attention.k, call.storage.k, Holds::kKeys, pages);
-  AddPool(frame, "v_cache", call.attention.v, call.storage.v, Holds::kValues, pages);
+  for (const Plane& plane : KeyPlanes(call)) AddPool(frame, plane, pages);
   AddIndices(frame, "block_table", pages->table, {call.attention.batch(), pages->per_sequence});
 }
 

@@ -1,5 +1,7 @@
 #include "cases/layout/shared_buffer.h"
 
+#include "cases/layout/planes.h"
+
 namespace attnfuzz {
 
 std::optional<BufferPart> PartOf(const Frame& frame, const Frame::SlotLayout& slot) {
@@ -8,7 +10,8 @@ std::optional<BufferPart> PartOf(const Frame& frame, const Frame::SlotLayout& sl
   if (storage.shared_buffer == SharedBuffer::kNone) return std::nullopt;
   const bool is_cache = slot.name.ends_with("_cache"), projects = storage.shared_buffer == SharedBuffer::kQkv;
   const int64_t rows = a.kv_heads() * (is_cache && storage.form == Form::kPaged ? storage.page_size : 1);
-  const int64_t q = a.q_heads() * a.head_dim(), k = rows * a.head_dim(), v = rows * a.v_dim();
+  const auto width = [&](int64_t channels) { return slot.dtype == a.dtype() ? channels : StoredWidth(a, channels); };
+  const int64_t q = a.q_heads() * a.head_dim(), k = rows * width(a.head_dim()), v = rows * width(a.v_dim());
   if (slot.name == "q" && projects) return BufferPart{.pitch = q + k + v};
   if (slot.name != "k" && slot.name != "v" && !is_cache) return std::nullopt;
 

@@ -9,7 +9,7 @@ namespace attnfuzz {
 namespace {
 
 // Making, staging and checking one element takes about as long as this many of the oracle's multiply-adds.
-constexpr double kWorkPerElement = 12;
+constexpr double kWorkPerElement = 12, kWorkPerCode = 20;
 // So do the exponential and the budget of one score, and the fixed steps of one row.
 constexpr double kWorkPerScore = 32, kWorkPerRow = 400;
 constexpr double kWorkPerListedKey = 200;  // To draw it, and to put it in order.
@@ -40,6 +40,7 @@ bool CanShareBuffer(const Case& c) {
   const Placement plain;
   if (HasZeroSize(c) || storage.invalid != Invalid::kNone || storage.k != plain || storage.v != plain) return false;
   if (storage.form == Form::kDense && storage.kv_shared != Shared::kNone) return false;
+  if (c.IsQuantized()) return storage.shared_buffer == SharedBuffer::kKv;
   if (storage.shared_buffer != SharedBuffer::kSame)
     return storage.shared_buffer == SharedBuffer::kKv || storage.q == plain;
   const bool has_cache = storage.form == Form::kDecode || storage.form == Form::kCache || storage.form == Form::kPaged;
@@ -71,6 +72,9 @@ void Normalize(Case& c) {
   if (c.recording == 0) c.origin = {};
   if (form == Form::kDecode) c.q_len = 1;
   if (form == Form::kCache) c.kv_len = std::max(c.kv_len, c.q_len);
+  if (const int64_t block = BlockOf(c.kv_dtype); block > 1) {
+    for (int64_t* size : {&c.head_dim, &c.v_dim}) *size = *size < 0 ? *size : (*size + block - 1) / block * block;
+  }
   if (!BreaksItsRule(c)) storage.invalid = Invalid::kNone;
   if (storage.invalid != Invalid::kHeads) c.kv_heads = c.q_heads == 0 ? 0 : std::gcd(c.q_heads, c.kv_heads);
   if (storage.invalid != Invalid::kPastCapacity && storage.capacity <= c.kv_len) storage.capacity = 0;
@@ -119,7 +123,7 @@ double Work(const Case& c) {
   const double keys = real(c.batch) * real(c.kv_heads) * (real(std::max(c.kv_len, storage.capacity)) + spare);
   const bool biased = c.mask != MaskKind::kNone || c.alibi != Alibi::kNone;
   double work = rows * real(c.kv_len) * (width + kWorkPerScore * (biased ? 2 : 1)) +
-                (rows + keys) * (width * kWorkPerElement + kWorkPerRow);
+                (rows + keys) * (width * (c.IsQuantized() ? kWorkPerCode : kWorkPerElement) + kWorkPerRow);
   if (c.indices != KeyLists::kNone) work += real(c.batch) * real(c.q_len) * real(c.top_k) * kWorkPerListedKey;
   // Each slice of a far tensor touches a page of its own.
   const int far = IsFar(storage.q) + IsFar(storage.k) + IsFar(storage.v) + IsFar(storage.out) + IsFar(storage.mask);

@@ -71,6 +71,14 @@ enum class Sinks : int32_t { kNone, kNear, kAbove, kBelow, kPrecise /* Near. */ 
 
 enum class KeyLists : int32_t { kNone, kFull, kMixed /* Full, short and empty ones. */ };
 
+// How the scales are chosen, named after the codes that result.
+enum class Codes : int32_t {
+  kFull,     // As usual: the largest magnitude of each scale gets the largest code.
+  kVaried,   // Each scale is larger by a factor of its own.
+  kSmall,    // Subnormal codes, or the few next to zero.
+  kClipped,  // Many lie at the ends of the range, and an append must saturate.
+};
+
 // Where the first element of a case lies in its recording.
 struct Origin {
   int64_t batch = 0, head = 0, query = 0, key = 0, channel = 0;
@@ -102,6 +110,10 @@ struct Case {
   Alibi alibi = Alibi::kNone;
   Sinks sinks = Sinks::kNone;
 
+  Encoded kv_dtype = Encoded::kNo, q_dtype = Encoded::kNo;  // Q is e4m3 or e5m2, if it is encoded.
+  ScalesPer scales_per = ScalesPer::kTensor;
+  Codes codes = Codes::kFull;
+
   Scores scores = Scores::kNormal;
   int64_t score_gain = 0;  // The scores are multiplied by 2^score_gain.
   int64_t needle = 0;
@@ -117,6 +129,7 @@ struct Case {
   std::vector<int64_t> steps;  // The cache form: token counts of the earlier appends, each run and judged in turn.
   std::vector<Case> before;    // Calls that run first in the same worker, unjudged.
 
+  bool IsQuantized() const { return kv_dtype != Encoded::kNo; }
   int64_t VDim() const { return v_dim < 0 ? head_dim : v_dim; }
   int64_t QLen(int64_t b) const { return q_lens.empty() ? q_len : q_lens[b]; }
   int64_t KvLen(int64_t b) const { return kv_lens.empty() ? kv_len : kv_lens[b]; }

@@ -79,6 +79,7 @@ void CheckSizes(const Case& c) {
     throw InputError("q_heads={} cannot be split evenly over kv_heads={}; set kv_heads to a divisor, such as {}",
                      c.q_heads, c.kv_heads, std::gcd(c.q_heads, c.kv_heads));
   }
+  CheckBlocks(c);
   CheckLengths("q_len", c.q_lens, c.batch, c.q_len);
   CheckLengths("kv_len", c.kv_lens, c.batch, c.kv_len);
   if (form == Form::kDense && (!c.q_lens.empty() || !c.kv_lens.empty()))
@@ -189,6 +190,14 @@ void ForEachCaseText(std::string_view text, std::string_view source, Visit visit
 }
 
 }  // namespace
+
+void CheckBlocks(const Case& c) {
+  for (const auto& [name, size] : {std::pair{"head_dim", c.head_dim}, {"v_dim", c.VDim()}}) {
+    if (size % BlockOf(c.kv_dtype) == 0) continue;
+    throw InputError("{} {} does not fill the blocks of kv_dtype {}, which hold {} channels", name, size,
+                     EncodingOf(c.kv_dtype).name, BlockOf(c.kv_dtype));
+  }
+}
 
 Case ParseCase(std::string_view text) { return FromJson(ParseCaseJson(Trim(text)), false); }
 

@@ -31,4 +31,7 @@ std::string IdText(uint64_t id);  // 16 hex digits.
 // For people: "f16, 1 head, q_len 1, kv_len 65, head_dim 8, scores needle_last".
 std::string Describe(const Case& c);
 
+// Throws InputError if a head size does not fill the blocks of its encoding.
+void CheckBlocks(const Case& c);
+
 }  // namespace attnfuzz

@@ -23,6 +23,8 @@ bool HasBatchAxis(const Case& c) { return !IsPacked(c.storage.form); }
 bool HasLengths(const Case& c) { return c.storage.form != Form::kDense; }
 bool HasQueryLengths(const Case& c) { return HasLengths(c) && !HasCache(c); }
 
+bool HasF32Scales(const Case& c) { return c.IsQuantized() && (BlockOf(c.kv_dtype) == 1 || c.q_dtype != Encoded::kNo); }
+
 bool HasMaskSize(const Case& c) {
   return HasMask(c) && c.mask_pattern >= MaskPattern::kBand && c.mask_pattern <= MaskPattern::kDocuments;
 }
@@ -119,6 +121,12 @@ void SetEarlierCalls(Case& c, double earlier) {
   if (earlier != 0) c.before.push_back(Case(c));
 }
 
+std::vector<std::string> EncodingNames(int count) {
+  std::vector<std::string> names = {"same"};
+  for (int n = 1; n < count; ++n) names.emplace_back(EncodingOf(static_cast<Encoded>(n)).name);
+  return names;
+}
+
 std::vector<std::string> AxisSets() {
   std::vector<std::string> sets = {"none"};
   for (int bits = 1; bits < 16; ++bits) {
@@ -184,6 +192,18 @@ std::vector<Field> MaskFields() {
   };
 }
 
+std::vector<Field> EncodingFields() {
+  constexpr Condition kQuantized = {[](const Case& c) { return c.IsQuantized(); }, "a kv_dtype"};
+  return {
+      {.name = "kv_dtype", MEMBER(c.kv_dtype), .flags = kOptIn | kReported, .words = EncodingNames(kEncodedCount)},
+      {.name = "q_dtype", MEMBER(c.q_dtype), .flags = kOptIn | kReported, .words = EncodingNames(3), .when = kQuantized},
+      {.name = "scales_per", MEMBER(c.scales_per), .flags = kOptIn | kReported, .words = {"tensor", "head", "token"},
+       .when = {HasF32Scales, "a kv_dtype of e4m3, e5m2 or i8, or a q_dtype"}},
+      {.name = "codes", MEMBER(c.codes), .flags = kPattern, .words = {"full", "varied", "small", "clipped"},
+       .when = kQuantized},
+  };
+}
+
 std::vector<Field> ValueFields() {
   return {
       {.name = "seed", MEMBER(c.seed), .flags = kPlain | kPattern, .max = kMaxSeed},
@@ -227,7 +247,7 @@ std::vector<Field> StorageFields() {
       {.name = "shared_buffer", MEMBER(c.storage.shared_buffer), .flags = kOptIn | kReported,
        .words = {"none", "kv", "qkv", "same"},
        .when = {nullptr, "a valid case with no zero size, and no strides, offsets or stride 0 in the tensors that share; "
-                         "for same, no cache or recording, and Q, K and V of one shape"},
+                         "for qkv and same, no kv_dtype; for same, no cache or recording, and Q, K and V of one shape"},
        .feature = "strides"},
       {.name = "v_in_k", MEMBER(c.storage.v_in_k), .flags = kOptIn | kReported, .words = {"no", "yes"},
        .when = {nullptr, "a v_dim of at most head_dim, no shared_buffer, and no invalid kv_mismatch"},
@@ -315,7 +335,7 @@ std::span<const Field> Fields() {
   static const std::vector<Field> kFields = [] {
     std::vector<Field> rows(OptionFields().begin(), OptionFields().end());
     for (const std::vector<Field>& more :
-         {ShapeFields(), MaskFields(), ValueFields(), StorageFields(), DerivedFields(),
+         {ShapeFields(), MaskFields(), EncodingFields(), ValueFields(), StorageFields(), DerivedFields(),
           PlacementFields<&Storage::q>("q"), PlacementFields<&Storage::k>("k"),
           PlacementFields<&Storage::v>("v", {HasOwnV, "v_in_k no"}), PlacementFields<&Storage::out>("out"),
           PlacementFields<&Storage::mask>("mask", kMasked)}) {

@@ -20,6 +20,7 @@ std::string Respell(const Field& field, std::string_view text) {
   if (field.words.front() == "no")
     return word == "true" || word == "1" ? "yes" : word == "false" || word == "0" ? "no" : word;
   if ((word == "false" || word == "no") && field.words.front() == "none") return "none";
+  if ((word == "none" || word == "auto") && field.words.front() == "same") return "same";
   if (field.name == "layout") std::ranges::replace(word, 'n', 'h');  // Ascend calls the heads N.
   if (field.name == "mask_hidden") return ParseNumber(word) == -1e4 ? "-1e4" : word;
   std::ranges::replace(word, '-', '_');

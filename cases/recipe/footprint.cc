@@ -14,7 +14,7 @@
 namespace attnfuzz {
 namespace {
 
-constexpr double kMemoryPageBytes = 4096, kCallBytes = 1024;
+constexpr double kMemoryPageBytes = 4096, kCallBytes = 1024, kBytesPerCode = 17.0 / 16;
 // The oracle's bookkeeping for a row and for a key, and the multiply-adds past which it samples rows.
 constexpr double kRowBytes = 48, kKeyBytes = 24, kSampleWork = 0x1p32, kWorkPerKey = 64;
 
@@ -101,9 +101,11 @@ std::optional<std::string> Excess(const Case& c) {
 double MaskElements(const Case& c) { return MaskElements(c, c.q_len); }
 
 double Footprint(const Case& c, Answered answered) {
-  const double key_bytes = Real(c.head_dim + c.VDim()) * Real(SizeOf(c.dtype));
-  double bytes = Keys(c, c.kv_len) * key_bytes + Real(c.kv_len) * kKeyBytes + QueryBytes(c, c.q_len) +
-                 AnswerBytes(c, c.q_len, answered);
+  // Codes come with the values that they were made from, and are copied once to be packed or appended to.
+  const double width = Real(c.head_dim + c.VDim()), wide_bytes = width * Real(SizeOf(c.dtype));
+  const double key_bytes = c.IsQuantized() ? width * kBytesPerCode + 2 * sizeof(float) : wide_bytes;
+  double bytes = Keys(c, c.kv_len) * (c.IsQuantized() ? wide_bytes + 2 * key_bytes : key_bytes) +
+                 Real(c.kv_len) * kKeyBytes + QueryBytes(c, c.q_len) + AnswerBytes(c, c.q_len, answered);
   if (answered == Answered::kExported) return bytes;
 
   // The frame holds a second copy, but not the padding of packed sequences, nor the repeats of shared keys.

@@ -21,7 +21,7 @@ std::vector<Form> OtherForms(const Case& c) {
   if (c.storage.form != kDense || c.storage.kv_shared != Shared::kNone) return {};
   std::vector<Form> forms = {kPadded};
   if (c.q_len == 1) forms.push_back(kDecode);
-  if (c.q_len <= c.kv_len) forms.push_back(kCache);
+  if (c.q_len <= c.kv_len && !c.IsQuantized()) forms.push_back(kCache);
   forms.insert(forms.end(), {kPacked, kPaged});
   return forms;
 }
@@ -111,7 +111,12 @@ std::optional<Case> InSomeLayout(Case c, const Domain& domain) {
 
 std::optional<Case> InSomeForm(const Case& c, const Domain& domain) {
   if (auto restated = InSomeLayout(c, domain)) return restated;
-  static const Field &kForm = GetField("form"), &kLatent = GetField("v_in_k");
+  static const Field &kForm = GetField("form"), &kLatent = GetField("v_in_k"), &kScalesPer = GetField("scales_per");
+  if (kScalesPer.AppliesTo(c) && c.scales_per == ScalesPer::kTensor && !domain.Allows(kScalesPer, 0)) {
+    Case repeated = c;  // Every head gets the one scale.
+    repeated.scales_per = ScalesPer::kHead;
+    return InSomeForm(repeated, domain);
+  }
   if (c.storage.v_in_k && !domain.Allows(kLatent, 1)) {  // V gets memory of its own.
     Case apart = c;
     apart.storage.v_in_k = false;
@@ -174,6 +179,10 @@ Call RestateCall(const Call& call, const Case& c, const Case& restated) {
   if (restated.storage.form == c.storage.form) result.storage.capacity = call.storage.capacity;  // A step's own.
   Attention& attention = result.attention;
   attention.options = restated.options;
+  for (const OperandMembers& operand : kOperands) {
+    Scales& scales = attention.*operand.scales;
+    if (scales) scales.per = std::max(scales.per, restated.scales_per);
+  }
   const bool dropped_rule = c.options.HasWindow() != restated.options.HasWindow() ||
                             c.options.chunk != restated.options.chunk || c.indices != restated.indices ||
                             c.alibi != restated.alibi ||

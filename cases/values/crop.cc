@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
-#include <limits>
 #include <map>
 
 #include "base/errors.h"
@@ -22,18 +21,10 @@ struct Shelf {
   Attention latest;
 } shelf;
 
-// Rounding must not make an infinity of a finite value.
-double Clamped(DType dtype, double value) {
-  const double most = dtype == DType::kF16    ? 65504
-                      : dtype == DType::kBF16 ? Bf16ToFloat(0x7F7F)
-                                              : std::numeric_limits<float>::max();
-  return std::isfinite(value) ? std::clamp(value, -most, most) : value;
-}
-
 double Converted(DType from, DType to, double value) {
   if (to == DType::kBool) return value > kHiddenBelow ? 1 : 0;
   if (from == DType::kBool) return value != 0 ? 0 : -kInfinity;
-  return Clamped(to, value);
+  return WithinRange(to, value);
 }
 
 struct Start {
@@ -61,8 +52,14 @@ Tensor Crop(const Tensor& source, DType dtype, const std::vector<int64_t>& shape
   return cropped;
 }
 
-// Each key head is the one that the first query head of its group was recorded with.
-Tensor CropShared(const Case& c, Tensor Attention::* member, int64_t width) {
+// Crops a tensor with the axes of the recording's Q, K or V. Each key head is the one that the first query head of its
+// group was recorded with.
+Tensor CropLike(const Case& c, const OperandMembers& operand, const Tensor& source, DType dtype, int64_t width,
+                int64_t first_column) {
+  if (operand.values == &Attention::q) {
+    return Crop(source, dtype, {c.batch, c.q_heads, c.q_len, width},
+                {c.origin.batch, c.origin.query, first_column, [&](int64_t h) { return c.origin.head + h; }});
+  }
   const Attention recorded = Shelved(c.recording);
   const int64_t group = c.q_heads / std::max<int64_t>(c.kv_heads, 1);
   const auto head = [&](int64_t h) {
@@ -70,9 +67,36 @@ Tensor CropShared(const Case& c, Tensor Attention::* member, int64_t width) {
   };
   const std::vector<int64_t> shape = {c.storage.SharesBatch() ? 1 : c.batch, c.storage.SharesHeads() ? 1 : c.kv_heads,
                                       c.kv_len, width};
-  return Crop(recorded.*member, c.dtype, shape, {c.origin.batch, c.origin.key, c.origin.channel, head})
+  return Crop(source, dtype, shape, {c.origin.batch, c.origin.key, first_column, head})
       .Expanded(0, c.batch)
       .Expanded(1, c.kv_heads);
+}
+
+int64_t WidthOf(const Case& c, const OperandMembers& operand) {
+  return operand.values == &Attention::v ? c.VDim() : c.head_dim;
+}
+
+// With a scale for each row or block. Empty if the case cuts through blocks.
+std::optional<Operand> CropRows(const Case& c, const OperandMembers& operand) {
+  const Attention recorded = Shelved(c.recording);
+  const Scales& given = recorded.*operand.scales;
+  const int64_t block = BlockOf(given.encoded), width = WidthOf(c, operand);
+  if (c.origin.channel % block != 0 || width % block != 0) return std::nullopt;
+  const Encoding& encoding = given.encoding();
+  const Tensor scales =
+      CropLike(c, operand, given.values, encoding.scale, encoding.ScalesInRow(width), c.origin.channel / block);
+  return Operand{CropLike(c, operand, recorded.*operand.values, encoding.code, width, c.origin.channel),
+                 {given.encoded, ScalesPer::kToken, scales, given.global}};
+}
+
+Tensor CropOperand(const Case& c, const OperandMembers& operand) {
+  const Attention recorded = Shelved(c.recording);
+  const Tensor& values = recorded.*operand.values;
+  const Scales& scales = recorded.*operand.scales;
+  if (const auto rows = scales ? CropRows(c, operand) : std::nullopt)
+    return Dequantized(rows->values, rows->scales, c.dtype);
+  return CropLike(c, operand, scales ? Dequantized(values, scales, c.dtype) : values, c.dtype, WidthOf(c, operand),
+                  c.origin.channel);
 }
 
 }  // namespace
@@ -92,13 +116,24 @@ Attention Shelved(uint64_t hash) {
   return shelf.latest;
 }
 
-Tensor CropQueries(const Case& c) {
-  return Crop(Shelved(c.recording).q, c.dtype, {c.batch, c.q_heads, c.q_len, c.head_dim},
-              {c.origin.batch, c.origin.query, c.origin.channel, [&](int64_t h) { return c.origin.head + h; }});
-}
+Tensor CropQueries(const Case& c) { return CropOperand(c, kOperands[0]); }
+Tensor CropKeys(const Case& c) { return CropOperand(c, kOperands[1]); }
+Tensor CropValues(const Case& c) { return CropOperand(c, kOperands[2]); }
 
-Tensor CropKeys(const Case& c) { return CropShared(c, &Attention::k, c.head_dim); }
-Tensor CropValues(const Case& c) { return CropShared(c, &Attention::v, c.VDim()); }
+std::optional<Operand> CropCodes(const Case& c, const OperandMembers& operand, Encoded encoded) {
+  const Scales given = Shelved(c.recording).*operand.scales;
+  if (given.encoded != encoded || (BlockOf(encoded) == 1 && given.per > c.scales_per)) return std::nullopt;
+  std::optional<Operand> rows = CropRows(c, operand);
+  if (!rows || rows->values.Count() == 0) return std::nullopt;
+  const Scales shared = ScalesFor(encoded, c.scales_per, rows->values.shape);
+  if (shared.IsPerToken()) return rows;
+  // The query heads of one key head have one scale.
+  const int64_t heads = shared.values.shape[1], group = std::max<int64_t>(heads / c.kv_heads, 1);
+  for (int64_t n = 0; n < shared.values.Count(); ++n)
+    Store(DType::kF32, shared.values.At(n / heads, n % heads),
+          rows->scales.Get(n / heads, n % heads / group * group, 0, 0));
+  return Operand{rows->values, shared};
+}
 
 Tensor CropMask(const Case& c) {
   const Tensor recorded = Shelved(c.recording).mask;

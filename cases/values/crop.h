@@ -18,6 +18,8 @@ Attention Shelved(uint64_t hash);
 Tensor CropQueries(const Case& c);
 Tensor CropKeys(const Case& c);
 Tensor CropValues(const Case& c);
+// The recorded codes and scales themselves, unless the case holds them in a way that cannot.
+std::optional<Operand> CropCodes(const Case& c, const OperandMembers& operand, Encoded encoded);
 Tensor CropMask(const Case& c);
 
 // Shaped as those of masks.h and per_head.h. Each is made as without a recording if that has none. So are the usual

@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "cases/values/codes.h"
 #include "cases/values/crop.h"
 #include "cases/values/masks.h"
 #include "cases/values/patterns.h"
@@ -26,34 +27,47 @@ Tensor Optional(const Case& c, bool wanted, Tensor (*crop)(const Case&), Tensor 
   return c.recording != 0 ? crop(c) : make(c);
 }
 
-Call ExpandAround(const Case& c, const Tensor& k, const Tensor& v) {
+// A call that has only its K and V.
+Call WithKeys(const Case& c) {
+  const Tensor k = KeysOf(c);
+  Call call{.attention = {.k = k, .v = ValuesOf(c, k)}};
+  QuantizeKeys(c, call);
+  return call;
+}
+
+// Adds the rest, and keeps as many of the keys as the case has.
+Call ExpandAround(const Case& c, Call call) {
   const bool sparse = c.storage.form == Form::kSparse;
-  return {.attention = {.q = c.recording != 0 ? CropQueries(c) : MakeQueries(c),
-                        .k = k,
-                        .v = v,
-                        .q_lens = c.q_lens,
-                        .kv_lens = c.kv_lens,
-                        .options = c.options,
-                        .mask = Optional(c, c.mask != MaskKind::kNone, CropMask, MakeMask),
-                        .blocks = sparse ? MakeBlocks(c) : Tensor{},
-                        .block_q = sparse ? c.block_q : 0,
-                        .block_k = sparse ? c.block_k : 0,
-                        .indices = Optional(c, c.indices != KeyLists::kNone, CropKeyLists, MakeKeyLists),
-                        .alibi_slopes = Optional(c, c.alibi != Alibi::kNone, CropSlopes, MakeSlopes),
-                        .sinks = Optional(c, c.sinks != Sinks::kNone, CropSinks, MakeSinks)},
-          .storage = c.storage,
-          .params = c.params};
+  const Attention keys = call.attention;
+  call.attention = {.q = c.recording != 0 ? CropQueries(c) : MakeQueries(c),
+                    .k = keys.k.Slice(2, 0, c.kv_len),
+                    .v = keys.v.Slice(2, 0, c.kv_len),
+                    .q_lens = c.q_lens,
+                    .kv_lens = c.kv_lens,
+                    .options = c.options,
+                    .mask = Optional(c, c.mask != MaskKind::kNone, CropMask, MakeMask),
+                    .blocks = sparse ? MakeBlocks(c) : Tensor{},
+                    .block_q = sparse ? c.block_q : 0,
+                    .block_k = sparse ? c.block_k : 0,
+                    .indices = Optional(c, c.indices != KeyLists::kNone, CropKeyLists, MakeKeyLists),
+                    .alibi_slopes = Optional(c, c.alibi != Alibi::kNone, CropSlopes, MakeSlopes),
+                    .sinks = Optional(c, c.sinks != Sinks::kNone, CropSinks, MakeSinks),
+                    .k_scales = keys.k_scales.Tokens(0, c.kv_len),
+                    .v_scales = keys.v_scales.Tokens(0, c.kv_len)};
+  call.storage = c.storage;
+  call.params = c.params;
+  for (Tensor* tensor : {&call.unquantized.k, &call.unquantized.v})
+    if (*tensor) *tensor = tensor->Slice(2, 0, c.kv_len);
+  QuantizeQueries(c, call);
+  return call;
 }
 
 }  // namespace
 
-Call Expand(const Case& c) {
-  const Tensor k = KeysOf(c);
-  return ExpandAround(c, k, ValuesOf(c, k));
-}
+Call Expand(const Case& c) { return ExpandAround(c, WithKeys(c)); }
 
 std::vector<Call> ExpandSteps(const Case& c) {
-  const Tensor k = KeysOf(c), v = ValuesOf(c, k);
+  const Call keys = WithKeys(c);
   std::vector<Call> calls;
   Case step = c;
   step.storage.capacity = std::max(c.storage.capacity, c.kv_len);
@@ -61,9 +75,9 @@ std::vector<Call> ExpandSteps(const Case& c) {
   for (const int64_t tokens : c.steps) {
     step.q_len = tokens;
     step.kv_len += tokens;
-    calls.push_back(ExpandAround(step, k.Slice(2, 0, step.kv_len), v.Slice(2, 0, step.kv_len)));
+    calls.push_back(ExpandAround(step, keys));
   }
-  calls.push_back(ExpandAround(c, k, v));
+  calls.push_back(ExpandAround(c, keys));
   return calls;
 }
 

@@ -161,7 +161,9 @@ void FillValues(const Case& c, const Rows& rows) {
 Tensor Make(const Case& c, const std::vector<int64_t>& shape, void (*fill)(const Case&, const Rows&)) {
   Tensor tensor = Tensor::Uninitialized(c.dtype, shape);
   if (tensor.Count() == 0) return tensor;
-  const float limit = c.dtype == DType::kF16 ? 6e4F : 0x1p32F;  // Past these a correct kernel may overflow.
+  // Past these a correct kernel may overflow, if only in a scale that it makes.
+  const bool has_f16 = c.dtype == DType::kF16 || (c.IsQuantized() && EncodingOf(c.kv_dtype).scale == DType::kF16);
+  const float limit = has_f16 ? 6e4F : 0x1p32F;
   const int64_t length = shape[2], width = shape[3], step = std::clamp<int64_t>(4096 / width, 1, length);
   std::vector<float> values(step * width);
   for (int64_t b = 0; b < shape[0]; ++b) {

@@ -6,7 +6,7 @@
 namespace attnfuzz {
 
 // Each tensor of a case draws its noise from its own stream.
-enum class Stream { kQ, kK, kV, kMask, kBlocks, kLevels, kNeedles, kSlopes, kSinks, kKeyLists, kTree };
+enum class Stream { kQ, kK, kV, kMask, kBlocks, kLevels, kNeedles, kSlopes, kSinks, kKeyLists, kTree, kScales };
 uint64_t StreamKey(const Case& c, Stream stream, int64_t batch, int64_t head);
 
 // Row-major [B, H, S, D], but for the axes that K and V share, which have stride 0.

@@ -75,31 +75,45 @@ NamedCases FindCases(const std::string& argument, const std::string& database) {
   return named;
 }
 
+namespace {
+
+std::vector<Case> InEach(std::vector<Case> cases, std::string name, const std::vector<std::string>& words) {
+  if (words.empty()) return cases;
+  const Field& field = GetField(name);
+  std::ranges::replace(name, '_', '-');
+  std::vector<Case> converted;
+  std::set<uint64_t> seen;
+  for (const std::string& word : Split(Join(words, ","), ", ")) {
+    for (Case c : cases) {
+      const auto convert = [&](Case& call) {
+        field.set(call, field.Parse(word));
+        CheckBlocks(call);
+      };
+      convert(c);
+      std::ranges::for_each(c.before, convert);
+      Normalize(c);
+      if (seen.insert(CaseId(c)).second) converted.push_back(std::move(c));
+    }
+  }
+  if (converted.empty()) throw InputError("--{} names no type; it takes {}", name, Join(field.words, ", "));
+  return converted;
+}
+
+}  // namespace
+
 void CaseSources::Define(Command& command) {
-  command.Positionals(
-      "SUITE|FILE|DIR", sources, Command::kOptional,
-      "sdpa, decode, cache, sparse, paged, models, serving, huge, drift (the default), a file of cases, or recordings");
+  command.Positionals("SUITE|FILE|DIR", sources, Command::kOptional,
+                      "sdpa, decode, cache, sparse, paged, models, serving, quantized, huge, drift (the default), a "
+                      "file of cases, or recordings");
   command.Repeated("--dtype", dtypes, "A,B", "Take each case in each of these types, and not in its own");
+  command.Repeated("--kv-dtype", kv_dtypes, "A,B", "Likewise with K and V in each of these encodings, such as e4m3");
 }
 
 std::vector<Case> CaseSources::Resolve(const std::string& database) const {
   std::vector<Case> cases = sources.empty() ? ReadSuite("drift") : std::vector<Case>();
   for (const std::string& source : sources)
     std::ranges::move(FindCases(source, database).cases, std::back_inserter(cases));
-  if (dtypes.empty()) return cases;
-  std::vector<Case> converted;
-  std::set<uint64_t> seen;
-  for (const std::string& word : Split(Join(dtypes, ","), ", ")) {
-    const auto dtype = static_cast<DType>(GetField("dtype").Parse(word));
-    for (Case c : cases) {
-      c.dtype = dtype;
-      for (Case& earlier : c.before) earlier.dtype = dtype;
-      Normalize(c);
-      if (seen.insert(CaseId(c)).second) converted.push_back(std::move(c));
-    }
-  }
-  if (converted.empty()) throw InputError("--dtype names no type; it takes f32, f16 and bf16");
-  return converted;
+  return InEach(InEach(std::move(cases), "dtype", dtypes), "kv_dtype", kv_dtypes);
 }
 
 }  // namespace attnfuzz

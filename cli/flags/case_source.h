@@ -24,7 +24,7 @@ NamedCases FindCases(const std::string& argument, const std::string& database);
 
 // The arguments of a command that takes any number of sources.
 struct CaseSources {
-  std::vector<std::string> sources, dtypes;
+  std::vector<std::string> sources, dtypes, kv_dtypes;
 
   void Define(Command& command);
   std::vector<Case> Resolve(const std::string& database) const;  // Never empty. Throws InputError.

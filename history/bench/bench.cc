@@ -10,6 +10,7 @@
 
 #include "cases/recipe/case_text.h"
 #include "cases/recipe/restate.h"
+#include "cases/values/codes.h"
 #include "cases/values/expand.h"
 #include "harness/entry.h"
 #include "harness/interrupt.h"
@@ -121,7 +122,9 @@ class Timer {
   void Refresh() {
     Case c = measurement_.c;
     c.seed = (c.seed + ++refreshes_) % (int64_t{1} << 53);
-    Call call = Expand(c);
+    Case plain = c;
+    plain.kv_dtype = plain.q_dtype = Encoded::kNo;
+    Call call = Expand(plain);
     Attention& a = call.attention;
     a.mask = trial_->calls()[0].attention.mask;
     a.blocks = trial_->calls()[0].attention.blocks;
@@ -133,6 +136,8 @@ class Timer {
     } else if (refreshes_ % 2 == 1) {
       a.v = Negated(a.v);
     }
+    QuantizeKeys(c, call);
+    QuantizeQueries(c, call);
     Use(call);
   }
 

@@ -47,7 +47,8 @@ Texts FineLengths(const std::vector<int64_t>& cuts) {
 
 Texts OptionSlices(const Cases& cases) {
   Texts texts;
-  for (const char* name : {"form", "causal", "head_dim", "layout", "grouped", "own_v_dim", "scores", "values"}) {
+  for (const char* name :
+       {"form", "causal", "head_dim", "layout", "grouped", "own_v_dim", "kv_dtype", "scores", "values"}) {
     const Field& field = GetField(name);
     std::set<double> seen;
     for (const Case* c : cases) seen.insert(field.get(*c));
@@ -55,9 +56,10 @@ Texts OptionSlices(const Cases& cases) {
   }
   for (const Field& field : OptionFields())
     if (field.Is(Field::kOptIn)) texts.push_back(field.DefaultClause("!="));
-  texts.insert(texts.end(), {"form!=dense", "scores!=normal", "values!=normal", "window_left=0..", "mask!=none",
-                             "mask=bool", "mask=additive", "mask!=none form=dense", "batch=1", "batch=2..",
-                             "q_len=kv_len", "kv_len%16=0", "kv_len%16!=0", "kv_len%128=0", "kv_len%128!=0"});
+  texts.insert(texts.end(),
+               {"form!=dense", "kv_dtype!=same", "scores!=normal", "values!=normal", "window_left=0..", "mask!=none",
+                "mask=bool", "mask=additive", "mask!=none form=dense", "batch=1", "batch=2..", "q_len=kv_len",
+                "kv_len%16=0", "kv_len%16!=0", "kv_len%128=0", "kv_len%128!=0"});
   for (const Texts& sides :
        {Sides("head_dim", Cuts(cases, &Case::head_dim, 16)), Sides("q_len", Cuts(cases, &Case::q_len, 1))}) {
     texts.insert(texts.end(), sides.begin(), sides.end());

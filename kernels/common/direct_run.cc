@@ -7,6 +7,7 @@
 
 #include "base/errors.h"
 #include "base/random.h"
+#include "cases/encodings/append.h"
 #include "cases/recipe/fields.h"
 #include "cases/values/expand.h"
 #include "kernels/plugin.h"
@@ -37,8 +38,10 @@ DirectRun TryCall(const attnfuzz_kernel& kernel, const Call& call) {
   if (invalid) return {Verdict::kAcceptedInvalid};
   const Outputs output = frame.Read(OutputsOf(kernel));
   if (const auto damage = frame.FindDamage(&output)) return {Verdict::kMemory, 0, damage->text};
-  const Expected expected = Expect(call.attention, ParseAllowances(kernel.allow != nullptr ? kernel.allow : ""));
-  const Judgement judgement = Judge(call.attention, expected, output, EmptyRows::kZero);
+  Attention attention = call.attention;
+  if (output.appended) ReplaceLastTokens(attention, *output.appended);
+  const Expected expected = Expect(attention, ParseAllowances(kernel.allow != nullptr ? kernel.allow : ""));
+  const Judgement judgement = Judge(attention, expected, output, EmptyRows::kZero);
   return {judgement.verdict, judgement.figures.ratio,
           judgement.worst && judgement.worst->output == kLse ? "in lse" : ""};
 }
@@ -70,7 +73,8 @@ void DrawSizes(Case& c, Random& random) {
 }
 
 bool IsServingOption(const Field& field) {
-  return field.name == "alibi" || field.name == "sinks" || field.name == "indices" || field.name == "v_in_k";
+  return field.name == "alibi" || field.name == "sinks" || field.name == "indices" || field.name == "v_in_k" ||
+         field.name == "kv_dtype" || field.name == "q_dtype";
 }
 
 Case Draw(Random& random, bool serving) {

@@ -3,8 +3,10 @@
 
 #include <cstring>
 #include <limits>
+#include <vector>
 
 #include "cases/dtype.h"
+#include "kernels/common/codes.h"
 #include "kernels/common/problem.h"
 
 namespace attnfuzz::kernel {
@@ -32,6 +34,21 @@ inline void LoadRow(const View& view, const char* row, float* to, int64_t step =
   });
 }
 
+// Query i, or key j of K or V, as floats: code times scale where it is quantized.
+inline void LoadQuery(const Problem& p, int64_t b, int64_t head, int64_t i, float* to) {
+  char* row = p.QueryRow(p.q, b, head, i);
+  if (!p.q_coding) return LoadRow(p.q, row, to);
+  Dequantize(p.q_coding, {row, p.q.stride.channel}, p.QueryScales(b, head, i), p.head_dim, to);
+}
+
+inline void LoadKey(const Problem& p, bool of_v, int64_t b, int64_t kv_head, int64_t j, float* to) {
+  const View& view = of_v ? p.v : p.k;
+  const Coding& coding = of_v ? p.v_coding : p.k_coding;
+  char* row = p.KeyRow(view, b, kv_head, j);
+  if (!coding) return LoadRow(view, row, to);
+  Dequantize(coding, {row, view.stride.channel}, p.KeyScales(coding, b, kv_head, j), of_v ? p.v_dim : p.head_dim, to);
+}
+
 // Rounds floats that lie `step` apart into every channel of a row.
 inline void StoreRow(const View& view, char* row, const float* from, int64_t step = 1) {
   const int64_t width = view.size.channel, stride = view.stride.channel;
@@ -54,15 +71,25 @@ inline void CopyRow(const View& from, const char* source, const View& to, char* 
   }
 }
 
+// Puts new token i of K or V into a slot of its cache.
+inline void AppendToken(const Problem& p, bool of_v, int64_t b, int64_t h, int64_t i, int64_t slot,
+                        const Rounder& rounder = {}) {
+  const View &from = of_v ? p.new_v : p.new_k, &cache = of_v ? p.v : p.k;
+  const Coding& coding = of_v ? p.v_coding : p.k_coding;
+  if (of_v && p.v_in_k) return;
+  if (!coding) return CopyRow(from, from.Row(b, h, i), cache, cache.Row(b, h, slot));
+  std::vector<float> values(from.size.channel);
+  LoadRow(from, from.Row(b, h, i), values.data());
+  Quantize(coding, values, {cache.Row(b, h, slot), cache.stride.channel}, p.KeyScales(coding, b, h, slot), rounder);
+}
+
 // The first step of the cache form. Does nothing in the others.
 inline void AppendToCache(const Problem& p) {
   for (int64_t b = 0; p.new_k && b < p.batch; ++b) {
     const int64_t tokens = p.QLen(b), start = p.KvLen(b) - tokens;
     for (int64_t h = 0; h < p.kv_heads; ++h) {
-      for (int64_t i = 0; i < tokens; ++i) {
-        CopyRow(p.new_k, p.new_k.Row(b, h, i), p.k, p.k.Row(b, h, start + i));
-        CopyRow(p.new_v, p.new_v.Row(b, h, i), p.v, p.v.Row(b, h, start + i));
-      }
+      for (int64_t i = 0; i < tokens; ++i)
+        for (const bool of_v : {false, true}) AppendToken(p, of_v, b, h, i, start + i);
     }
   }
 }

@@ -23,6 +23,9 @@ inline constexpr char kEveryCase[] =
 inline constexpr char kServingOptions[] =
     " softcap=any alibi=any sinks=any chunk=any indices=any v_in_k=any packed_mask=any";
 
+// And to take codes.
+inline constexpr char kEveryEncoding[] = " kv_dtype=any q_dtype=any scales_per=any";
+
 struct Range {
   int64_t begin = 0, end = 0;
 };
@@ -47,19 +50,31 @@ struct View {
   }
 };
 
+// How the rows of Q, K or V make numbers, if they hold codes. Their views then count bytes as channels.
+struct Coding {
+  int32_t encoding = ATTNFUZZ_KV_SAME;
+  bool by_row = false;  // `scales` has the axes of the codes. Otherwise it has at most a sequence and a key head.
+  View scales;          // Absent where the rows hold them.
+  const float* global = nullptr;
+
+  ATTNFUZZ_HOST_DEVICE explicit operator bool() const { return encoding != ATTNFUZZ_KV_SAME; }
+};
+
 struct Problem {
   attnfuzz_options options;
-  int32_t dtype;
+  int32_t dtype;  // Of `out`.
   int64_t batch, heads, kv_heads, head_dim, v_dim;
   float scale;  // The default, where the call gives none.
   float softcap;
   int64_t chunk;
+  bool v_in_k;
 
   View q, out, lse;
   View k, v;          // What the queries attend to: the caches, in a form that has them.
   View new_k, new_v;  // The cache form: what to append first.
   View mask, blocks;
   View indices, slopes, sinks;  // In `indices`, `channel` is the place in a list.
+  Coding q_coding, k_coding, v_coding;
 
   // Null where the form has none.
   const int32_t *q_lens, *kv_lens, *q_starts, *kv_starts, *block_table;
@@ -78,6 +93,14 @@ struct Problem {
   ATTNFUZZ_HOST_DEVICE char* KeyRow(const View& view, int64_t b, int64_t kv_head, int64_t j) const {
     if (block_table == nullptr) return view.Row(b, kv_head, kv_starts != nullptr ? kv_starts[b] + j : j);
     return view.Row(block_table[b * pages_per_sequence + j / view.size.token], kv_head, j % view.size.token);
+  }
+
+  // The scales of those rows.
+  char* QueryScales(int64_t b, int64_t head, int64_t i) const {
+    return q_coding.by_row ? QueryRow(q_coding.scales, b, head, i) : q_coding.scales.Row(b, head / Group(), 0);
+  }
+  char* KeyScales(const Coding& coding, int64_t b, int64_t kv_head, int64_t j) const {
+    return coding.by_row && coding.scales ? KeyRow(coding.scales, b, kv_head, j) : coding.scales.Row(b, kv_head, 0);
   }
 
   // Where query i sits among the keys.

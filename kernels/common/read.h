@@ -4,7 +4,9 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <string>
 
+#include "kernels/common/codes.h"
 #include "kernels/common/problem.h"
 
 namespace attnfuzz::kernel {
@@ -12,9 +14,9 @@ namespace attnfuzz::kernel {
 // `axes` gives the tensor's axis for batch, head, token and channel, or -1. A missing tensor, or one of another rank,
 // gives an absent view.
 inline View ViewOf(const attnfuzz_tensor* tensor, std::array<int, 4> axes) {
-  constexpr int32_t kBytes[] = {4, 2, 2, 8, 1, 4, 8, 2};
+  constexpr int32_t kBytes[] = {4, 2, 2, 8, 1, 4, 8, 2, 1, 1, 1, 1, 1};
   if (tensor == nullptr || tensor->rank != *std::max_element(axes.begin(), axes.end()) + 1) return {};
-  if (tensor->dtype < ATTNFUZZ_F32 || tensor->dtype > ATTNFUZZ_U16) return {};
+  if (tensor->dtype < ATTNFUZZ_F32 || tensor->dtype > ATTNFUZZ_E8M0) return {};
   const auto size = [&](int n) { return axes[n] < 0 ? 1 : tensor->shape[axes[n]]; };
   const auto stride = [&](int n) { return size(n) == 1 ? 0 : tensor->strides[axes[n]]; };
   return {static_cast<char*>(tensor->data),
@@ -22,6 +24,21 @@ inline View ViewOf(const attnfuzz_tensor* tensor, std::array<int, 4> axes) {
           kBytes[tensor->dtype],
           {size(0), size(1), size(2), size(3)},
           {stride(0), stride(1), stride(2), stride(3)}};
+}
+
+// Of "q", "k" or "v", whose rows have these axes. False if a scale is missing.
+inline bool ReadCoding(const attnfuzz_call& call, const std::string& name, int32_t encoding, std::array<int, 4> axes,
+                       Coding& coding) {
+  coding = {encoding};
+  if (!coding) return true;
+  const auto per = static_cast<int32_t>(attnfuzz_find_option(&call, "scales_per", ATTNFUZZ_PER_TENSOR));
+  coding.by_row = per == ATTNFUZZ_PER_TOKEN || encoding >= ATTNFUZZ_KV_Q8_0;
+  if (!coding.by_row) axes = {0, per == ATTNFUZZ_PER_HEAD ? 1 : -1, -1, -1};
+  coding.scales = ViewOf(attnfuzz_find_tensor(&call, (name + "_descale").c_str()), axes);
+  if (const attnfuzz_tensor* global = attnfuzz_find_tensor(&call, (name + "_global_scale").c_str()))
+    coding.global = static_cast<const float*>(global->data);
+  return (coding.scales || BlocksOf(encoding, 0).scale_bytes > 0) &&
+         (coding.global != nullptr || encoding != ATTNFUZZ_KV_NVFP4);
 }
 
 // Reads no element, so the tensors may lie on a device.
@@ -69,18 +86,27 @@ inline const char* Describe(const attnfuzz_call& call, Problem& p) {
   if (packed) p.q_starts = indices("cu_seqlens_q", p.batch + 1);
   if (form == ATTNFUZZ_PACKED) p.kv_starts = indices("cu_seqlens_k", p.batch + 1);
   if (paged) p.block_table = indices("block_table", p.batch);
+  const auto encoding = static_cast<int32_t>(attnfuzz_find_option(&call, "kv_dtype", ATTNFUZZ_KV_SAME));
+  if (encoding < ATTNFUZZ_KV_SAME || encoding > ATTNFUZZ_KV_MXFP4) return "the encoding is unknown";
+  const int32_t of_q = p.q.dtype == ATTNFUZZ_E4M3   ? ATTNFUZZ_KV_E4M3
+                       : p.q.dtype == ATTNFUZZ_E5M2 ? ATTNFUZZ_KV_E5M2
+                                                    : 0;
+  complete = complete && ReadCoding(call, "q", of_q, query_axes, p.q_coding) &&
+             ReadCoding(call, "k", encoding, key_axes, p.k_coding) &&
+             ReadCoding(call, "v", encoding, key_axes, p.v_coding);
   if (!complete) return "a tensor of this form is missing, or has the wrong rank, type or length";
 
   if (paged) p.pages_per_sequence = find("block_table")->shape[1];
-  p.dtype = p.q.dtype;
+  p.dtype = p.q_coding ? p.out.dtype : p.q.dtype;
   p.heads = p.q.size.head;
   p.kv_heads = p.k.size.head;
   p.head_dim = p.q.size.channel;
-  p.v_dim = p.v.size.channel;
+  p.v_dim = (p.v_coding ? p.out : p.v).size.channel;
   const double root = std::sqrt(static_cast<double>(std::max<int64_t>(p.head_dim, 1)));
   p.scale = static_cast<float>(p.options.has_scale != 0 ? p.options.scale : 1 / root);
   p.softcap = static_cast<float>(attnfuzz_find_option(&call, "softcap", 0));
   p.chunk = static_cast<int64_t>(attnfuzz_find_option(&call, "chunk", 0));
+  p.v_in_k = attnfuzz_find_option(&call, "v_in_k", 0) != 0;
   return nullptr;
 }
 
@@ -93,10 +119,17 @@ inline const char* CheckShapes(const Problem& p) {
   const View::Axes q = p.q.size, k = p.k.size, mask = p.mask.size;
   if (p.dtype > ATTNFUZZ_BF16) return "q must be f32, f16 or bf16";
   if (p.kv_heads == 0 ? p.heads != 0 : p.heads % p.kv_heads != 0) return "kv_heads does not divide q_heads";
-  if (!is(p.k, p.dtype, {p.block_table != nullptr ? k.batch : q.batch, k.head, k.token, q.channel})) {
+  constexpr int32_t kCodeTypes[] = {ATTNFUZZ_E4M3, ATTNFUZZ_E5M2, ATTNFUZZ_I8, ATTNFUZZ_U8};
+  const int32_t stored = p.k_coding ? kCodeTypes[std::min(p.k_coding.encoding - 1, 3)] : p.dtype;
+  const auto width = [&](int64_t channels) {
+    const Blocks blocks = BlocksOf(p.k_coding.encoding, channels);
+    return channels % blocks.channels == 0 ? channels / blocks.channels * blocks.bytes : -1;
+  };
+  if (!is(p.k, stored, {p.block_table != nullptr ? k.batch : q.batch, k.head, k.token, width(q.channel)})) {
     return "k and q differ in type, batch or head size";
   }
-  if (!is(p.v, p.dtype, {k.batch, k.head, k.token, p.v_dim})) return "k and v differ in type, batch, heads or length";
+  if (!is(p.v, stored, {k.batch, k.head, k.token, width(p.v_dim)}))
+    return "k and v differ in type, batch, heads or length";
   if (!is(p.out, p.dtype, {q.batch, q.head, q.token, p.v_dim}) ||
       !is(p.lse, ATTNFUZZ_F32, {q.batch, q.head, q.token, 1})) {
     return "out or lse has the wrong type or shape";

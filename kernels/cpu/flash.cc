@@ -75,8 +75,9 @@ class Flash {
     const TileLayout layout = tile_.layout;
     if (layout.padded_rows() > layout.rows) std::fill_n(tile_.q, layout.padded_rows() * p_.head_dim, 0.0F);
     for (int64_t r = 0; r < layout.rows; ++r) {
-      LoadRow(p_.q, p_.QueryRow(p_.q, tile_.b, rows_[r].head, rows_[r].query),
-              tile_.q + layout.RowStart(r, p_.head_dim), layout.column_step());
+      LoadQuery(p_, tile_.b, rows_[r].head, rows_[r].query, tile_.staged);
+      float* query = tile_.q + layout.RowStart(r, p_.head_dim);
+      for (int64_t c = 0; c < p_.head_dim; ++c) query[c * layout.column_step()] = tile_.staged[c];
     }
     if (p_.indices) {
       const int32_t* list = p_.KeyList(tile_.b, rows_[0].query);

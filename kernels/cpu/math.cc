@@ -37,7 +37,7 @@ void FillBias(const Problem& p, int64_t b, int64_t h, int64_t i, std::vector<flo
 
 void AttendRow(const Problem& p, int64_t b, int64_t h, int64_t i, Head& head) {
   auto& [k, v, query, scores, out] = head;
-  LoadRow(p.q, p.QueryRow(p.q, b, h, i), query.data());
+  LoadQuery(p, b, h, i, query.data());
   FillBias(p, b, h, i, scores);
 
   const float sink = p.sinks ? p.Sink(h) : kHidden;
@@ -64,10 +64,10 @@ void AttendRow(const Problem& p, int64_t b, int64_t h, int64_t i, Head& head) {
   StoreRow(p.lse, p.QueryRow(p.lse, b, h, i), &lse);
 }
 
-void LoadKeys(const Problem& p, const View& view, int64_t b, int64_t kv_head, std::vector<float>& to) {
-  const int64_t width = view.size.channel;
+void LoadKeys(const Problem& p, bool of_v, int64_t b, int64_t kv_head, std::vector<float>& to) {
+  const int64_t width = of_v ? p.v_dim : p.head_dim;
   to.resize(p.KvLen(b) * width);
-  for (int64_t j = 0; j < p.KvLen(b); ++j) LoadRow(view, p.KeyRow(view, b, kv_head, j), to.data() + j * width);
+  for (int64_t j = 0; j < p.KvLen(b); ++j) LoadKey(p, of_v, b, kv_head, j, to.data() + j * width);
 }
 
 }  // namespace
@@ -76,8 +76,8 @@ void AttendMath(const Problem& p) {
   Head head{.query = std::vector<float>(p.head_dim), .out = std::vector<float>(p.v_dim)};
   for (int64_t b = 0; b < p.batch; ++b) {
     for (int64_t h = 0; h < p.heads; ++h) {
-      LoadKeys(p, p.k, b, h / p.Group(), head.k);
-      LoadKeys(p, p.v, b, h / p.Group(), head.v);
+      LoadKeys(p, false, b, h / p.Group(), head.k);
+      LoadKeys(p, true, b, h / p.Group(), head.v);
       for (int64_t i = 0; i < p.QLen(b); ++i) AttendRow(p, b, h, i, head);
     }
   }

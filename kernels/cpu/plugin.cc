@@ -37,7 +37,7 @@ int32_t RunSplit(const attnfuzz_call* call) {
 }
 
 attnfuzz_kernel Kernel(const char* name, int32_t (*run)(const attnfuzz_call*)) {
-  static const std::string kDomain = std::string(kEveryCase) + kServingOptions;
+  static const std::string kDomain = std::string(kEveryCase) + kServingOptions + kEveryEncoding;
   return {.size = sizeof(attnfuzz_kernel), .writes_lse = 1, .name = name, .run = run, .domain = kDomain.c_str()};
 }
 

@@ -71,18 +71,24 @@ HWY_INLINE int64_t Widen(const char* row, int64_t width, float* to) {
 }
 
 // Finds the tile's rows of K or V. Contiguous f32 stays where it is, and anything else is converted into `staged`.
-void FindRows(const Problem& p, const View& view, const Tile& tile, const float** rows) {
+void FindRows(const Problem& p, bool of_v, const Tile& tile, const float** rows) {
   // Without F16C, Highway's conversion turns infinity and NaN into numbers.
   constexpr bool kConvertsF16 = !HWY_ARCH_X86 || HWY_TARGET <= HWY_AVX2;
-  const int64_t width = view.size.channel;
+  const View& view = of_v ? p.v : p.k;
+  const int64_t width = of_v ? p.v_dim : p.head_dim;
   const bool contiguous = view.stride.channel == 1;
   for (int64_t n = 0; n < tile.key_count; ++n) {
+    float* to = tile.staged + n * width;
+    rows[n] = to;
+    if (p.k_coding) {
+      LoadKey(p, of_v, tile.b, tile.kv_head, tile.keys[n], to);
+      continue;
+    }
     const char* row = p.KeyRow(view, tile.b, tile.kv_head, tile.keys[n]);
     if (contiguous && view.dtype == ATTNFUZZ_F32) {
       rows[n] = reinterpret_cast<const float*>(row);
       continue;
     }
-    float* to = tile.staged + n * width;
     int64_t done = 0;
     if (contiguous && view.dtype == ATTNFUZZ_BF16) done = Widen<hwy::bfloat16_t>(row, width, to);
     if (contiguous && view.dtype == ATTNFUZZ_F16 && kConvertsF16) done = Widen<hwy::float16_t>(row, width, to);
@@ -91,7 +97,6 @@ void FindRows(const Problem& p, const View& view, const Tile& tile, const float*
         for (int64_t c = done; c < width; ++c) to[c] = channel(c);
       });
     }
-    rows[n] = to;
   }
 }
 
@@ -150,7 +155,7 @@ void AbsorbTall(const Problem& p, const Tile& tile, const Running& running) {
   const float* rows[kTileKeys];
   float keep[kTileRows];
 
-  FindRows(p, p.k, tile, rows);
+  FindRows(p, false, tile, rows);
   Multiply<false>({rows, tile.q, nullptr, scores, tile.key_count, p.head_dim, pitch});
   for (int64_t lane = 0; lane < pitch; lane += kLanes) {
     const Vector old_peak = hn::LoadU(kF, running.peak + lane);
@@ -162,7 +167,7 @@ void AbsorbTall(const Problem& p, const Tile& tile, const Running& running) {
     hn::StoreU(hn::MulAdd(hn::LoadU(kF, running.sum + lane), kept, sum), kF, running.sum + lane);
     hn::StoreU(kept, kF, keep + lane);
   }
-  FindRows(p, p.v, tile, rows);
+  FindRows(p, true, tile, rows);
   Multiply<true>({rows, scores, keep, running.out, p.v_dim, tile.key_count, pitch});
 }
 
@@ -227,13 +232,13 @@ void AddValues(const float* const* rows, const float* weights, int64_t count, fl
 
 void AbsorbFlat(const Problem& p, const Tile& tile, const Running& running) {
   const float* rows[kTileKeys];
-  FindRows(p, p.k, tile, rows);
+  FindRows(p, false, tile, rows);
   for (int64_t n = 0; n < tile.key_count; ++n) {
     for (int64_t row = 0; row < tile.layout.rows; ++row) {
       tile.scores[row * kTileKeys + n] = Dot(tile.q + row * p.head_dim, rows[n], p.head_dim);
     }
   }
-  FindRows(p, p.v, tile, rows);
+  FindRows(p, true, tile, rows);
   for (int64_t row = 0; row < tile.layout.rows; ++row) {
     const float keep = WeighRow(p, tile, row, running);
     AddValues(rows, tile.scores + row * kTileKeys, tile.key_count, keep, running.out + row * p.v_dim, p.v_dim);

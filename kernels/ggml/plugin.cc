@@ -3,7 +3,8 @@
 // Domain
 //   Forms dense and decode, in f32, f16 and bf16, with grouped heads, V of its own head size, any scale, a soft cap,
 //   sinks, chunks, and V inside K. ALiBi has the usual slopes, which ggml computes itself.
-//   K and V go to ggml where they lie, with their strides; it asserts that rows are contiguous, so there is no inner
+//   K and V may be q8_0 or q4_0, at even addresses, since a block begins with an f16.
+//   They go to ggml where they lie, with their strides; it asserts that rows are contiguous, so there is no inner
 //   stride. It aborts on an invalid call by design, and has no LSE.
 // Conventions
 //   Q and the result are always F32. The adapter widens Q, which is exact, and rounds the result to the case's type.
@@ -17,6 +18,8 @@
 //   low-sums: below 64 queries, an F16 V is summed in F16, rounded after every key. With equal scores and V all ones,
 //   4,096 keys give 0.5 where the answer is 1, since the sum stalls at 2,048.
 //   Other types are summed in F32, so ggml.flash_f32sums is the same call on f32 and bf16 with no allowance.
+//   int8-q: beside a quantized K, Q becomes q8_0 for the dot products. ggml.quantized has those calls with no
+//   allowance.
 #include <ggml-cpu.h>
 #include <ggml.h>
 
@@ -36,6 +39,10 @@
   "q_strides!=inner k_strides!=inner v_strides!=inner q_offset=any k_offset=any v_offset=any mask=any "   \
   "softcap=any mask_broadcast=any mask_dtype=same,f16 mask!=additive|mask_dtype=f16|dtype=f16 sinks=any " \
   "chunk=any v_in_k=any alibi=none,usual alibi=none|mask!=additive alibi=none|q_len<=2048 alibi=none|kv_len<=2048"
+
+#define GGML_BLOCKS                                                                             \
+  " kv_dtype=same|k_offset%2=0 kv_dtype=same|v_offset%2=0 kv_dtype=same|k_strides!=padded_odd " \
+  "kv_dtype=same|v_strides!=padded_odd kv_dtype="
 
 namespace attnfuzz::kernel {
 namespace {
@@ -97,11 +104,15 @@ Buffer<uint16_t> FoldedMask(const Problem& p) {
 }
 
 // A ggml tensor over the view's own memory.
-ggml_tensor* Wrap(ggml_context* context, const View& view) {
+ggml_tensor* Wrap(ggml_context* context, const View& view, const Coding& coding = {}) {
   constexpr ggml_type kTypes[] = {GGML_TYPE_F32, GGML_TYPE_F16, GGML_TYPE_BF16};
+  const ggml_type type = !coding                               ? kTypes[view.dtype]
+                         : coding.encoding == ATTNFUZZ_KV_Q8_0 ? GGML_TYPE_Q8_0
+                                                               : GGML_TYPE_Q4_0;
   const View::Axes size = view.size;
-  ggml_tensor* tensor =
-      ggml_new_tensor_4d(context, kTypes[view.dtype], size.channel, size.token, size.head, size.batch);
+  const int64_t channels =
+      size.channel * view.element_bytes / static_cast<int64_t>(ggml_type_size(type)) * ggml_blck_size(type);
+  ggml_tensor* tensor = ggml_new_tensor_4d(context, type, channels, size.token, size.head, size.batch);
   const int64_t strides[] = {1, view.stride.token, view.stride.head, view.stride.batch};
   for (int axis = 1; axis < GGML_MAX_DIMS; ++axis) {
     if (tensor->ne[axis] > 1) tensor->nb[axis] = strides[axis] * view.element_bytes;
@@ -127,9 +138,10 @@ ggml_status Attend(const Problem& p, int threads) {
 
   const Buffer<float> wide_q = p.dtype == ATTNFUZZ_F32 ? Buffer<float>(ATTNFUZZ_F32, {}) : Widened(p.q);
   const Buffer<uint16_t> mask = NeedsMask(p) ? FoldedMask(p) : Buffer<uint16_t>(ATTNFUZZ_F16, {});
-  ggml_tensor* result = ggml_flash_attn_ext(
-      context, Wrap(context, p.dtype == ATTNFUZZ_F32 ? p.q : wide_q.view), Wrap(context, p.k), Wrap(context, p.v),
-      NeedsMask(p) ? Wrap(context, mask.view) : nullptr, p.scale, p.slopes ? kMaxBias : 0, p.softcap);
+  ggml_tensor* result = ggml_flash_attn_ext(context, Wrap(context, p.dtype == ATTNFUZZ_F32 ? p.q : wide_q.view),
+                                            Wrap(context, p.k, p.k_coding), Wrap(context, p.v, p.v_coding),
+                                            NeedsMask(p) ? Wrap(context, mask.view) : nullptr, p.scale,
+                                            p.slopes ? kMaxBias : 0, p.softcap);
   if (p.sinks) {
     ggml_tensor* sinks = ggml_new_tensor_1d(context, GGML_TYPE_F32, p.heads);
     sinks->data = p.sinks.data;
@@ -180,8 +192,10 @@ attnfuzz_kernel Kernel(const char* name, const char* domain, const char* allow) 
 const attnfuzz_plugin* attnfuzz_get_plugin() {
   using attnfuzz::kernel::Kernel;
   ggml_cpu_init();
-  static const attnfuzz_kernel kernels[] = {Kernel("flash", GGML_DOMAIN, "low-sums"),
-                                            Kernel("flash_f32sums", GGML_DOMAIN " dtype=f32,bf16", nullptr)};
+  static const attnfuzz_kernel kernels[] = {
+      Kernel("flash", GGML_DOMAIN GGML_BLOCKS "same,q8_0,q4_0", "low-sums,int8-q"),
+      Kernel("flash_f32sums", GGML_DOMAIN " dtype=f32,bf16", nullptr),
+      Kernel("quantized", GGML_DOMAIN GGML_BLOCKS "q8_0,q4_0", nullptr)};
   static const attnfuzz_plugin plugin = {ATTNFUZZ_ABI_MAJOR, ATTNFUZZ_ABI_MINOR, std::size(kernels), kernels};
   return &plugin;
 }

@@ -30,11 +30,17 @@ enum attnfuzz_dtype {
   ATTNFUZZ_BOOL, /* One byte. */
   ATTNFUZZ_I32,
   ATTNFUZZ_I64,
-  ATTNFUZZ_U16
+  ATTNFUZZ_U16,
+  ATTNFUZZ_I8, /* From here on, since 1.1. Each has one byte. */
+  ATTNFUZZ_U8,
+  ATTNFUZZ_E4M3,
+  ATTNFUZZ_E5M2,
+  ATTNFUZZ_E8M0 /* 2^(byte - 127) */
 };
 
 /* The tensors of each form. Axes always come in the order given here; the layout shows in the strides alone.
- * "q", "k", "v", the caches and "out" share one type. "lse" is f32 and contiguous. Lengths and tables are i32.
+ * "q", "k", "v", the caches and "out" share one type, unless some are quantized.
+ * "lse" is f32 and contiguous. Lengths and tables are i32.
  * Query head h reads key head h / (H / Hkv).
  *
  * DENSE   q [B,H,Sq,D], k [B,Hkv,Sk,D], v [B,Hkv,Sk,Dv] -> out [B,H,Sq,Dv], lse [B,H,Sq]
@@ -56,8 +62,7 @@ enum attnfuzz_dtype {
  *               [B,H,longest q_len,longest kv_len], where a broadcast axis has size 1.
  * alibi_slopes  [alibi] f32 [H] or [B,H]. The score of key j loses slope * |c - j|, where the query sits at key c.
  * sinks         [sinks] f32 [H]: one more logit in the sum of the weights and in lse. It has no value, scale or cap.
- * indices       [indices] i32 [B,longest q_len,K]: a query sees only these keys, listed in any order and padded with
- * -1.
+ * indices       [indices] i32 [B,longest q_len,K]: a query sees only these keys, in any order and padded with -1.
  *
  * These come through attnfuzz_find_option:
  *
@@ -74,6 +79,36 @@ enum attnfuzz_form {
   ATTNFUZZ_PAGED,
   ATTNFUZZ_SPARSE
 };
+
+/* Once the domain names kv_dtype, the option "kv_dtype" may be one of these. The keys and values that the queries
+ * attend to are then codes, and mean code * scale.
+ *
+ * E4M3, E5M2, I8  A code of that type for each channel, and f32 scales in "k_descale" and "v_descale".
+ * Q8_0            u8 rows of ggml's blocks: an f16 scale and 32 i8 codes.
+ * Q4_0            Likewise, but byte n of 16 holds code + 8 of channel n in its low half, and of n + 16 in its high
+ * half. NVFP4           u8 rows with two e2m1 codes in a byte, the even channel's in the low half. "k_descale" has an
+ * e4m3 scale for each 16 channels, and "k_global_scale", f32 [1], multiplies all of those. Likewise for v. MXFP4 The
+ * same codes. "k_descale" has an e8m0 scale for each 32 channels.
+ *
+ * With q_dtype in the domain, "q" may be e4m3 or e5m2, with f32 scales in "q_descale". "out" keeps its type.
+ *
+ * In the CACHE form "k" and "v" have the type of "out", and the kernel quantizes them to the nearest code, saturating.
+ * It chooses and writes the scales of tokens and blocks, and keeps all others. Under v_in_k it appends only "k".
+ */
+enum attnfuzz_encoding {
+  ATTNFUZZ_KV_SAME,
+  ATTNFUZZ_KV_E4M3,
+  ATTNFUZZ_KV_E5M2,
+  ATTNFUZZ_KV_I8,
+  ATTNFUZZ_KV_Q8_0,
+  ATTNFUZZ_KV_Q4_0,
+  ATTNFUZZ_KV_NVFP4,
+  ATTNFUZZ_KV_MXFP4
+};
+
+/* The option "scales_per" gives the shape of f32 scales: [1], or [B,Hkv] (also for q), or the axes of their codes with
+ * one channel. The scales of blocks have those axes too, with a channel for each block. */
+enum attnfuzz_scales_per { ATTNFUZZ_PER_TENSOR, ATTNFUZZ_PER_HEAD, ATTNFUZZ_PER_TOKEN };
 
 enum attnfuzz_layout { ATTNFUZZ_BHSD, ATTNFUZZ_BSHD, ATTNFUZZ_BSH };
 

@@ -56,7 +56,7 @@ void ReadStrides(Job& job) {
   const bool batched = job.q_starts == nullptr;
   if (job.Has(kVTakesKStride) && job.v_dim == job.head_dim) job.v.stride.token = job.k.stride.token;
   if (job.Has(kLatentRowsDense) && job.v_in_k) {
-    if (job.block_table != nullptr) job.v.stride.token = job.kv_heads * job.v_dim;
+    if (job.block_table != nullptr) job.v.stride.token = job.kv_heads * job.v.size.channel;
   }
   if (job.Has(kQInnerStride)) job.q.stride.channel = 1;
   if (job.Has(kZeroStrideIsUnset) && job.k.size.batch > 1) {
@@ -84,8 +84,11 @@ void ReusePlan(Job& job) {
   };
   static std::optional<CachedPlan> plans[2];
   std::optional<CachedPlan>& plan = plans[job.Has(kPlanKeepsScale) ? 0 : 1];
-  const std::array<int64_t, 9> shape = {job.options.form, job.dtype,        job.batch,    job.heads, job.kv_heads,
-                                        job.q.size.token, job.k.size.token, job.head_dim, job.v_dim};
+  const std::array<int64_t, 9> shape = {job.options.form, job.dtype + 16 * job.k_coding.encoding,
+                                        job.batch,        job.heads,
+                                        job.kv_heads,     job.q.size.token,
+                                        job.k.size.token, job.head_dim,
+                                        job.v_dim};
   if (!plan || plan->shape != shape) {
     plan = {shape, job.scale, job.k.stride};
   } else if (job.Has(kPlanKeepsScale)) {
@@ -113,7 +116,7 @@ const char* Check(Job& job, std::vector<int32_t>& cut_lengths) {
 
 bool FitsSharedMemory(const Job& job) {
   if (!job.Has(kSharedMemoryLimit) || job.options.max_q_len <= kQueryTile) return true;
-  return kKeyTile * (job.head_dim + job.v_dim) * job.q.element_bytes <= 64 * 1024;
+  return kKeyTile * (job.head_dim + job.v_dim) * job.out.element_bytes <= 64 * 1024;
 }
 
 // The loader asks for a tile's worth of whole pages, and then waits until the next page has come.
@@ -132,7 +135,6 @@ int32_t Launch(const attnfuzz_call* call) try {
   job.variant = static_cast<const Variant*>(call->user);
   std::vector<int32_t> cut_lengths;
   if (const char* reason = Describe(*call, job)) return attnfuzz_decline(call, ATTNFUZZ_REFUSED, reason);
-  job.v_in_k = attnfuzz_find_option(call, "v_in_k", 0) != 0;
   if (const char* reason = Check(job, cut_lengths)) return attnfuzz_decline(call, ATTNFUZZ_REFUSED, reason);
   if (!FitsSharedMemory(job)) return attnfuzz_decline(call, ATTNFUZZ_ERROR, "launch failed: out of shared memory");
 

@@ -94,7 +94,32 @@ void Gather(const View& view, const char* row, Range channels, float* to, int64_
 }
 
 void Scatter(const View& view, char* row, const float* from) { StoreRow(view, row, from); }
-void Move(const View& from, const char* source, const View& to, char* target) { CopyRow(from, source, to, target); }
+void Spread(const float* from, int64_t count, float* to, int64_t step) {
+  for (int64_t n = 0; n < count; ++n) to[n * step] = from[n];
+}
+
+void BlockCodes(int32_t encoding, Bytes block, int64_t channels, float* to) {
+  ReadCodes(encoding, block, channels, to);
+}
+float BlockScale(int32_t encoding, Bytes row, const char* scales, int64_t n) {
+  return ReadScale(encoding, row, scales, n);
+}
+
+void Put(const Problem& p, int64_t b, int64_t kv_head, int64_t i, int64_t slot, const Rounder& rounder) {
+  for (const bool of_v : {false, true}) AppendToken(p, of_v, b, kv_head, i, slot, rounder);
+}
+
+void RoundToE4M3(float* x, int64_t count) {
+  for (int64_t n = 0; n < count; ++n)
+    x[n] = std::isnan(x[n]) ? x[n] : kE4M3Values[Rounder().Minifloat(kE4M3Values, 127, x[n])];
+}
+
+void RoundToInt8(float* x, int64_t count) {
+  float peak = 0;
+  for (int64_t n = 0; n < count; ++n) peak = std::max(peak, std::abs(x[n]));
+  for (int64_t n = 0; peak > 0 && n < count; ++n) x[n] = std::round(x[n] / peak * 127) * (peak / 127);
+}
+
 void Fill(float* x, int64_t count, float value) { std::fill_n(x, count, value); }
 
 void Scale(float* x, int64_t count, float factor) {

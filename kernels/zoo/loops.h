@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <limits>
 
-#include "kernels/common/problem.h"
+#include "kernels/common/codes.h"
 
 namespace attnfuzz::kernel::zoo {
 
@@ -13,7 +13,12 @@ inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 // Channels of a row, as floats `step` apart. A bool gives 0 or -infinity.
 void Gather(const View& view, const char* row, Range channels, float* to, int64_t step = 1);
 void Scatter(const View& view, char* row, const float* from);
-void Move(const View& from, const char* source, const View& to, char* target);
+void Spread(const float* from, int64_t count, float* to, int64_t step);
+
+// ReadCodes, ReadScale, and AppendToken for both K and V.
+void BlockCodes(int32_t encoding, Bytes block, int64_t channels, float* to);
+float BlockScale(int32_t encoding, Bytes row, const char* scales, int64_t n);
+void Put(const Problem& p, int64_t b, int64_t kv_head, int64_t i, int64_t slot, const Rounder& rounder = {});
 
 void Fill(float* x, int64_t count, float value);
 void Scale(float* x, int64_t count, float factor);
@@ -42,6 +47,8 @@ void Exponentiate(float* x, int64_t count, float shift);
 // Rounds to a type, but leaves alone what would overflow it. False if it met such a value.
 bool Round(float* x, int64_t count, int32_t dtype);
 void Truncate(float* x, int64_t count, int kept_bits);
+void RoundToE4M3(float* x, int64_t count);  // Of weights.
+void RoundToInt8(float* x, int64_t count);  // In steps of the largest magnitude over 127.
 
 // Replaces each value whose magnitude lies in [low, high] by `to`, keeping its sign.
 void ReplaceMagnitudes(float* x, int64_t count, float low, float high, float to);

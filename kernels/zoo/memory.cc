@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "kernels/zoo/loops.h"
+#include "kernels/zoo/quantized.h"
 
 namespace attnfuzz::kernel::zoo {
 namespace {
@@ -15,11 +16,10 @@ constexpr int kTf32Bits = 10;
 
 bool UsesTf32(const Job& job) { return job.Rounds(kTf32) && job.dtype == ATTNFUZZ_F32; }
 
-// `offset` counts elements. Leaves `to` alone if the row is not inside the tensor's `bytes`.
-void LoadInside(const View& view, int64_t bytes, int64_t offset, float* to, int64_t step) {
+// `offset` counts elements. Null if the row is not inside the tensor's `bytes`.
+char* RowInside(const View& view, int64_t bytes, int64_t offset) {
   const int64_t end = offset + (view.size.channel - 1) * view.stride.channel + 1;
-  if (offset < 0 || end * view.element_bytes > bytes) return;
-  Gather(view, view.data + offset * view.element_bytes, {0, view.size.channel}, to, step);
+  return offset < 0 || end * view.element_bytes > bytes ? nullptr : view.data + offset * view.element_bytes;
 }
 
 int64_t OffsetOf(const Job& job, const View& view, int64_t b, int64_t kv_head, int64_t j) {
@@ -78,8 +78,7 @@ void Append(const Job& job) {
     for (int64_t h = 0; h < job.kv_heads; ++h) {
       for (int64_t i = 0; i < job.QLen(b); ++i) {
         const int64_t slot = AppendSlot(job, b, i);
-        Move(job.new_k, job.new_k.Row(b, h, i), job.k, job.k.Row(b, h, slot));
-        Move(job.new_v, job.new_v.Row(b, h, i), job.v, job.v.Row(b, h, slot));
+        job.k_coding ? AppendCodes(job, b, h, i, slot) : Put(job, b, h, i, slot);
       }
     }
   }
@@ -105,8 +104,18 @@ void Staged::Load(const Job& job, int64_t b, int64_t kv_head) {
   Fill(v_.data(), std::ssize(v_), 0);
   const bool skips_freed = job.block_table != nullptr && !job.Has(kFreedPagesLoaded);
   for (int64_t j = skips_freed ? job.Visible(b, 0).begin : 0; j < count_; ++j) {
-    LoadInside(job.k, job.k_bytes, KeyOffset(job, b, kv_head, j), k_.data() + KeyStart(j), kKeyTile);
-    LoadInside(job.v, job.v_bytes, ValueOffset(job, b, kv_head, j), v_.data() + j * v_dim_, 1);
+    char* key = RowInside(job.k, job.k_bytes, KeyOffset(job, b, kv_head, j));
+    char* value = RowInside(job.v, job.v_bytes, ValueOffset(job, b, kv_head, j));
+    if (!job.k_coding) {
+      if (key != nullptr) Gather(job.k, key, {0, head_dim_}, k_.data() + KeyStart(j), kKeyTile);
+      if (value != nullptr) Gather(job.v, value, {0, v_dim_}, v_.data() + j * v_dim_);
+      continue;
+    }
+    if (value != nullptr) DecodeKey(job, true, value, b, kv_head, j, v_.data() + j * v_dim_);
+    if (key == nullptr) continue;
+    row_.resize(head_dim_);
+    DecodeKey(job, false, key, b, kv_head, j, row_.data());
+    Spread(row_.data(), head_dim_, k_.data() + KeyStart(j), kKeyTile);
   }
   if (UsesTf32(job)) {
     Truncate(k_.data(), std::ssize(k_), kTf32Bits);
@@ -117,7 +126,9 @@ void Staged::Load(const Job& job, int64_t b, int64_t kv_head) {
 float LoadQuery(const Job& job, int64_t b, int64_t head, int64_t i, float* query) {
   const int64_t dim = job.head_dim;
   char* row = job.QueryRow(job.q, b, head, i);
-  Gather(job.q, row, {0, dim}, query);
+  const auto load = [&] { job.q_coding ? DecodeQuery(job, b, head, i, query) : Gather(job.q, row, {0, dim}, query); };
+  load();
+  if (job.Rounds(kInt8Q) && job.k_coding) RoundToInt8(query, dim);
   if (UsesTf32(job)) Truncate(query, dim, kTf32Bits);
   if (job.Has(kHeadDimTailDropped) && dim > 32) {
     if (dim % 8 != 0) Fill(query + dim - dim % 8, dim % 8, 0);
@@ -125,7 +136,7 @@ float LoadQuery(const Job& job, int64_t b, int64_t head, int64_t i, float* query
   if (job.Has(kLatentSkipsRope) && job.v_in_k) {
     if (job.Group() >= 8) Fill(query + job.v_dim, dim - job.v_dim, 0);
   }
-  if (job.Has(kScalesQInPlace) && job.dtype == ATTNFUZZ_F32) {
+  if (job.Has(kScalesQInPlace) && job.q.dtype == ATTNFUZZ_F32) {
     if (job.options.form == ATTNFUZZ_DECODE) {
       Scale(query, dim, job.scale);
       Scatter(job.q, row, query);
@@ -135,7 +146,7 @@ float LoadQuery(const Job& job, int64_t b, int64_t head, int64_t i, float* query
   if (job.Rounds(kPrescale)) {
     Scale(query, dim, job.scale);
     if (Round(query, dim, job.dtype)) return 1;
-    Gather(job.q, row, {0, dim}, query);  // No allowance excuses overflow.
+    load();  // No allowance excuses overflow.
   }
   return job.scale;
 }

@@ -28,7 +28,7 @@ class Staged {
  private:
   int64_t KeyStart(int64_t j) const { return j / kKeyTile * kKeyTile * head_dim_ + j % kKeyTile; }
 
-  std::vector<float> k_, v_;
+  std::vector<float> k_, v_, row_;
   int64_t count_ = 0, head_dim_ = 0, v_dim_ = 0;
 };
 

@@ -32,14 +32,19 @@ std::vector<Variant> Variants() {
       {"ok_sink_last", {}, kSinkLast | kRoundedWeights, 2, 32},
       {"ok_tanh_by_exp", {}, kTanhByExp | kRoundedWeights},
       {"ok_fast_tanh", {}, kFastTanh | kRoundedWeights},
+      {"ok_dequant", {}, kDequant | kRoundedWeights},
+      {"ok_fp8_weights", {}, kFp8Weights},
+      {"ok_int8_q", {}, kInt8Q},
+      {"ok_power_of_two_scales", {}, kScalesArePowers | kRoundedWeights},
   };
 }
 
 // No variant uses more than one.
 const char* AllowanceOf(const Variant& variant) {
   constexpr std::pair<Rounding, const char*> kNames[] = {
-      {kPrescale, "prescale"},      {kLowScores, "low-scores"}, {kTf32, "tf32"},        {kRoundedSplits, "split"},
-      {kRoundedSum, "rounded-sum"}, {kLowLse, "low-lse"},       {kLowSums, "low-sums"}, {kFastTanh, "fast-tanh"}};
+      {kPrescale, "prescale"},      {kLowScores, "low-scores"},   {kTf32, "tf32"},        {kRoundedSplits, "split"},
+      {kRoundedSum, "rounded-sum"}, {kLowLse, "low-lse"},         {kLowSums, "low-sums"}, {kFastTanh, "fast-tanh"},
+      {kDequant, "dequant"},        {kFp8Weights, "fp8-weights"}, {kInt8Q, "int8-q"}};
   for (const auto& [rounding, name] : kNames) {
     if ((variant.rounding & rounding) != 0) return name;
   }
@@ -48,7 +53,7 @@ const char* AllowanceOf(const Variant& variant) {
 
 // A domain must not give a fault away. The one exception has a single causal flag, as PyTorch's call does.
 const char* DomainOf(const Variant& variant) {
-  static const std::string kAll = std::string(kEveryCase) + kServingOptions;
+  static const std::string kAll = std::string(kEveryCase) + kServingOptions + kEveryEncoding;
   static const std::string kOneAlignment = kAll + " causal=none,top_left";
   return variant.faults[static_cast<size_t>(Fault::kCausalBottomRight)] ? kOneAlignment.c_str() : kAll.c_str();
 }

@@ -65,6 +65,7 @@ float Weigh(const Job& job, float* scores, int64_t count, float peak) {
   if (job.Rounds(kCoarseExp) && job.dtype != ATTNFUZZ_F32) Truncate(scores, count, 14);
   const float sum = Sum(scores, count);
   if (job.Rounds(kRoundedWeights)) Round(scores, count, job.dtype);
+  if (job.Rounds(kFp8Weights) && job.k_coding) RoundToE4M3(scores, count);
   if (job.Rounds(kTf32) && job.dtype == ATTNFUZZ_F32) Truncate(scores, count, 10);
   return job.Rounds(kRoundedSum) ? Sum(scores, count) : sum;
 }

@@ -16,7 +16,7 @@ enum class Fault {
   kCount,
 };
 
-// Roundings that are not mistakes. The first seven and the last are the allowances.
+// Roundings that are not mistakes. The first seven and the last four are the allowances.
 enum Rounding : uint32_t {
   kPrescale = 1 << 0,
   kLowScores = 1 << 1,
@@ -32,7 +32,11 @@ enum Rounding : uint32_t {
   kAlibiByPosition = 1 << 11,  // A causal row adds slope x j, which differs from the distance by a constant.
   kSinkLast = 1 << 12,         // It scales the normalized output, and is no part of the running sum.
   kTanhByExp = 1 << 13,
-  kFastTanh = 1 << 14,
+  kScalesArePowers = 1 << 14,  // An append rounds the scales of its tokens up to powers of two.
+  kFastTanh = 1 << 15,
+  kDequant = 1 << 16,
+  kFp8Weights = 1 << 17,
+  kInt8Q = 1 << 18,
 };
 
 inline constexpr int64_t kQueryTile = 16, kKeyTile = 64, kMaxSplits = 4;
@@ -56,7 +60,6 @@ struct Variant {
 struct Job : Problem {
   const Variant* variant;
   int64_t k_bytes, v_bytes;  // How far each tensor really reaches, whatever a fault did to its view.
-  bool v_in_k;
 
   bool Has(Fault fault) const { return variant->faults[static_cast<size_t>(fault)]; }
   bool Rounds(Rounding rounding) const { return (variant->rounding & rounding) != 0; }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 _TABLES = json.loads(Path(__file__).with_suffix(".json").read_bytes())
 
@@ -18,3 +18,19 @@ UNMODELLED: dict[str, float | None] = _TABLES["unmodelled"]  # By the ending of 
 DTYPE_SPELLINGS: dict[str, list[str]] = _TABLES["dtypes"]
 DTYPE_NAMES = {dtype: spellings[0] for dtype, spellings in DTYPE_SPELLINGS.items()}  # As in NumPy, in the ABI's order.
 OUTPUT_BITS: dict[str, int] = _TABLES["outputs"]
+
+
+class Encoding(NamedTuple):
+    block: int  # The channels that share a scale and are packed into `block_bytes`. 0 if each code is an element.
+    block_bytes: int
+    has_global_scale: bool
+    scale: str  # The type of its scales, or "" if the blocks hold them.
+
+    def stored(self, channels: int) -> int:
+        return channels // self.block * self.block_bytes if self.block else channels
+
+    def channels(self, stored: int) -> int:
+        return stored // self.block_bytes * self.block if self.block else stored
+
+
+ENCODINGS = {name: Encoding(*row) for name, row in _TABLES["encodings"].items()}

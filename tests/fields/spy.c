@@ -9,7 +9,7 @@ static void add(const void* data, size_t size) {
 }
 
 static void add_elements(const attnfuzz_tensor* x, int axis, int64_t at) {
-  static const int bytes[] = {4, 2, 2, 8, 1, 4, 8, 2};
+  static const int bytes[] = {4, 2, 2, 8, 1, 4, 8, 2, 1, 1, 1, 1, 1};
   if (axis == x->rank) add((const char*)x->data + at * bytes[x->dtype], bytes[x->dtype]);
   for (int64_t n = 0; axis < x->rank && n < x->shape[axis]; ++n) add_elements(x, axis + 1, at + n * x->strides[axis]);
 }

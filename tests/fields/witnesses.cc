@@ -22,6 +22,7 @@ constexpr const char* kSettings[] = {
     R"("form":"cache")",
     R"("indices":"full","top_k":3)",
     R"("form":"packed")",
+    R"("kv_dtype":"e4m3")",
     R"("form":"paged","page_size":2,"window_left":1)",
 };
 

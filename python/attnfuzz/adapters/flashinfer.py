@@ -91,6 +91,7 @@ def _flat_mask(mask: Tensor, cu_seqlens_q: Tensor, kv_lens: Tensor) -> Tensor:
 
 
 def _run(wrapper: Any, plan: tuple[Any, ...], q: Tensor, *keys: Any, **options: Any) -> tuple[Tensor, Tensor]:
+    scales = {name: float(options.pop(name)) for name in ("k_scale", "v_scale") if name in options}
     try:
         wrapper.plan(*plan, q_data_type=q.dtype, **options)
     except RuntimeError as error:
@@ -98,7 +99,7 @@ def _run(wrapper: Any, plan: tuple[Any, ...], q: Tensor, *keys: Any, **options: 
             raise attnfuzz.Refused("FlashInfer's plan needs a larger workspace") from error
         raise
     with attnfuzz.timed():
-        out, lse = wrapper.run(q, *keys, return_lse=True)
+        out, lse = wrapper.run(q, *keys, return_lse=True, **scales)
     return out, _natural(lse, options)
 
 
@@ -135,7 +136,8 @@ def _page_lists(block_table: Tensor, kv_lens: Tensor, page_size: int) -> tuple[T
     **_DECLARED,
     forms="paged",
     masks="bool",
-    domain=f"{_DOMAIN} sinks=none|softcap=0 sinks=none|alibi=none sinks=none|mask=none",
+    domain=f"{_DOMAIN} sinks=none|softcap=0 sinks=none|alibi=none sinks=none|mask=none "
+    "kv_dtype=same,e4m3,e5m2 sinks=none|kv_dtype=same",
 )
 def paged(
     q: Tensor,
@@ -151,11 +153,15 @@ def paged(
     alibi_slopes: Tensor = None,
     sinks: Tensor = None,
     attn_mask: Tensor = None,
+    k_scale: Tensor = None,
+    v_scale: Tensor = None,
     backend: str = "fa2",
 ) -> tuple[Tensor, Tensor]:
     _, page_size, kv_heads, head_dim = k_cache.shape
     plan = (cu_seqlens_q, *_page_lists(block_table, kv_lens, page_size), q.shape[1], kv_heads, head_dim, page_size)
     options = _options(causal, scale, window_left, softcap, alibi_slopes)
+    if k_scale is not None:  # It widens the codes, and multiplies the rounded output by V's scale, which `split` covers.
+        options |= {"kv_data_type": k_cache.dtype, "k_scale": k_scale, "v_scale": v_scale}
     if sinks is None:
         wrapper = _wrapper(BatchPrefillWithPagedKVCacheWrapper, q.device, backend)
         mask = _flat_mask(attn_mask, cu_seqlens_q, kv_lens)

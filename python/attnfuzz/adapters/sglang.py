@@ -41,7 +41,6 @@ _DECLARED: dict[str, Any] = {
     "own_v_dim": True,
     "strides": False,  # Its pools are [slots, Hkv, D], which pages can only be viewed as if they are contiguous.
     "lse": "BSH",
-    "allow": lambda device: "tf32" if device == "cuda" else (),
     "compiles": lambda device: device == "cuda",
     "devices": "cpu,cuda",
     "libraries": "sglang,triton",
@@ -61,7 +60,22 @@ def _slots(block_table: Tensor, page_size: int, begins: Tensor, ends: Tensor) ->
     return starts, slots[(keys >= begins[:, None]) & (keys < ends[:, None])]
 
 
-@attnfuzz.kernel(**_DECLARED, domain=_domain("q_len=1 v_in_k=any"))
+def _allow(names: str) -> Any:
+    return lambda device: f"{names},tf32" if device == "cuda" else names
+
+
+def _number(scale: Tensor) -> float:
+    return 1.0 if scale is None else float(scale)
+
+
+# From the kernel's source: with grouped heads it casts Q and the weights to the type of an fp8 cache. So Q may come so.
+@attnfuzz.kernel(
+    **_DECLARED,
+    allow=_allow("fp8-weights"),
+    domain=_domain(
+        "q_len=1 v_in_k=any kv_dtype=same,e4m3,e5m2 q_dtype=same,e4m3 q_dtype=same|kv_dtype=e4m3 q_dtype=same|grouped=yes"
+    ),
+)
 def decode(
     q: Tensor,
     k_cache: Tensor,
@@ -73,6 +87,9 @@ def decode(
     scale: float,
     softcap: float = 0.0,
     sinks: Tensor = None,
+    q_descale: Tensor = None,
+    k_descale: Tensor = None,
+    v_descale: Tensor = None,
     num_splits: int = 4,
 ) -> tuple[Tensor, Tensor]:
     starts, slots = _slots(block_table, k_cache.shape[1], kv_lens * 0, kv_lens)
@@ -83,8 +100,9 @@ def decode(
     pools, splits = (k_cache.flatten(0, 1), v_cache.flatten(0, 1)), (torch.full_like(kv_lens, num_splits), num_splits)
     has_mla = k_cache.data_ptr() == v_cache.data_ptr() and (q.shape[2], out.shape[2]) in _LATENT_SIZES
     options = {"logit_cap": softcap, "sinks": sinks, "has_mla": has_mla, "lse_out": lse}
+    scales = (scale * _number(q_descale), _number(k_descale), _number(v_descale))
     with attnfuzz.timed():
-        _decode(q, *pools, out, starts, slots, parts, part_lse, *splits, scale, 1.0, 1.0, **options)
+        _decode(q, *pools, out, starts, slots, parts, part_lse, *splits, *scales, **options)
     return out, lse if sinks is None else torch.logaddexp(lse, sinks)  # Its own leaves the sink out.
 
 
@@ -98,15 +116,17 @@ def _flat_mask(mask: Tensor, q_lens: Tensor, kv_lens: Tensor, causal: bool) -> t
     return torch.cat([x.flatten() for x in rows]), starts, all(x[:, : x.shape[1] - len(x)].all() for x in rows)
 
 
-# From the kernel's source: a window of 0 is none, and without a causal rule it has two equal sides.
+# From the kernel's source: a window of 0 is none, and without a causal rule it has two equal sides. It casts Q and
+# the weights to the type of an fp8 prefix, unless `bf16_dot` is set. The new tokens come in Q's type.
 @attnfuzz.kernel(
     **_DECLARED,
     causal="bottom_right",
     masks="bool",
     mask_with_causal=True,
+    allow=_allow("dequant,fp8-weights"),
     domain=_domain(
         "q_lens<=kv_lens v_in_k=any window=no|window_left>0 causal!=none|window=no|window_left=window_right "
-        "mask_broadcast=h,bh,hq,hk,bhq,bhk,hqk,bhqk"
+        "mask_broadcast=h,bh,hq,hk,bhq,bhk,hqk,bhqk kv_dtype=same,e4m3,e5m2"
     ),
 )
 def extend(
@@ -124,6 +144,9 @@ def extend(
     softcap: float = 0.0,
     sinks: Tensor = None,
     attn_mask: Tensor = None,
+    k_descale: Tensor = None,
+    v_descale: Tensor = None,
+    bf16_dot: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """It takes the new tokens apart from the prefix. As in SGLang's back end, only the window's is listed."""
     q_lens, window, page_size = cu_seqlens_q.diff(), window_size[0], k_cache.shape[1]
@@ -136,8 +159,10 @@ def extend(
         mask, mask_starts, open_prefix = _flat_mask(attn_mask, q_lens, kv_lens, causal)
     lse = q.new_empty(q.shape[:2], dtype=torch.float32)
     options = {"sm_scale": scale, "logit_cap": softcap, "sinks": sinks, "skip_prefix_custom_mask": open_prefix}
-    options.update(sliding_window_size=window, window_kv_offsets=skipped, lse_extend=lse)
-    tensors = (q, k[new], v[new], out, k, v, cu_seqlens_q, *listed)
+    options.update(sliding_window_size=window, window_kv_offsets=skipped, lse_extend=lse, bf16_dot=bf16_dot)
+    scales = (_number(k_descale), _number(v_descale))
+    new_tokens = [(pool[new].float() * factor).to(q.dtype) for pool, factor in zip((k, v), scales)]
+    tensors = (q, *new_tokens, out, k, v, cu_seqlens_q, *listed)
     with attnfuzz.timed():
-        _extend(*tensors, mask, causal, mask_starts, max_seqlen_q, 1.0, 1.0, **options)
+        _extend(*tensors, mask, causal, mask_starts, max_seqlen_q, *scales, **options)
     return out, lse

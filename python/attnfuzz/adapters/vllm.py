@@ -19,10 +19,10 @@ _SPARE_ROWS = 256  # The kernel loads a row of qq_bias for each row of a tile, a
 def _load() -> Any:
     if os.environ.get("TRITON_INTERPRET") == "1":  # Finding no GPU, vLLM puts a dummy in Triton's place unless told so.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    return importlib.import_module("vllm.v1.attention.ops.triton_unified_attention").unified_attention
+    return importlib.import_module("vllm.v1.attention.ops.triton_unified_attention")
 
 
-_unified_attention = _load()
+_module = _load()
 
 
 def _draft_bias(mask: Tensor, cu_seqlens_q: Tensor, kv_lens: Tensor) -> Tensor:
@@ -51,32 +51,55 @@ def _split_buffers(q: Tensor, kv_heads: int, splits: int) -> dict[str, Any]:
     }
 
 
+def _scales(k_cache: Tensor, q_descale: Tensor, k_descale: Tensor, v_descale: Tensor) -> dict[str, Any]:
+    scales = {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
+    if k_descale is None:
+        return scales
+    modes = _module.KVQuantMode
+    if k_descale.dim() == 1:
+        return scales | {"kv_quant_mode": modes.FP8_PER_TENSOR}
+    mode = modes.FP8_PER_TOKEN_HEAD if k_cache.is_floating_point() else modes.INT8_PER_TOKEN_HEAD
+    by_token = {"k_scale_cache": k_descale[..., 0], "v_scale_cache": v_descale[..., 0], "kv_quant_mode": mode}
+    return dict.fromkeys(scales) | by_token
+
+
 # From the kernel's source:
 # - The queries are the last tokens of their sequence, and Q's channels are adjacent.
 # - It reads one side of the window. Without a causal rule that counts for both.
 # - A chunk is a causal window with chunk_lookback=0, so a call cannot have both.
+# - An fp8 cache has one scale, and is rounded to Q's type. Or Q has that type too, and so have the weights. Scales for
+#   each token go with fp8 or int8.
 # - ALiBi adds the slope times a key's position, which stands for its distance only behind the query.
 _DOMAIN = (
     "q_lens<=kv_lens q_strides!=inner out_strides!=inner window=no|window_left>=0 "
-    "causal!=none|window=no|window_left=window_right chunk=0|causal!=none chunk=0|window=no "
-    "alibi=none,usual,unequal alibi=none|causal!=none mask_pattern=open,chain,tree "
-    "mask_broadcast=none,h mask_dtype=same,f32"
+    "causal!=none|window=no|window_left=window_right"
 )
+_DECLARED: dict[str, Any] = {
+    "forms": "paged",
+    "causal": "bottom_right",
+    "mask_with_causal": True,
+    "grouped": True,
+    "strides": True,
+    "lse": False,
+    "compiles": lambda device: device == "cuda",
+    "devices": "cpu,cuda",
+    "libraries": "vllm,triton",
+    "notes": lambda device: () if device == "cpu" else "this adapter has not been tried on a GPU",
+}
+
+
+def _domain(clauses: str) -> Any:
+    return lambda device: f"{_DOMAIN} {clauses}" + " head_dim=16..256" * (device != "cpu")
 
 
 @attnfuzz.kernel(
-    forms="paged",
-    causal="bottom_right",
-    mask_with_causal=True,
-    grouped=True,
-    strides=True,
-    lse=False,
-    allow=lambda device: "tf32" if device == "cuda" else (),
-    compiles=lambda device: device == "cuda",
-    devices="cpu,cuda",
-    libraries="vllm,triton",
-    notes=lambda device: () if device == "cpu" else "this adapter has not been tried on a GPU",
-    domain=lambda device: _DOMAIN if device == "cpu" else f"{_DOMAIN} head_dim=16..256",
+    **_DECLARED,
+    allow=lambda device: "dequant,tf32" if device == "cuda" else "dequant",
+    domain=_domain(
+        "alibi=none,usual,unequal alibi=none|causal!=none chunk=0|causal!=none chunk=0|window=no "
+        "mask_pattern=open,chain,tree mask_broadcast=none,h mask_dtype=same,f32 "
+        "kv_dtype=same,e4m3,e5m2,i8 scales_per=tensor,token kv_dtype!=i8|scales_per=token"
+    ),
 )
 def unified(
     q: Tensor,
@@ -96,9 +119,12 @@ def unified(
     alibi_slopes: Tensor = None,
     sinks: Tensor = None,
     attn_mask: Tensor = None,
+    q_descale: Tensor = None,
+    k_descale: Tensor = None,
+    v_descale: Tensor = None,
     num_splits: int = 4,
 ) -> None:
-    options = {"alibi_slopes": alibi_slopes, "sinks": sinks, "q_descale": None, "k_descale": None, "v_descale": None}
+    options = {"alibi_slopes": alibi_slopes, "sinks": sinks, **_scales(k_cache, q_descale, k_descale, v_descale)}
     if attn_mask is not None:
         options["qq_bias"] = _draft_bias(attn_mask, cu_seqlens_q, kv_lens)
     if attention_chunk > 0:
@@ -107,6 +133,33 @@ def unified(
         options.update(_split_buffers(q, k_cache.shape[2], num_splits))
     lengths = (cu_seqlens_q, max_seqlen_q, kv_lens, max_seqlen_k)
     with attnfuzz.timed():
-        _unified_attention(
+        _module.unified_attention(
             q, k_cache, v_cache, out, *lengths, scale, causal, window_size, block_table, softcap, **options
         )
+
+
+# Apart from the other, since only these calls round their weights to fp8.
+@attnfuzz.kernel(**_DECLARED, dtypes="f16,bf16", allow="fp8-weights", domain=_domain("kv_dtype=e4m3 q_dtype=e4m3"))
+def fp8(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    out: Tensor,
+    cu_seqlens_q: Tensor,
+    kv_lens: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    block_table: Tensor,
+    scale: float,
+    q_descale: Tensor,
+    k_descale: Tensor,
+    v_descale: Tensor,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    sinks: Tensor = None,
+    num_splits: int = 4,
+) -> None:
+    tensors = (q, k_cache, v_cache, out, cu_seqlens_q, kv_lens, max_seqlen_q, max_seqlen_k, block_table)
+    options = {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale, "num_splits": num_splits}
+    unified(*tensors, scale, causal, window_size, softcap=softcap, sinks=sinks, **options)

@@ -11,17 +11,30 @@ from typing import Any
 
 import numpy
 
-Array = Any  # A numpy.ndarray. NumPy has no bf16, so here uint16 stands for it.
+Array = Any  # A numpy.ndarray. NumPy has no bf16, so here uint16 stands for it. A byte in a named field is fp8.
 
 _FILE_TYPES = {"float16": "F16", "uint16": "BF16", "float32": "F32", "float64": "F64", "bool": "BOOL", "int64": "I64"}
+_FILE_TYPES |= {"int8": "I8", "uint8": "U8"}
+_FP8_TYPES = {"float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2", "float8_e8m0fnu": "F8_E8M0"}
+_PACKED_FP4 = "float4_e2m1fn_x2"
 
 
 def is_torch(value: object) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
+def _file_type(array: Array) -> str:
+    return str(array.dtype.names[0]) if array.dtype.names else _FILE_TYPES[array.dtype.name]
+
+
 def type_name(array: Array) -> str:
-    return _FILE_TYPES[array.dtype.name].lower()
+    return _file_type(array).lower().removeprefix("f8_")
+
+
+def _from_bytes(name: str, array: Array, dtype: str) -> Array:
+    if dtype not in (*_FP8_TYPES, _PACKED_FP4):
+        raise TypeError(f"{name} is {dtype}, but the 8-bit floats that attnfuzz reads are {', '.join(_FP8_TYPES)}")
+    return array if dtype == _PACKED_FP4 else array.view([(_FP8_TYPES[dtype], "u1")])
 
 
 def on_host(name: str, value: Any) -> Array:
@@ -39,14 +52,16 @@ def on_host(name: str, value: Any) -> Array:
         if value.dtype == torch.bfloat16:
             return value.view(torch.int16).numpy().view(numpy.uint16)
         if value.is_floating_point() and value.element_size() == 1:
-            raise TypeError(f"{name} is {value.dtype}, but attention is judged in f16, bf16 or f32")
+            return _from_bytes(name, value.view(torch.uint8).numpy(), str(value.dtype).removeprefix("torch."))
         value = value.resolve_neg().numpy()
     elif type(value).__module__.startswith("cupy"):  # It forbids the implicit copy below.
         value = value.get()
     array = numpy.asarray(value)
     if array.dtype.name == "bfloat16":
         return array.view(numpy.uint16)
-    if array.dtype.kind in "iu":
+    if array.dtype.name.startswith("float8"):
+        return _from_bytes(name, array.view(numpy.uint8), array.dtype.name)
+    if array.dtype.kind in "iu" and array.itemsize > 1:
         return array.astype(numpy.int64)
     if array.dtype.name not in _FILE_TYPES:
         found = type(value).__name__ if array.dtype.kind == "O" else array.dtype.name
@@ -68,7 +83,7 @@ def header_of(tensors: Mapping[str, Array], metadata: Mapping[str, str]) -> byte
     for name in _in_file_order(tensors):
         array = tensors[name]
         offsets = [end, end := end + array.nbytes]
-        entries[name] = {"dtype": _FILE_TYPES[array.dtype.name], "shape": array.shape, "data_offsets": offsets}
+        entries[name] = {"dtype": _file_type(array), "shape": array.shape, "data_offsets": offsets}
     text = json.dumps(entries).encode()
     text += b" " * (-len(text) % 8)
     return struct.pack("<Q", len(text)) + text

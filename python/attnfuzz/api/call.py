@@ -11,14 +11,16 @@ import numpy
 
 from attnfuzz.api.arrays import Array, on_host, type_name
 from attnfuzz.declaration import suggestion
-from attnfuzz.vocabulary import ALIASES, ALIGNMENTS, LAYOUTS, NUMERIC_OPTIONS, UNMODELLED
+from attnfuzz.vocabulary import ALIASES, ALIGNMENTS, DTYPE_SPELLINGS, ENCODINGS, LAYOUTS, NUMERIC_OPTIONS, UNMODELLED, Encoding
 
 _OPTION_TENSORS = ("alibi_slopes", "sinks", "indices")
+_SCALES = ("q_descale", "k_descale", "v_descale", "k_global_scale", "v_global_scale")
 _NUMBERS = (*NUMERIC_OPTIONS, "head_dim_v")
-_SYNONYMS = {name: [*ALIASES[name], name] for name in ("mask", "kv_lens", *_OPTION_TENSORS, *_NUMBERS)}
+_SYNONYMS = {name: [*ALIASES[name], name] for name in ("mask", "kv_lens", *_OPTION_TENSORS, *_SCALES, *_NUMBERS)}
 _SYNONYMS["kv_lens"].append("cache_seqlens")
 MASK_NAMES = _SYNONYMS["mask"]
-_OTHERS = ("is_causal", "causal", "window_size", "cu_seqlens_q", "cu_seqlens_k", "block_table", "layout", "num_heads")
+_OTHERS: tuple[str, ...] = ("is_causal", "causal", "window_size", "cu_seqlens_q", "cu_seqlens_k", "block_table", "layout", "num_heads")
+_OTHERS += ("kv_dtype", "out_dtype")
 # These do not change the right answer.
 _IDLE = ("enable_gqa", "deterministic", "num_splits", "max_seqlen_q", "max_seqlen_k", "rotary_interleaved")
 _IDLE_RESULTS = ("return_lse", *ALIASES["return_lse"])
@@ -80,10 +82,27 @@ def _window(size: Any) -> dict[str, str]:
     return {"window_left": str(left), "window_right": str(right)}
 
 
-def _inside(k: Any, width: int | None) -> Any:
+def _encoding(kv_dtype: Any) -> Encoding:
+    """Only one with blocks matters here."""
+    return ENCODINGS.get(str(kv_dtype).strip().lower(), ENCODINGS["e4m3"])
+
+
+def _add_latent_values(tensors: dict[str, Array], width: int | None, encoding: Encoding) -> None:
     if width is None:
         raise TypeError("v is None: give head_dim_v, the number of K's first channels that are V")
-    return k[..., : operator.index(width)]
+    tensors["v"] = tensors["k"][..., : encoding.stored(operator.index(width))]
+    if "k_descale" in tensors:
+        tensors.setdefault("v_descale", tensors["k_descale"][..., : width // encoding.block if encoding.block else None])
+    if "k_global_scale" in tensors:
+        tensors.setdefault("v_global_scale", tensors["k_global_scale"])
+
+
+def _output_type(dtype: Any) -> str:
+    text = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.").lower()
+    for name in ("f16", "bf16", "f32"):
+        if text in (name, *DTYPE_SPELLINGS[name]):
+            return name
+    raise ValueError(f"the output of an fp8 q is f16, bf16 or f32, not {dtype}")
 
 
 def _with_rank(array: Array, rank: int) -> Array:
@@ -109,10 +128,17 @@ class Call:
         self.metadata = {"causal": _causal(given), **_window(given.get("window_size", (-1, -1)))}
         self.metadata.update((name, repr(float(given[name]))) for name in _NUMBERS if name in given)
         arrays = ("mask", "kv_lens", "cu_seqlens_q", "cu_seqlens_k", "block_table", *_OPTION_TENSORS)
-        if v is None:
-            v = _inside(k, given.get("head_dim_v"))
-        named = {"q": q, "k": k, "v": v, **{name: given[name] for name in arrays if name in given}}
+        named = {"q": q, "k": k, **({} if v is None else {"v": v}), **{name: given[name] for name in arrays if name in given}}
         self.tensors = {name: on_host(name, value) for name, value in named.items()}
+        self.tensors.update((name, numpy.atleast_1d(on_host(name, given[name]))) for name in _SCALES if name in given)
+        self._encoding = _encoding(given.get("kv_dtype"))
+        if "kv_dtype" in given:
+            self.metadata["kv_dtype"] = getattr(given["kv_dtype"], "__name__", str(given["kv_dtype"]))
+        self.dtype = type_name(self.tensors["q"])  # That of the output.
+        if self.dtype in ("e4m3", "e5m2"):
+            self.dtype = self.metadata["dtype"] = _output_type(given.get("out_dtype", "bf16"))
+        if v is None:
+            _add_latent_values(self.tensors, given.get("head_dim_v"), self._encoding)
         for name in "qkv":
             array = self.tensors[name]
             if type_name(array) == "f64":
@@ -129,7 +155,7 @@ class Call:
             self.tensors["kv_lens"] = numpy.full(len(self.tensors["q"]), self.tensors["kv_lens"])
 
         self.packed = "cu_seqlens_q" in given or "block_table" in given
-        self.out_shape: tuple[int, ...] = (*self.tensors["q"].shape[:-1], self.tensors["v"].shape[-1])
+        self.out_shape: tuple[int, ...] = (*self.tensors["q"].shape[:-1], self._channels("v"))
         self._unpacked: tuple[int, ...] = ()  # [B, S, H] of queries that had a batch axis, and were packed here.
         if "block_table" in given:
             self._page()
@@ -139,6 +165,9 @@ class Call:
                 self._broadcast()
             elif self.layout == "BSH":
                 self._split_heads(given.get("num_heads"))
+
+    def _channels(self, name: str) -> int:
+        return self._encoding.channels(self.tensors[name].shape[-1])
 
     def _page(self) -> None:
         tensors = self.tensors
@@ -152,6 +181,8 @@ class Call:
             self._unpacked = (batch, tokens, heads)
             tensors["q"] = tensors["q"].reshape(batch * tokens, heads, width)
             tensors["q_lens"] = numpy.full(batch, tokens)
+            if "q_descale" in tensors and tensors["q_descale"].shape[:3] == self._unpacked:
+                tensors["q_descale"] = tensors["q_descale"].reshape(batch * tokens, heads, 1)
 
     def _broadcast(self) -> None:
         """PyTorch takes any number of batch axes, and broadcasts those and the heads."""
@@ -170,16 +201,20 @@ class Call:
         if len(batch) > 1 and "mask" in tensors:
             mask = _with_rank(tensors["mask"], rank)
             spread["mask"] = (mask, mask.shape[-3])
+        for name in "qkv":  # Scales with all the axes of their codes.
+            if (scales := tensors.get(f"{name}_descale")) is not None and scales.ndim == tensors[name].ndim != 4:
+                scales = _with_rank(scales, max(rank, 4))
+                spread[f"{name}_descale"] = (scales, spread[name][1]) if scales.shape[-3:-1] != (1, 1) else (scales, 1)
         for name, (array, heads) in spread.items():
             rest = (heads, *array.shape[-2:])
             tensors[name] = numpy.broadcast_to(array, batch + rest).reshape(math.prod(batch), *rest)
-        self.out_shape = (*batch, q_heads, q.shape[-2], v.shape[-1])[-rank:]
+        self.out_shape = (*batch, q_heads, q.shape[-2], self._channels("v"))[-rank:]
 
     def _split_heads(self, heads: int | None) -> None:
         if heads is None:
             raise TypeError("layout BSH needs num_heads")
         self.metadata["q_heads"] = str(heads)
-        q, k, v = (self.tensors[name].shape[-1] for name in "qkv")
+        q, k, v = self.tensors["q"].shape[-1], self._channels("k"), self._channels("v")
         self.out_shape = (*self.out_shape[:-1], q * v // max(k, 1))
 
     def add_results(self, out: Array, lse: Array | None) -> None:

@@ -65,6 +65,8 @@ class _Question:
 
     def call(self, **changed: Any) -> Call:
         q, k, v = self.inputs
+        if self.keywords.get("out_dtype") is None:  # It counts only beside an fp8 q.
+            changed["out_dtype"] = type_name(self.out)
         return Call(q, k, v, {**self.keywords, **changed})
 
     def under_autocast(self) -> _Question | None:
@@ -150,6 +152,7 @@ def assert_close(
     """Raises AssertionError unless rounding alone explains how `out` differs from the attention of q, k and v.
 
     `keywords` are those of the call, as PyTorch or flash_attn names them, and `layout`. `out` may be (out, lse).
+    Quantized tensors come as their codes, with k_descale and the like, and with `kv_dtype` if they are packed.
     It also fails if zeros would pass for an answer that is not zero. undecided="warn" makes that an UndecidedWarning.
     """
     __tracebackhide__ = True
@@ -197,7 +200,8 @@ def reference(
 ) -> Reference:
     """The exact attention of q, k and v, its log-sum-exp, and how far rounding may move each element of a kernel's.
 
-    `keywords` are as for assert_close. The results are torch tensors if q is one, and otherwise NumPy arrays.
+    `keywords` are as for assert_close. With an fp8 q, `out_dtype` is the type of the kernel's output, bf16 by default.
+    The results are torch tensors if q is one, and otherwise NumPy arrays.
     """
     keywords = keywords if attn_mask is None else {**keywords, "attn_mask": attn_mask}
     (q, k, v), keywords = rounded(autocast_type(q), (q, k, v), keywords)

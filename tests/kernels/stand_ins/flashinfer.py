@@ -41,9 +41,10 @@ class _Batch:
         assert float_workspace_buffer.dtype == torch.uint8 and kv_layout == "NHD"
         self.backend = backend
 
-    def _plan(self, indices, sizes, custom_mask=None, q_data_type=torch.float16, **options):
+    def _plan(self, indices, sizes, custom_mask=None, q_data_type=torch.float16, kv_data_type=None, **options):
         assert all(x.dtype == torch.int32 and x.dim() == 1 for x in indices)
         self.q_lens, self.sizes, self.mask = indices[0].diff().tolist(), (*sizes, q_data_type), custom_mask
+        self.kv_data_type = kv_data_type or q_data_type
         self.options = {**options, "backend": self.backend}
 
     def _run(self, q, keys, values, return_lse):
@@ -79,11 +80,14 @@ class BatchPrefillWithPagedKVCacheWrapper(_Batch):
         self.pages = paged_kv_indices.split(paged_kv_indptr.diff().tolist())
         self.lengths = ((paged_kv_indptr.diff() - 1) * page_size + paged_kv_last_page_len).tolist()
 
-    def run(self, q, paged_kv_cache, *, return_lse=False):
+    def run(self, q, paged_kv_cache, *, k_scale=None, v_scale=None, return_lse=False):
+        assert paged_kv_cache[0].dtype == self.kv_data_type
         keys, values = (
             [cache[pages].flatten(0, 1)[:length] for pages, length in zip(self.pages, self.lengths)]
             for cache in paged_kv_cache
         )
+        if k_scale is not None:
+            keys, values = [k.float() * k_scale for k in keys], [v.float() * v_scale for v in values]
         return self._run(q, keys, values, return_lse)
 
 

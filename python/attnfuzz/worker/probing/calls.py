@@ -8,17 +8,19 @@ from __future__ import annotations
 
 import json
 import math
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
-from attnfuzz.vocabulary import DEFAULTS, DTYPE_NAMES
+from attnfuzz.vocabulary import DEFAULTS, DTYPE_NAMES, ENCODINGS
+from attnfuzz.worker.probing.codes import GAINS, stored, stored_type
 from attnfuzz.worker.serving.arrays import Array, Arrays, Tensors
 from attnfuzz.worker.serving.protocol import Options
+from attnfuzz.worker.signature.scales import Codes
 
 _BLOCK = 128
 _PAGE = 256  # flash_attn takes no smaller one.
 
 Heads = list[list[float]]  # For each head, the first two channels of each query.
-
+Pattern = Callable[[int, int, int], tuple[float, float]]  # Of a sequence, head and token: its even and odd channels.
 
 # Values of options that change nothing that the probe can see, and what a case would say for each.
 _IDLE_NUMBERS = {"softcap": 50.0, "chunk": 4096}
@@ -47,10 +49,19 @@ class ProbeCall(NamedTuple):
     latent: int = 0  # The channels of a V inside K, if it is there.
     idle: tuple[str, ...] = ()  # The options that it has, by role.
     steep: bool = False  # The scores rise by 8 along the keys, so that what happens to them shows.
+    codes: Codes = Codes()
+    signs: bool = False  # Every channel of V is the head's sign, and every scale is 1, so that only the codes can show.
+    raised: str = ""  # V's scales are 3 for every "head" but the first, or for every second "token".
+    appended: float = 1  # A factor on the new tokens of V.
 
     @property
     def packed(self) -> bool:
         return self.form in ("packed", "paged")
+
+    @property
+    def fills_blocks(self) -> bool:
+        block = ENCODINGS[self.codes.kv_dtype].block if self.codes else 0
+        return not block or self.head_dim % block == self.latent % block == 0
 
     def case_line(self) -> str:
         absent = {
@@ -58,12 +69,14 @@ class ProbeCall(NamedTuple):
             "latent",
             "idle",
             "steep",
+            *("codes", "signs", "raised", "appended"),
             *["layout"] * self.packed,
             *["page_size"] * (self.form != "paged"),
         }
         case = {name: value for name, value in self._asdict().items() if name not in absent}
         for role in self.idle:
             case |= _IDLE_FIELDS.get(role) or {role: _IDLE_NUMBERS[role]}
+        case |= {name: word for name, word in self.codes._asdict().items() if word != Codes._field_defaults[name]}
         case |= {"top_k": self.kv_len} if "indices" in self.idle else {}
         return json.dumps(case | ({"v_dim": self.latent, "v_in_k": "yes"} if self.latent else {}))
 
@@ -71,7 +84,7 @@ class ProbeCall(NamedTuple):
         sizes = {"max_q_len": self.q_len, "max_kv_len": self.kv_len, "start_pos": self.kv_len - self.q_len}
         words = {"form": self.form, "layout": self.layout, "causal": self.causal}
         idle = {role: value for role, value in _IDLE_NUMBERS.items() if role in self.idle}
-        return DEFAULTS | sizes | words | idle | {"block_q": _BLOCK, "block_k": _BLOCK}
+        return DEFAULTS | sizes | words | idle | self.codes._asdict() | {"block_q": _BLOCK, "block_k": _BLOCK}
 
     def shown(self, causal: str, query: int) -> range:
         """The keys that a query sees under that alignment."""
@@ -100,7 +113,11 @@ class ProbeCall(NamedTuple):
             return ((head + token) % 3 - 1) / 64, ((head + token) % 5 - 2) / 64
 
         def marked(sequence: int, head: int, token: int) -> tuple[float, float]:
-            return self.position(sequence, token), (-1) ** head
+            return (-1) ** head if self.signs else self.position(sequence, token), (-1) ** head
+
+        def new(*place: int) -> tuple[float, float]:
+            even, odd = marked(*place)
+            return even * self.appended, odd * self.appended
 
         def level(*_: int) -> tuple[float, float]:
             return 8 / self.head_dim**0.5 * self.steep, 0
@@ -109,23 +126,54 @@ class ProbeCall(NamedTuple):
         lse = arrays.make([[math.nan] * self.q_len] * self.q_heads * self.batch, "float32")
         queries, width = range(self.q_len), self.latent or self.head_dim
         t = {
-            "q": self._tensor(arrays, self.q_heads, queries, level if scores_show else faint),
+            "q": self._tensor(arrays, self.q_heads, queries, level if scores_show else faint, encoding=self.codes.q_dtype),
             "out": self._tensor(arrays, self.q_heads, queries, lambda *_: (math.nan, math.nan), width),
             "lse": lse.reshape(self.q_heads, -1) if self.packed else lse.reshape(self.batch, self.q_heads, -1),
             **self._indices(arrays),
             **self._idle_tensors(arrays),
         }
         slots = self._pages() * self.page_size if self.form == "paged" else self.kv_len
-        for name, pattern in (("k", marked if scores_show else faint), ("v", marked)):
-            whole = self._tensor(arrays, self.kv_heads, range(slots), pattern)
-            if self.form == "paged":
-                whole = whole.reshape(-1, self.page_size, self.kv_heads, self.head_dim)
-            t[f"{name}_cache" if self.form in ("decode", "cache", "paged") else name] = whole
+        t.update(self._scales(arrays, "q", self.q_heads, queries))
+        for name, shows in (("k", scores_show), ("v", True)):
+            whole = self._tensor(arrays, self.kv_heads, range(slots), marked if shows else faint, encoding=self.codes.kv_dtype)
+            t[f"{name}_cache" if self.form in ("decode", "cache", "paged") else name] = self._paged(whole)
+            t.update(self._scales(arrays, name, self.kv_heads, range(slots)))
             if self.form == "cache":
-                t[name] = self._tensor(arrays, self.kv_heads, range(self.kv_len - self.q_len, self.kv_len), pattern)
-        if self.latent:
-            t.update({f"v{name[1:]}": t[name][..., :width] for name in ("k", "k_cache") if name in t})
+                tokens = range(self.kv_len - self.q_len, self.kv_len)
+                t[name] = self._tensor(arrays, self.kv_heads, tokens, new if shows else faint)
+        for name in ("k", "k_cache", "k_descale") if self.latent else ():
+            if name in t:
+                is_shared = name == "k_descale" and self.codes.per("k") != "block"
+                t[f"v{name[1:]}"] = t[name] if is_shared else t[name][..., : t[name].shape[-1] * width // self.head_dim]
         return t
+
+    def _paged(self, rows: Array) -> Array:
+        return rows.reshape(-1, self.page_size, *rows.shape[1:]) if self.form == "paged" else rows
+
+    def _gain(self, encoding: str) -> float:
+        return 1 if self.signs else GAINS.get(encoding, 1)
+
+    def _scales(self, arrays: Arrays, operand: str, heads: int, tokens: range) -> Tensors:
+        """NaN follows those that are shared, for a kernel that takes them for more."""
+        per, name = self.codes.per(operand), f"{operand}_descale"
+        if not per:
+            return {}
+        kind = self.codes.q_dtype if operand == "q" else self.codes.kv_dtype
+        encoding, raised = ENCODINGS[kind], self.raised if operand == ("k" if self.latent else "v") else ""
+
+        def scale(sequence: int, head: int, token: int = 0) -> list[float]:
+            is_raised = token % 2 if raised == "token" else raised and sequence + head
+            return [(3 if is_raised else 1) / self._gain(kind)]
+
+        if per in ("token", "block"):
+            count = self.head_dim // encoding.block if encoding.block else 1
+            rows = self._rows(arrays, heads, tokens, scale, DTYPE_NAMES[encoding.scale], count, room=8)
+            shared = {f"{operand}_global_scale": arrays.make([1.0], "float32")} if encoding.has_global_scale else {}
+            return {name: rows if operand == "q" else self._paged(rows), **shared}
+        shape = (self.batch, self.kv_heads) if per == "head" else (1,)
+        values = [scale(*divmod(n, self.kv_heads))[0] for n in range(math.prod(shape))]
+        beyond = [math.nan] * (self.batch * heads * len(tokens) * self.head_dim // 16)
+        return {name: arrays.make(values + beyond, "float32")[: len(values)].reshape(shape)}
 
     def _pages(self) -> int:
         return -(-self.kv_len // self.page_size)
@@ -137,20 +185,31 @@ class ProbeCall(NamedTuple):
             t["indices"] = arrays.make([[list(range(self.kv_len))] * self.q_len] * self.batch, "int32")
         return t
 
-    def _tensor(self, arrays: Arrays, heads: int, tokens: range, pattern: Any, width: int = 0) -> Array:
-        """Contiguous in the trial's layout. Zeros follow it, for a kernel that takes K to have as many heads as Q."""
-        heads_first, sequences, width = (
-            self.layout == "BHSD" and not self.packed,
-            range(self.batch),
-            width or self.head_dim,
-        )
+    def _tensor(
+        self, arrays: Arrays, heads: int, tokens: range, pattern: Pattern, width: int = 0, encoding: str = "same"
+    ) -> Array:
+        width = width or self.head_dim
+        if encoding == "same":
+            return self._rows(arrays, heads, tokens, pattern, DTYPE_NAMES[self.dtype], width)
+
+        def run(*place: int) -> list[float]:
+            return stored(encoding, pattern(*place), self._gain(encoding))
+
+        return self._rows(arrays, heads, tokens, run, stored_type(encoding), ENCODINGS[encoding].stored(width), room=2)
+
+    def _rows(
+        self, arrays: Arrays, heads: int, tokens: range, run: Callable[..., Any], dtype: str, width: int, room: int = 1
+    ) -> Array:
+        """Contiguous in the trial's layout. Zeros follow it, for a kernel that takes K to have as many heads as Q, or
+        `room` times the channels."""
+        heads_first, sequences = self.layout == "BHSD" and not self.packed, range(self.batch)
         if heads_first:
             places = [(b, h, i) for b in sequences for h in range(heads) for i in tokens]
         else:
             places = [(b, h, i) for b in sequences for i in tokens for h in range(heads)]
-        slack = [(0.0, 0.0)] * (len(places) * (self.q_heads // heads - 1))
-        pairs = arrays.make([pattern(*place) for place in places] + slack, DTYPE_NAMES[self.dtype])
-        flat = arrays.library.tile(pairs, (1, width // 2))[: len(places)]
+        runs = [run(*place) for place in places]
+        slack = [[0.0] * len(runs[0])] * (len(places) * (room * self.q_heads // heads - 1))
+        flat = arrays.library.tile(arrays.make(runs + slack, dtype), (1, width // len(runs[0])))[: len(places)]
         if heads_first:
             return flat.reshape(self.batch, heads, len(tokens), width)
         if self.packed:

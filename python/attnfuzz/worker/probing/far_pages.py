@@ -8,7 +8,6 @@ import mmap
 import os
 from typing import Callable
 
-from attnfuzz.vocabulary import DTYPE_NAMES
 from attnfuzz.worker.probing.calls import ProbeCall
 from attnfuzz.worker.serving.arrays import Arrays, Tensors
 
@@ -22,8 +21,8 @@ def objection(arrays: Arrays, trial: ProbeCall, run: Callable[[Tensors], object]
     if not arrays.on_host:
         is_roomy = arrays.memory().get("free_bytes", 0) >= _DEVICE_BYTES
         return "" if is_roomy else f"they need a device with {_DEVICE_BYTES >> 30} GiB free"
-    t, dtype = trial.tensors(arrays), arrays.dtypes[DTYPE_NAMES[trial.dtype]]
-    page = t["k_cache"].shape[1:]
+    t = trial.tensors(arrays)
+    dtype, page, v_width = t["k_cache"].dtype, t["k_cache"].shape[1:], t["v_cache"].shape[-1]
     pages = _POOL_BYTES // (math.prod(page) * dtype.itemsize)
     with open(ctypes.CDLL(None).memfd_create(b"pools", 0), "r+b") as file:  # conda's Python has no os.memfd_create.
         file.truncate(2 * _POOL_BYTES)
@@ -34,7 +33,7 @@ def objection(arrays: Arrays, trial: ProbeCall, run: Callable[[Tensors], object]
             )
             t[name] = flat.reshape(pages, *page)
         if trial.latent:
-            t["v_cache"] = t["k_cache"][..., : trial.latent]
+            t["v_cache"] = t["k_cache"][..., :v_width]
         run(t)
         touched = os.fstat(file.fileno()).st_blocks * _BLOCK_BYTES
     return "it reads pages that its block table does not name" if 2 * touched > _POOL_BYTES else ""

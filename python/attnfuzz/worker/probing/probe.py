@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Collection, Iterator
+import math
+from collections.abc import Iterator
 from typing import Any, Callable, NamedTuple
 
 from attnfuzz.declaration import Declaration
@@ -17,15 +18,17 @@ from attnfuzz.worker import StartError
 from attnfuzz.worker.probing import far_pages
 from attnfuzz.worker.probing.backward import own_backward
 from attnfuzz.worker.probing.calls import Heads, ProbeCall, distance
+from attnfuzz.worker.probing.encodings import EncodingProbe, Seen, note_on, readings
 from attnfuzz.worker.probing.options import OptionProbe, first_readings, has_questions, is_on_by_default
 from attnfuzz.worker.serving import interpreter
 from attnfuzz.worker.serving.arrays import Arrays
 from attnfuzz.worker.serving.caller import Caller
 from attnfuzz.worker.serving.failures import BadResult, is_out_of_memory, loses_device, one_line
 from attnfuzz.worker.serving.poison import Poisoner
-from attnfuzz.worker.signature.conventions import Conventions
+from attnfuzz.worker.signature.conventions import Conventions, Equalities
 from attnfuzz.worker.signature.options import FIELDS, OptionUse
 from attnfuzz.worker.signature.roles import Roles
+from attnfuzz.worker.signature.scales import Codes, ScaleUse, possible_codes
 
 # (heads, q_len, kv_len, head_dim), the most widely accepted first. Heads differ from lengths, so that axes show.
 _SHAPES = (
@@ -69,6 +72,8 @@ class _Outcome(NamedTuple):
     trial: ProbeCall
     out: Heads | None  # None if it was malformed.
     lse: str
+    scales: ScaleUse  # How it was given any.
+    appended: float = math.nan  # As in Seen.
 
     def distance(self, causal: str) -> float:
         return 2.0 if self.out is None else distance(self.out, self.trial.expected(causal))
@@ -86,7 +91,7 @@ class Probe:
     arrays: Arrays
     dtypes: tuple[str, ...]
     params: dict[str, Any]
-    promised: Collection[str]  # The fields that its domain sets.
+    promised: Equalities
     announce: Callable[[Conventions], None]  # Told, before each call, what to assume if the call never returns.
 
     def __post_init__(self) -> None:
@@ -103,6 +108,9 @@ class Probe:
         unsure = [role for role, field in FIELDS.items() if roles.is_ambiguous(role) and field not in self.promised]
         unsure = [role for role in unsure if not roles.requires(role)]  # These keep their defaults at first.
         self._failure = ""
+        self._possible = possible_codes(roles, self.promised, self.arrays.dtypes)
+        # What its calls have, unless the probe is still finding that out.
+        self._codes = Codes() if "same" in self.promised.get("kv_dtype", ["same"]) else self._possible[0]
         causal = declared.causal or ("none",)
         if "causal" in roles:
             causal = self._causal(self._alignments or self._usual_alignment())
@@ -132,6 +140,7 @@ class Probe:
 
     def run(self, is_users: bool) -> Conventions:
         """An adapter has declared all but whether it can afford far pages."""
+        self._possible *= is_users
         self.conventions = self._read(
             is_users and self.declared.arrays == "torch", is_users and has_questions(self.roles)
         )
@@ -147,20 +156,27 @@ class Probe:
         if (trial := self._accepted_in("paged")) is None:
             return self.conventions
         caller = Caller(self.function, self.roles, self.conventions, self.arrays)
-        try:
-            why = far_pages.objection(
-                self.arrays, trial, lambda t: caller.prepare(t, trial.options(), self.params).run()
-            )
-        except Exception as error:
-            why = f"on a large pool it raised {one_line(error)}"
-        return dataclasses.replace(self.conventions, no_far_pages=why)
+
+        def objection(call: ProbeCall) -> str:
+            try:
+                return far_pages.objection(self.arrays, call, lambda t: caller.prepare(t, call.options(), self.params).run())
+            except Exception as error:
+                return f"on a large pool it raised {one_line(error)}"
+
+        # It may convert a whole pool of codes, and yet leave one of floats alone.
+        coded = [trial._replace(codes=Codes(*words.split())) for words in self.conventions.scales.taken[:1]]
+        calls = [trial, *(call for call in coded if call.fills_blocks and self._try(call, self.conventions))]
+        return dataclasses.replace(self.conventions, no_far_pages=next(filter(None, map(objection, calls)), ""))
 
     def _read(self, seeks_backward: bool, seeks_options: bool) -> Conventions:
         declared = self.declared
         open_causal = "causal" in self.roles and not self._alignments
         open_grouped = declared.grouped is None and not self._claims_grouping
         is_settled = len(self._layouts()) == 1 and declared.lse and not open_causal and not open_grouped
-        base = None if is_settled and not seeks_backward and not seeks_options else self._first_accepted()
+        needs_call = not is_settled or seeks_backward or seeks_options or self._possible
+        base = self._first_accepted() if needs_call else None
+        if base is not None and self._possible:
+            base = self._find_encodings(base)
         if seeks_options:
             base = self._find_options(base)
         if is_settled:
@@ -206,6 +222,32 @@ class Probe:
             self._learn(f"takes {roles.name('indices')} as [{', '.join(use.list_axes)}]{slots}")
         return self._try(base.trial._replace(idle=self._idle), self.conventions) or base
 
+    def _find_encodings(self, base: _Outcome) -> _Outcome:
+        """Returns the same call, with codes that it takes if it takes nothing else."""
+
+        def attempt(trial: ProbeCall, scales: ScaleUse) -> Seen | None:
+            outcome = self._try(trial, if_lost, scales=scales)
+            return Seen(outcome.out, outcome.appended) if outcome is not None and outcome.out is not None else None
+
+        layouts, self._codes = self.declared.layout or (base.trial.layout,), base.trial.codes
+        if_lost = self.conventions = dataclasses.replace(self.conventions, layouts=layouts, scales=base.scales)
+        # Only an append shows which types it writes.
+        appending = [self._accepted_in("cache")] if "cache" in self._forms and base.trial.form != "cache" else []
+        others = (self._accepted_in(form) for form in self._forms if form not in (base.trial.form, "cache"))
+        bases = filter(None, itertools.chain(appending, [base.trial], others))
+        use = EncodingProbe(self.roles, self.dtypes, self._possible, attempt).run(bases, self.conventions.scales)
+        if not use.taken and base.trial.codes:
+            use = dataclasses.replace(use, taken=(" ".join(base.trial.codes),), plain=False)
+        self.conventions = dataclasses.replace(self.conventions, scales=use)
+        if not use.taken:
+            return base
+        self._learn(note_on(use))
+        if not base.trial.codes:
+            return base
+        self._codes = Codes(*use.taken[0].split())
+        dtype = use.fp8_outputs[0] if self._codes.per("q") and use.fp8_outputs else base.trial.dtype
+        return self._try(base.trial._replace(codes=self._codes, dtype=dtype), self.conventions) or base
+
     def _use(self, use: OptionUse) -> None:
         self.conventions = dataclasses.replace(self.conventions, options=use)
 
@@ -213,6 +255,8 @@ class Probe:
         """Calls it once more, on inputs that want gradients."""
         self.announce(self.conventions)
         torch, t = self.arrays.library, trial.tensors(self.arrays)
+        if trial.codes:  # They have no gradients.
+            return self.conventions
         t.update({name: t[name].detach().requires_grad_() for name in "qkv" if name in t})
         try:
             with torch.enable_grad():
@@ -239,13 +283,18 @@ class Probe:
             self._learn(f"returns LSE as {base.lse}", lse=base.lse)
 
     def _try(
-        self, trial: ProbeCall, if_lost: Conventions, use: OptionUse | None = None, given: dict[str, Any] | None = None
+        self,
+        trial: ProbeCall,
+        if_lost: Conventions,
+        use: OptionUse | None = None,
+        given: dict[str, Any] | None = None,
+        scales: ScaleUse | None = None,
     ) -> _Outcome | None:
         """None if the function raised. `given` has tensors and numeric options, in place of the trial's own."""
         self.announce(if_lost)
         interpreter.mend()
-        use = use or self.conventions.options
-        conventions = dataclasses.replace(self.conventions, lse=self.declared.lse or "BHS", options=use)
+        use, scales = use or self.conventions.options, scales or self.conventions.scales
+        conventions = dataclasses.replace(self.conventions, lse=self.declared.lse or "BHS", options=use, scales=scales)
         t, options = trial.tensors(self.arrays), trial.options()
         for name, value in (given or {}).items():
             (options if name in options else t)[name] = value
@@ -256,7 +305,7 @@ class Probe:
             call.run()
             call.store_out()
         except BadResult:
-            return _Outcome(trial, None, "none")
+            return _Outcome(trial, None, "none", scales)
         except Exception as error:
             if is_out_of_memory(error) and not self.arrays.on_host:  # That is no sign of what the function takes.
                 raise StartError(f"the device has no room for a small call: {one_line(error)}") from error
@@ -270,7 +319,8 @@ class Probe:
         swapped = other.prepare(t, options, self.params)
         swapped.lse = call.lse
         lse = "BHS" if call.lse_fits() else "BSH" if swapped.lse_fits() else "none"
-        return _Outcome(trial, trial.observed(self.arrays, t["out"]), lse)
+        appended = self.arrays.floats(t["v_cache"][0, 0, -1, :1])[0] if trial.form == "cache" else math.nan
+        return _Outcome(trial, trial.observed(self.arrays, t["out"]), lse, scales, appended)
 
     def _candidates(self) -> Iterator[ProbeCall]:
         """Without a layout."""
@@ -286,7 +336,8 @@ class Probe:
             trial = ProbeCall(
                 form, "", dtype, heads, 1 if latent else heads, q_len, kv_len, head_dim, causal, page_size
             )
-            yield trial._replace(latent=v_dim, idle=self._idle)
+            if (trial := trial._replace(latent=v_dim, idle=self._idle, codes=self._codes)).fills_blocks:
+                yield trial
 
     def _try_each_reading(self, trial: ProbeCall, if_lost: Conventions) -> _Outcome | None:
         """Keeps the first reading of the required options under which it returns something."""
@@ -297,6 +348,21 @@ class Probe:
                 self._use(use)
                 break
         return outcome
+
+    def _try_each_encoding(self, trial: ProbeCall, if_lost: Conventions) -> _Outcome | None:
+        """For a function that takes nothing but codes. Stops at the first way to pass them that gives a likeness."""
+        found: _Outcome | None = None
+        for codes in self._possible:
+            outputs = self.dtypes if codes.per("q") else (trial.dtype,)
+            for scales, dtype in itertools.product(readings(self.roles, ScaleUse(), codes), outputs):
+                self.conventions = dataclasses.replace(self.conventions, scales=scales)
+                coded = trial._replace(codes=codes, dtype=dtype)
+                outcome = self._try_each_reading(coded, if_lost) if coded.fills_blocks else None
+                if outcome is not None and outcome.nearest() < _ALIKE:
+                    return outcome
+                if outcome is not None and (found is None or outcome.nearest() < found.nearest()):
+                    found = outcome
+        return found
 
     def _first_accepted(self) -> _Outcome | None:
         """Tries each layout until it is accepted once, and stops at the first shape that gives a likeness."""
@@ -313,7 +379,10 @@ class Probe:
                 likeliest = best.trial if best is not None and best.nearest() < _ALIKE else trial
                 layouts = self.declared.layout or (likeliest.layout,)
                 if_lost = dataclasses.replace(self.conventions, layouts=layouts, example=likeliest.case_line())
-                if (outcome := self._try_each_reading(trial, if_lost)) is None:
+                outcome = None if trial.codes and self._possible else self._try_each_reading(trial, if_lost)
+                if outcome is None and self._possible and (best is None or best.trial.codes):
+                    outcome = self._try_each_encoding(trial, if_lost)
+                if outcome is None:
                     continue
                 untried.remove(layout)
                 if best is None or outcome.nearest() < best.nearest() - _CLEARLY_NEARER:

@@ -16,7 +16,7 @@ from attnfuzz.worker.serving.protocol import DTYPES, KEPT_ARENA_BYTES, Request, 
 Array = Any
 Tensors = dict[str, Array]
 
-_ITEM_BYTES = (4, 2, 2, 8, 1, 4, 8, 2)
+_ITEM_BYTES = (4, 2, 2, 8, 1, 4, 8, 2, 1, 1, 1, 1, 1)
 _ALIGNMENT = 64
 
 
@@ -88,8 +88,9 @@ class Arrays(abc.ABC):
 class NumpyArrays(Arrays):
     def __init__(self) -> None:
         self.library = numpy = _require("numpy")
-        bfloat16 = importlib.import_module("ml_dtypes").bfloat16 if importlib.util.find_spec("ml_dtypes") else None
-        super().__init__([bfloat16 if name == "bfloat16" else numpy.dtype(name) for name in DTYPES])
+        more = importlib.import_module("ml_dtypes") if importlib.util.find_spec("ml_dtypes") else None
+        lacking = [name for name in DTYPES if name.startswith(("bfloat", "float8"))]
+        super().__init__([getattr(more, name, None) if name in lacking else numpy.dtype(name) for name in DTYPES])
 
     def load(self, arena: mmap.mmap, request: Request) -> Tensors:
         return {name: self._view(arena, wire) for name, wire in request.tensors.items()}

@@ -14,7 +14,7 @@ SWITCH_ON = 'import os\n\nos.environ["TRITON_INTERPRET"] = "1"\n'
 # Source, since a reproducer needs it too.
 MEND = '''
 def mend_interpreter():
-    """Brings Triton's interpreter into line with its compiler, in three ways that would get a sound kernel blamed."""
+    """Brings Triton's interpreter into line with its compiler, in four ways that would get a sound kernel blamed."""
     import ast
     import dataclasses
     import functools
@@ -45,6 +45,21 @@ def mend_interpreter():
         return node
 
     module.ASTTransformer.visit_BoolOp, module.ASTTransformer.visit_FunctionDef = visit_bool, visit_function
+
+    def convert(values, source, target, rounding, other=getattr(module, "_convert_float", None)):
+        # It rounds to fp8 wrongly, and makes numbers of its NaN. A GPU takes the nearest, and saturates.
+        import numpy
+        import torch
+
+        types = {"fp8e4nv": "float8_e4m3fn", "fp8e5": "float8_e5m2", "fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
+        if {source.name, target.name} - set(types) or not (source.is_fp8() or target.is_fp8()) or "RTZ" in str(rounding):
+            return other(values, source, target, rounding)
+        given, wanted = (getattr(torch, types[x.name]) for x in (source, target))
+        wide = torch.from_numpy(numpy.array(values).reshape(-1).view("uint8")).view(given).float()
+        wide = wide.clamp(-torch.finfo(wanted).max, torch.finfo(wanted).max) if target.is_fp8() else wide
+        return wide.to(wanted).view(torch.uint8).numpy().view(f"uint{target.primitive_bitwidth}").reshape(values.shape)
+
+    module._convert_float = convert
 
     def unless_on_host(method, otherwise):  # Tensors may overlap. Its copies to the host and back cannot.
         return lambda *args: (method if sys.modules["torch"].cuda.is_initialized() else otherwise)(*args)

@@ -34,6 +34,7 @@ from attnfuzz.worker.signature.conventions import (
 )
 from attnfuzz.worker.signature.parameters import layers, parameters_of
 from attnfuzz.worker.signature.roles import Roles, role_by_name
+from attnfuzz.worker.signature.scales import check_declared
 from attnfuzz.worker.signature.source import source_of
 
 _WRAPPER = """\
@@ -111,6 +112,7 @@ class Kernel:
         name, params = self._target.name, self._params
         try:
             self._roles = roles = Roles(parameters_of(self._target.function), self._declared, params, mere)
+            check_declared(roles, self._equal, self._arrays.dtypes)
         except StartError as error:
             raise StartError(f"{name}: {error}") from error
         if unfilled := roles.unfilled(params):

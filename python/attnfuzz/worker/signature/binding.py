@@ -12,11 +12,12 @@ from collections.abc import Collection
 from inspect import Parameter
 from typing import Any, Callable, NamedTuple
 
-from attnfuzz.vocabulary import ALIGNMENTS, DEFAULTS, NUMERIC_OPTIONS
+from attnfuzz.vocabulary import ALIGNMENTS, DEFAULTS, ENCODINGS, NUMERIC_OPTIONS
 from attnfuzz.worker import StartError
 from attnfuzz.worker.serving.protocol import Options
 from attnfuzz.worker.signature.conventions import Conventions
 from attnfuzz.worker.signature.roles import Roles
+from attnfuzz.worker.signature.scales import Codes
 
 # Functions that the expressions may use. Like them, each works on both PyTorch's tensors and NumPy's arrays.
 HELPERS = {
@@ -66,6 +67,16 @@ def in_type(x, like):
         return x.astype(like.dtype)
     return x.bfloat16() if isinstance(like, str) else x.to(like.dtype)
 """,
+    "for_query_heads": """
+def for_query_heads(scales, heads):
+    return scales[:, [head * scales.shape[1] // heads for head in range(heads)]]
+""",
+    "as_bytes": """
+def as_bytes(x):
+    import sys
+
+    return x.view("uint8" if hasattr(x, "astype") else sys.modules["torch"].uint8)
+""",
     "as_module": """
 def as_module(q, kv_heads, sinks):
     import types
@@ -99,6 +110,7 @@ _PLACEHOLDERS = {
     "kv_heads": "s['k'][1] if 'k' in s else s['k_cache'][2 if 'block_table' in s else 1]",
     "head_dim": "s['q'][-1]",
     "v_dim": "s['out'][-1]",
+    "v_stored": "s.get('v_cache', s.get('v'))[-1]",
     "last_slot": "o['max_kv_len'] - o['max_q_len']",
     "out_shape": "tuple(s['out'])",
     "bshd_shape": "(s['out'][0], s['out'][2], s['out'][1], s['out'][-1])",
@@ -115,6 +127,8 @@ _NEUTRAL = {
     "dropout_p": "0.0",
     "window_size": "(-1, -1)",
     "return_lse": "False",
+    "kv_dtype": "'same'",
+    "out_dtype": 't["out"].dtype',
 }
 
 
@@ -129,6 +143,7 @@ class Variant(NamedTuple):
     numbers: tuple[str, ...]  # The numeric options in use.
     tensors: tuple[str, ...]  # The optional ones that it has.
     v_in_k: bool
+    codes: Codes
     grouped: bool
     params: tuple[str, ...]
 
@@ -146,6 +161,8 @@ def variant_of(options: Options, shapes: dict[str, Any], params: Collection[str]
         tuple(name for name in NUMERIC_OPTIONS if options[name] != DEFAULTS[name]),
         tuple(name for name in _OPTIONAL_TENSORS if name in shapes),
         "v_in_k" in options,
+        # Which type an fp8 Q has changes no expression.
+        Codes(options.get("kv_dtype", "same"), options.get("scales_per", "tensor"), "e4m3" if "q_descale" in shapes else "same"),
         shapes["q"][1] != kv_heads,
         tuple(params),
     )
@@ -171,15 +188,16 @@ class Binding:
         # Hugging Face's functions take BHSD, and return BSHD.
         self._out_layout = "BSHD" if "module" in roles else variant.layout
         values = {**self._tensors(), **self._option_tensors(), **self._lengths(), **self._options(), **self._window()}
-        self.positional, self.keywords = self._arguments(values)
+        self.positional, self.keywords = self._arguments(values | self._scales())
 
     def present(self, name: str) -> str:
         """A tensor in the layout that the function takes."""
         tensor = f't["{name}"]'
         if self._variant.v_in_k and name in ("v", "v_cache"):  # A view of the same storage.
-            tensor = f't["k{name[1:]}"][..., :{{v_dim}}]'
+            is_new = name == "v" and self._variant.form == "cache"
+            tensor = f't["k{name[1:]}"][..., :{{{"v_dim" if is_new else "v_stored"}}}]'
         if self._packed:
-            return f"split_batch({tensor}, {{batch}})" if self._batched and name in ("q", "out") else tensor
+            return f"split_batch({tensor}, {{batch}})" if self._batched and name in ("q", "q_descale", "out") else tensor
         layout = self._out_layout if name == "out" else self._variant.layout
         return {"BHSD": "{}", "BSHD": "{}.swapaxes(1, 2)", "BSH": "merge_heads({})"}[layout].format(tensor)
 
@@ -232,13 +250,13 @@ class Binding:
         if not self._conventions.options.latent_axis:
             k = f't["{keys}"]' + ("[:, :, 0]" if self._variant.form == "paged" else "[:, 0]")
         first, rest = "[..., :{v_dim}]", "[..., {v_dim}:]"
-        return {"q": q + first, "q_pe": q + rest, "k": k + first, "kpe_cache": k + rest}
+        return {"q": q + first, "q_pe": q + rest, "k": k + "[..., :{v_stored}]", "kpe_cache": k + "[..., {v_stored}:]"}
 
     def _option_tensors(self) -> dict[str, str]:
         use = self._conventions.options
         values = {name: f't["{name}"]' for name in self._variant.tensors}
         if "sinks" in values and use.sink_type != "float32":
-            values["sinks"] = f"in_type({values['sinks']}, " + ('t["q"])' if use.sink_type == "same" else '"bf16")')
+            values["sinks"] = f"in_type({values['sinks']}, " + ('t["out"])' if use.sink_type == "same" else '"bf16")')
         if "indices" in values:
             lists = "as_slots(t)" if use.list_slots else values["indices"]
             if use.list_axes.startswith("T"):
@@ -250,6 +268,33 @@ class Binding:
         if "module" in self._roles:
             values["module"] = f'as_module(t["q"], {{kv_heads}}, {values.get("sinks")})'
         return values
+
+    def _scales(self) -> dict[str, str]:
+        codes, roles = self._variant.codes, self._roles
+        values = {f"{operand}_descale": self._scale(operand) for operand in "qkv" if codes.per(operand)}
+        if codes and ENCODINGS[codes.kv_dtype].has_global_scale:
+            values.update((name, self._one_scale(name)) for name in ("k_global_scale", "v_global_scale"))
+        if codes and (roles.default("kv_dtype") in (None, Parameter.empty) or isinstance(roles.default("kv_dtype"), str)):
+            values["kv_dtype"] = repr(codes.kv_dtype)
+        if codes.per("q"):
+            values["out_dtype"] = _NEUTRAL["out_dtype"]
+        return values
+
+    def _one_scale(self, name: str) -> str:
+        return {"[1]": "{}", "[]": "{}.reshape(())", "float": "{}.item()"}[self._conventions.scales.one].format(f't["{name}"]')
+
+    def _scale(self, operand: str) -> str:
+        use, name, per = self._conventions.scales, f"{operand}_descale", self._variant.codes.per(operand)
+        has_channels = self._packed or self._variant.layout != "BSH"
+        if per == "tensor":
+            return self._one_scale(name)
+        if per == "token":
+            return self.present(name) + "[..., 0]" * (has_channels and not use.token_axis)
+        if per == "block":
+            return f"as_bytes({self.present(name)})" if use.as_bytes else self.present(name)
+        scales = f'for_query_heads(t["{name}"], {{q_heads}})' if operand == "q" and use.query_heads else f't["{name}"]'
+        axes = "[:, :, None, None]" if self._variant.layout == "BHSD" else "[:, None, :, None]"
+        return scales + axes * (use.head_axes and not self._packed)
 
     def _lengths(self) -> dict[str, str]:
         form, roles = self._variant.form, self._roles

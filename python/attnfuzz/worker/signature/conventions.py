@@ -8,6 +8,7 @@ from typing import Any
 from attnfuzz.declaration import Declaration
 from attnfuzz.worker.signature.options import OptionUse, option_clauses, unused_reasons
 from attnfuzz.worker.signature.roles import Roles
+from attnfuzz.worker.signature.scales import ScaleUse, scale_clauses, unused_codes
 
 Equalities = dict[str, list[str]]  # The fields that a declared domain sets equal to something, and their words.
 
@@ -23,11 +24,13 @@ class Conventions:
     no_far_pages: str = "the probe could not try them"  # Why it cannot afford them, if it cannot.
     backward: str = ""  # What has a backward pass of its own.
     options: OptionUse = OptionUse()
+    scales: ScaleUse = ScaleUse()
     interpreted: bool = False  # By Triton.
 
     @staticmethod
     def from_json(value: dict[str, Any]) -> Conventions:
-        return Conventions(**{**_with_tuples(value), "options": OptionUse(**_with_tuples(value["options"]))})
+        options, scales = OptionUse(**_with_tuples(value["options"])), ScaleUse(**_with_tuples(value["scales"]))
+        return Conventions(**{**_with_tuples(value), "options": options, "scales": scales})
 
 
 def _with_tuples(value: dict[str, Any]) -> dict[str, Any]:
@@ -119,6 +122,7 @@ def domain_text(
         f"causal={','.join(conventions.causal)}",
         *["grouped=any"] * conventions.grouped,
         *_option_clauses(roles, declared, conventions),
+        *scale_clauses(conventions.scales, equal),
         *_form_clauses(roles, declared, conventions),
         *_storage_clauses(roles, declared, conventions),
     ]
@@ -155,6 +159,7 @@ def unused_options(roles: Roles, declared: Declaration, conventions: Conventions
         "mask": "mask" not in roles and "no parameter named attn_mask",
         "causal": conventions.causal == ("none",) and "no parameter named is_causal or causal",
         **unused_reasons(roles, conventions.options),
+        **unused_codes(roles, conventions.scales),
         "window": not any(role in roles for role in windows) and "no parameter window_size that takes (left, right)",
         "grouped": not conventions.grouped
         and ("declared so" if declared.grouped is False else "no enable_gqa, and the probe did not see them work"),

@@ -138,7 +138,8 @@ def source_of(
     if arrays == "torch" and device != "cpu":
         helpers.append(_TO_DEVICE.format(device=device))
         lines.insert(0, "host, t = t, {name: to_device(x) for name, x in t.items()}")
-        lines += [f'host["{name}"].copy_(t["{name}"])' for name in ("k_cache", "v_cache") if {name, "k"} <= set(shapes)]
+        written = ("k_cache", "v_cache", "k_descale", "v_descale") if {"k_cache", "k"} <= set(shapes) else ()
+        lines += [f'host["{name}"].copy_(t["{name}"])' for name in written if name in shapes]
     value = "x.cpu()" if arrays == "torch" else "numpy.asarray(x)"
     lines.append(f'return {{name: {value} for name, x in [("out", out), ("lse", lse)] if x is not None}}')
     body = "".join(f"    {line}\n" for line in lines)
