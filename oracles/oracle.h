@@ -59,7 +59,8 @@ bool FastOraclesTake(const Attention& attention);
 // first, last and tile-edge rows.
 Expected Expect(const Attention& attention, Allowances allow, OracleOptions options = {});
 
-// Likewise for the rows that `expected` lists, under its allowances.
+// Likewise for the rows that `expected` lists, under its allowances. The query heads of a key head need the same
+// queries.
 Expected ExpectRows(const Attention& attention, Expected expected, OracleOptions options = {});
 
 // Recomputes `expected.rows[row]` in multiprecision. Throws InternalError if a decided value differs from it by more

@@ -176,9 +176,8 @@ void NameScales(Arrays& arrays, std::vector<std::string>& ignored) {
     for (int64_t n = 0; n < scales->Count(); ++n) {
       if (Load(scales->dtype, scales->data + n * SizeOf(scales->dtype)) == 1) continue;
       throw InputError(
-          "'{0}' stands for a scale of quantized values, but {1} holds no codes: record those as the kernel got them; "
-          "if "
-          "the kernel never got the scale, pass --ignore {0}",
+          "'{0}' stands for a scale of quantized values, but {1} holds no codes: record those as the kernel got "
+          "them; if the kernel never got the scale, pass --ignore {0}",
           given, operand);
     }
     arrays.tensors.erase(name);

@@ -19,6 +19,7 @@ ENVIRONMENTS = {
     "jax.splash": "jax-onnx",
     "openvino.sdpa": "openvino",
     "vllm.unified": "serving",
+    "vllm.fp8": "serving",
     "sglang.decode": "serving",
     "sglang.extend": "serving",
 }

@@ -19,7 +19,7 @@ SIGNS = {
     "nonfinite": r"FAIL (out|lse)\[.*= -?(nan|inf)",
     "empty-row": r"FAIL out\[.*exact 0, budget 0",
     "nan-hidden": r"FAIL .*NaN",
-    "memory": r"FAIL (memory is wrong|.* was left unwritten)",
+    "memory": r"FAIL (memory is wrong|.* was left unwritten|.* is wrong after the append)",
     "accepted-invalid": r"FAIL the call is invalid",
     "error": r"FAIL (error|out is)",
     "hang": r"FAIL the call hangs|Timeout",

@@ -8,7 +8,7 @@ import numpy
 import pytest
 from conftest import PROGRAM, ROOT, Cli, compile_plugin
 from safetensors import safe_open
-from safetensors.numpy import load_file, save_file
+from safetensors.torch import load_file, save_file
 from test_emit import compile_program
 
 from attnfuzz.vocabulary import NUMERIC_OPTIONS
@@ -20,14 +20,16 @@ CASES = {f"{field['name']}/{side}": field[side] for field in FIELDS for side in 
 OPTED_IN = " ".join(f"{field['name']}=any" for field in FIELDS)
 
 PARAMETERS = """k v k_cache v_cache out attn_mask causal window_size window_align layout q_heads q_lens kv_lens
-    cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k block_table blocks block_q block_k indices alibi_slopes sinks"""
+    cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k block_table blocks block_q block_k indices alibi_slopes sinks
+    q_descale k_descale v_descale k_global_scale v_global_scale kv_dtype"""
 PYTHON_SPY = f"""
-import hashlib, numpy, attnfuzz
+import hashlib, torch, attnfuzz
 
-@attnfuzz.kernel(arrays="numpy", lse=False, mask_with_causal=True, strides=True, domain={OPTED_IN!r})
+@attnfuzz.kernel(lse=False, mask_with_causal=True, strides=True, domain={OPTED_IN!r})
 def spy(q, {", ".join(f"{name}=None" for name in [*PARAMETERS.split(), *NUMERIC_OPTIONS])}, tag=None):
     given = [
-        (x.strides, x.ctypes.data % 64, x is out or x.tobytes()) if isinstance(x, numpy.ndarray) and x.size else repr(x)
+        (x.stride(), x.data_ptr() % 64, x.dtype, x is out or x.new_empty(x.numel()).copy_(x.flatten()).view(torch.uint8).numpy().tobytes())
+        if isinstance(x, torch.Tensor) and x.numel() else repr(x)
         for name, x in dict(locals()).items() if name != "tag"
     ]
     with open("calls.log", "a") as log:
@@ -73,10 +75,10 @@ def recorded(tmp_path_factory):
     files = {}
     for file in cli.json("export", "cases.jsonl", "-o", "exported/")["files"]:
         path = cli.folder / file["file"]
-        arrays, metadata = load_file(path), safe_open(path, "np").metadata()
+        arrays, metadata = load_file(path), safe_open(path, "pt").metadata()
         del metadata["attnfuzz_case"]
-        save_file({**arrays, "out": arrays["answer"], "lse": arrays["answer_lse"]}, path, metadata)
-        files[file["file"]] = {"case": file["case"], "values": numpy.sort(arrays["answer"], axis=None)}
+        save_file({**arrays, "out": arrays["answer"].clone(), "lse": arrays["answer_lse"].clone()}, path, metadata)
+        files[file["file"]] = {"case": file["case"], "values": numpy.sort(arrays["answer"].numpy(), axis=None)}
     for result in cli.json("judge", "exported")["results"]:
         files[result["file"]]["result"] = result
     for row in cli.sql("SELECT file, case_id FROM results"):

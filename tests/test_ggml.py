@@ -55,6 +55,14 @@ def test_its_options_pass_on_both_paths(cli, option):
     assert verdicts(cli, {**common, "q_len": 3}, {**common, "q_len": 70}) == ["pass"] * 2
 
 
+@pytest.mark.parametrize("kv_dtype", ["q8_0", "q4_0"])
+def test_blocks_fit_int8_q_and_pass_under_it(cli, kv_dtype):
+    flags = ["--only", f"kv_dtype={kv_dtype} no-corners"]
+    findings = cli.fuzz("ggml.quantized", *flags, runs=300, code=1)["findings"]
+    assert all("int8-q" in finding["fits"] for finding in findings)
+    assert cli.fuzz("ggml.quantized", *flags, "--allow", "int8-q")["findings"] == []
+
+
 def test_regressions_fail_as_recorded(cli):
     lines = (ROOT / "corpus/regressions/ggml.flash.jsonl").read_text().splitlines()
     found = verdicts(cli, *(json.loads(line) for line in lines if not line.startswith("#")))

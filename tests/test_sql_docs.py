@@ -17,6 +17,7 @@ def logged(tmp_path_factory):
     case = json.dumps({"dtype": "f16", "q_len": 16, "kv_len": 70, "head_dim": 32})
     for commit in ("1.0", "1.1"):
         cli("replay", case, "-k", "cpu.flash", "-k", "cpu.math", "--commit", commit)
+    cli("replay", case, "-k", "cpu.split", "--kv-dtype", "e4m3,q4_0")
     cli("bench", case, "-k", "cpu.flash", "--repetitions", 5)
     cli.fuzz("cpu.flash", runs=50)
     cli.fuzz("zoo.lone_key_dropped", "--first", code=1)

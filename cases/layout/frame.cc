@@ -108,7 +108,7 @@ std::optional<std::vector<int64_t>> ElementAt(const Tensor& tensor, int64_t offs
 }  // namespace
 
 Frame::Frame(const Call& call) : call_(call) {
-  slots_.reserve(16);
+  slots_.reserve(24);
   switch (call.storage.form) {
     case Form::kDense:
     case Form::kPadded:

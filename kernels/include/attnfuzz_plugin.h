@@ -85,10 +85,10 @@ enum attnfuzz_form {
  *
  * E4M3, E5M2, I8  A code of that type for each channel, and f32 scales in "k_descale" and "v_descale".
  * Q8_0            u8 rows of ggml's blocks: an f16 scale and 32 i8 codes.
- * Q4_0            Likewise, but byte n of 16 holds code + 8 of channel n in its low half, and of n + 16 in its high
- * half. NVFP4           u8 rows with two e2m1 codes in a byte, the even channel's in the low half. "k_descale" has an
- * e4m3 scale for each 16 channels, and "k_global_scale", f32 [1], multiplies all of those. Likewise for v. MXFP4 The
- * same codes. "k_descale" has an e8m0 scale for each 32 channels.
+ * Q4_0            Likewise, in 16 bytes. Byte n holds code + 8 of channel n in its low half, and of n + 16 above.
+ * NVFP4           u8 rows with two e2m1 codes in a byte, the even channel's in the low half. "k_descale" has an e4m3
+ *                 scale for each 16 channels, and "k_global_scale", f32 [1], multiplies those. Likewise for v.
+ * MXFP4           The same codes. "k_descale" has an e8m0 scale for each 32 channels.
  *
  * With q_dtype in the domain, "q" may be e4m3 or e5m2, with f32 scales in "q_descale". "out" keeps its type.
  *

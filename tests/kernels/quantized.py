@@ -64,7 +64,9 @@ def fp4(x, low_first=True):
 
 def mxfp4(q, k, v, k_scale, v_scale, low_first=True):
     assert k_scale.dtype == torch.uint8
-    k, v = (fp4(x, low_first) * (s.double() - 127).exp2().repeat_interleave(32, -1) for x, s in ((k, k_scale), (v, v_scale)))
+    k, v = (
+        fp4(x, low_first) * (s.double() - 127).exp2().repeat_interleave(32, -1) for x, s in ((k, k_scale), (v, v_scale))
+    )
     return attend(q, k, v, q.dtype)
 
 
@@ -101,9 +103,13 @@ def appending_int8(q, k_cache, v_cache, k, v, kv_lens, k_descale, v_descale):
     outs = []
     for b, end in enumerate(kv_lens.tolist()):
         for cache, new, scales in ((k_cache, k, k_descale), (v_cache, v, v_descale)):
-            scale = scales[b, :, end - new.shape[2] : end] = (new[b].float().abs().amax(-1, True) / 127.5).clamp(min=1e-6)
+            scale = scales[b, :, end - new.shape[2] : end] = (new[b].float().abs().amax(-1, True) / 127.5).clamp(
+                min=1e-6
+            )
             cache[b, :, end - new.shape[2] : end] = (new[b] / scale).round().clamp(-128, 127)
-        keys, values = (x[b : b + 1, :, :end].double() * s[b, :, :end] for x, s in ((k_cache, k_descale), (v_cache, v_descale)))
+        keys, values = (
+            x[b : b + 1, :, :end].double() * s[b, :, :end] for x, s in ((k_cache, k_descale), (v_cache, v_descale))
+        )
         outs.append(attend(q[b : b + 1], keys, values, q.dtype))
     return torch.cat(outs)
 

@@ -160,7 +160,9 @@ def paged(
     _, page_size, kv_heads, head_dim = k_cache.shape
     plan = (cu_seqlens_q, *_page_lists(block_table, kv_lens, page_size), q.shape[1], kv_heads, head_dim, page_size)
     options = _options(causal, scale, window_left, softcap, alibi_slopes)
-    if k_scale is not None:  # It widens the codes, and multiplies the rounded output by V's scale, which `split` covers.
+    if (
+        k_scale is not None
+    ):  # It widens the codes, and multiplies the rounded output by V's scale, which `split` covers.
         options |= {"kv_data_type": k_cache.dtype, "k_scale": k_scale, "v_scale": v_scale}
     if sinks is None:
         wrapper = _wrapper(BatchPrefillWithPagedKVCacheWrapper, q.device, backend)

@@ -11,7 +11,16 @@ import numpy
 
 from attnfuzz.api.arrays import Array, on_host, type_name
 from attnfuzz.declaration import suggestion
-from attnfuzz.vocabulary import ALIASES, ALIGNMENTS, DTYPE_SPELLINGS, ENCODINGS, LAYOUTS, NUMERIC_OPTIONS, UNMODELLED, Encoding
+from attnfuzz.vocabulary import (
+    ALIASES,
+    ALIGNMENTS,
+    DTYPE_SPELLINGS,
+    ENCODINGS,
+    LAYOUTS,
+    NUMERIC_OPTIONS,
+    UNMODELLED,
+    Encoding,
+)
 
 _OPTION_TENSORS = ("alibi_slopes", "sinks", "indices")
 _SCALES = ("q_descale", "k_descale", "v_descale", "k_global_scale", "v_global_scale")
@@ -19,7 +28,16 @@ _NUMBERS = (*NUMERIC_OPTIONS, "head_dim_v")
 _SYNONYMS = {name: [*ALIASES[name], name] for name in ("mask", "kv_lens", *_OPTION_TENSORS, *_SCALES, *_NUMBERS)}
 _SYNONYMS["kv_lens"].append("cache_seqlens")
 MASK_NAMES = _SYNONYMS["mask"]
-_OTHERS: tuple[str, ...] = ("is_causal", "causal", "window_size", "cu_seqlens_q", "cu_seqlens_k", "block_table", "layout", "num_heads")
+_OTHERS: tuple[str, ...] = (
+    "is_causal",
+    "causal",
+    "window_size",
+    "cu_seqlens_q",
+    "cu_seqlens_k",
+    "block_table",
+    "layout",
+    "num_heads",
+)
 _OTHERS += ("kv_dtype", "out_dtype")
 # These do not change the right answer.
 _IDLE = ("enable_gqa", "deterministic", "num_splits", "max_seqlen_q", "max_seqlen_k", "rotary_interleaved")
@@ -92,7 +110,9 @@ def _add_latent_values(tensors: dict[str, Array], width: int | None, encoding: E
         raise TypeError("v is None: give head_dim_v, the number of K's first channels that are V")
     tensors["v"] = tensors["k"][..., : encoding.stored(operator.index(width))]
     if "k_descale" in tensors:
-        tensors.setdefault("v_descale", tensors["k_descale"][..., : width // encoding.block if encoding.block else None])
+        tensors.setdefault(
+            "v_descale", tensors["k_descale"][..., : width // encoding.block if encoding.block else None]
+        )
     if "k_global_scale" in tensors:
         tensors.setdefault("v_global_scale", tensors["k_global_scale"])
 
@@ -128,7 +148,12 @@ class Call:
         self.metadata = {"causal": _causal(given), **_window(given.get("window_size", (-1, -1)))}
         self.metadata.update((name, repr(float(given[name]))) for name in _NUMBERS if name in given)
         arrays = ("mask", "kv_lens", "cu_seqlens_q", "cu_seqlens_k", "block_table", *_OPTION_TENSORS)
-        named = {"q": q, "k": k, **({} if v is None else {"v": v}), **{name: given[name] for name in arrays if name in given}}
+        named = {
+            "q": q,
+            "k": k,
+            **({} if v is None else {"v": v}),
+            **{name: given[name] for name in arrays if name in given},
+        }
         self.tensors = {name: on_host(name, value) for name, value in named.items()}
         self.tensors.update((name, numpy.atleast_1d(on_host(name, given[name]))) for name in _SCALES if name in given)
         self._encoding = _encoding(given.get("kv_dtype"))

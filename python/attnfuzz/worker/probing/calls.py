@@ -126,7 +126,9 @@ class ProbeCall(NamedTuple):
         lse = arrays.make([[math.nan] * self.q_len] * self.q_heads * self.batch, "float32")
         queries, width = range(self.q_len), self.latent or self.head_dim
         t = {
-            "q": self._tensor(arrays, self.q_heads, queries, level if scores_show else faint, encoding=self.codes.q_dtype),
+            "q": self._tensor(
+                arrays, self.q_heads, queries, level if scores_show else faint, encoding=self.codes.q_dtype
+            ),
             "out": self._tensor(arrays, self.q_heads, queries, lambda *_: (math.nan, math.nan), width),
             "lse": lse.reshape(self.q_heads, -1) if self.packed else lse.reshape(self.batch, self.q_heads, -1),
             **self._indices(arrays),
@@ -135,7 +137,9 @@ class ProbeCall(NamedTuple):
         slots = self._pages() * self.page_size if self.form == "paged" else self.kv_len
         t.update(self._scales(arrays, "q", self.q_heads, queries))
         for name, shows in (("k", scores_show), ("v", True)):
-            whole = self._tensor(arrays, self.kv_heads, range(slots), marked if shows else faint, encoding=self.codes.kv_dtype)
+            whole = self._tensor(
+                arrays, self.kv_heads, range(slots), marked if shows else faint, encoding=self.codes.kv_dtype
+            )
             t[f"{name}_cache" if self.form in ("decode", "cache", "paged") else name] = self._paged(whole)
             t.update(self._scales(arrays, name, self.kv_heads, range(slots)))
             if self.form == "cache":

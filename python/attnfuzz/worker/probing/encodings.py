@@ -63,7 +63,11 @@ def note_on(use: ScaleUse) -> str:
     pers = " or ".join(dict.fromkeys(filter(None, (codes.per("k") for codes in taken))))
     queries = ", ".join(dict.fromkeys(codes.q_dtype for codes in taken if codes.per("q")))
     only = "" if use.plain else "only "
-    return f"takes {only}K and V in {types}" + f", with a scale per {pers}" * bool(pers) + f", and Q in {queries}" * bool(queries)
+    return (
+        f"takes {only}K and V in {types}"
+        + f", with a scale per {pers}" * bool(pers)
+        + f", and Q in {queries}" * bool(queries)
+    )
 
 
 def _sizes(out: Heads) -> list[float]:

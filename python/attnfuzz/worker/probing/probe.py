@@ -159,7 +159,9 @@ class Probe:
 
         def objection(call: ProbeCall) -> str:
             try:
-                return far_pages.objection(self.arrays, call, lambda t: caller.prepare(t, call.options(), self.params).run())
+                return far_pages.objection(
+                    self.arrays, call, lambda t: caller.prepare(t, call.options(), self.params).run()
+                )
             except Exception as error:
                 return f"on a large pool it raised {one_line(error)}"
 

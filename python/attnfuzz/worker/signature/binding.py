@@ -162,7 +162,11 @@ def variant_of(options: Options, shapes: dict[str, Any], params: Collection[str]
         tuple(name for name in _OPTIONAL_TENSORS if name in shapes),
         "v_in_k" in options,
         # Which type an fp8 Q has changes no expression.
-        Codes(options.get("kv_dtype", "same"), options.get("scales_per", "tensor"), "e4m3" if "q_descale" in shapes else "same"),
+        Codes(
+            options.get("kv_dtype", "same"),
+            options.get("scales_per", "tensor"),
+            "e4m3" if "q_descale" in shapes else "same",
+        ),
         shapes["q"][1] != kv_heads,
         tuple(params),
     )
@@ -197,7 +201,9 @@ class Binding:
             is_new = name == "v" and self._variant.form == "cache"
             tensor = f't["k{name[1:]}"][..., :{{{"v_dim" if is_new else "v_stored"}}}]'
         if self._packed:
-            return f"split_batch({tensor}, {{batch}})" if self._batched and name in ("q", "q_descale", "out") else tensor
+            return (
+                f"split_batch({tensor}, {{batch}})" if self._batched and name in ("q", "q_descale", "out") else tensor
+            )
         layout = self._out_layout if name == "out" else self._variant.layout
         return {"BHSD": "{}", "BSHD": "{}.swapaxes(1, 2)", "BSH": "merge_heads({})"}[layout].format(tensor)
 
@@ -274,14 +280,18 @@ class Binding:
         values = {f"{operand}_descale": self._scale(operand) for operand in "qkv" if codes.per(operand)}
         if codes and ENCODINGS[codes.kv_dtype].has_global_scale:
             values.update((name, self._one_scale(name)) for name in ("k_global_scale", "v_global_scale"))
-        if codes and (roles.default("kv_dtype") in (None, Parameter.empty) or isinstance(roles.default("kv_dtype"), str)):
+        if codes and (
+            roles.default("kv_dtype") in (None, Parameter.empty) or isinstance(roles.default("kv_dtype"), str)
+        ):
             values["kv_dtype"] = repr(codes.kv_dtype)
         if codes.per("q"):
             values["out_dtype"] = _NEUTRAL["out_dtype"]
         return values
 
     def _one_scale(self, name: str) -> str:
-        return {"[1]": "{}", "[]": "{}.reshape(())", "float": "{}.item()"}[self._conventions.scales.one].format(f't["{name}"]')
+        return {"[1]": "{}", "[]": "{}.reshape(())", "float": "{}.item()"}[self._conventions.scales.one].format(
+            f't["{name}"]'
+        )
 
     def _scale(self, operand: str) -> str:
         use, name, per = self._conventions.scales, f"{operand}_descale", self._variant.codes.per(operand)

@@ -51,7 +51,9 @@ def _lacks(roles: Roles, kv_dtype: str) -> list[str]:
 
 
 def _has_types(dtypes: Mapping[str, Any], kv_dtype: str) -> bool:
-    return all(dtypes[DTYPE_NAMES[name]] is not None for name in (kv_dtype, ENCODINGS[kv_dtype].scale) if name in DTYPE_NAMES)
+    return all(
+        dtypes[DTYPE_NAMES[name]] is not None for name in (kv_dtype, ENCODINGS[kv_dtype].scale) if name in DTYPE_NAMES
+    )
 
 
 def check_declared(roles: Roles, declared: Mapping[str, Sequence[str]], dtypes: Mapping[str, Any]) -> None:
@@ -86,7 +88,9 @@ def scale_clauses(use: ScaleUse, declared: Mapping[str, Sequence[str]]) -> list[
         return []
 
     def listed(field: str, among: Sequence[Codes]) -> str:
-        has_field = [codes for codes in among if field != "scales_per" or {codes.per("q"), codes.per("k")} - {"", "block"}]
+        has_field = [
+            codes for codes in among if field != "scales_per" or {codes.per("q"), codes.per("k")} - {"", "block"}
+        ]
         return ",".join(word for word in WORDS[field] if any(getattr(codes, field) == word for codes in has_field))
 
     clauses = [f"kv_dtype={'same,' * use.plain}{listed('kv_dtype', taken)}"]
