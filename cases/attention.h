@@ -91,9 +91,12 @@ inline constexpr std::pair<const char*, Tensor Attention::*> kOptionTensors[] = 
     {"indices", &Attention::indices}, {"alibi_slopes", &Attention::alibi_slopes}, {"sinks", &Attention::sinks}};
 
 struct OperandMembers {
+  template <typename T>
+  using Member = T Attention::*;
+
   const char* name;
-  Tensor Attention::* values;
-  Scales Attention::* scales;
+  Member<Tensor> values;
+  Member<Scales> scales;
 };
 inline constexpr OperandMembers kOperands[] = {{"q", &Attention::q, &Attention::q_scales},
                                                {"k", &Attention::k, &Attention::k_scales},

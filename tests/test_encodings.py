@@ -26,7 +26,7 @@ def assert_means(cli, codes, values, kv_dtype, **scales):
     assert torch.equal(budget.isfinite().all(1), tame) and torch.equal(answer[tame], values[tame].double())
 
     save_file({"q": q, "k": v, "v": v.clone(), **scales}, cli.folder / "call.safetensors", {"kv_dtype": kv_dtype})
-    for oracle, kernel in [("exact", "cpu.flash"), ("auto", "cpu.split"), ("auto", "cpu.math")]:
+    for oracle, kernel in [("exact", "cpu.flash"), ("fast", "cpu.split"), ("fast", "cpu.math")]:
         (entry,) = cli.json("replay", "call.safetensors", "-k", kernel, "--oracle", oracle)["kernels"]
         assert entry["verdicts"] == {"pass": 1}
 

@@ -1,6 +1,7 @@
 """Quantized K and V, from a function's names to the verdict, the database, recordings and reproducers."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -166,7 +167,7 @@ def test_a_recording_keeps_its_codes_through_judge_replay_and_shrinking(cli, cal
     cli("repro", finding["id"], code=1)
 
 
-@pytest.mark.parametrize("kind", ["safetensors", "npz"])
+@pytest.mark.parametrize("kind", ["safetensors", "npy"])
 def test_every_encoding_in_every_form_comes_back_from_a_file(cli, kind):
     forms = [{"form": form} for form in ("dense", "padded", "packed", "paged", "sparse")]
     forms += [{"form": "decode", "q_len": 1}, {"layout": "BSH"}, {"layout": "BSHD", "v_in_k": "yes"}]
@@ -177,8 +178,8 @@ def test_every_encoding_in_every_form_comes_back_from_a_file(cli, kind):
     cli.write("cases.jsonl", "\n".join(json.dumps(SIZES | form | coding) for form in forms for coding in codings))
     for file in cli.json("export", "cases.jsonl", "-o", "all/", "--format", kind)["files"]:
         path = cli.folder / file["file"]
-        if kind == "npz":
-            np.savez(path, **(arrays := dict(np.load(path))), out=arrays["answer"])
+        if kind == "npy":
+            shutil.copy(path / "answer.npy", path / "out.npy")
         else:
             with safe_open(path, "pt") as opened:
                 arrays, metadata = load_file(path), opened.metadata()

@@ -30,7 +30,7 @@ constexpr int64_t kMaxRepetitions = 100'000;
 
 struct Arguments {
   KernelFlags kernels;
-  std::vector<std::string> sources;
+  CaseSources cases;
   std::optional<int64_t> repetitions;
   std::string repetition_time, output;
 };
@@ -137,14 +137,15 @@ ExitCode ExitCodeOf(const BenchReport& report, const std::vector<Kernel*>& kerne
 ExitCode RunBench(const Arguments& arguments, const Context& context) {
   const double start = Now();
   const BenchOptions options = OptionsOf(arguments);
-  std::vector<Case> cases = arguments.sources.empty() ? ReadSuite("bench") : std::vector<Case>();
+  std::vector<Case> cases = arguments.cases.sources.empty() ? ReadSuite("bench") : std::vector<Case>();
   NamedCases named;
-  for (const std::string& source : arguments.sources) {
+  for (const std::string& source : arguments.cases.sources) {
     named = FindCases(source, context.db);
     cases.insert(cases.end(), named.cases.begin(), named.cases.end());
   }
+  cases = arguments.cases.InEachType(std::move(cases));
   const std::vector<Settings> all =
-      arguments.sources.size() == 1 ? arguments.kernels.ResolveFor(named) : arguments.kernels.Resolve();
+      arguments.cases.sources.size() == 1 ? arguments.kernels.ResolveFor(named) : arguments.kernels.Resolve();
   CatchInterrupts();
   std::deque<Kernel> started;
   std::vector<Kernel*> kernels;
@@ -180,8 +181,9 @@ ExitCode RunBench(const Arguments& arguments, const Context& context) {
 
 Action DefineBench(Command& command) {
   auto& arguments = command.Make<Arguments>();
-  command.Positionals("CASE|FILE|SUITE", arguments.sources, Command::kOptional,
+  command.Positionals("CASE|FILE|SUITE", arguments.cases.sources, Command::kOptional,
                       "Lines of JSON, files of them, ids or suites. Default: the suite bench");
+  arguments.cases.DefineTypes(command);
   command.Option("--repetitions", arguments.repetitions, 1,
                  "For each kernel and case. Default: as many as fit in a second, from 10 to 200");
   command.Option("--repetition-time", arguments.repetition_time, "T", "The length of a repetition. Default: 4ms");

@@ -105,6 +105,10 @@ void CaseSources::Define(Command& command) {
   command.Positionals("SUITE|FILE|DIR", sources, Command::kOptional,
                       "sdpa, decode, cache, sparse, paged, models, serving, quantized, huge, drift (the default), a "
                       "file of cases, or recordings");
+  DefineTypes(command);
+}
+
+void CaseSources::DefineTypes(Command& command) {
   command.Repeated("--dtype", dtypes, "A,B", "Take each case in each of these types, and not in its own");
   command.Repeated("--kv-dtype", kv_dtypes, "A,B", "Likewise with K and V in each of these encodings, such as e4m3");
 }
@@ -113,6 +117,10 @@ std::vector<Case> CaseSources::Resolve(const std::string& database) const {
   std::vector<Case> cases = sources.empty() ? ReadSuite("drift") : std::vector<Case>();
   for (const std::string& source : sources)
     std::ranges::move(FindCases(source, database).cases, std::back_inserter(cases));
+  return InEachType(std::move(cases));
+}
+
+std::vector<Case> CaseSources::InEachType(std::vector<Case> cases) const {
   return InEach(InEach(std::move(cases), "dtype", dtypes), "kv_dtype", kv_dtypes);
 }
 

@@ -28,6 +28,10 @@ struct CaseSources {
 
   void Define(Command& command);
   std::vector<Case> Resolve(const std::string& database) const;  // Never empty. Throws InputError.
+
+  // The part of each that is about --dtype and --kv-dtype.
+  void DefineTypes(Command& command);
+  std::vector<Case> InEachType(std::vector<Case> cases) const;
 };
 
 }  // namespace attnfuzz

@@ -118,7 +118,9 @@ class RowWeigher {
   // same bits, and finds the maximum again by equality.
   __device__ __forceinline__ double StoreScore(const Key& key, double query_sum) const {
     const double dot = key.place->value * c_.scoring.scale, size = key.place->bound * fabs(c_.scoring.scale);
-    const double inputs = c_.Has(kPrescale) ? c_.scoring.QueryError(query_sum) + c_.scoring.per_key * call_.key_sums[block_.first_key + key.index] : 0;
+    const double inputs = c_.Has(kPrescale) ? c_.scoring.QueryError(query_sum) +
+                                                  c_.scoring.per_key * call_.key_sums[block_.first_key + key.index]
+                                            : 0;
     const double score = Rule::Score(c_.scoring, dot, key.bias);
     *key.place = {score, Rule::Error(c_.scoring, dot, size, inputs, score, 0)};
     return dot;
