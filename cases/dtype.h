@@ -75,15 +75,6 @@ inline uint16_t FloatToF16(float value) {
   return static_cast<uint16_t>((magnitude >= 0x47800000 ? special : finite) | ((bits >> 16) & 0x8000));
 }
 
-// The nearest number with so many bits after the point, in steps no finer than those at `least_normal`. `magnitude` is
-// far below the largest float.
-template <int kFractionBits>
-float RoundMagnitude(float magnitude, float least_normal) {
-  const auto power = std::bit_cast<float>(std::bit_cast<uint32_t>(magnitude) & 0x7F800000);
-  const float aligner = (power > least_normal ? power : least_normal) * (1 << (23 - kFractionBits));
-  return (magnitude + aligner) - aligner;
-}
-
 // What lies beyond the largest number becomes that, as on a GPU.
 template <int kFractionBits, int kLargest>
 uint8_t FloatToFp8(float value) {
@@ -91,10 +82,13 @@ uint8_t FloatToFp8(float value) {
   constexpr float kLeastNormal = 1.0F / (1 << (kBias - 1));
   const auto bits = std::bit_cast<uint32_t>(value);
   const auto magnitude = std::bit_cast<float>(bits & 0x7FFFFFFF);
-  const float rounded = RoundMagnitude<kFractionBits>(magnitude < kLargest ? magnitude : kLargest, kLeastNormal);
-  const uint32_t normal = (std::bit_cast<uint32_t>(rounded) >> (23 - kFractionBits)) - ((127 - kBias) << kFractionBits);
-  const auto subnormal = static_cast<uint32_t>(static_cast<int32_t>(rounded * ((1 << kFractionBits) / kLeastNormal)));
-  const uint32_t finite = (rounded < kLeastNormal ? subnormal : normal) | (bits >> 31 << 7);
+  const float clamped = magnitude < kLargest ? magnitude : kLargest;
+  const uint32_t power = std::bit_cast<uint32_t>(clamped > kLeastNormal ? clamped : kLeastNormal) & 0x7F800000;
+  // Adding this rounds to a whole number of steps, and leaves that number in the low bits.
+  const uint32_t aligner = power + ((23 - kFractionBits) << 23);
+  const uint32_t steps = std::bit_cast<uint32_t>(clamped + std::bit_cast<float>(aligner)) - aligner;
+  const uint32_t below = (power - std::bit_cast<uint32_t>(kLeastNormal)) >> (23 - kFractionBits);
+  const uint32_t finite = (below + steps) | (bits >> 31 << 7);
   return static_cast<uint8_t>((bits & 0x7FFFFFFF) > 0x7F800000 ? 0x7F : finite);
 }
 

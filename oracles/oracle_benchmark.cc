@@ -74,7 +74,7 @@ void TimeJudge(benchmark::State& state, const Case& c) {
   const Expected expected = Expect(attention, 0);
   const Tensor exact = Tensor::Zeros(DType::kF64, {c.batch, c.q_heads, c.q_len, c.VDim()});
   std::memcpy(exact.data, expected[kOut].exact.data(), expected[kOut].exact.size() * sizeof(double));
-  const Outputs output{exact.As(c.dtype)};
+  const Outputs output{{exact.As(c.dtype)}};
   for (auto _ : state) benchmark::DoNotOptimize(Judge(attention, expected, output, EmptyRows::kZero));
 }
 

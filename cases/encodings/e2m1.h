@@ -9,8 +9,9 @@
 namespace attnfuzz {
 
 inline uint8_t FloatToE2M1(float value) {
-  const float magnitude = std::fabs(value);
-  return FloatToE4M3(std::copysign(RoundMagnitude<1>(magnitude < 6 ? magnitude : 6, 1), value));
+  const float magnitude = std::fabs(value) < 6 ? std::fabs(value) : 6;
+  const float aligner = magnitude < 2 ? 0x1p22F : magnitude < 4 ? 0x1p23F : 0x1p24F;  // Its last place is one step.
+  return FloatToE4M3(std::copysign((magnitude + aligner) - aligner, value));
 }
 
 // From 1 on, the two types differ in their exponents' bias and in two more bits of fraction.

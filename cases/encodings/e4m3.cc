@@ -10,7 +10,7 @@ constexpr Encoding kE4M3Encoding = {
     .fraction_bits = 3,
     .least_step = 0x1p-9F,
     .coarse_below = 0x1p-6F,
-    .encode = EncodeEach<FloatToE4M3>,
+    .encode = EncodeE4M3,
     .reach = 464,
     .full = 448,
 };

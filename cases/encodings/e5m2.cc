@@ -10,7 +10,7 @@ constexpr Encoding kE5M2Encoding = {
     .fraction_bits = 2,
     .least_step = 0x1p-16F,
     .coarse_below = 0x1p-14F,
-    .encode = EncodeEach<FloatToE5M2>,
+    .encode = EncodeE5M2,
     .reach = 61440,
     .full = 57344,
 };

@@ -66,6 +66,10 @@ inline int64_t BlockOf(Encoded encoded) {
 
 // For Encoding::encode.
 
+// EncodeEach for the two fp8 types, in the widest vectors that the CPU has.
+void EncodeE4M3(const float* values, int64_t count, std::byte* codes);
+void EncodeE5M2(const float* values, int64_t count, std::byte* codes);
+
 template <uint8_t (*kEncode)(float)>
 void EncodeEach(const float* __restrict values, int64_t count, std::byte* __restrict codes) {
   for (int64_t n = 0; n < count; ++n) codes[n] = std::byte{kEncode(values[n])};

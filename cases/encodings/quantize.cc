@@ -46,6 +46,14 @@ void Multiply(DType dtype, const std::byte* from, int64_t count, float factor, f
   }
 }
 
+void ToE4M3(const float* HWY_RESTRICT values, int64_t count, std::byte* HWY_RESTRICT codes) {
+  for (int64_t n = 0; n < count; ++n) codes[n] = std::byte{FloatToE4M3(values[n])};
+}
+
+void ToE5M2(const float* HWY_RESTRICT values, int64_t count, std::byte* HWY_RESTRICT codes) {
+  for (int64_t n = 0; n < count; ++n) codes[n] = std::byte{FloatToE5M2(values[n])};
+}
+
 }  // namespace attnfuzz::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -54,6 +62,16 @@ namespace attnfuzz {
 
 HWY_EXPORT(Extreme);
 HWY_EXPORT(Multiply);
+HWY_EXPORT(ToE4M3);
+HWY_EXPORT(ToE5M2);
+
+void EncodeE4M3(const float* values, int64_t count, std::byte* codes) {
+  HWY_DYNAMIC_DISPATCH(ToE4M3)(values, count, codes);
+}
+
+void EncodeE5M2(const float* values, int64_t count, std::byte* codes) {
+  HWY_DYNAMIC_DISPATCH(ToE5M2)(values, count, codes);
+}
 
 namespace {
 
@@ -137,11 +155,13 @@ Tensor Encode(const Tensor& values, const Scales& scales) {
     const int64_t b = head / heads, h = head % heads;
     for (int64_t first = 0; first < tokens; first += step) {
       float* next = quotients.data();
-      for (int64_t j = first; j < std::min(first + step, tokens); ++j) {
-        for (int64_t n = 0; n * block < width; ++n, next += block) {
+      const int64_t count = std::min(step, tokens - first);
+      const int64_t run = !scales.IsPerToken() && values.strides[2] == width ? count : 1;  // Tokens under one scale.
+      for (int64_t j = first; j < first + count; j += run) {
+        for (int64_t n = 0; n * block < width; ++n, next += run * block) {
           const double scale = scales.Get(b, h, j, n);
           const auto inverse = static_cast<float>(scale == 0 ? 0 : WithinRange(DType::kF32, 1 / scale));
-          HWY_DYNAMIC_DISPATCH(Multiply)(values.dtype, values.At(b, h, j, n * block), block, inverse, next);
+          HWY_DYNAMIC_DISPATCH(Multiply)(values.dtype, values.At(b, h, j, n * block), run * block, inverse, next);
         }
       }
       encoding.encode(quotients.data(), next - quotients.data(), codes.At(b, h, first));

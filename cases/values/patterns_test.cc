@@ -44,6 +44,10 @@ TEST(Patterns, GiveThePinnedBitsOnEveryTarget) {
                                          {"sinks", a.sinks}}) {
         if (tensor) hashes[name] = IdText(HashElements(tensor));
       }
+      for (const OperandMembers& operand : kOperands) {
+        const Scales& scales = a.*operand.scales;
+        if (scales) hashes[std::string(operand.name) + "_descale"] = IdText(HashScales(scales, 0));
+      }
       EXPECT_EQ(IdText(CaseId(c)), row["id"].get<std::string>()) << CaseLine(c);
       EXPECT_EQ(hashes.dump(), row["hashes"].dump()) << CaseLine(c) << " on " << hwy::TargetName(target);
     }

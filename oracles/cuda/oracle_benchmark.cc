@@ -23,7 +23,7 @@ void TimeVerdict(benchmark::State& state, CudaOracle* oracle, int64_t length) {
   if (first.sampled) throw std::runtime_error("the oracle left rows out");
   std::memcpy(exact.data, first[kOut].exact.data(), first[kOut].exact.size() * sizeof(double));
   Audit(attention, first, first.rows.size() - 1);
-  const Outputs output{exact.As(c.dtype)};
+  const Outputs output{{exact.As(c.dtype)}};
   for (auto _ : state) {
     const Judgement judgement = Judge(attention, oracle->Expect(attention, 0), output, EmptyRows::kZero);
     if (judgement.verdict != Verdict::kPass) throw std::runtime_error("the rounded answer did not pass");

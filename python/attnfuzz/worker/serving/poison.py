@@ -13,7 +13,8 @@ import ctypes
 from attnfuzz.worker.serving.arrays import Array, Arrays
 from attnfuzz.worker.serving.protocol import FRESH_BYTE, POISON
 
-_M_PERTURB = -6
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_PERTURB = -1, -3, -6
+_LARGEST_HEAP_BLOCK = 32 << 20
 _LARGEST_CACHED_BYTES = 1032
 _POISON_BITS = POISON - (1 << 16)  # As a signed 16-bit word.
 
@@ -22,6 +23,11 @@ class Poisoner:
     def __init__(self, arrays: Arrays) -> None:
         self._arrays = arrays
         self._mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if arrays.on_host else None
+        if self._mallopt is not None:
+            # Filling memory that is mapped anew for each call costs a fault for every page. glibc raises its limits to
+            # these by itself, but only once it has seen a block that large.
+            self._mallopt(_M_MMAP_THRESHOLD, _LARGEST_HEAP_BLOCK)
+            self._mallopt(_M_TRIM_THRESHOLD, 2 * _LARGEST_HEAP_BLOCK)
 
     def begin(self, out: Array) -> None:
         size = out.nbytes
