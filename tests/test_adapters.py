@@ -36,8 +36,10 @@ SOUND = {
     "jax.xla": "fill=loud dtype!=bf16|kv_len>1",
     "jax.splash": "mask=none|mask_pattern=random,causal,tree",
     "openvino.sdpa": "",
-    "vllm.unified": "window=no|causal!=none alibi=none|sinks=none chunk=0|freed_pages=no",
-    "sglang.decode": "dtype=f32|grouped=yes",
+    "vllm.unified": "window=no|causal!=none alibi=none|sinks=none chunk=0|freed_pages=no "
+    "scales_per=tensor|dtype=f32 scales_per=tensor|freed_pages=no",
+    "vllm.fp8": "window=no|causal!=none",
+    "sglang.decode": "dtype=f32|grouped=yes grouped=no|q_dtype=e4m3",
     "sglang.extend": "sinks!=above sinks=none|score_bound<40",
 }
 INTERPRETED = "batch<=3 q_heads<=4 q_len<=40 kv_len<=100 head_dim<=64 v_dim<=64"
@@ -97,20 +99,22 @@ def test_the_smaller_cases_of_its_suite_pass(cli, kernel, suite, only, passes):
 @pytest.mark.parametrize(
     ("kernel", "options"),
     [
-        ("vllm.unified", "softcap alibi sinks chunk window_left mask"),
-        ("sglang.decode", "softcap sinks v_in_k"),
-        ("sglang.extend", "softcap sinks v_in_k window_left mask"),
+        ("vllm.unified", "softcap alibi sinks chunk window_left mask kv_dtype scales_per"),
+        ("vllm.fp8", "softcap sinks window_left q_dtype"),
+        ("sglang.decode", "softcap sinks v_in_k kv_dtype q_dtype"),
+        ("sglang.extend", "softcap sinks v_in_k window_left mask kv_dtype"),
     ],
 )
 def test_a_triton_kernel_passes_with_each_of_its_options(cli, kernel, options):
-    result = cli.fuzz(kernel, "--no-corners", *flags(kernel, f"{SOUND[kernel]} {INTERPRETED}"), runs=120)
+    wide = ["--param", "bf16_dot=true"] * (kernel == "sglang.extend")
+    result = cli.fuzz(kernel, "--no-corners", *wide, *flags(kernel, f"{SOUND[kernel]} {INTERPRETED}"), runs=120)
     assert result["findings"] == [] and cli.sql("SELECT device FROM totals") == [{"device": "triton-interpreter"}]
     passed = cli.sql("SELECT DISTINCT key FROM results, json_each(case_line) WHERE verdict = 'pass'")
     assert set(options.split()) <= {row["key"] for row in passed}
 
 
 def test_a_search_finds_sglangs_f16_products(cli):
-    result = cli.fuzz("sglang.decode", "--first", *flags("sglang.decode"), runs=300, code=1)
+    result = cli.fuzz("sglang.decode", "--first", *flags("sglang.decode", "kv_dtype=same"), runs=300, code=1)
     assert "dtype f16" in str(result["findings"][0]["needs"])
 
 

@@ -49,6 +49,7 @@ def test_a_function_gets_the_codes_that_it_takes_and_passes(cli, function, encod
     [
         ("wrong_sequence", "over-budget", "batch"),
         ("ignores_value_scale", "over-budget", ""),
+        ("overflows_on_codes", "nonfinite", "kv_dtype"),
         ("swapped_nibbles", "over-budget", ""),
         ("clamps_at_240", "memory", ""),
     ],

@@ -126,6 +126,10 @@ def ignores_value_scale(q, k, v, k_descale, v_descale):
     return attend(q, k.double() * k_descale, v, q.dtype)
 
 
+def overflows_on_codes(q, k, v, k_descale=None, v_descale=None):
+    return broadcasting(q, k, v, False, k_descale, v_descale) / (k_descale is None)
+
+
 def swapped_nibbles(q, k, v, k_scale, v_scale):
     return mxfp4(q, k, v, k_scale, v_scale, low_first=False)
 

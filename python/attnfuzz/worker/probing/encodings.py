@@ -108,6 +108,7 @@ class EncodingProbe:
 
     def _survey(self, base: ProbeCall, use: ScaleUse) -> ScaleUse:
         doubtful: dict[Codes, ScaleUse] = {}
+        nonfinite: dict[Codes, ScaleUse] = {}
         for codes in self.possible:
             trial = base._replace(codes=codes)
             outputs = self.dtypes if codes.per("q") else (base.dtype,)
@@ -122,10 +123,9 @@ class EncodingProbe:
                 if _is_right(seen[dtype]) and self._appends_its_type(trial._replace(dtype=dtype), reading):
                     use = taken if self._tells_scales_apart(trial._replace(dtype=dtype), reading) else use
                     break
-                if max(_sizes(seen[dtype].out)) < math.inf:
-                    doubtful.setdefault(codes, taken)
+                (doubtful if max(_sizes(seen[dtype].out)) < math.inf else nonfinite).setdefault(codes, taken)
         if not use.taken:  # Then it is wrong, which is for the search to show.
-            return next(iter(doubtful.values()), use)
+            return next(iter((doubtful or nonfinite).values()), use)
         taken_types = {words.split()[0] for words in use.taken}
         misread = dict.fromkeys(codes.kv_dtype for codes in doubtful if codes.kv_dtype not in taken_types)
         return dataclasses.replace(use, misread=tuple(misread))
