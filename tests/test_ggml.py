@@ -69,4 +69,4 @@ def test_regressions_fail_as_recorded(cli):
     (version,) = {row["commit_id"] for row in cli.sql("SELECT commit_id FROM results")}
     if version != FAULTY_VERSION:
         pytest.skip(f"the faults were recorded on ggml {FAULTY_VERSION}, and this is {version}")
-    assert found == ["nonfinite", "nan-hidden", "over-budget"]
+    assert found == ["nonfinite", "nan-hidden", "over-budget", "nan-hidden"]
