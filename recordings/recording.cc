@@ -180,13 +180,12 @@ void CheckKeyType(const Contents& contents, const std::string& name, const Tenso
 
 Recording ToRecording(Arrays arrays, const Metadata& overrides, Parts parts) {
   std::vector<std::string> ignored;
+  const bool is_captured = arrays.metadata.contains("kernel") && arrays.metadata["kernel"] == "captured";
   for (const auto& [name, text] : overrides) Override(arrays, PlainName(name), text);
   NameScales(arrays, ignored);
   Arrays known = KnownArrays(arrays, ignored);
   if (parts == Parts::kAll) RefuseUnmodelled(arrays);
-  const auto maker = arrays.metadata.find("kernel");
-  const bool had_dropout = maker != arrays.metadata.end() && maker->second == "captured" &&
-                           !known.tensors.contains("out") && !known.unreadable.contains("out");
+  const bool had_dropout = is_captured && !known.tensors.contains("out") && !known.unreadable.contains("out");
   arrays = std::move(known);
   UnpackArrays(arrays);
   if (parts == Parts::kInputs) std::erase_if(arrays.tensors, [](const auto& entry) { return IsOutput(entry.first); });

@@ -93,7 +93,7 @@ def test_what_a_kernel_declared_is_no_corner(cli, name):
 
 
 def test_a_fit_that_was_first_met_in_a_corner_does_not_stay_there(cli):
-    (corner,) = cli.fuzz("zoo.lse_base2", "--only", "scale=0", runs=20)["findings"]
+    (corner,) = cli.fuzz("zoo.lse_base2", "--only", "scale=0 kv_len<=2", runs=20)["findings"]
     assert corner["corner"] and corner["fits"] == ["lse-base-2"]
     assert not cli.fuzz("zoo.lse_base2", runs=100, code=1)["findings"][0]["corner"]
 

@@ -61,7 +61,7 @@ def test_an_entry_covers_no_other_kernel(cli, listed):
 
 
 def test_an_entry_of_a_fault_that_varies_with_the_values_holds_on_other_seeds(cli):
-    cli.fuzz("zoo.lone_key_dropped", "--first", code=1)
+    cli.fuzz("zoo.lone_key_dropped", "--first", "--only", "chunk=0 indices=none", code=1)  # With these, it gives NaN.
     line = cli("findings", "--as-known").stdout
     cli.write("known.txt", f"\ufeff# Waiting for a fix\r\n\r\n{line[:8].upper()}{line[8:-1]}: the tail, upstream\r\n")
     cli.db.unlink()

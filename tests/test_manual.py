@@ -69,7 +69,7 @@ PREAMBLE = """
 import numpy as np, safetensors.torch, torch, attnfuzz
 from mine import attend
 torch.manual_seed(0)
-q, k, v = (torch.randn(2, 4, 30, 16).half() for _ in "qkv")
+q, k, v = (torch.randn(2, 4, 30, 32).half() for _ in "qkv")
 out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
 model, tokens = lambda tokens: attend(tokens, k, v), q
 fuzz = attnfuzz.fuzz

@@ -94,7 +94,9 @@ std::optional<std::string> Doubt(const RunPlan& plan, const Summary& summary, co
   }
   if (!kernel.Decided() && !plan.may_be_undecided) {
     if (totals.Count(Verdict::kUndecided) > 0)
-      return fmt::format("nothing was decided on {}: on every case that it took, the verdict is undecided", name);
+      return fmt::format(
+          "nothing was decided on {}: on every {}case that it took, the verdict is undecided", name,
+          totals.Cases() > totals.Count(Verdict::kUndecided) + totals.Count(Verdict::kRefused) ? "ordinary " : "");
     const char* reason = totals.Cases() > totals.Count(Verdict::kRefused) ? "it refused every ordinary case"
                          : totals.Cases() > 0                             ? "it refused every case"
                          : totals.skipped > 0                             ? "every case was skipped"
