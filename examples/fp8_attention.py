@@ -20,7 +20,9 @@ def attend(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, k_descale: torch.Tensor, v_descale: torch.Tensor
 ) -> torch.Tensor:
     batch, heads, q_len, head_dim = q.shape
-    keys, values = (values_of(x.dtype).index_select(0, x.view(torch.uint8).flatten().int()).view(x.shape) for x in (k, v))
+    keys, values = (
+        values_of(x.dtype).index_select(0, x.view(torch.uint8).flatten().int()).view(x.shape) for x in (k, v)
+    )
     # The query heads of one key head are rows of one product.
     queries = q.float().reshape(batch, k.shape[1], -1, head_dim)
     scores = queries @ keys.mT * (k_descale.item() / head_dim**0.5)

@@ -26,7 +26,8 @@ MINIMA = {
 
 def first_finding(cli, kernel, seed=1):
     cli.db.unlink(missing_ok=True)
-    (finding,) = cli.fuzz(kernel, "--first", "--strict", runs=50_000, seed=seed, code=1)["findings"]
+    only = ["--only", "chunk=0 indices=none"] * (kernel == "zoo.lone_key_dropped")  # With these, it may give NaN.
+    (finding,) = cli.fuzz(kernel, "--first", "--strict", *only, runs=50_000, seed=seed, code=1)["findings"]
     return finding
 
 

@@ -72,7 +72,7 @@ def test_an_unruly_kernel_harms_no_verdict(cli, unruly, name):
 
 
 def test_first_goes_on_past_a_known_finding(cli):
-    cli.fuzz("zoo.lone_key_dropped", "--first", code=1)
+    cli.fuzz("zoo.lone_key_dropped", "--first", "--only", "chunk=0 indices=none", code=1)  # With these, it gives NaN.
     cli.list_as_known("seen before")
     for jobs in (1, 2):
         run = cli.json(

@@ -55,7 +55,7 @@ def test_target_runs_clean_on_its_own_forms(tmp_path, target):
     corpus = tmp_path / "corpus"
     corpus.mkdir()
     passed, _, refused, skipped = counts(fuzz(tmp_path, target, "-runs=300", corpus))
-    assert passed >= 200
+    assert passed >= 100  # Of the rest, which are undecided, a seed gives from a quarter to a half.
     assert (refused, skipped) == (0, 0)
     assert {json.loads(file.read_text()).get("form", "dense") for file in corpus.iterdir()} == FORMS[target]
 

@@ -207,9 +207,9 @@ def test_a_huge_recording_is_refused(cli):
 def test_a_folder_of_arrays_has_limits(cli):
     (cli.folder / "q.npy").write_bytes(npy_header((GIB,)) + bytes(64))
     assert "has 64 bytes of data" in refusal(cli, "judge", ".")
-    header = npy_header((32 * MIB,), "<u4")  # Each element is widened to eight bytes.
-    sparse_file(cli.folder / "q.npy", header, len(header) + 128 * MIB)
-    assert "needs about 256 MiB of memory" in refusal(cli, "judge", ".")
+    header = npy_header((36 * MIB,), "<u4")  # Each element is widened to eight bytes.
+    sparse_file(cli.folder / "q.npy", header, len(header) + 144 * MIB)
+    assert "needs about 288 MiB of memory" in refusal(cli, "judge", ".")
     cli.write("metadata.json", '{"a":' + "[" * 100_000)
     assert "limit of 16 levels" in refusal(cli, "judge", ".")
 

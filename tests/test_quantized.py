@@ -95,9 +95,9 @@ def test_bench_times_codes_and_drift_pairs_them(cli):
     case = json.dumps(SIZES | {"form": "cache"})
     run = cli.json("bench", case, "-k", "cpu.flash", "--kv-dtype", ",".join(ENCODINGS), "--repetitions", 10)
     assert len(run["timings"]) == 7 and run["failed"] == []
-    for commit in "ab":
+    for commit in ("old", "new"):
         cli("replay", "quantized", "-k", "cpu.flash", "--only", "q_len<100 head_dim<=64", "--commit", commit)
-    assert cli.json("drift", "a", "b")["changes"] == []
+    assert cli.json("drift", "old", "new")["changes"] == []
 
 
 @pytest.fixture

@@ -39,6 +39,7 @@ std::optional<Result> Rerunner::RunOnce(const Case& c, Patience patience) {
   if (result.verdict != failure_.verdict && !sharper) return std::nullopt;
   // The text of a hang holds only its time, and that of a crash may hold anything after the signal.
   const auto cause = [](const Result& r) {
+    if (r.verdict == Verdict::kMemory) return Signature(r.message.substr(0, r.message.find(':')));  // Where, not how.
     return Signature(r.verdict == Verdict::kCrash ? r.message.substr(0, r.message.find(" after")) : r.message);
   };
   // Which output shows unwritten first depends on the sizes.

@@ -237,7 +237,7 @@ std::string Frame::FirstChange(const Slot& slot) {
           &other == &slot || other.extents.empty() ? ElementAt(other.tensor, element_of(other.tensor)) : std::nullopt;
       if (index)
         return fmt::format("{}[{}] {}", other.name, fmt::join(*index, ","),
-                           other.undo && !other.has_own_append ? "is wrong after the append" : "was changed");
+                           other.undo ? "is wrong after the append" : "was changed");
     }
     const int64_t element = element_of(slot.tensor);
     const char* where = element < 0 ? "before" : element >= Span(slot.tensor) ? "after" : "between the rows of";

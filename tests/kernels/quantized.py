@@ -23,6 +23,7 @@ def numbers(q, k, v, k_scale=1.0, v_scale=1.0):
 
 def like_flash_attn_3(q, k, v, softmax_scale=None, causal=False, q_descale=None, k_descale=None, v_descale=None):
     """Nothing but fp8, BSHD, and always bf16 out."""
+    assert q.shape[3] in (32, 128)
     assert q.dtype == k.dtype == torch.float8_e4m3fn and q_descale.shape == k_descale.shape == (len(q), k.shape[2])
     q, k, v = (
         x.double().transpose(1, 2) * scale.repeat_interleave(x.shape[2] // k.shape[2], 1)[..., None, None]

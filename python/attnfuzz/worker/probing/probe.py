@@ -55,6 +55,8 @@ _LATENT_SHAPES = (
 )
 _FORMS_BY_CLARITY = ("dense", "padded", "packed", "cache", "paged", "sparse", "decode")
 _FLASH_ATTN_NAMES = ("softmax_scale", "window_size", "cache_seqlens", "cu_seqlens_q", "start_pos")
+# Rows of K that it makes in all, to find codes that a function takes. Then it tries only the likeliest on each call.
+_MOST_CODED_ROWS = 1_000_000
 _EXACT = 0.003  # As a distance. Rounding to bf16 stays far below it.
 _CLEARLY_NEARER = 0.01
 _ALIKE = 0.5  # A wrong layout gives about 1.
@@ -107,7 +109,7 @@ class Probe:
         self._idle = tuple(role for role in mild if roles.requires(role) or not roles.is_ambiguous(role))
         unsure = [role for role, field in FIELDS.items() if roles.is_ambiguous(role) and field not in self.promised]
         unsure = [role for role in unsure if not roles.requires(role)]  # These keep their defaults at first.
-        self._failure = ""
+        self._failure, self._coded_rows = "", 0
         self._possible = possible_codes(roles, self.promised, self.arrays.dtypes)
         # What its calls have, unless the probe is still finding that out.
         self._codes = Codes() if "same" in self.promised.get("kv_dtype", ["same"]) else self._possible[0]
@@ -354,15 +356,18 @@ class Probe:
     def _try_each_encoding(self, trial: ProbeCall, if_lost: Conventions) -> _Outcome | None:
         """For a function that takes nothing but codes. Stops at the first way to pass them that gives a likeness."""
         found: _Outcome | None = None
-        for codes in self._possible:
-            outputs = self.dtypes if codes.per("q") else (trial.dtype,)
-            for scales, dtype in itertools.product(readings(self.roles, ScaleUse(), codes), outputs):
-                self.conventions = dataclasses.replace(self.conventions, scales=scales)
+        ways = [(codes, scales) for codes in self._possible for scales in readings(self.roles, ScaleUse(), codes)]
+        for codes, scales in ways if self._coded_rows < _MOST_CODED_ROWS else ways[:1]:
+            self.conventions = dataclasses.replace(self.conventions, scales=scales)
+            # With an fp8 Q, it may return a type of its own choice.
+            for dtype in dict.fromkeys((trial.dtype, *self.dtypes)) if codes.per("q") else (trial.dtype,):
                 coded = trial._replace(codes=codes, dtype=dtype)
-                outcome = self._try_each_reading(coded, if_lost) if coded.fills_blocks else None
-                if outcome is not None and outcome.nearest() < _ALIKE:
+                self._coded_rows += trial.kv_heads * trial.kv_len
+                if (outcome := self._try_each_reading(coded, if_lost) if coded.fills_blocks else None) is None:
+                    break
+                if outcome.nearest() < _ALIKE:
                     return outcome
-                if outcome is not None and (found is None or outcome.nearest() < found.nearest()):
+                if found is None or outcome.nearest() < found.nearest():
                     found = outcome
         return found
 
