@@ -25,10 +25,13 @@ PARAMETERS = """k v k_cache v_cache out attn_mask causal window_size window_alig
 PYTHON_SPY = f"""
 import hashlib, torch, attnfuzz
 
+def bits(x):
+    return x.new_empty(x.shape).copy_(x).flatten().view(torch.uint8).numpy().tobytes()
+
 @attnfuzz.kernel(lse=False, mask_with_causal=True, strides=True, domain={OPTED_IN!r})
 def spy(q, {", ".join(f"{name}=None" for name in [*PARAMETERS.split(), *NUMERIC_OPTIONS])}, tag=None):
     given = [
-        (x.stride(), x.data_ptr() % 64, x.dtype, x is out or x.new_empty(x.numel()).copy_(x.flatten()).view(torch.uint8).numpy().tobytes())
+        (x.stride(), x.data_ptr() % 64, x.dtype, x is out or bits(x))
         if isinstance(x, torch.Tensor) and x.numel() else repr(x)
         for name, x in dict(locals()).items() if name != "tag"
     ]

@@ -73,7 +73,8 @@ def _number(scale: Tensor) -> float:
     **_DECLARED,
     allow=_allow("fp8-weights"),
     domain=_domain(
-        "q_len=1 v_in_k=any kv_dtype=same,e4m3,e5m2 q_dtype=same,e4m3 q_dtype=same|kv_dtype=e4m3 q_dtype=same|grouped=yes"
+        "q_len=1 v_in_k=any kv_dtype=same,e4m3,e5m2 q_dtype=same,e4m3 "
+        "q_dtype=same|kv_dtype=e4m3 q_dtype=same|grouped=yes"
     ),
 )
 def decode(

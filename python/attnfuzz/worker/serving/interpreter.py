@@ -51,8 +51,9 @@ def mend_interpreter():
         import numpy
         import torch
 
-        types = {"fp8e4nv": "float8_e4m3fn", "fp8e5": "float8_e5m2", "fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
-        if {source.name, target.name} - set(types) or not (source.is_fp8() or target.is_fp8()) or "RTZ" in str(rounding):
+        types = {"fp8e4nv": "float8_e4m3fn", "fp8e5": "float8_e5m2", "fp16": "half", "bf16": "bfloat16"}
+        types["fp32"], has_fp8 = "float", source.is_fp8() or target.is_fp8()
+        if {source.name, target.name} - set(types) or not has_fp8 or "RTZ" in str(rounding):
             return other(values, source, target, rounding)
         given, wanted = (getattr(torch, types[x.name]) for x in (source, target))
         wide = torch.from_numpy(numpy.array(values).reshape(-1).view("uint8")).view(given).float()
