@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT
+from conftest import ROOT, environment_python, numpy_kernel
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from test_emit import CPU_PLUGIN, ZOO, assert_fails, assert_passes, compile_program, emit, execute, run_script
@@ -34,6 +34,7 @@ PERS = "tensor head token"
         ("ggml_blocks", "q8_0 q4_0", "block"),
         ("appending", "e4m3", "tensor"),
         ("appending_int8", "i8", "token"),
+        ("appending_blocks", "q8_0 q4_0 nvfp4 mxfp4", "block"),
     ],
 )
 def test_a_function_gets_the_codes_that_it_takes_and_passes(cli, function, encodings, pers):
@@ -241,3 +242,24 @@ def test_a_program_checks_an_append(cli, coding):
     compile_program(cli)
     assert_fails(execute("./repro", folder=cli.folder), "memory")
     assert_passes(execute("./repro", CPU_PLUGIN, "flash", folder=cli.folder))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kv_dtype", ["i8", *ENCODINGS[3:]])
+def test_a_script_accepts_the_scales_that_a_function_chose(cli, kv_dtype):
+    function, fields = ("appending_int8", {"scales_per": "token"}) if kv_dtype == "i8" else ("appending_blocks", {})
+    case = SIZES | {"form": "cache", "kv_heads": 4, "kv_dtype": kv_dtype} | fields
+    assert emit(cli, case, f"{KERNELS}:{function}", "python") == "pass"
+    assert_passes(run_script(cli))
+
+
+@pytest.mark.slow
+def test_a_numpy_function_gets_the_types_of_ml_dtypes(cli):
+    decode = "k, v = (x.astype('f8') * scale for x, scale in ((k, k_scale), (v, v_scale)))"
+    cli.write("mine.py", numpy_kernel(before=decode, parameters="k_scale=1.0, v_scale=1.0"))
+    python = environment_python("jax-onnx")
+    assert cli.fuzz("mine.py:attend", *SMALL, "--python", python, runs=300)["findings"] == []
+    passed = cli.sql("SELECT DISTINCT kv_dtype FROM results WHERE verdict = 'pass'")
+    assert {row["kv_dtype"] for row in passed} == {"same", "e4m3", "e5m2", "i8"}
+    assert emit(cli, {"kv_len": 5, "head_dim": 8, "kv_dtype": "e4m3"}, "mine.py:attend", "python", "--python", python)
+    assert_passes(run_script(cli, python))

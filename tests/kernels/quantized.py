@@ -115,6 +115,50 @@ def appending_int8(q, k_cache, v_cache, k, v, kv_lens, k_descale, v_descale):
     return torch.cat(outs)
 
 
+def to_fp4(x):
+    nibbles = (x.abs()[..., None].clamp(max=6) - E2M1[:8]).abs().argmin(-1) + 8 * (x < 0)
+    return (nibbles[..., ::2] + 16 * nibbles[..., 1::2]).flatten(-2).byte()
+
+
+def to_blocks(x, kv_dtype, global_scale):
+    """The stored rows and any scales beside them, by the recipes of ggml, NVIDIA and the OCP."""
+    x = x.float().unflatten(-1, (-1, 16 if kv_dtype == "nvfp4" else 32))
+    peak = x.gather(-1, x.abs().argmax(-1, True))
+    if kv_dtype == "nvfp4":
+        scale = (peak.abs() / 6 / global_scale).clamp(max=448).to(torch.float8_e4m3fn)
+        return to_fp4((x / (scale.float() * global_scale)).nan_to_num()), scale[..., 0]
+    if kv_dtype == "mxfp4":
+        exponent = (peak.abs().double().log2().floor() - 2).clamp(min=-127)
+        return to_fp4(x / exponent.exp2()), (exponent[..., 0] + 127).byte().view(torch.float8_e8m0fnu)
+    scale = peak.abs() / 127 if kv_dtype == "q8_0" else peak / -8
+    quotients = x * (1 / scale).nan_to_num(0, 0, 0)
+    if kv_dtype == "q8_0":
+        codes = quotients.round().char().view(torch.uint8)
+    else:
+        low, high = (quotients + 8.5).byte().clamp(max=15).chunk(2, -1)
+        codes = low + 16 * high
+    return torch.cat([scale.half().contiguous().view(torch.uint8), codes], -1).flatten(-2), None
+
+
+def appending_blocks(
+    q, k_cache, v_cache, k, v, kv_lens, kv_dtype, k_descale, v_descale, k_global_scale, v_global_scale
+):
+    outs, scales, factors = [], (k_descale, v_descale), (k_global_scale, v_global_scale)
+    assert kv_dtype in ("q8_0", "q4_0", "nvfp4", "mxfp4")
+    for b, end in enumerate(kv_lens.tolist()):
+        slots = b, slice(None), slice(end - k.shape[2], end)
+        for cache, new, stored, factor in zip((k_cache, v_cache), (k, v), scales, factors):
+            cache[slots], own = to_blocks(new[b], kv_dtype, factor)
+            if own is not None:
+                stored[slots] = own
+        inputs = [q[b : b + 1], *(x[b : b + 1, :, :end] for x in (k_cache, v_cache, *scales) if x is not None)]
+        if kv_dtype == "mxfp4":
+            outs.append(mxfp4(*inputs[:3], *(x.view(torch.uint8) for x in inputs[3:])))
+        else:
+            outs.append(nvfp4(*inputs, *factors) if kv_dtype == "nvfp4" else ggml_blocks(*inputs, kv_dtype))
+    return torch.cat(outs)
+
+
 def rounds_to_its_type(q, k, v, k_descale, v_descale):
     return attend(q, (k.float() * k_descale).to(q.dtype), (v.float() * v_descale).to(q.dtype), q.dtype)
 
