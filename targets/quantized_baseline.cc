@@ -5,6 +5,7 @@
 #include <cmath>
 #include <deque>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "base/json_text.h"
 #include "cases/recipe/case_text.h"
