@@ -92,6 +92,7 @@ def plugin_flags(repo, build=BUILD):
     return ("-k", "my repo/out/k.so", "--good", repo.commits[0], "--bad", "main", "--build", build)
 
 
+@pytest.mark.slow
 def test_drift_and_bisect_in_thirty_commits(cli, repo):
     repo.history(30, loss=11, fault=22, broken=(5, 14, 15, 18, 26))
     for n in (0, 20):

@@ -148,6 +148,7 @@ def test_a_fault_that_needs_no_recording_sheds_it(cli):
     assert "recording" not in finding["case"] and finding["case"]["q_heads"] == 1
 
 
+@pytest.mark.slow
 def test_a_finding_outlives_its_files_also_in_a_merge(cli, odd_key):
     (finding,) = cli.json("replay", "calls", "-k", "picky.py:attend", code=1)["findings"]
     shutil.rmtree(odd_key)

@@ -25,6 +25,7 @@ def test_the_bundled_kernels_pass_and_every_case_is_logged(cli):
     assert [(row["status"], row["cases"]) for row in cli.json("runs")] == [("finished", 4500)]
 
 
+@pytest.mark.slow
 def test_a_result_takes_at_most_256_bytes(cli):
     run = cli.fuzz("cpu.flash", runs=20_000)  # The corpus and the terms of case lines grow mostly at the start.
     assert cli.db.stat().st_size / run["cases"] <= 256
