@@ -28,7 +28,7 @@ struct KernelReport {
   std::vector<std::string> notes;
   std::map<std::string, std::string> never_drawn;  // An option, and why.
   std::vector<std::string> never_varied;           // Parameters of the kernel, each as "name=value".
-  std::string backward;                            // What has a backward pass, which is not tested.
+  std::string backward;                            // A backward pass that is not tested, and why.
   Covered covered;
   std::vector<Finding> findings;
   std::vector<std::string> fixed;  // Ids.

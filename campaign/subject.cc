@@ -17,7 +17,7 @@
 namespace attnfuzz {
 namespace {
 
-constexpr double kAuditShare = 0.02, kRepeatChance = 1.0 / 64, kRetryRefusedChance = 0.02, kRefusalEffort = 2e10;
+constexpr double kAuditEffort = 0.02, kRepeatChance = 1.0 / 64, kRetryRefusedChance = 0.02, kRefusalEffort = 2e10;
 constexpr size_t kKeptPassed = 64, kKeptNotPassed = 2048, kMaxGenerators = 256;
 constexpr double kSlowShare = 0.25;  // A call that returns after this share of a hang's time is only slow.
 constexpr double kSlowRefusalSeconds = 1;
@@ -26,6 +26,20 @@ constexpr double kHuntSeconds = 5;  // For a second hang, on the case of the fir
 void Keep(std::deque<Case>& cases, const Case& c, size_t limit) {
   cases.push_back(c);
   if (cases.size() > limit) cases.pop_front();
+}
+
+// What to say of a backward pass that a search leaves out, if the kernel has one or one was asked for.
+std::string UntestedBackward(const Kernel& kernel) {
+  const Descriptor& descriptor = kernel.descriptor();
+  const Field& field = GetField("backward");
+  const bool has_one = !descriptor.backward.empty() || descriptor.tests_backward;
+  if (kernel.Searchable().Allows(field, 1) || (!has_one && !kernel.TestsBackward())) return "";
+  const std::string why = kernel.settings().backward == false        ? "--no-backward"
+                          : !kernel.settings().only.Allows(field, 1) ? "--only"
+                          : descriptor.domain.Allows(field, 1)       ? "--backward tests it"
+                          : !descriptor.no_gradients.empty()         ? descriptor.no_gradients
+                                                                     : "it has no entry point for one";
+  return fmt::format("the backward pass{}{} ({})", descriptor.backward.empty() ? "" : " of ", descriptor.backward, why);
 }
 
 // Whether any of the domain's forms has the field.
@@ -48,8 +62,7 @@ Subject::Subject(const Settings& settings, TriageOptions options, std::atomic<in
                  std::function<bool()> is_late)
     : kernel_(settings),
       stalls_(stalls),
-      report_{
-          .entry = EntryOf(kernel_), .notes = kernel_.descriptor().notes, .backward = kernel_.descriptor().backward},
+      report_{.entry = EntryOf(kernel_), .notes = kernel_.descriptor().notes, .backward = UntestedBackward(kernel_)},
       is_late_(std::move(is_late)),
       triage_(kernel_, report_.entry.code, std::move(options)),
       refusals_(
@@ -58,7 +71,7 @@ Subject::Subject(const Settings& settings, TriageOptions options, std::atomic<in
             return Trial(c).Run(kernel_).value().verdict == Verdict::kRefused;
           },
           kernel_.descriptor().example),
-      searchable_(kernel_.descriptor().domain & settings.only) {
+      searchable_(kernel_.Searchable()) {
   for (const std::string& refusal : GitRefusals()) Note(refusal);
   for (const Field& field : Fields()) counts_.emplace_back(std::max<size_t>(field.words.size(), 1));
 }
@@ -84,7 +97,7 @@ void Subject::CheckSearchable(Random& random) {
     for (const std::string_view name : {"causal", "window", "form", "layout"})
       if (clause.terms[0].field->name == name) restatable.push_back(name);
   }
-  searchable_ = native.Without(restatable) & only;
+  searchable_ = kernel_.Searchable().Without(restatable) & only;
   if (takes_some(searchable_)) return;
   std::string reason = native.Text();
   for (const Clause& clause : native.clauses()) {
@@ -110,9 +123,10 @@ const Generator& Subject::NextGenerator(Random& random) {
 
 bool Subject::Wants(Trial& trial) const {
   const Case& c = trial.c();
-  return !kernel_.compiles() && !trial.Objection(kernel_) && refusals_.learned().Contains(c) && !triage_.Avoids(c) &&
-         std::ranges::all_of(c.params,
-                             [&](const auto& param) { return kernel_.settings().params.contains(param.first); });
+  return !kernel_.compiles() && (!c.backward || kernel_.TestsBackward()) && !trial.Objection(kernel_) &&
+         refusals_.learned().Contains(c) && !triage_.Avoids(c) && std::ranges::all_of(c.params, [&](const auto& param) {
+           return kernel_.settings().params.contains(param.first);
+         });
 }
 
 void Subject::Inherit(const std::map<std::string, std::string>& inherited) {
@@ -209,7 +223,7 @@ Result Subject::Run(Trial& trial, Random& random, bool searching, double cutoff)
   } else {
     CountCovered(trial.c(), result);
     if (!result.outputs.empty()) refusals_.Accepted(trial.c());
-    audit_credit_ += kAuditShare * effort;
+    audit_credit_ += kAuditEffort * effort;
     trial.Audit(kernel_, random, audit_credit_);
   }
   if (result.verdict >= Verdict::kRefused) Keep(not_passed_, trial.c(), kKeptNotPassed);
@@ -293,6 +307,7 @@ KernelReport Subject::Report(bool searching) {
   report.learned = refusals_.learned().Text();
   if (const std::string failure = CudaOracleFailure(kernel_); !failure.empty())
     report.notes.push_back("the CPU judges its large cases too, since the CUDA oracle failed: " + failure);
+  if (!searching) report.backward.clear();
   if (searching) {
     report.never_drawn = NeverDrawn();
     report.passes_only = not_passed_.empty() ? "" : PassesOnly();

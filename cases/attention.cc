@@ -42,8 +42,11 @@ ScalesPer ScalesPerOf(const Attention& attention) {
 }
 
 std::vector<int64_t> Attention::Shape(const Output& output) const {
-  if (output.has_channels) return {batch(), q_heads(), q.shape[2], v_dim()};
-  return {batch(), q_heads(), q.shape[2]};
+  if (output.rows == Output::kByHead) return {q_heads()};
+  const Tensor& like = output.rows == Output::kByKey ? k : q;
+  std::vector<int64_t> shape = {batch(), like.shape[1], like.shape[2], Width(output)};
+  shape.resize(output.rank());
+  return shape;
 }
 
 KeyRange Attention::Band(int64_t b, int64_t i) const {

@@ -44,6 +44,9 @@ struct Attention {
   // Optional. A tensor that has scales holds codes. K and V have one encoding, and Q has scales only if they do.
   Scales q_scales, k_scales, v_scales;
   DType out_dtype = DType::kF32;  // Counts only where Q has scales.
+  // Optional, and never beside scales: the gradient of the output, in its shape and type and with an inner stride of 1.
+  // It asks for the backward pass. Its rows past a sequence's length count as zeros.
+  Tensor dout;
 
   DType dtype() const { return q_scales ? out_dtype : q.dtype; }
   int64_t batch() const { return q.shape[0]; }
@@ -55,7 +58,14 @@ struct Attention {
   int64_t KvLen(int64_t b) const { return kv_lens.empty() ? k.shape[2] : kv_lens[b]; }
   int64_t KvHead(int64_t h) const { return h / (q_heads() / kv_heads()); }
   double Scale() const { return options.scale ? *options.scale : 1 / std::sqrt(std::fmax(head_dim(), 1)); }
-  int64_t Width(const Output& output) const { return output.has_channels ? v_dim() : 1; }
+  bool Has(const Output& output) const { return !IsGradient(output.id) || (dout && (output.id != kDsinks || sinks)); }
+  int64_t Width(const Output& output) const {
+    return !output.has_channels ? 1 : output.id == kDq || output.id == kDk ? head_dim() : v_dim();
+  }
+  // The rows of one head that belong to a sequence.
+  int64_t Length(const Output& output, int64_t b) const {
+    return output.rows == Output::kByQuery ? QLen(b) : output.rows == Output::kByKey ? KvLen(b) : 1;
+  }
   std::vector<int64_t> Shape(const Output& output) const;
 
   // Where query i sits among the keys. That may be before the first or past the last.

@@ -28,9 +28,11 @@ json StoredJson(const Finding& finding) {
       if (std::ranges::count(names, name) == 0) names.push_back(name);
     }
   }
+  const std::optional<OutputId> output = OutputOf(finding.detail);
   return {{"id", finding.id},
           {"kernel", finding.kernel},
           {"kind", Name(finding.kind)},
+          {"output", output ? json(kOutputs[*output].name) : json()},
           {"corner", finding.corner},
           {"ratio", finding.ratio},
           {"case", CaseJson(finding.c)},
@@ -72,6 +74,7 @@ std::string FindingBody(const Finding& finding) {
   body["reach"] = finding.reach;
   body["error"] = finding.error;
   body["slight"] = finding.slight;
+  body["spoils"] = finding.spoils.to_ulong();
   for (const Case& twin : finding.twins) body["twins"].push_back(CaseJson(twin));
   return DumpJson(body);
 }
@@ -103,6 +106,7 @@ Finding ParseFindingBody(const std::string& body) {
           .error = object.contains("error") ? object["error"].get<double>() : ErrorInDetail(object.at("detail")),
           .leave_out = object.value("leave_out", ""),
           .twins = std::move(twins),
+          .spoils = object.value("spoils", 0U),
           .slight = object.value("slight", false)};
 }
 

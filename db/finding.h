@@ -22,7 +22,7 @@ struct Finding {
   bool corner = false;
   double ratio = 0;
   Case c;
-  std::string detail;  // The worst element, or the message.
+  std::string detail;  // The worst element, or the message. It starts with the name of its output, if it has one.
 
   std::vector<std::string> features;  // The names of what it needs.
   std::string needs;                  // The same for people, with the neighbours that pass.
@@ -44,6 +44,7 @@ struct Finding {
 
   // What ties it to other findings of the same cause.
   std::vector<Case> twins;  // Other ways to say what `c` says, which fail too.
+  OutputSet spoils;         // If it is about a gradient: that, and the others that are wrong with it.
   bool slight = false;      // It is a loss of precision: no values make its error gross.
 
   // These depend on who asks, and are not stored with the rest.

@@ -17,6 +17,12 @@ constexpr char kResultViews[] =
 #include "db/results.inc"
     ;
 
+constexpr char kGradientRows[] = R"(
+  SELECT run, sequence, kernel, commit_id, case_id, '{output}' AS output, dtype, batch, q_heads, kv_heads, q_len, kv_len,
+         head_dim, causal, form, verdict, {output}_ratio AS ratio, {output}_rms AS rms, {output}_bias AS bias,
+         {output}_error AS max_error, source, case_line
+  FROM _shown WHERE {output}_ratio IS NOT NULL)";
+
 std::vector<std::string> MissingFigures(const Connection& database) {
   std::vector<std::string> names = FigureNames();
   for (Statement column = database.Query("PRAGMA table_info(_fuzzed)"); column.Next();)
@@ -25,9 +31,20 @@ std::vector<std::string> MissingFigures(const Connection& database) {
 }
 
 std::string ResultViews() {
-  std::vector<std::string> later = FigureNames();
+  std::vector<std::string> later = FigureNames(), of_gradients, selects;
   for (const char* name : {"ratio", "rms", "bias", "max_error", "lse_error"}) std::erase(later, name);
-  return boost::replace_all_copy(std::string(kResultViews), "@later", Join(later, ", "));
+  for (const Output& output : kGradients) {
+    const auto is_own = [&](const std::string& name) { return name.starts_with(output.name); };
+    std::ranges::copy_if(later, std::back_inserter(of_gradients), is_own);
+    std::erase_if(later, is_own);
+    selects.push_back(fmt::format(kGradientRows, fmt::arg("output", output.name)));
+  }
+  std::string views = kResultViews;
+  for (const auto& [mark, text] : {std::pair("@later", Join(later, ", ")),
+                                   {"@of_gradients", Join(of_gradients, ", ")},
+                                   {"@gradient_rows", Join(selects, " UNION ALL ")}})
+    boost::replace_all(views, mark, text);
+  return views;
 }
 
 }  // namespace
@@ -49,9 +66,9 @@ void UpgradeSchema(const Connection& database) {
   }
   for (const std::string& name : MissingFigures(database))
     database.ExecuteScript(fmt::format("ALTER TABLE _fuzzed ADD {0} REAL; ALTER TABLE _pinned ADD {0} REAL", name));
-  database.ExecuteScript(
-      fmt::format("DROP VIEW IF EXISTS results; DROP VIEW IF EXISTS _result; {} PRAGMA user_version = {}",
-                  ResultViews(), kSchemaVersion));
+  for (const char* view : {"findings", "gradients", "results", "_shown", "_result"})
+    database.ExecuteScript(fmt::format("DROP VIEW IF EXISTS {}", view));
+  database.ExecuteScript(fmt::format("{} PRAGMA user_version = {}", ResultViews(), kSchemaVersion));
   transaction.Commit();
 }
 

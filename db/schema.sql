@@ -169,15 +169,3 @@ SELECT r.id AS run, datetime(r.started, 'unixepoch') AS started, e.kernel, e.com
        e.skipped, max(t.max_ratio) AS max_ratio, e.device, e.threads, e.allow, e.versions, e.covered
 FROM _entry e JOIN _run r ON r.number = e.run LEFT JOIN _total t ON t.entry = e.id
 GROUP BY e.id;
-
-CREATE VIEW findings AS
-SELECT f.id, f.kernel, json_extract(body, '$.kind') AS kind, json_extract(body, '$.corner') AS corner,
-       CASE WHEN f.fixed_in IS NULL THEN 'open' ELSE 'fixed' END AS status,
-       (SELECT sum(count) FROM _sighting WHERE finding = f.id) AS count,
-       json_extract(body, '$.ratio') AS ratio, json_extract(body, '$.fits') AS fits,
-       json_extract(body, '$.needs') AS needs, json_extract(body, '$.detail') AS detail,
-       (SELECT r.id FROM _sighting s JOIN _run r ON r.number = s.run WHERE finding = f.id ORDER BY started LIMIT 1) AS first_run,
-       (SELECT r.id FROM _sighting s JOIN _run r ON r.number = s.run WHERE finding = f.id ORDER BY started DESC LIMIT 1) AS last_run,
-       (SELECT id FROM _run WHERE number = f.fixed_in) AS fixed_run,
-       printf('%016x', f.case_id) AS case_id, json_extract(body, '$.case') AS case_line
-FROM _finding f;

@@ -20,6 +20,10 @@ TEST_F(Schema, KeepsEachFigureUnderItsOwnName) {
   Outcome outcome{.verdict = Verdict::kOverBudget, .output_hash = ~uint64_t{0}, .sampled = true};
   outcome.figures[kOut] = {1, 2, 3, 4};
   outcome.figures[kLse] = {5, 6, 7, 8};
+  for (const Output& output : kGradients) {
+    const double first = 4 * int{output.id} + 4;
+    outcome.figures[output.id] = {first, first + 1, first + 2, first + 3};
+  }
   outcome.figures.ratio = 9;
   outcome.figures.row_ratio = 10;
   outcome.figures.quantization_error = 11;
@@ -28,10 +32,11 @@ TEST_F(Schema, KeepsEachFigureUnderItsOwnName) {
 
   Statement named = database.Query(
       "SELECT out_ratio, rms, bias, max_error, lse_ratio, lse_rms, lse_bias, lse_error, ratio, row_ratio, "
-      "quantization_error, ns FROM _pinned");
+      "quantization_error, dq_ratio, dq_rms, dq_bias, dq_error, dk_ratio, dk_rms, dk_bias, dk_error, dv_ratio, dv_rms, "
+      "dv_bias, dv_error, dsinks_ratio, dsinks_rms, dsinks_bias, dsinks_error, ns FROM _pinned");
   ASSERT_TRUE(named.Next());
-  for (int column = 0; column < 11; ++column) EXPECT_EQ(named.Real(column), column + 1) << named.ColumnName(column);
-  EXPECT_TRUE(named.IsNull(11));
+  for (int column = 0; column < 27; ++column) EXPECT_EQ(named.Real(column), column + 1) << named.ColumnName(column);
+  EXPECT_TRUE(named.IsNull(27));
 
   Statement row = database.Query("SELECT " + OutcomeColumns() + " FROM _pinned");
   ASSERT_TRUE(row.Next());

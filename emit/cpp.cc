@@ -138,7 +138,7 @@ class Writer : ProgramWriter {
     if (Has("own-append")) text += fmt::format("    {};\n", AppendCheck(call, "ExpectSameCodes", "CheckAppend()", 4));
     if (call.partial) text += "    // The answer is given for some of the rows only.\n";
     for (const Output& output : kOutputs) {
-      if (Has("unwritten") && kernel_.descriptor().outputs[output.id]) {
+      if (Has("unwritten") && kernel_.descriptor().outputs[output.id] && call.call.attention.Has(output)) {
         marks += fmt::format("  MarkUnwritten(t[\"{}\"]);\n", output.name);
         text += fmt::format("    ExpectWritten(t[\"{}\"]);\n", output.name);
       }
@@ -158,7 +158,7 @@ class Writer : ProgramWriter {
   std::string WatchingMemory(const ScriptCall& call, const std::string& inputs, const std::string& extents,
                              const std::string& statements) const {
     const bool appends = Has("append") && call.check == Step::kWithinBudget;
-    const std::string snapshot = fmt::format(R"(TakeSnapshot(extents, {{{}{}}}))", OutputNames(),
+    const std::string snapshot = fmt::format(R"(TakeSnapshot(extents, {{{}{}}}))", OutputNames(call),
                                              Has("append") && !appends ? CacheNames(call) : "");
     return fmt::format(
         "  const Numbers extents = {0};\n{1}  const Snapshot want = {2};\n  {3}();\n{4}"

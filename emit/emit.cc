@@ -10,6 +10,7 @@
 #include "base/errors.h"
 #include "cases/encodings/append.h"
 #include "cases/recipe/case_text.h"
+#include "emit/gradients.h"
 #include "emit/script.h"
 #include "emit/source_text.h"
 #include "harness/interrupt.h"
@@ -17,8 +18,6 @@
 namespace attnfuzz {
 namespace {
 
-constexpr double kAnyFiniteError = 1e300;
-constexpr int64_t kMaxAnswerElements = 1 << 13;  // Doubles do not compress, so a larger answer is cut down.
 constexpr int64_t kFarBytes = int64_t{1} << 30;
 constexpr int64_t kMaxTries = 200, kSteadyFailures = 20, kMaxRepeats = 100'000, kDefaultHangSeconds = 30;
 constexpr double kTrySeconds = 2;
@@ -142,7 +141,7 @@ void AddRow(ScriptCall& call, const Expected& expected, size_t index, const RowN
   if (row.nan && width > 0) call.nan_rows.push_back(number);
   if (row.empty && empty_rows != EmptyRows::kAny)
     AddUniformRow(out, number, width, empty_rows == EmptyRows::kZero ? 0 : std::nan(""), 0);
-  for (const Output& output : kOutputs) {
+  for (const Output& output : kForwardOutputs) {
     if (!(output.id == kOut ? row.live : row.decided && kernel.descriptor().outputs[output.id])) continue;
     const ExpectedOutput& from = expected[output.id];
     ScriptAnswer& answer = call.answers[output.id];
@@ -205,12 +204,17 @@ void AddAnswer(ScriptCall& call, Trial& trial, size_t step, const Kernel& kernel
   call.partial = expected.sampled || chosen.size() < expected.rows.size();
   for (const size_t index : chosen) AddRow(call, expected, index, numbers, kernel);
   ScriptAnswer& out = call.answers[kOut];
-  if (judgement.worst &&
-      judgement.worst->row == expected.rows.size()) {  // Padded, or not finite and outside the sample.
+  // Padded, or not finite and outside the sample.
+  if (judgement.worst && judgement.worst->row == expected.rows.size() && !IsGradient(judgement.worst->output)) {
     const Worst& worst = *judgement.worst;
     const auto [b, h, i, d] = worst.index;
     AddUniformRow(out, numbers.In(kOutputs[kOut], {b, h, i}), expected[kOut].width, worst.padded ? worst.want : 0,
                   worst.padded ? 0 : kInfinity);
+  }
+  for (const Output& output : kGradients) {
+    if (!call.call.attention.Has(output) || !kernel.descriptor().outputs[output.id]) continue;
+    AddGradient(call, output, expected.gradients[output.id], returned ? result.outputs[step][output.id] : Tensor(),
+                judgement.worst, kernel.settings());
   }
   AddPaddedRows(call, numbers, kernel.rules().padded_rows);
   if (!out.row_budget.empty()) out.row_budget.resize(out.rows.size(), kInfinity);
@@ -235,6 +239,8 @@ void ChooseFeatures(Script& script, Verdict kind, const Result& seen) {
     need("fp4", scales.encoding().block > 0 && !scales.encoding().holds_scale);
     need("byte-codes", scales.encoding().block == 0);
   }
+  need("backward",
+       std::ranges::any_of(script.calls, [](const ScriptCall& call) { return !!call.call.attention.dout; }));
   need("hang", kind == Verdict::kHang);
   need("crash", kind == Verdict::kCrash);
   need("exit", kind == Verdict::kCrash && seen.signal == 0);
@@ -257,7 +263,7 @@ std::vector<std::string> Heading(const Kernel& kernel, const Case& c, Verdict ki
   std::vector<std::string> lines = {"kernel   " + kernel.name(), "case     " + CaseLine(c),
                                     fmt::format("seen     {}{}{}", Name(kind), detail.empty() ? "" : ": ", detail)};
   if (!versions.empty()) lines.push_back(fmt::format("with     {}", fmt::join(versions, ", ")));
-  if (const Allowances allow = kernel.rules().allow) {
+  if (const OutputAllowances& allow = kernel.rules().allow) {
     lines.push_back(fmt::format("allowing {}", fmt::join(AllowanceNames(allow), ", ")));
   }
   std::ranges::transform(lines, lines.begin(), CommentText);

@@ -94,8 +94,7 @@ class Writer : ProgramWriter {
   std::string Inputs(const ScriptCall& call, const std::string& extents, OutputSet given) {
     std::string text = fmt::format("    fill_with_nan({})\n    return {{\n", extents);
     for (const ScriptTensor& tensor : call.tensors) {
-      const Output* output = std::ranges::find(kOutputs, tensor.name, &Output::name);
-      if (output != std::end(kOutputs) && !given[output->id] && !Has("memory")) continue;
+      if (const auto output = FindOutput(tensor.name); output && !given[*output] && !Has("memory")) continue;
       const Tensor& view = tensor.view;
       text += fmt::format("        \"{}\": strided({}, {}, [{}], [{}]{}{}),\n", tensor.name, tensor.at,
                           TypeName(view.dtype), fmt::join(view.Shape(), ", "),
@@ -125,8 +124,8 @@ class Writer : ProgramWriter {
     for (const Output& output : kOutputs) {
       const std::string start =
           output.id == kOut ? "    " : fmt::format("    if \"{}\" in got:\n        ", output.name);
-      if (Has("unwritten") && given[output.id]) {
-        marks += fmt::format("    mark_unwritten(t[\"{}\"])\n", output.name);
+      if (Has("unwritten") && (given[output.id] || (IsGradient(output.id) && call.call.attention.Has(output)))) {
+        if (given[output.id]) marks += fmt::format("    mark_unwritten(t[\"{}\"])\n", output.name);
         text += fmt::format("{0}expect_written(\"{1}\", got[\"{1}\"], t)\n", start, output.name);
       }
       if (call.answers[output.id].exact.empty()) continue;
@@ -157,7 +156,7 @@ class Writer : ProgramWriter {
         "    expect_memory(want, snapshot(t, extents, free), {{{5}}})\n",
         extents, invalid && Has("append") ? CacheNames(call) : "",
         !invalid && Has("append") ? "    append_to_cache(t)\n" : "", inputs, statements, fmt::join(starts, ", "),
-        OutputNames());
+        OutputNames(call));
   }
 
   std::string CallText(const ScriptCall& call, const std::string& suffix) {

@@ -19,6 +19,9 @@ struct ScriptTensor {
   Tensor values;      // Row-major, without the repeats of stride 0. Absent for an output.
 };
 
+inline constexpr double kAnyFiniteError = 1e300;
+inline constexpr int64_t kMaxAnswerElements = 1 << 13;  // Doubles do not compress, so a larger answer is cut down.
+
 // What some rows of an output must hold. A row is numbered by its place in the row-major output.
 // A budget of infinity asks for a finite number, and an exact value of NaN for NaN.
 struct ScriptAnswer {
@@ -48,9 +51,9 @@ struct Script {
   int64_t repeats = 1, seconds = 0;
 
   // The optional parts that the templates test for: "memory", "unwritten", "append", "hang", "crash", "exit", "flaky",
-  // "refused", "far", "invalid", "bytes", "nan-rows", "row-budget" and "rms". An append to a quantized cache has
-  // "own-append" in place of "append", with "same-codes", "own-scales", "v-in-k", the name of its encoding, and its
-  // kind: "byte-codes", "held-scales" or "fp4".
+  // "refused", "far", "invalid", "bytes", "nan-rows", "row-budget", "rms" and "backward". An append to a quantized
+  // cache has "own-append" in place of "append", with "same-codes", "own-scales", "v-in-k", the name of its encoding,
+  // and its kind: "byte-codes", "held-scales" or "fp4".
   std::set<std::string> features;
 };
 

@@ -203,9 +203,10 @@ std::string CacheNames(const ScriptCall& call) {
   return std::string(R"(, "k_cache", "v_cache")") + (has_scales ? R"(, "k_descale", "v_descale")" : "");
 }
 
-std::string OutputNames() {
+std::string OutputNames(const ScriptCall& call) {
   std::vector<std::string> names;
-  for (const Output& output : kOutputs) names.push_back(Quoted(output.name));
+  for (const Output& output : kOutputs)
+    if (call.call.attention.Has(output)) names.push_back(Quoted(output.name));
   return Join(names, ", ");
 }
 

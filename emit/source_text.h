@@ -57,7 +57,7 @@ class ProgramWriter {
 };
 
 // The names of the outputs as string literals, with commas between them.
-std::string OutputNames();
+std::string OutputNames(const ScriptCall& call);
 
 // Likewise for the tensors that an append writes, each after a comma.
 std::string CacheNames(const ScriptCall& call);

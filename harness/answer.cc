@@ -39,21 +39,23 @@ void ThrowIfInterrupted() {
 
 void ShareCores(int jobs) { OracleThreads() = std::max(1, UsableCores() / std::max(jobs, 1)); }
 
-OracleOptions OracleOptionsOf(const Settings& settings) {
-  return {settings.exact, settings.all_rows, OracleThreads(), ThrowIfInterrupted};
+OracleOptions OracleOptionsOf(const Criteria& criteria) {
+  return {criteria.settings.exact, criteria.settings.all_rows, OracleThreads(), ThrowIfInterrupted,
+          criteria.rules.empty_rows != EmptyRows::kZero};
 }
 
 Expected ExpectFor(const Criteria& criteria, const Attention& attention) {
-  const Allowances allow = criteria.rules.allow;
-  const OracleOptions options = OracleOptionsOf(criteria.settings);
+  const OutputAllowances& allow = criteria.rules.allow;
+  const OracleOptions options = OracleOptionsOf(criteria);
   int ordinal = 0;
-  Gpu* gpu = !options.exact && DenseWork(attention) > kCudaAbove && CudaOracleTakes(attention)
-                 ? GpuOf(std::string(criteria.device), ordinal)
-                 : nullptr;
+  Gpu* gpu =
+      !options.exact && DenseWork(attention) > kCudaAbove && CudaOracleTakes(attention) && allow[kOut] == allow[kLse]
+          ? GpuOf(std::string(criteria.device), ordinal)
+          : nullptr;
   if (gpu != nullptr && gpu->failure.empty()) {
     try {
       if (!gpu->oracle) gpu->oracle.emplace(ResourceFolder() / "cuda_oracle.so", ordinal);
-      return gpu->oracle->Expect(attention, allow, options.all_rows);
+      return gpu->oracle->Expect(attention, allow[kOut], options.all_rows);
     } catch (const std::runtime_error& error) {
       gpu->failure = error.what();
       gpu->oracle.reset();

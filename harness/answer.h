@@ -24,7 +24,7 @@ struct Criteria {
 void ShareCores(int jobs);
 
 // With these, Expect throws Interrupted soon after a signal.
-OracleOptions OracleOptionsOf(const Settings& settings);
+OracleOptions OracleOptionsOf(const Criteria& criteria);
 
 // The CUDA oracle answers the large calls of a kernel on a GPU, on that GPU but in this process. The CPU answers all
 // others, and every call once the CUDA oracle has failed.

@@ -72,6 +72,8 @@ Descriptor ParseDescriptor(const json& hello) {
   read("sources", descriptor.sources);
   read("unvaried", descriptor.unvaried);
   read("backward", descriptor.backward);
+  read("tests_backward", descriptor.tests_backward);
+  read("no_gradients", descriptor.no_gradients);
   for (const json& name : hello.value("allow", json::array()))
     descriptor.rules.allow |= ParseAllowances(name.get<std::string>());
   if (const json example = hello.value("example", json()); !example.is_null()) {
@@ -87,6 +89,7 @@ json StartRequest(const Settings& settings, const Target& target, const std::str
   for (const auto& [name, values] : settings.params) request["params"][name] = json::parse(values.front());
   // A fork would leave the sanitizer's care, so none is asked for.
   request[sanitized ? "sanitize" : "harness"] = sanitized ? json(true) : json(getpid());
+  if (settings.backward) request["backward"] = *settings.backward;
   if (!known.empty()) request["known"] = json::parse(known);
   return request;
 }

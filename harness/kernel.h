@@ -23,12 +23,12 @@ struct Descriptor {
   Domain promised;  // Outside it lie the tentative layouts.
   Rules rules;
   OutputSet outputs;
-  bool compiles = false;
+  bool compiles = false, tests_backward = false;
   std::string device, interpreter, file, version, sources;
   std::map<std::string, std::string> versions, unused;
   std::optional<Case> example;
   std::vector<std::string> notes, unvaried;
-  std::string backward;
+  std::string backward, no_gradients;
 };
 
 // What came of one call, before any judging.
@@ -74,6 +74,15 @@ class Kernel {
 
   // The kernel's own declarations, under the settings.
   const Rules& rules() const { return rules_; }
+
+  // Whether a search is to draw backward passes, if the kernel takes them. A case that names one needs no leave.
+  bool TestsBackward() const {
+    return settings_.backward.value_or(descriptor_.tests_backward || !settings_.only.Allows(GetField("backward"), 0));
+  }
+  // What a search may draw.
+  Domain Searchable() const {
+    return descriptor_.domain & settings_.only & Domain::Parse(TestsBackward() ? "" : "backward=no");
+  }
 
   // Whether it compiles anew for each shape: declared, or seen from the times of first calls.
   bool compiles() const { return descriptor_.compiles || slow_first_calls_ >= 3; }

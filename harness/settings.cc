@@ -53,6 +53,12 @@ void Apply(Settings& settings, const std::string& name, const std::string& text)
   if (name == "threads") settings.threads = static_cast<int>(std::clamp(Positive(text, name), 1.0, 4096.0));
   if (name == "only") settings.only = settings.only & Domain::Parse(text);
   if (name == "no-corners" && text == "true") settings.only = settings.only & Domain::Parse(name);
+  if (name == "backward" || (name == "no-backward" && text == "true")) {
+    const bool wanted = name == "backward" && text == "true";
+    if (settings.backward == !wanted) throw InputError("--backward and --no-backward exclude each other");
+    settings.backward = wanted;
+    if (!wanted) settings.only = settings.only & Domain::Parse("backward=no");
+  }
   if (name == "param") AddParam(settings, text);
   if (name == "oracle") {
     settings.exact = Lowercase(text) == "exact";
@@ -68,12 +74,15 @@ std::span<const SettingInfo> SettingInfos() {
       {"python", kPath, "EXE", "The interpreter of a Python kernel. Default: $ATTNFUZZ_PYTHON, or else python3"},
       {"device", kValue, "D", "cpu, cuda, cuda:1, or in Python any torch device. Default: a plugin's own, or else cpu"},
       {"allow", kList, "A,B",
-       "Roundings that the kernel makes: prescale, low-scores, tf32, split, rounded-sum, low-lse, low-sums"},
+       "Roundings that the kernel makes: prescale, low-scores, tf32, split, rounded-sum, low-lse, low-sums, ... One "
+       "such as dv:low-sums holds for that output alone"},
       {"empty-rows", kValue, "RULE", "What a row with no visible key holds: zero, nan or any"},
       {"padded-rows", kValue, "RULE", "What the rows past a sequence's length hold: any (the default), zero or nan"},
       {"only", kList, "CASES",
        "Narrow the cases: dtype=f16,bf16  kv_len=1..4096  kv_len%128=0  q_len=kv_len  contiguous  plain"},
       {"no-corners", kSwitch, "", "Leave out what models rarely do, such as zero sizes, NaN in Q or a scale of zero"},
+      {"backward", kSwitch, "", "Test the backward pass too. Default: if the kernel has one of its own"},
+      {"no-backward", kSwitch, "", "Test only the forward pass"},
       {"param", kList, "NAME=A,B", "A keyword of the kernel's own, drawn and minimized with the case"},
       {"layout", kValue, "L", "A Python kernel's layout, if the probe reads it wrong: BHSD, BSHD or BSH"},
       {"strict", kSwitch, "", "Fail on corners and refusals too"},
@@ -94,6 +103,9 @@ SettingTexts Overlay(SettingTexts base, const SettingTexts& overrides) {
   for (const auto& [name, texts] : overrides) {
     const auto info = std::ranges::find(SettingInfos(), name, &SettingInfo::name);
     if (texts.empty()) continue;
+    if (const std::string opposite = name.starts_with("no-") ? name.substr(3) : "no-" + name;
+        !overrides.contains(opposite))
+      base.erase(opposite);
     if (info == SettingInfos().end() || info->kind != SettingInfo::kList) base[name].clear();
     base[name].insert(base[name].end(), texts.begin(), texts.end());
   }

@@ -33,7 +33,8 @@ struct Settings {
 
   std::string folder;  // Where the kernel runs, and what a relative kernel path starts from.
   std::string python = "python3", device, layout, commit, repo, known;
-  Allowances allow = 0;
+  OutputAllowances allow;
+  std::optional<bool> backward;  // Whether a search draws backward passes. By default the kernel says.
   std::optional<EmptyRows> empty_rows, padded_rows;
   std::optional<double> timeout, max_rms;
   bool exact = false, all_rows = false, strict = false, track_only = false;

@@ -39,7 +39,7 @@ TEST(ParseSize, ReadsWhatPeopleType) {
 TEST(Settings, ListsAddUpAndOtherSettingsAreReplaced) {
   const Settings settings = Settings::Parse(
       "k", Overlay({{"allow", {"tf32"}}, {"python", {"a"}}}, {{"allow", {"split"}}, {"python", {"b"}}}));
-  EXPECT_EQ(settings.allow, kTf32 | kSplit);
+  EXPECT_EQ(settings.allow, OutputAllowances(kTf32 | kSplit));
   EXPECT_EQ(settings.python, "b");
   EXPECT_EQ(Settings::Parse("k", Settings::ParseStored(settings.Stored())).allow, settings.allow);
 }

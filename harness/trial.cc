@@ -10,6 +10,7 @@
 #include "cases/encodings/append.h"
 #include "cases/recipe/footprint.h"
 #include "cases/recipe/restate.h"
+#include "oracles/gradients/gradients.h"
 #include "oracles/quantization.h"
 
 namespace attnfuzz {
@@ -21,6 +22,26 @@ constexpr int64_t kMinRmsElements = 256;
 bool ExceedsMaxRms(const Judgement& judgement, const Expected& expected, const Settings& settings) {
   return settings.max_rms && judgement.figures[kOut].rms > *settings.max_rms &&
          std::ranges::count(expected.rows, true, &ExpectedRow::decided) * expected[kOut].width >= kMinRmsElements;
+}
+
+// One of a gradient that the row adds to, or may.
+std::optional<GradientElement> DrawElement(const Attention& a, const ExpectedRow& row, Random& random) {
+  const Output& output = kOutputs[random.Between(kDq, a.sinks ? kDsinks : kDv)];
+  if (output.id == kDsinks) return GradientElement{kDsinks, {row.head}};
+  if (a.Width(output) == 0 || a.KvLen(row.batch) == 0) return std::nullopt;
+  const int64_t key = random.Between(0, a.KvLen(row.batch) - 1), channel = random.Between(0, a.Width(output) - 1);
+  if (output.id == kDq) return GradientElement{kDq, {row.batch, row.head, row.query, channel}};
+  return GradientElement{output.id, {row.batch, a.KvHead(row.head), key, channel}};
+}
+
+// A gradient that still holds kFreshPoison is first known by its budget.
+void NoteUnwritten(Result& result, DType dtype) {
+  const uint16_t bits[] = {kFreshPoison, kFreshPoison};
+  if (result.worst->got != Load(dtype, bits)) return;
+  const std::string detail = result.Detail();
+  result.message = detail.substr(0, detail.find(' ')) + " was left unwritten";
+  result.verdict = Verdict::kMemory;
+  result.is_unwritten = true;
 }
 
 void AddJudgement(Result& result, size_t step, const Judgement& judgement, const Expected& expected,
@@ -37,6 +58,7 @@ void AddJudgement(Result& result, size_t step, const Judgement& judgement, const
   if (step == 0 || IsFailure(judged) || past_rms || judgement.figures.ratio > result.figures.ratio)
     std::tie(result.figures, result.worst, result.step) = std::tie(judgement.figures, judgement.worst, step);
   result.figures.row_ratio = row_ratio;
+  result.failed = IsFailure(judged) ? judgement.failed : OutputSet();
   if (judged != Verdict::kUndecided) result.verdict = judged;
   if (!past_rms) return;
   const double rms = result.figures[kOut].rms;
@@ -61,15 +83,22 @@ std::optional<std::pair<Verdict, std::string>> VerdictByBehavior(const Response&
 }
 
 uint64_t HashOutput(const Attention& attention, const Outputs& outputs, uint64_t hash) {
-  for (const Tensor& tensor : outputs) {
-    if (attention.q_lens.empty() || !tensor) {
+  for (const Output& output : kOutputs) {
+    const Tensor& tensor = outputs[output.id];
+    const auto& lengths = output.rows == Output::kByKey ? attention.kv_lens : attention.q_lens;
+    if (lengths.empty() || !tensor || output.rows == Output::kByHead) {
       hash = HashElements(tensor, hash);
       continue;
     }
     for (int64_t b = 0; b < attention.batch(); ++b)
-      hash = HashElements(tensor.Slice(0, b, 1).Slice(2, 0, attention.QLen(b)), hash);
+      hash = HashElements(tensor.Slice(0, b, 1).Slice(2, 0, lengths[b]), hash);
   }
   return hash;
+}
+
+std::optional<OutputId> Result::FailedGradient() const {
+  if (!IsFailure(verdict) || !message.empty()) return is_unwritten ? GradientOf(message) : std::nullopt;
+  return worst && IsGradient(worst->output) ? std::optional(worst->output) : std::nullopt;
 }
 
 std::string Result::Detail() const {
@@ -81,7 +110,7 @@ std::string Result::Detail() const {
   }
   const Output& output = kOutputs[worst->output];
   const std::string element =
-      fmt::format("{}[{}]", output.name, fmt::join(std::span(worst->index).first(output.has_channels ? 4 : 3), ","));
+      fmt::format("{}[{}]", output.name, fmt::join(std::span(worst->index).first(output.rank()), ","));
   if (verdict == Verdict::kEmptyRow)
     return fmt::format("{} = {:.4g} {}", element, worst->got,
                        worst->padded ? kInPaddedRow : "in a row that sees no key");
@@ -117,9 +146,10 @@ const Expected& Trial::Answer(size_t step, const Criteria& criteria) {
   const Settings& settings = criteria.settings;
   for (const Cached& cached : answers_) {
     const bool same_options = cached.exact == settings.exact && cached.all_rows == settings.all_rows;
-    if (cached.step == step && cached.expected.allow == criteria.rules.allow && same_options) return cached.expected;
+    if (cached.step == step && cached.rules == criteria.rules && same_options) return cached.expected;
   }
-  answers_.push_back({step, settings.exact, settings.all_rows, ExpectFor(criteria, calls()[step].attention)});
+  answers_.push_back(
+      {step, settings.exact, settings.all_rows, criteria.rules, ExpectFor(criteria, calls()[step].attention)});
   return answers_.back().expected;
 }
 
@@ -167,6 +197,17 @@ Judgement Trial::Check(size_t step, const Outputs& outputs, const Criteria& crit
   Judgement judgement = Judge(calls()[step].attention, expected, outputs, criteria.rules.empty_rows, padded_rows);
   if (result != nullptr) AddJudgement(*result, step, judgement, expected, criteria.settings);
   return judgement;
+}
+
+Result Trial::WithGradients(const Result& result, OutputSet gradients, const Criteria& criteria) {
+  if (!calls().back().attention.dout || !result.message.empty() || result.outputs.empty()) return result;
+  Result again = result;
+  for (const Output& output : kGradients)
+    if (!gradients[output.id]) again.outputs[0][output.id] = {};
+  again.verdict = Verdict::kUndecided;
+  again.error = {};
+  Check(0, again.outputs[0], criteria, &again);  // A call with a backward pass has one step.
+  return again;
 }
 
 // An exception on a tentative layout is a refusal if the same call passes without it. If that fails too, its response
@@ -217,12 +258,13 @@ std::optional<Result> Trial::Run(Kernel& kernel, const CallOptions& options) {
     }
     if (behavior) break;
     Check(step.index, response.outputs, kernel, &result);
+    if (result.FailedGradient()) NoteUnwritten(result, response.outputs[result.worst->output].dtype);
     result.output_hash = HashOutput(calls()[step.index].attention, response.outputs, result.output_hash);
     result.outputs.push_back(std::move(response.outputs));
   }
   if (const size_t judged = result.outputs.size(); judged > 0 && case_.IsQuantized()) {
     result.figures.quantization_error =
-        QuantizationError(calls()[judged - 1], Answer(judged - 1, kernel), OracleOptionsOf(kernel.settings()));
+        QuantizationError(calls()[judged - 1], Answer(judged - 1, kernel), OracleOptionsOf(kernel));
   }
   if (!IsFailure(result.verdict) || !kernel.gpu_memory().IsFull()) return result;
   kernel.SetAside();
@@ -235,8 +277,9 @@ void Trial::Confirm(const Criteria& criteria, const Result& result) {
   if (!result.worst || !result.message.empty() || criteria.settings.exact) return;
   if (result.step < result.outputs.size()) Adopt(result.step, result.outputs[result.step]);
   const Expected& expected = Answer(result.step, criteria);
-  if (result.worst->row < expected.rows.size())
-    attnfuzz::Audit(calls()[result.step].attention, expected, result.worst->row);
+  const Attention& attention = calls()[result.step].attention;
+  if (result.worst->row < expected.rows.size()) attnfuzz::Audit(attention, expected, result.worst->row);
+  if (IsGradient(result.worst->output)) AuditGradient(attention, expected, {result.worst->output, result.worst->index});
 }
 
 void Trial::Audit(const Kernel& kernel, Random& random, double& credit) {
@@ -245,11 +288,14 @@ void Trial::Audit(const Kernel& kernel, Random& random, double& credit) {
   if (answer.expected.rows.empty()) return;
   const size_t row = random.Between(0, std::ssize(answer.expected.rows) - 1);
   const Attention& attention = calls()[answer.step].attention;
-  const double work = AuditWork(attention, answer.expected.rows[row]);
+  const std::optional<GradientElement> element =
+      attention.dout ? DrawElement(attention, answer.expected.rows[row], random) : std::nullopt;
+  const double work = AuditWork(attention, answer.expected.rows[row]) + (element ? AuditWork(attention, *element) : 0);
   // Spending the credit only now and then lets it grow, so that long rows get their turn.
   if (!answer.expected.rows[row].decided || work > credit || !random.Chance(credit / (credit + 1e10))) return;
   credit -= work;
   attnfuzz::Audit(attention, answer.expected, row);
+  if (element) AuditGradient(attention, answer.expected, *element);
 }
 
 }  // namespace attnfuzz

@@ -24,6 +24,7 @@ struct Result : Outcome {
   int signal = 0;                // That a crash died of.
   bool is_unwritten = false;     // As in Damage.
   std::optional<Worst> worst;    // Else that element.
+  OutputSet failed;              // As in Judgement.
   size_t step = 0;               // The call that either is about.
   std::vector<Outputs> outputs;  // Of each call that returned.
   std::vector<uint32_t> coverage;
@@ -34,6 +35,8 @@ struct Result : Outcome {
   // Whether it is about finite values that lie beyond an element's budget or a row's.
   bool IsBeyondBudget() const { return attnfuzz::IsBeyondBudget(verdict) && message.empty(); }
 
+  // The gradient that a failure is about, if it is about one.
+  std::optional<OutputId> FailedGradient() const;
   bool IsCrashOrHang() const { return verdict == Verdict::kCrash || verdict == Verdict::kHang; }
 
   bool Fails(const Settings& settings) const {
@@ -80,6 +83,9 @@ class Trial {
   // reported by its first failure, or else by its highest ratio.
   Judgement Check(size_t step, const Outputs& outputs, const Criteria& criteria, Result* result = nullptr);
 
+  // A result judged again as if the kernel had given only these of its gradients.
+  Result WithGradients(const Result& result, OutputSet gradients, const Criteria& criteria);
+
   // Recomputes the row that failed in multiprecision, if a row did. Throws InternalError if the oracles differ.
   void Confirm(const Criteria& criteria, const Result& result);
 
@@ -98,6 +104,7 @@ class Trial {
   struct Cached {
     size_t step;
     bool exact, all_rows;
+    Rules rules;
     Expected expected;
   };
   std::list<Cached> answers_;

@@ -9,6 +9,7 @@
 
 #include "base/errors.h"
 #include "base/words.h"
+#include "cases/recipe/domain.h"
 
 namespace attnfuzz {
 
@@ -47,6 +48,27 @@ attnfuzz_kernel LoadKernel(const std::string& path, const std::string& name) {
   }
   const std::string problem = name.empty() ? "several kernels: add :NAME" : fmt::format("no kernel '{}'", name);
   throw InputError("{} holds {} (it has {}){}", path, problem, fmt::join(names, ", "), Suggestion(name, names));
+}
+
+OutputSet OutputsOf(const attnfuzz_kernel& kernel) {
+  const OutputSet gradients = OutputSet(kEveryGradient).set(kDsinks, kernel.writes_dsinks != 0);
+  return OutputSet().set(kOut).set(kLse, kernel.writes_lse != 0) | (kernel.backward != nullptr ? gradients : 0);
+}
+
+std::string DomainOf(const attnfuzz_kernel& kernel) {
+  const std::string declared = kernel.domain != nullptr ? kernel.domain : "";
+  if (kernel.backward != nullptr) return declared + " backward=any";
+  if (Domain::ParseDeclared(declared).Allows(GetField("backward"), 1))
+    throw InputError("the domain of {} names backward, but its descriptor has no such entry point", kernel.name);
+  return declared;
+}
+
+int32_t RunKernel(const attnfuzz_kernel& kernel, attnfuzz_call call) {
+  call.user = kernel.user;
+  const int32_t status = kernel.run(&call);
+  const bool goes_on =
+      status == ATTNFUZZ_OK && kernel.backward != nullptr && attnfuzz_find_tensor(&call, "dout") != nullptr;
+  return goes_on ? kernel.backward(&call) : status;
 }
 
 }  // namespace attnfuzz

@@ -15,8 +15,12 @@ std::vector<attnfuzz_kernel> LoadPlugin(const std::string& path);
 // An empty name picks the plugin's only kernel.
 attnfuzz_kernel LoadKernel(const std::string& path, const std::string& name);
 
-inline OutputSet OutputsOf(const attnfuzz_kernel& kernel) {
-  return OutputSet().set(kOut).set(kLse, kernel.writes_lse != 0);
-}
+OutputSet OutputsOf(const attnfuzz_kernel& kernel);
+
+// What it declares, and `backward` if it has that entry point. Throws InputError if it asks for that without one.
+std::string DomainOf(const attnfuzz_kernel& kernel);
+
+// Both entry points, or as many as the call needs. Returns the last status.
+int32_t RunKernel(const attnfuzz_kernel& kernel, attnfuzz_call call);
 
 }  // namespace attnfuzz

@@ -11,6 +11,7 @@
 //   threads  How many threads the kernel may use
 //   layout   Python: "BHSD", "BSHD" or "BSH" to override the probe, or ""
 //   params   Python: the first value of each --param, which the probe passes too
+//   backward Python: what --backward or --no-backward says, if either is given
 //   known    Python: the descriptor that this kernel sent before a restart, so that the probe need not run again
 //   harness  Python: the harness's process id, if it may ask for forks
 // A Python worker that has loaded its kernel and can safely fork says {"forks": true}, and from then on is a template.
@@ -30,7 +31,9 @@
 //   notes      [lines for the user: what the probe found]
 //   unused     {option: why the kernel never gets it}, such as {"mask": "no parameter named attn_mask"}
 //   unvaried   Python: ["name=value" for each parameter that is the same in every call]
-//   backward   Python: what has a backward pass of its own, if anything does
+//   backward   Python: what has a backward pass that is not plain autograd, if anything does
+//   tests_backward  True if a search draws backward passes unasked. The domain says whether it takes them at all
+//   no_gradients    Python: why it does not
 //   interpreter  Python: what runs the kernel's device code on the CPU, if anything. It is logged as the device
 //   sources    Python: a hash of the modules that it has loaded, apart from installed ones
 //   free_bytes, total_bytes   The memory of a GPU, if it tells

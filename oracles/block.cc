@@ -439,7 +439,7 @@ class BlockOracle {
       Classify(facts_[r], row);
       if (!row.live) continue;
       const RowSums sums = SumsOf(r);
-      *expected_[kLse].Exact(index) = sums.lse;
+      std::tie(row.max, row.keys, *expected_[kLse].Exact(index)) = std::tie(sums.max, sums.keys, sums.lse);
       const RowBudget budget(c_, sums);
       row.decided = budget.decided();
       *expected_[kLse].Budget(index) = budget.Lse();

@@ -1,86 +1,16 @@
 #include "oracles/exact.h"
 
 #include <algorithm>
-#include <boost/multiprecision/cpp_bin_float.hpp>
 #include <cmath>
 #include <vector>
 
 #include "oracles/compare.h"
+#include "oracles/exact_softmax.h"
 
 namespace attnfuzz {
 namespace {
 
-using Exact = boost::multiprecision::cpp_bin_float_quad;
-
-// A weight below e^-1000, times any tame value, is far below the smallest double.
-constexpr double kLeastLogWeight = -1000;
-
-struct ExactMath {
-  using Number = Exact;
-  static Exact Of(double x) { return x; }
-  static Exact Abs(const Exact& x) { return abs(x); }
-  static Exact Exp(const Exact& x) { return x > kLeastLogWeight ? exp(x) : 0; }
-  static Exact IfAbove(const Exact& x, const Exact& y, const Exact& yes, const Exact& no) { return x > y ? yes : no; }
-};
-
-constexpr int64_t kSink = -1;  // In place of an index. It is one more key, whose k and v are zero.
-
-struct Key {
-  int64_t index = 0;
-  Exact score, weight;
-  double dot = 0, size = 0, inputs = 0;  // As ScoreRule takes them.
-  double log_p = 0;
-};
-
-std::vector<Key> Score(const Attention& a, const Scoring& scoring, const ExpectedRow& row,
-                       const std::vector<VisibleKey>& visible) {
-  std::vector<double> q(a.head_dim()), k(a.head_dim());
-  ReadRow(a.q, a.q_scales, row.batch, row.head, row.query, q.data());
-  double query_sum = 0, query_peak = 0;
-  for (const double value : q) {
-    query_sum += std::fabs(value);
-    query_peak = std::max(query_peak, std::fabs(value));
-  }
-  const Exact scale = a.Scale();
-  std::vector<Key> keys;
-  keys.reserve(visible.size());
-  for (const auto& [index, bias] : visible) {
-    Key key{.index = index, .inputs = scoring.QueryError(query_sum)};
-    ReadRow(a.k, a.k_scales, row.batch, a.KvHead(row.head), index, k.data());
-    Exact dot = 0;
-    for (int64_t d = 0; d < a.head_dim(); ++d) {
-      const double product = q[d] * k[d];  // Exact unless there are scales: neither factor has more than 24 bits.
-      if (product != 0) dot += product;
-      if (const double rest = a.k_scales ? std::fma(q[d], k[d], -product) : 0; rest != 0) dot += rest;
-      key.size += std::fabs(product * a.Scale());
-      key.inputs += scoring.KeyError(query_peak) * std::fabs(k[d]);
-    }
-    dot *= scale;
-    Exact added = bias;
-    plain::ScoreRule<ExactMath>::MoveBias(scoring, dot, added);
-    key.dot = static_cast<double>(dot);
-    key.score = plain::ScoreRule<ExactMath>::Score(scoring, dot, added);
-    keys.push_back(key);
-  }
-  if (const double sink = a.Sink(row.head); sink > -kInfinity)
-    keys.push_back({.index = kSink, .score = sink, .inputs = scoring.QueryError(query_sum)});
-  return keys;
-}
-
-// Sets the keys' weights and returns the LSE.
-double Softmax(std::vector<Key>& keys, const Exact& max) {
-  Exact sum = 0;
-  for (Key& key : keys) {
-    key.weight = ExactMath::Exp(key.score - max);
-    sum += key.weight;
-  }
-  const Exact log_sum = log(sum);
-  for (Key& key : keys) {
-    key.weight /= sum;
-    key.log_p = static_cast<double>(key.score - max - log_sum);
-  }
-  return static_cast<double>(max + log_sum);
-}
+using namespace exact;
 
 // Each weight's error. Completes `sums`.
 std::vector<double> WeightErrors(const Arithmetic& c, const std::vector<Key>& keys, const Key& top, double reach,
@@ -123,11 +53,11 @@ double ExactRow(const Attention& attention, const Arithmetic& arithmetic, HeadFa
   const std::vector<VisibleKey> visible = InspectRow(attention, head.tame, row);
   if (!row.live) return 0;
   std::vector<Key> keys = Score(attention, arithmetic.scoring, row, visible);
-  const Key& top =
-      *std::max_element(keys.begin(), keys.end(), [](const Key& x, const Key& y) { return x.score < y.score; });
+  const Key& top = TopOf(keys);
   const double lse = *expected[kLse].Exact(index) = Softmax(keys, top.score);
 
   RowSums sums{.keys = static_cast<double>(keys.size()), .max = static_cast<double>(top.score), .lse = lse};
+  std::tie(row.max, row.keys) = std::tie(sums.max, sums.keys);
   const std::vector<double> errors =
       WeightErrors(arithmetic, keys, top, AlibiReach(attention, row.batch, row.head), sums);
   const int64_t kv_head = attention.KvHead(row.head);

@@ -11,6 +11,7 @@
 #include "cases/recipe/fields.h"
 #include "oracles/block_order.h"
 #include "oracles/exact.h"
+#include "oracles/gradients/gradients.h"
 #include "oracles/noise.h"
 #include "oracles/rows.h"
 #include "oracles/sample.h"
@@ -18,10 +19,7 @@
 namespace attnfuzz {
 namespace {
 
-constexpr double kWorkPerThread = 0x1p23;  // Less would not pay for starting one.
-constexpr double kExactSlowdown = 1600;    // Of a multiply-add in multiprecision against one in SIMD f64.
 constexpr int kFewRows = 8;  // Fewer to a key head cost about as much, since K and V must still be read and widened.
-constexpr double kAuditShare = 1e-6;
 
 // A block widens K and V once for all its rows, but computes every key that any of them sees. So the tallest blocks are
 // for calls whose neighbouring rows share nearly all their keys, and which have blocks to spare for the threads.
@@ -107,7 +105,7 @@ void ComputeOnThreads(const Attention& attention, const OracleOptions& options, 
 }  // namespace
 
 void Expected::Allocate(const Attention& attention) {
-  for (const Output& output : kOutputs) {
+  for (const Output& output : kForwardOutputs) {
     const size_t count = rows.size() * attention.Width(output);
     at(output.id) = {attention.Width(output), std::vector<double>(count), std::vector<double>(count)};
   }
@@ -120,10 +118,29 @@ bool FastOraclesTake(const Attention& attention) {
   return std::ranges::none_of(OptionFields(), is_beyond);
 }
 
-Expected Expect(const Attention& attention, Allowances allow, OracleOptions options) {
-  Expected expected{.allow = allow};
-  ChooseRows(attention, options.all_rows ? kInfinity : kSampleAbove, expected);
-  return ExpectRows(attention, std::move(expected), options);
+Expected Expect(const Attention& attention, const OutputAllowances& allow, OracleOptions options) {
+  options.exact |= !FastOraclesTake(attention);
+  const auto forward = [&](Allowances under) {
+    Expected expected{.allow = under};
+    ChooseRows(attention, options.all_rows ? kInfinity : kSampleAbove, expected);
+    return ExpectRows(attention, std::move(expected), options);
+  };
+  // Each output gets the budget that it would have if all of them had its allowances.
+  Expected expected = forward(allow[kOut]);
+  OutputSet left;
+  for (const Output& output : kOutputs) left[output.id] = attention.Has(output);
+  for (const Output& first : kOutputs) {
+    if (!left[first.id]) continue;
+    OutputSet alike;
+    for (const Output& output : kOutputs) alike[output.id] = left[output.id] && allow[output.id] == allow[first.id];
+    left &= ~alike;
+    const Expected other = alike[kOut] ? Expected() : forward(allow[first.id]);
+    for (size_t row = 0; alike[kLse] && row < other.rows.size(); ++row)
+      *expected[kLse].Budget(row) = other.rows[row].decided ? *other[kLse].Budget(row) : kInfinity;
+    if ((alike & kEveryGradient).any())
+      ExpectGradients(attention, alike[kOut] ? expected : other, alike, options, expected.gradients);
+  }
+  return expected;
 }
 
 Expected ExpectRows(const Attention& attention, Expected expected, OracleOptions options) {
@@ -165,7 +182,7 @@ void Audit(const Attention& attention, const Expected& expected, size_t row) {
   if (!(fast.row_budget >= (1 - kAuditShare) * exact.row_budget)) {
     throw disagreement(fmt::format("the row's budget is {} or {}", fast.row_budget, exact.row_budget));
   }
-  for (const Output& output : kOutputs) {
+  for (const Output& output : kForwardOutputs) {
     const double *value = expected[output.id].Exact(row), *budget = expected[output.id].Budget(row);
     for (int64_t d = 0; d < attention.Width(output); ++d) {
       const double want = slow[output.id].exact[d];

@@ -17,6 +17,7 @@ struct ExpectedRow {
   bool nan = false;      // Sees a key with a NaN in its query: must show a NaN.
   // For the length of the error over all channels. Infinite unless the row is live and its head has row budgets.
   double row_budget = kInfinity;
+  double max = 0, keys = 0;  // Of a live row, for the backward pass: its largest score, and how many it has.
 };
 
 struct ExpectedOutput {
@@ -30,13 +31,21 @@ struct ExpectedOutput {
   const double* Budget(size_t row) const { return budget.data() + row * width; }
 };
 
-struct Expected : std::array<ExpectedOutput, kOutputCount> {
-  Allowances allow = 0;
+// Both are row-major, in the gradient's shape. An infinite budget asks nothing, not even a finite value. The answer is
+// NaN where the inputs are not tame or a sample has left it out.
+struct ExpectedGradient {
+  Tensor exact /* f64 */, budget /* f32 */;
+};
+
+struct Expected : std::array<ExpectedOutput, kForwardOutputs.size()> {
+  Allowances allow = 0;           // Those of `out`.
   std::vector<ExpectedRow> rows;  // Ordered by batch, head and query. None lies past its sequence's length.
   bool sampled = false;           // Some rows of the call are left out.
   double max_score = 0;           // The largest |q.k x scale| of a visible key in the live rows.
 
-  // Makes room for the rows in each output.
+  std::array<ExpectedGradient, kOutputCount> gradients;  // Those that the call has.
+
+  // Makes room for the rows in each output of the forward pass.
   void Allocate(const Attention& attention);
 };
 
@@ -46,6 +55,8 @@ struct OracleOptions {
   int threads = 1;        // At most. The result does not depend on it.
   // Called often and on any of the threads. What it throws ends the call.
   void (*poll)() = [] {};
+  // The kernel need not give zeros in a row that sees no key, so nothing is asked of the gradients that it reaches.
+  bool wild_empty_rows = false;
 };
 
 // Above this many multiply-adds on visible keys, each key's exponential and budget counting as 64, Expect judges a
@@ -56,15 +67,16 @@ inline constexpr double kSampleAbove = 0x1p32;
 bool FastOraclesTake(const Attention& attention);
 
 // Memory never grows with q_len x kv_len. A sample depends only on the shape and the rules of visibility, and has the
-// first, last and tile-edge rows.
-Expected Expect(const Attention& attention, Allowances allow, OracleOptions options = {});
+// first, last and tile-edge rows. With a backward pass it has whole key heads.
+Expected Expect(const Attention& attention, const OutputAllowances& allow, OracleOptions options = {});
 
-// Likewise for the rows that `expected` lists, under its allowances. The query heads of a key head need the same
-// queries.
+// The forward pass alone, for the rows that `expected` lists and under its allowances. The query heads of a key head
+// need the same queries.
 Expected ExpectRows(const Attention& attention, Expected expected, OracleOptions options = {});
 
+inline constexpr double kAuditShare = 1e-6;
 // Recomputes `expected.rows[row]` in multiprecision. Throws InternalError if a decided value differs from it by more
-// than a millionth of its budget.
+// than that share of its budget.
 void Audit(const Attention& attention, const Expected& expected, size_t row);
 
 // What Audit costs on that row, in the multiply-adds that Expect does in the same time.

@@ -124,7 +124,11 @@ int main(int argc, char** argv) {
   for (const Case& c :
        {Dense(1, 2, 32, 32, 32), Dense(1, 32, 1, 2048, 128), Dense(2, 8, 512, 512, 64), Dense(1, 2, 2048, 2048, 128)}) {
     Register("dense", TimeExpect, c);
-    Register("cores", TimeOnAllCores, c);
+    Register("dense_cores", TimeOnAllCores, c);
+    Case training = c;
+    training.backward = true;
+    Register("backward", TimeExpect, training);
+    Register("backward_cores", TimeOnAllCores, training);
   }
   for (const Case& c : {Dense(1, 1, 1, 1, 1), Dense(1, 2, 7, 11, 8), Dense(512, 8, 2, 3, 4)}) {
     Register("small", TimeExpect, c);

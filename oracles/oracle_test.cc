@@ -33,7 +33,7 @@ Attention Expanded(Case c) {
 // The parameter says whether the oracle is the multiprecision one.
 class BothOracles : public testing::TestWithParam<bool> {
  protected:
-  static Expected Of(const Attention& attention, Allowances allow = 0) {
+  static Expected Of(const Attention& attention, const OutputAllowances& allow = {}) {
     return Expect(attention, allow, {.exact = GetParam()});
   }
 };

@@ -2,18 +2,12 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cmath>
-#include <numeric>
-#include <optional>
-#include <span>
-#include <utility>
-#include <vector>
 
-#include "base/random.h"
-#include "oracles/budget.h"
 #include "oracles/compare.h"
-#include "oracles/rows.h"
+#include "oracles/gradients/rounding_kernel.h"
+#include "oracles/gradients/verdict.h"
+#include "oracles/sample.h"
 
 namespace attnfuzz {
 namespace {
@@ -24,142 +18,6 @@ constexpr double kMaxWork = 2e6;  // Elements of K and V that the rows read, onc
 // An error is alike if it lies between the least of the trials over the first factor, and their most times the second.
 // The failed rows are the worst of many, and kernels round in more ways than the trials do.
 constexpr double kBelow = 8, kAbove = 3;
-
-// Rounds as a type does, but to numbers that are all some factor away from the type's. Equal values still round alike,
-// yet none is spared by being representable.
-class Grid {
- public:
-  Grid(const Precision& precision, Random& random, bool truncates = false)
-      : precision_(precision), factor_(std::exp2(random.Unit() - 0.5)), truncates_(truncates) {}
-
-  double operator()(double x) const {
-    const double shifted = x * factor_;
-    const auto power = std::bit_cast<double>(std::bit_cast<uint64_t>(shifted) & 0x7FF0000000000000);
-    const double spacing = 2 * std::max(power * precision_.unit, precision_.tiny);
-    const double aligner = spacing * 0x1.8p52;  // Its last place is the spacing, so adding it rounds.
-    return (((shifted - (truncates_ ? std::copysign(spacing / 2, shifted) : 0)) + aligner) - aligner) / factor_;
-  }
-
- private:
-  Precision precision_;
-  double factor_;
-  bool truncates_;
-};
-
-// One row's visible keys.
-struct RowInputs {
-  RowInputs(const Attention& a, ExpectedRow row)
-      : keys(InspectRow(a, true, row)), q(a.head_dim()), sink(a.Sink(row.head)) {
-    const auto read = [&](const Tensor& tensor, const Scales& scales, std::vector<double>& values) {
-      values.resize(keys.size() * tensor.shape[3]);
-      for (size_t j = 0; j < keys.size(); ++j)
-        ReadRow(tensor, scales, row.batch, a.KvHead(row.head), keys[j].key, values.data() + j * tensor.shape[3]);
-    };
-    ReadRow(a.q, a.q_scales, row.batch, row.head, row.query, q.data());
-    read(a.k, a.k_scales, k);
-    read(a.v, a.v_scales, v);
-  }
-
-  std::vector<VisibleKey> keys;
-  std::vector<double> q, k, v;
-  double sink;
-};
-
-// A kernel that computes in f64 but for its roundings. `trial` picks among the ways in which kernels make them.
-class RoundingKernel {
- public:
-  RoundingKernel(const Attention& attention, Allowances allow, int trial)
-      : a_(attention),
-        allow_(InEffect(attention, allow)),
-        trial_(trial),
-        random_(trial),
-        tf32_(Has(kTf32) && a_.dtype() == DType::kF32) {}
-
-  // Returns the LSE.
-  double Attend(const RowInputs& row, std::vector<double>& out) {
-    std::vector<double> weights = Scores(row);
-    const double max = std::max(std::ranges::max(weights), row.sink), sink = std::exp(row.sink - max);
-    for (double& weight : weights) weight = std::exp(weight - max);
-    const double sum = std::accumulate(weights.begin(), weights.end(), sink);
-    const double divisor = trial_ % 4 < 2 || Has(kFp8Weights) ? 1 : sum;  // Eager attention normalizes first.
-    const Grid round = Has(kFp8Weights) ? Fp8Grid() : OperandGrid();
-    for (double& weight : weights) weight = weight == 0 ? 0 : round(weight / divisor);
-    const double rounded_sum = divisor * std::accumulate(weights.begin(), weights.end(), 0.0) + sink;
-
-    out = WeightedSum(row, weights);
-    const Grid store = TypeGrid();
-    for (double& value : out) value = store(value * divisor / sum);
-    const double lse = max + std::log(Has(kRoundedSum) && rounded_sum > 0 ? rounded_sum : sum);
-    return Has(kLowLse) ? store(lse) : lse;
-  }
-
- private:
-  bool Has(Allowance allowance) const { return (allow_ & allowance) != 0; }
-  Grid TypeGrid() { return {PrecisionOf(a_.dtype()), random_}; }
-  Grid OperandGrid() { return tf32_ ? Grid({0x1p-11, 0x1p-120}, random_, trial_ % 2 == 0) : TypeGrid(); }
-
-  // Some kernels lift the weights to the top of e4m3's range, where they hardly underflow.
-  Grid Fp8Grid() { return {{kFp8Weight.unit, kFp8Weight.tiny / (trial_ % 2 == 0 ? 1 : 256)}, random_}; }
-
-  // As a block of 32 channels does, or as the whole row.
-  void RoundToInt8(std::vector<double>& q) {
-    const size_t block = trial_ % 2 == 0 ? 32 : q.size();
-    for (size_t first = 0; first < q.size(); first += block) {
-      const std::span<double> values = std::span(q).subspan(first, std::min(block, q.size() - first));
-      const double peak = std::fabs(std::ranges::max(values, {}, [](double x) { return std::fabs(x); }));
-      const double step = peak / (127 - 8 * random_.Unit()), stored = Grid(PrecisionOf(DType::kF16), random_)(step);
-      for (double& value : values) value = peak > 0 ? std::round(value / step) * stored : 0;
-    }
-  }
-
-  std::vector<double> Scores(const RowInputs& row) {
-    const Grid round_q = OperandGrid(), round_k = OperandGrid(), product = TypeGrid(), scaled = TypeGrid();
-    const bool rounds_q = tf32_ || Has(kPrescale) || (Has(kDequant) && a_.q_scales);
-    const bool rounds_k = tf32_ || Has(kDequant) || (Has(kPrescale) && trial_ % 2 == 0);
-    const Scoring scoring(a_, allow_);
-    const double scale = scoring.scale, early = Has(kPrescale) && scale != 0 ? scale : 1;
-    std::optional<Grid> coarse_tanh;
-    if (Has(kFastTanh) && !scoring.IsLinear()) coarse_tanh.emplace(Precision{kFastTanhError, 0x1p-120}, random_);
-    std::vector<double> q = row.q, scores;
-    for (double& value : q) value = rounds_q ? round_q(value * early) / early : value;
-    if (Has(kInt8Q)) RoundToInt8(q);
-    for (size_t j = 0; j < row.keys.size(); ++j) {
-      const double* k = row.k.data() + j * q.size();
-      double dot = 0, bias = row.keys[j].bias;
-      for (size_t d = 0; d < q.size(); ++d) dot += q[d] * (rounds_k ? round_k(k[d]) : k[d]);
-      dot = Has(kLowScores) ? scaled(product(dot) * scale) : dot * scale;
-      plain::ScoreRule<ScalarMath>::MoveBias(scoring, dot, bias);
-      const double capped = plain::ScoreRule<ScalarMath>::Score(scoring, dot, 0);
-      const double score = (coarse_tanh ? (*coarse_tanh)(capped) : capped) + bias;
-      scores.push_back(Has(kLowScores) ? scaled(score) : score);
-    }
-    return scores;
-  }
-
-  std::vector<double> WeightedSum(const RowInputs& row, const std::vector<double>& weights) {
-    constexpr size_t kTiles[] = {1, 16, 128}, kSplits = 4;
-    const size_t keys = weights.size(), tile = kTiles[trial_ % 3], split = (keys + kSplits - 1) / kSplits;
-    const auto channels = static_cast<size_t>(a_.v_dim());
-    const Grid round_v = OperandGrid(), round_sum = TypeGrid();
-    std::vector<double> out(channels), part(channels);
-    for (size_t j = 0; j < keys; ++j) {
-      const double* v = row.v.data() + j * channels;
-      for (size_t d = 0; d < channels; ++d) part[d] += weights[j] * (tf32_ || Has(kDequant) ? round_v(v[d]) : v[d]);
-      const bool last = j + 1 == keys, ends_split = last || (Has(kSplit) && (j + 1) % split == 0);
-      if (Has(kLowSums) && (last || (j + 1) % tile == 0)) std::ranges::transform(part, part.begin(), round_sum);
-      if (!ends_split) continue;
-      if (Has(kSplit)) std::ranges::transform(part, part.begin(), TypeGrid());
-      for (size_t d = 0; d < channels; ++d) out[d] += std::exchange(part[d], 0);
-    }
-    return out;
-  }
-
-  const Attention& a_;
-  const Allowances allow_;
-  const int trial_;
-  Random random_;
-  const bool tf32_;
-};
 
 // The errors of some rows, each as a multiple of its budget.
 struct Errors {
@@ -195,10 +53,59 @@ ErrorSize Compare(const Errors& seen, const std::array<Errors, kTrials>& trials,
   return kBelow * kBelow * (seen.*squares) < least.*squares ? ErrorSize::kSmaller : ErrorSize::kAlike;
 }
 
+ErrorSize SizeOf(const Errors& seen, const std::array<Errors, kTrials>& trials) {
+  const auto gain_of = [](const Errors& errors) { return std::fabs(errors.gain); };
+  const ErrorSize out = Compare(seen, trials, &Errors::squares), lse = Compare(seen, trials, &Errors::lse_squares);
+  const bool gains = gain_of(seen) > 2 * kAbove * gain_of(std::ranges::max(trials, {}, gain_of));
+  if (gains || out == ErrorSize::kLarger || lse == ErrorSize::kLarger) return ErrorSize::kLarger;
+  return out == ErrorSize::kSmaller || lse == ErrorSize::kSmaller ? ErrorSize::kSmaller : ErrorSize::kAlike;
+}
+
+// The row of the worst element of a gradient, and other failed ones spread evenly.
+std::vector<GradientElement> ChooseGradientRows(const Attention& a, const ExpectedGradient& expected, const Tensor& got,
+                                                const Worst& worst) {
+  const Output& output = kOutputs[worst.output];
+  std::vector<GradientElement> failed, rows = {{output.id, worst.index}};
+  ForEachGradientRow(a, output, [&](int64_t b, int64_t h, int64_t token) {
+    for (int64_t d = 0; d < a.Width(output); ++d)
+      if (GradientRatio(expected, got, {b, h, token, d}) > 1) return failed.push_back({output.id, {b, h, token, d}});
+  });
+  const double work = AuditWork(a, rows[0]) / kExactSlowdown;
+  const size_t count = std::min({failed.size(), kMaxRows, static_cast<size_t>(kMaxWork / work) + 1});
+  for (size_t n = 1; n < count; ++n) rows.push_back(failed[n * failed.size() / count]);
+  return rows;
+}
+
+ErrorSize CompareGradient(const Attention& a, const Expected& expected, const Tensor& got, const Worst& worst,
+                          Allowances allow) {
+  const ExpectedGradient& gradient = expected.gradients[worst.output];
+  Errors seen;
+  std::array<Errors, kTrials> trials;
+  for (const GradientElement& row : ChooseGradientRows(a, gradient, got, worst)) {
+    const auto add = [&](Errors& errors, const auto& value) {
+      const auto [b, h, token, channel] = row.index;
+      for (int64_t d = 0; d < got.shape[3]; ++d) {
+        const double budget = gradient.budget.Get(b, h, token, d), want = gradient.exact.Get(b, h, token, d);
+        if (budget < kInfinity) errors.AddOut({value(d)}, &want, &budget);
+      }
+    };
+    add(seen, [&](int64_t d) { return got.Get(row.index[0], row.index[1], row.index[2], d); });
+    const std::vector<GradientTerm> terms = TermsOf(a, expected, row);
+    for (int trial = 0; trial < kTrials; ++trial) {
+      const std::vector<double> rounded = RoundingBackward(a, allow, trial).Sum(expected, row.output, terms);
+      add(trials[trial], [&](int64_t d) { return rounded[d]; });
+    }
+  }
+  return SizeOf(seen, trials);
+}
+
 }  // namespace
 
 ErrorSize CompareWithRounding(const Attention& attention, const Expected& expected, const Outputs& output,
-                              const Judgement& judgement, Allowances allow) {
+                              const Judgement& judgement, const OutputAllowances& allowances) {
+  const OutputId failed = judgement.worst ? judgement.worst->output : kOut;
+  const Allowances allow = allowances[failed];
+  if (IsGradient(failed)) return CompareGradient(attention, expected, output[failed], *judgement.worst, allow);
   Errors seen;
   std::array<Errors, kTrials> trials;
   std::vector<RoundingKernel> kernels;
@@ -226,11 +133,7 @@ ErrorSize CompareWithRounding(const Attention& attention, const Expected& expect
     if (lse_fails) seen.lse_squares += std::pow(lse_error / lse_budget, 2);
   }
 
-  const auto gain_of = [](const Errors& errors) { return std::fabs(errors.gain); };
-  const ErrorSize out = Compare(seen, trials, &Errors::squares), lse = Compare(seen, trials, &Errors::lse_squares);
-  const bool gains = gain_of(seen) > 2 * kAbove * gain_of(std::ranges::max(trials, {}, gain_of));
-  if (gains || out == ErrorSize::kLarger || lse == ErrorSize::kLarger) return ErrorSize::kLarger;
-  return out == ErrorSize::kSmaller || lse == ErrorSize::kSmaller ? ErrorSize::kSmaller : ErrorSize::kAlike;
+  return SizeOf(seen, trials);
 }
 
 }  // namespace attnfuzz

@@ -12,6 +12,6 @@ enum class ErrorSize { kSmaller, kAlike, kLarger };
 // Compares the error in a few of the failed rows with what the roundings of `allow` cause there, by making those
 // roundings in several ways and on shifted grids. `judgement` is that of `output` against `expected`.
 ErrorSize CompareWithRounding(const Attention& attention, const Expected& expected, const Outputs& output,
-                              const Judgement& judgement, Allowances allow);
+                              const Judgement& judgement, const OutputAllowances& allowances);
 
 }  // namespace attnfuzz

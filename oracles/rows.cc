@@ -93,21 +93,18 @@ void ReadElementsImpl(DType dtype, const std::byte* from, int64_t stride, int64_
   throw InternalError("the oracle was given a tensor of integers");
 }
 
-bool IsTameImpl(const Tensor& tensor, int64_t batch, int64_t head, KeyRange keys) {
+double LargestOfImpl(const Tensor& tensor, int64_t batch, int64_t head, KeyRange keys) {
   int64_t rows = keys.end - keys.begin, width = tensor.shape[3];
-  if (rows == 0 || width == 0) return true;
+  if (rows == 0 || width == 0) return 0;
   const int64_t stride = tensor.strides[2];
   if (stride == width) {
     width *= rows;
     rows = 1;
   }
   const std::byte* from = tensor.At(batch, head, keys.begin);
-  const double limit = PrecisionOf(tensor.dtype).limit;
-  if (tensor.dtype == DType::kF32) {
-    return std::bit_cast<float>(LargestMagnitude<uint32_t>(from, rows, stride, width)) <= limit;
-  }
+  if (tensor.dtype == DType::kF32) return std::bit_cast<float>(LargestMagnitude<uint32_t>(from, rows, stride, width));
   const auto largest = LargestMagnitude<uint16_t>(from, rows, stride, width);
-  return (tensor.dtype == DType::kF16 ? F16ToFloat(largest) : Bf16ToFloat(largest)) <= limit;
+  return tensor.dtype == DType::kF16 ? F16ToFloat(largest) : Bf16ToFloat(largest);
 }
 
 }  // namespace attnfuzz::HWY_NAMESPACE
@@ -135,17 +132,21 @@ void AppendListedKeys(std::span<const int32_t> list, KeyRange band, std::vector<
 }  // namespace
 
 HWY_EXPORT(ReadElementsImpl);
-HWY_EXPORT(IsTameImpl);
+HWY_EXPORT(LargestOfImpl);
 HWY_EXPORT(AreTameCodes);
 
 void ReadElements(DType dtype, const std::byte* from, int64_t stride, int64_t count, double* to) {
   HWY_DYNAMIC_DISPATCH(ReadElementsImpl)(dtype, from, stride, count, to);
 }
 
+double LargestOf(const Tensor& tensor, int64_t batch, int64_t head, KeyRange tokens) {
+  return HWY_DYNAMIC_DISPATCH(LargestOfImpl)(tensor, batch, head, tokens);
+}
+
 bool IsTameHead(const Attention& attention, int64_t batch, int64_t kv_head) {
   const KeyRange keys = attention.Reach(batch);
   const auto is_tame = [&](const Tensor& tensor, const Scales& scales) {
-    if (!scales) return HWY_DYNAMIC_DISPATCH(IsTameImpl)(tensor, batch, kv_head, keys);
+    if (!scales) return LargestOf(tensor, batch, kv_head, keys) <= PrecisionOf(tensor.dtype).limit;
     return HWY_DYNAMIC_DISPATCH(AreTameCodes)(tensor, scales, batch, kv_head, keys,
                                               PrecisionOf(attention.dtype()).limit);
   };

@@ -12,6 +12,9 @@ namespace attnfuzz {
 // Appends the keys that every rule but the mask leaves to a row: rising ranges, none empty and no two touching.
 void AppendKeyRanges(const Attention& attention, const ExpectedRow& row, std::vector<KeyRange>& ranges);
 
+// The largest magnitude in some rows of one head, or NaN if they hold one. The tensor has no scales.
+double LargestOf(const Tensor& tensor, int64_t batch, int64_t head, KeyRange tokens);
+
 // Whether a key head's K and V, within Attention::Reach, are small enough that no correct kernel overflows.
 bool IsTameHead(const Attention& attention, int64_t batch, int64_t kv_head);
 

@@ -30,16 +30,29 @@ int IndexOf(std::string_view text, const std::array<std::string_view, kCount>& n
 
 }  // namespace
 
-Allowances ParseAllowances(std::string_view text) {
-  Allowances allowances = 0;
-  for (const std::string& word : Split(text, ",")) allowances |= 1U << IndexOf(word, kAllowanceNames, "allowance");
+OutputAllowances ParseAllowances(std::string_view text) {
+  std::array<std::string_view, kOutputCount> output_names;
+  std::ranges::transform(kOutputs, output_names.begin(), &Output::name);
+  OutputAllowances allowances;
+  for (const std::string& word : Split(text, ",")) {
+    const size_t colon = word.find(':');
+    OutputSet outputs;
+    colon == std::string::npos ? outputs.set() : outputs.set(IndexOf(word.substr(0, colon), output_names, "output"));
+    allowances |= {1U << IndexOf(word.substr(colon + 1), kAllowanceNames, "allowance"), outputs};
+  }
   return allowances;
 }
 
-std::vector<std::string> AllowanceNames(Allowances allowances) {
+std::vector<std::string> AllowanceNames(const OutputAllowances& allowances) {
   std::vector<std::string> names;
   for (size_t bit = 0; bit < kAllowanceNames.size(); ++bit) {
-    if ((allowances >> bit & 1) != 0) names.emplace_back(kAllowanceNames[bit]);
+    std::vector<std::string> limited;
+    for (const Output& output : kOutputs) {
+      if ((allowances[output.id] >> bit & 1) != 0)
+        limited.push_back(fmt::format("{}:{}", output.name, kAllowanceNames[bit]));
+    }
+    if (limited.size() == kOutputCount) limited = {std::string(kAllowanceNames[bit])};
+    names.insert(names.end(), limited.begin(), limited.end());
   }
   return names;
 }

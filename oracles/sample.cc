@@ -54,6 +54,17 @@ std::vector<int64_t> SampleQueries(int64_t length, int64_t count, uint64_t seed)
   return {queries.begin(), queries.end()};
 }
 
+void ChooseKeyHeads(const Attention& a, double share, Expected& expected) {
+  const int64_t heads = a.batch() * a.kv_heads(), group = a.q_heads() / a.kv_heads();
+  const int64_t count = std::min(heads, std::max<int64_t>(2, static_cast<int64_t>(share * static_cast<double>(heads))));
+  expected.sampled = count < heads;
+  for (int64_t n = 0; n < count; ++n) {
+    const int64_t head = n * (heads - 1) / std::max<int64_t>(count - 1, 1), b = head / a.kv_heads();
+    for (int64_t h = head % a.kv_heads() * group, end = h + group; h < end; ++h)
+      for (int64_t i = 0; i < a.QLen(b); ++i) expected.rows.push_back({.batch = b, .head = h, .query = i});
+  }
+}
+
 }  // namespace
 
 double DenseWork(const Attention& a) {
@@ -64,6 +75,7 @@ double DenseWork(const Attention& a) {
 void ChooseRows(const Attention& a, double work, Expected& expected) {
   if (a.q_heads() == 0) return;
   const double share = ShareWithin(a, work);
+  if (a.dout) return ChooseKeyHeads(a, share, expected);
   const auto count_of = [&](int64_t b) {
     return std::min(a.QLen(b), std::max(kFewestQueries, static_cast<int64_t>(share * static_cast<double>(a.QLen(b)))));
   };

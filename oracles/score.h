@@ -89,15 +89,25 @@ struct ScoreRule {
 
   // How far a score and its exponential may be off. That is the sum of the error at a maximum of 0 and MaxError.
   static ATTNFUZZ_ANYWHERE N Error(const Scoring& c, N dot, N size, N inputs, N score, N max) {
-    const N zero = Math::Of(0), cap = Math::Of(c.cap), per_bias = Math::Of(c.per_bias);
-    if (c.IsLinear()) return LinearError(c, dot, size, inputs, score, max) + per_bias * Math::Abs(score - dot);
-    // The cap flattens the dot's error too, by its steepest slope within that error. A tanh errs by a share of its
-    // value and, if it is made of exponentials, by a few ulp of 1.
-    const N off = inputs + Math::Of(c.per_dot) * Math::Abs(dot) + Math::Of(c.per_size) * size;
-    const N capped = Capped(c, dot), least = Capped(c, Math::Max(Math::Abs(dot) - off, zero)) / cap;
+    if (!c.IsLinear()) return CappedError(c, Cap(c, dot, size, inputs), score, max);
+    return LinearError(c, dot, size, inputs, score, max) + Math::Of(c.per_bias) * Math::Abs(score - dot);
+  }
+
+  // The cap flattens the dot's error too, by its steepest slope within that error. A tanh errs by a share of its value
+  // and, if it is made of exponentials, by a few ulp of 1.
+  struct CappedDot {
+    N value, error;
+  };
+  static ATTNFUZZ_ANYWHERE CappedDot Cap(const Scoring& c, N dot, N size, N inputs) {
+    const N cap = Math::Of(c.cap), off = inputs + Math::Of(c.per_dot) * Math::Abs(dot) + Math::Of(c.per_size) * size;
+    const N capped = Capped(c, dot), least = Capped(c, Math::Max(Math::Abs(dot) - off, Math::Of(0))) / cap;
     const N moved = Math::Min(off * (Math::Of(1) - least * least), cap + cap);
-    return LinearError(c, zero, zero, zero, score, max) + per_bias * Math::Abs(score - capped) + moved +
-           Math::Of(c.per_tanh) * (Math::Abs(capped) + moved) + Math::Of(0x1p-21 * c.cap);
+    return {capped, moved + Math::Of(c.per_tanh) * (Math::Abs(capped) + moved) + Math::Of(0x1p-21 * c.cap)};
+  }
+  static ATTNFUZZ_ANYWHERE N CappedError(const Scoring& c, const CappedDot& dot, N score, N max) {
+    const N zero = Math::Of(0);
+    return LinearError(c, zero, zero, zero, score, max) + Math::Of(c.per_bias) * Math::Abs(score - dot.value) +
+           dot.error;
   }
 
   static ATTNFUZZ_ANYWHERE N MaxError(N max) { return Math::Of(2 * kUlp32) * Math::Abs(max); }

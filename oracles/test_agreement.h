@@ -31,7 +31,7 @@ inline std::string Difference(const Expected& fast, const Expected& exact) {
     }
     if (!y.decided) continue;
     if (differs(0, x.row_budget, 0, y.row_budget)) return describe(r, "length", 0, x.row_budget, 0, y.row_budget);
-    for (const Output& output : kOutputs) {
+    for (const Output& output : kForwardOutputs) {
       const ExpectedOutput &got = fast[output.id], &want = exact[output.id];
       for (size_t i = r * want.width; i < (r + 1) * want.width; ++i) {
         if (differs(got.exact[i], got.budget[i], want.exact[i], want.budget[i]))

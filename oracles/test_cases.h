@@ -101,7 +101,21 @@ inline Case HostileServingCase(uint64_t seed, double most_work) {
   return c;
 }
 
-// Either of those on codes.
+// Either of those with a backward pass.
+inline Case HostileTrainingCase(uint64_t seed, double most_work) {
+  Case c = (seed % 3 == 0 ? HostileServingCase : HostileCase)(seed, most_work);
+  Random random(~seed + 3);
+  c.backward = true;
+  c.storage.v_in_k = false;
+  c.dout = random.Chance(0.4) ? Dout::kNormal : UpTo(random, Dout::kOneHot);
+  if (random.Chance(0.3)) c.dout_gain = random.Between(-40, 30);
+  if (random.Chance(0.2)) c.scores = Scores::kNeedlePairs;
+  if (random.Chance(0.3)) std::swap(c.q_len, c.kv_len);
+  Normalize(c);
+  return c;
+}
+
+// Either of the first two on codes.
 inline Case HostileQuantizedCase(uint64_t seed, double most_work) {
   Case c = (seed % 3 == 0 ? HostileServingCase : HostileCase)(seed, most_work);
   Random random(~seed + 2);

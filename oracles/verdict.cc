@@ -3,8 +3,9 @@
 #include <cmath>
 
 #include "base/errors.h"
-#include "oracles/compare.h"
+#include "oracles/gradients/verdict.h"
 #include "oracles/rows.h"
+#include "oracles/tally.h"
 
 namespace attnfuzz {
 namespace {
@@ -13,44 +14,13 @@ constexpr std::array<std::string_view, kVerdictCount> kVerdictNames = {
     "pass",   "undecided",        "refused", "nonfinite", "over-budget", "empty-row", "nan-hidden",
     "memory", "accepted-invalid", "crash",   "hang",      "error",       "inaccurate"};
 
-// The scale of `rms` and `bias` is at least this share of the type's spacing. Rounding ordinary numbers costs 0.29 of
-// it, so the floor acts only where the answers happen to be nearly representable.
-constexpr double kLeastRounding = 0.25;
-
-constexpr RelativeError kWhollyWrong = {RelativeError::kWhole, RelativeError::kWhole};
-
-// What is known of one output so far.
-struct Tally {
-  void Add(const RowErrors& row) {
-    elements += static_cast<double>(got.size());
-    total.ratio = std::max(total.ratio, row.ratio);
-    total.max_error = std::max(total.max_error, row.max_error);
-    total.squares += row.squares;
-    total.signed_errors += row.signed_errors;
-    total.rounding_squares += row.rounding_squares;
-    total.spacing_squares += row.spacing_squares;
-    total.sharp |= row.sharp;
-  }
-
-  OutputFigures Summary() const {
-    if (elements == 0) return {};
-    const double scale =
-        std::sqrt(std::max(total.rounding_squares, kLeastRounding * kLeastRounding * total.spacing_squares) / elements);
-    return {total.ratio, std::sqrt(total.squares / elements) / scale, total.signed_errors / elements / scale,
-            total.max_error};
-  }
-
-  std::vector<double> got;  // The row last read.
-  RowErrors total;
-  double elements = 0;
-};
-
-// Every output must be within its budget in the decided rows. The rules for the other rows are about `out` alone.
+// Every output of the forward pass must be within its budget in the decided rows. The rules for the other rows are
+// about `out` alone.
 class Referee {
  public:
   Referee(const Attention& attention, const Expected& expected, const Outputs& outputs, EmptyRows empty_rows)
       : attention_(attention), expected_(expected), outputs_(outputs), empty_rows_(empty_rows) {
-    for (const Output& output : kOutputs)
+    for (const Output& output : kForwardOutputs)
       tallies_[output.id].got.resize(outputs[output.id] ? attention.Width(output) : 0);
   }
 
@@ -98,7 +68,7 @@ class Referee {
   }
 
   Judgement Finish() && {
-    for (const Output& output : kOutputs) judgement_.figures[output.id] = tallies_[output.id].Summary();
+    for (const Output& output : kForwardOutputs) judgement_.figures[output.id] = tallies_[output.id].Summary();
     const auto conclude = [&](Verdict verdict, const std::optional<Worst>& worst) {
       judgement_.verdict = verdict;
       judgement_.worst = worst;
@@ -125,7 +95,7 @@ class Referee {
   // Of the row last read. An error of a logarithm counts as the relative error of what it stands for.
   RelativeError ErrorOf(size_t index) const {
     RelativeError worst;
-    for (const Output& output : kOutputs) {
+    for (const Output& output : kForwardOutputs) {
       const std::vector<double>& got = tallies_[output.id].got;
       const double *exact = expected_[output.id].Exact(index), *budget = expected_[output.id].Budget(index);
       double squares = 0, excess_squares = 0;
@@ -174,7 +144,7 @@ class Referee {
 
   bool CheckBudgets(size_t index) {
     bool fine = true;
-    for (const Output& output : kOutputs) {
+    for (const Output& output : kForwardOutputs) {
       Tally& tally = tallies_[output.id];
       const double *exact = expected_[output.id].Exact(index), *budget = expected_[output.id].Budget(index);
       if (tally.got.empty() || (output.id != kOut && *budget == kInfinity)) continue;
@@ -182,7 +152,7 @@ class Referee {
       if (output.id != kOut && !CheckFinite(output.id, index, expected_.rows[index])) return false;
       const RowErrors errors = CompareRow(tally.got.data(), exact, budget, std::ssize(tally.got),
                                           PrecisionOf(output.dtype.value_or(attention_.dtype())));
-      tally.Add(errors);
+      tally.Add(errors, std::ssize(tally.got));
       if (!highest_ || errors.ratio > judgement_.figures.ratio) {
         judgement_.figures.ratio = errors.ratio;
         highest_ = {index, output.id};
@@ -243,7 +213,7 @@ class Referee {
   const Expected& expected_;
   const Outputs& outputs_;
   const EmptyRows empty_rows_;
-  std::array<Tally, kOutputCount> tallies_;
+  std::array<Tally, kForwardOutputs.size()> tallies_;
   const std::vector<double>& out_ = tallies_[kOut].got;
 
   Judgement judgement_;
@@ -253,9 +223,9 @@ class Referee {
 };
 
 void CheckShape(const Tensor& tensor, const Attention& a, const Output& output) {
-  if (!tensor
-          ? output.id != kOut
-          : tensor.shape == std::array{a.batch(), a.q_heads(), a.q.shape[2], a.Width(output)} && IsFloat(tensor.dtype))
+  std::vector<int64_t> shape = a.Shape(output);
+  shape.resize(kMaxRank, 1);
+  if (!tensor ? output.id != kOut : a.Has(output) && std::ranges::equal(tensor.shape, shape) && IsFloat(tensor.dtype))
     return;
   throw InternalError("cannot judge {} as {} {} for Q {} and V {}", output.name, Name(tensor.dtype), tensor.ShapeText(),
                       a.q.ShapeText(), a.v.ShapeText());
@@ -282,7 +252,10 @@ Judgement Judge(const Attention& attention, const Expected& expected, const Outp
   for (size_t row = 0; row < expected.rows.size(); ++row) referee.JudgeRow(row);
   if (expected.sampled) referee.JudgeRowsOutsideSample();
   if (padded_rows != EmptyRows::kAny) referee.JudgePaddedRows(padded_rows);
-  return std::move(referee).Finish();
+  Judgement judgement = std::move(referee).Finish();
+  if (IsFailure(judgement.verdict)) judgement.failed.set(judgement.worst->output);
+  JudgeGradients(attention, expected, outputs, padded_rows, judgement);
+  return judgement;
 }
 
 }  // namespace attnfuzz

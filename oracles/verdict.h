@@ -46,9 +46,9 @@ std::optional<Verdict> ParseVerdict(std::string_view name);
 
 // The element that decided a failure, or else the one with the highest ratio.
 struct Worst {
-  size_t row = 0;  // In Expected::rows. Its size for a row outside the sample.
+  size_t row = 0;  // In Expected::rows. Its size for a row outside the sample, and for a gradient.
   OutputId output = kOut;
-  std::array<int64_t, 4> index{};  // Batch, head, query, channel.
+  std::array<int64_t, 4> index{};  // Batch, head, token, channel.
   double got = 0, want = 0, budget = 0;
   bool whole_row = false;  // Then `got` is the length of the row's error, and `want` that of its answer.
   bool padded = false;     // The row lies past its sequence's length.
@@ -68,12 +68,15 @@ struct RelativeError {
   }
 };
 
+inline constexpr RelativeError kWhollyWrong = {RelativeError::kWhole, RelativeError::kWhole};
+
 struct Judgement {
   Verdict verdict = Verdict::kUndecided;  // kPass, kUndecided or a numeric one.
   Figures figures;
   std::optional<Worst> worst;
   std::vector<size_t> failed_rows;  // In Expected::rows: each row that breaks any rule.
   RelativeError error;
+  OutputSet failed;  // That of `worst`. Gradients count only if the forward pass is right, and then each that is not.
 };
 
 // A sink gives a row with no key a sum, so a kernel that otherwise divides by zero there may well give zeros.

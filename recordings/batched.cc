@@ -179,8 +179,9 @@ void ReadBatched(Contents& contents, Recording& recording) {
     if (contents.Has("kv_lens")) a.kv_lens = contents.Indices("kv_lens", a.batch(), a.k.shape[2], "the rows of k");
   }
 
+  if (contents.Has("dout")) a.dout = Batched(contents, "dout", layout, a.Shape(kOutputs[kOut]));
   for (const Output& output : kOutputs) {
-    if (!contents.Has("out") || !contents.Has(output.name)) continue;
+    if (!contents.Has("out") || !contents.Has(output.name) || output.rows == Output::kByHead) continue;
     Shape shape = a.Shape(output);
     Tensor& tensor = recording.outputs[output.id];
     if (output.has_channels) {

@@ -43,7 +43,8 @@ Contents::Contents(Arrays arrays) : arrays_(std::move(arrays)) {
   if (!setting) return;
   const auto dtype = static_cast<DType>(*setting);
   for (auto& [name, tensor] : arrays_.tensors) {
-    const bool exact = name.size() == 1 || name.find("_cache") == 1, result = IsOutput(name);
+    const bool exact = name.size() == 1 || name.find("_cache") == 1 || name == "dout",
+               result = FindOutput(name).has_value();
     const bool integers = tensor.dtype == DType::kU16 || tensor.dtype == DType::kI32;
     if (integers && SizeOf(dtype) == 2 && (exact || result || (name == "mask" && tensor.dtype == DType::kU16))) {
       tensor = FromBits(name, tensor, dtype);

@@ -24,6 +24,7 @@ const std::vector<KnownName>& KnownNames() {
         {"indices", kTensor | kParameter, "topk_indices"},
         {"alibi_slopes", kTensor | kParameter},
         {"sinks", kTensor | kParameter, "s_aux learnable_sink attn_sink"},
+        {"dout", kTensor | kParameter, "grad_out grad_output", "do d_out"},
         {"q_descale", kTensor | kSetting | kParameter, "q_scale descale_q"},
         {"k_descale", kTensor | kSetting | kParameter, "k_scale descale_k"},
         {"v_descale", kTensor | kSetting | kParameter, "v_scale descale_v"},
@@ -50,7 +51,8 @@ const std::vector<KnownName>& KnownNames() {
          {"enable_gqa", "window_size", "head_dim", "cache_seqlens", "q_nope", "q_pe", "ckv_cache", "kpe_cache"})
       names.push_back({name, kParameter});
     for (const Output& output : kOutputs)
-      names.push_back({output.name, kTensor | kParameter, output.aliases, output.lookalikes});
+      names.push_back(
+          {output.name, kTensor | (IsGradient(output.id) ? 0 : kParameter), output.aliases, output.lookalikes});
     for (const Field& field : OptionFields())
       names.push_back({field.name, kSetting | kParameter, field.aliases, field.lookalikes});
     return names;

@@ -42,6 +42,9 @@ bool Resembles(const std::string& name, const KnownName& known) {
 void CheckSpelling(const Arrays& arrays, const std::string& name, bool is_tensor) {
   for (const KnownName& known : KnownNames()) {
     if (!IsRecorded(known) || arrays.tensors.contains(known.name) || arrays.metadata.contains(known.name)) continue;
+    // Without one of the two, a gradient or dout is only something else that was saved.
+    if (known.name == "dout" ? !HasGradient(arrays) : GradientOf(known.name) && !arrays.tensors.contains("dout"))
+      continue;
     // A setting may come as an array, but text is never a tensor.
     if ((is_tensor || known.Is(KnownName::kSetting)) && Resembles(name, known))
       throw InputError("unknown {} '{}'; did you mean '{}'?", is_tensor ? "tensor" : "metadata", name, known.name);
@@ -59,10 +62,14 @@ void CheckSpelling(const Arrays& arrays, const std::string& name, bool is_tensor
 bool IsExported(const std::string& name) {
   const std::vector<std::string> parts = Split(name, "_");
   return !parts.empty() && IsAmong(parts[0], "answer budget") &&
-         (parts.size() == 1 || parts[1] == "row" || IsOutput(parts[1]));
+         (parts.size() == 1 || parts[1] == "row" || FindOutput(parts[1]));
 }
 
 }  // namespace
+
+bool HasGradient(const Arrays& arrays) {
+  return std::ranges::any_of(kGradients, [&](const Output& output) { return arrays.tensors.contains(output.name); });
+}
 
 void Override(Arrays& arrays, const std::string& name, const std::string& text) {
   if (const KnownName* known = Find(name); known == nullptr || !known->Is(KnownName::kSetting)) {

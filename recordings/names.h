@@ -32,6 +32,8 @@ struct Unmodelled {
 
 const std::vector<Unmodelled>& UnmodelledOptions();
 
+bool HasGradient(const Arrays& arrays);
+
 // Replaces a setting. Throws InputError if there is none of that name.
 void Override(Arrays& arrays, const std::string& name, const std::string& text);
 

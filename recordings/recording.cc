@@ -47,6 +47,13 @@ void CheckSizes(const Attention& a, const Outputs& outputs) {
   }
 }
 
+void CheckBackward(const Call& call) {
+  CheckInputType("dout", call.attention.dout, call.attention);
+  if (!HasBackward(call.storage.form) || call.attention.k_scales || call.storage.v_in_k) {
+    throw InputError("a call with a cache, pages or codes has no backward pass; --ignore dout judges its forward pass");
+  }
+}
+
 Causal ReadCausal(const Contents& contents, const Attention& a) {
   const std::string word = Lowercase(contents.Text("causal").value_or(""));
   if (word == "0" || word == "no") return Causal::kNone;
@@ -127,7 +134,9 @@ void ReadBlocks(Contents& contents, Attention& a) {
 std::optional<Case> ReadExportedCase(const Contents& contents, const Attention& a) {
   const std::optional<std::string> text = contents.Text("attnfuzz_case");
   if (!text) return std::nullopt;
-  const Case c = Within("attnfuzz_case", [&] { return ParseCase(*text); });
+  Case c = Within("attnfuzz_case", [&] { return ParseCase(*text); });
+  c.backward &= static_cast<bool>(a.dout);
+  Normalize(c);
   // The sizes come first, so that a small file cannot ask for a large case.
   double mask = a.mask ? 1 : 0;
   for (const int64_t size : a.mask.shape) mask *= static_cast<double>(std::max<int64_t>(size, 1));
@@ -188,7 +197,12 @@ Recording ToRecording(Arrays arrays, const Metadata& overrides, Parts parts) {
   const bool had_dropout = is_captured && !known.tensors.contains("out") && !known.unreadable.contains("out");
   arrays = std::move(known);
   UnpackArrays(arrays);
-  if (parts == Parts::kInputs) std::erase_if(arrays.tensors, [](const auto& entry) { return IsOutput(entry.first); });
+  if (parts == Parts::kInputs)
+    std::erase_if(arrays.tensors, [](const auto& entry) { return FindOutput(entry.first).has_value(); });
+  // Gradients cannot be judged without dout, and dout asks nothing without them.
+  const bool is_whole = arrays.tensors.contains("dout") && (parts == Parts::kInputs || HasGradient(arrays));
+  for (const char* name : {"dout", "dq", "dk", "dv", "dsinks"})
+    if (!is_whole && arrays.tensors.erase(name) > 0) ignored.emplace_back(name);
   AddLatentValues(arrays);
   Contents contents(std::move(arrays));
   Recording recording{.kernel = contents.Text("kernel").value_or(""),
@@ -204,10 +218,14 @@ Recording ToRecording(Arrays arrays, const Metadata& overrides, Parts parts) {
   (packed ? ReadPacked : ReadBatched)(contents, recording);
   if (parts == Parts::kAll && !had_dropout) contents.Get("out");  // Throws if it is missing.
   CheckSizes(a, recording.outputs);
+  if (a.dout) CheckBackward(recording.call);
   if (std::ranges::count(a.q_lens, a.q.shape[2]) == a.batch()) a.q_lens.clear();
   if (std::ranges::count(a.kv_lens, a.k.shape[2]) == a.batch()) a.kv_lens.clear();
 
   ReadOptionTensors(contents, recording.call);
+  if (a.sinks && contents.Has("dsinks")) recording.outputs[kDsinks] = contents.Shaped("dsinks", {a.q_heads()}, "[H]");
+  if (!IsFloat(recording.outputs[kDsinks].dtype))
+    throw InputError("dsinks holds {}, not floats", Name(recording.outputs[kDsinks].dtype));
   a.options = ReadSettings(contents, a);
   if (contents.Has("mask")) a.mask = ReadMask(contents, recording.call);
   if (storage.form == Form::kSparse) ReadBlocks(contents, a);
@@ -244,6 +262,7 @@ uint64_t HashInputs(const Attention& a, bool from_window) {
   for (int64_t b = 0; b < a.batch(); ++b) {
     if (a.indices) hash = HashElements(a.indices.Slice(0, b, 1).Slice(1, 0, a.QLen(b)), hash + 3);
     hash = HashElements(a.q.Slice(0, b, 1).Slice(2, 0, a.QLen(b)), hash);
+    if (a.dout) hash = HashElements(a.dout.Slice(0, b, 1).Slice(2, 0, a.QLen(b)), hash + 4);
     const int64_t first = from_window ? std::min(a.Reach(b).begin, a.KvLen(b)) : 0;
     for (const Tensor* keys : {&a.k, &a.v})
       hash = HashElements(keys->Slice(0, b, 1).Slice(2, first, a.KvLen(b) - first), hash);
@@ -271,6 +290,7 @@ Case CaseOf(const Recording& recording) {
          .kv_dtype = a.k_scales.encoded,
          .q_dtype = a.q_scales.encoded,
          .scales_per = ScalesPerOf(a),
+         .backward = static_cast<bool>(a.dout),
          .storage = recording.call.storage};
   if (c.storage.form == Form::kDecode && c.q_len != 1) c.storage.form = Form::kPadded;
   if (a.mask) c.mask = a.mask.dtype == DType::kBool ? MaskKind::kBool : MaskKind::kAdditive;

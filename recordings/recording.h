@@ -35,7 +35,8 @@ Case CaseOf(const Recording& recording);
 // The inputs of a valid case's last call as a recording holds them. `call` is Expand(c).
 Arrays ToArrays(const Case& c, const Call& call);
 
-// A tensor with the axes of an output, in the shape that the recording of `call` gives that.
-Tensor AsRecorded(const Call& call, const Tensor& tensor);
+// A tensor with the axes of an output, in the shape that the recording of `call` gives that. It is f64, and
+// the rows for spare keys hold `spare`.
+Tensor AsRecorded(const Call& call, const Output& output, const Tensor& tensor, double spare = 0);
 
 }  // namespace attnfuzz

@@ -50,8 +50,12 @@ Outputs Counting(const Case& c) {
 Arrays Answered(const Case& c) {
   const Call call = Expand(c);
   Arrays arrays = ToArrays(c, call);
-  arrays.tensors["out"] = AsRecorded(call, Counting(c)[kOut]);
-  arrays.tensors["lse"] = AsRecorded(call, Counting(c)[kLse]);
+  arrays.tensors["out"] = AsRecorded(call, kOutputs[kOut], Counting(c)[kOut]);
+  arrays.tensors["lse"] = AsRecorded(call, kOutputs[kLse], Counting(c)[kLse]);
+  for (const Output& output : kGradients) {
+    if (!call.attention.Has(output)) continue;
+    arrays.tensors[output.name] = AsRecorded(call, output, TensorOf(DType::kF64, call.attention.Shape(output)));
+  }
   if (c.storage.form != Form::kCache || !c.IsQuantized()) return arrays;
   Call appended = call;
   appended.storage.form = Form::kDecode;

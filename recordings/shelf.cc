@@ -43,7 +43,8 @@ Attention TensorsOf(const Attention& a) {
           .q_scales = WithoutPadding(a.q_scales, a.q_lens),
           .k_scales = WithoutPadding(a.k_scales, a.kv_lens),
           .v_scales = WithoutPadding(a.v_scales, a.kv_lens),
-          .out_dtype = a.out_dtype};
+          .out_dtype = a.out_dtype,
+          .dout = a.dout ? WithoutPadding(a.dout, a.q_lens) : Tensor()};
 }
 
 // Part of the case format. Never 0, which stands for no recording.
@@ -62,7 +63,7 @@ uint64_t HashTensors(const Attention& a) {
     scales.per = {};  // The shape of a file's scales does not tell that where an axis has size 1.
     hash = HashScales(scales, hash);
   }
-  return std::max<uint64_t>(hash, 1);
+  return std::max<uint64_t>(HashElements(a.dout, hash), 1);
 }
 
 Attention Read(uint64_t hash) {
@@ -70,6 +71,7 @@ Attention Read(uint64_t hash) {
   const Recording recording = bytes.empty() ? ReadRecording(path, {.parts = Parts::kInputs})
                                             : ToRecording(ParseSafetensors(bytes), {}, Parts::kInputs);
   Attention tensors = TensorsOf(recording.call.attention);
+  if (HashTensors(tensors) != hash) tensors.dout = {};  // A case of release 1.0 is of the forward pass alone.
   if (HashTensors(tensors) != hash) throw InputError("{} now holds other values", path);
   return tensors;
 }
@@ -124,6 +126,7 @@ std::optional<std::string> ShelvedBytes(uint64_t hash) {
   Arrays arrays;
   AddOperands(a, arrays);
   if (a.mask) arrays.tensors["mask"] = a.mask;
+  if (a.dout) arrays.tensors["dout"] = a.dout;
   for (const auto& [name, member] : kOptionTensors)
     if (a.*member) arrays.tensors[name] = a.*member;
   int64_t bytes = 0;

@@ -29,8 +29,8 @@ Tensor InLayout(const Call& call, const Tensor& batched) {
 // A file has no strides, and no room for pages that lie far apart.
 Call WithPlainStorage(Call call) {
   Storage& storage = call.storage;
-  storage.q = storage.k = storage.v = storage.out = storage.mask = {};
-  storage.mask_expand = false;
+  storage.q = storage.k = storage.v = storage.out = storage.mask = storage.dout = {};
+  storage.mask_expand = storage.dout_expand = false;
   storage.shared_buffer = SharedBuffer::kNone;
   if (storage.page_order == PageOrder::kFar) storage.page_order = PageOrder::kShuffled;
   return call;
@@ -69,10 +69,20 @@ Arrays ToArrays(const Case& c, const Call& call) {
   return arrays;
 }
 
-Tensor AsRecorded(const Call& call, const Tensor& tensor) {
-  if (!IsPacked(call.storage.form)) return tensor.rank == 4 ? InLayout(call, tensor) : tensor;
-  const std::vector<int64_t> lengths = QueryLengths(call.attention);
-  Tensor packed = Pack(tensor, lengths);
+Tensor AsRecorded(const Call& call, const Output& output, const Tensor& tensor, double spare) {
+  if (output.rows == Output::kByHead) return tensor;
+  const bool by_key = output.rows == Output::kByKey;
+  const auto with_spare_rows = [&](const Tensor& rows, int axis) {
+    if (!by_key) return rows;
+    std::vector<int64_t> shape = rows.Shape();
+    shape[axis] += call.storage.spare_keys;
+    Tensor longer = Tensor::Uninitialized(DType::kF64, shape);
+    std::fill_n(reinterpret_cast<double*>(longer.data), longer.Count(), spare);
+    Copy(rows, longer.Slice(axis, 0, rows.shape[axis]));
+    return longer;
+  };
+  if (!IsPacked(call.storage.form)) return tensor.rank == 4 ? InLayout(call, with_spare_rows(tensor, 2)) : tensor;
+  Tensor packed = with_spare_rows(Pack(tensor, (by_key ? KeyLengths : QueryLengths)(call.attention)), 0);
   if (tensor.rank == 4) return packed;
   packed.rank = 2;
   return packed.Transposed(0, 1).As(packed.dtype);

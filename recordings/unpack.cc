@@ -105,7 +105,7 @@ void ReadPages(Contents& contents, Call& call) {
   call.storage.page_size = std::max<int64_t>(k.shape[1], 1);
 }
 
-void ReadPackedKeys(Contents& contents, Attention& a) {
+void ReadPackedKeys(Contents& contents, Attention& a, Outputs& outputs) {
   const Tensor k = contents.Shaped("k", {kAnySize, kAnySize, a.head_dim()}, "[tokens, Hkv, D]");
   const Tensor v = contents.Shaped("v", {k.shape[0], k.shape[1], kAnySize}, "[tokens, Hkv, Dv]");
   CheckKeyType(contents, "k", k, a);
@@ -114,6 +114,10 @@ void ReadPackedKeys(Contents& contents, Attention& a) {
   a.kv_lens = keys.lengths;
   a.k = Unpacked(k, keys);
   a.v = Unpacked(v, keys);
+  for (const auto& [id, like] : {std::pair(kDk, k), {kDv, v}}) {
+    if (contents.Has(kOutputs[id].name))
+      outputs[id] = Unpacked(contents.Shaped(kOutputs[id].name, like.Shape(), "[tokens, Hkv, channels]"), keys);
+  }
   ReadKeyScales(contents, a, {{k.shape[0], k.shape[1]}, 1, [&](const Tensor& x) { return Unpacked(x, keys); }});
 }
 
@@ -127,15 +131,20 @@ void ReadPacked(Contents& contents, Recording& recording) {
   a.q_lens = queries.lengths;
   a.q = Unpacked(q, queries);
   CheckQueryType(contents, a);
-  recording.call.storage.form == Form::kPaged ? ReadPages(contents, recording.call) : ReadPackedKeys(contents, a);
+  recording.call.storage.form == Form::kPaged ? ReadPages(contents, recording.call)
+                                              : ReadPackedKeys(contents, a, recording.outputs);
   a.q_scales = ReadScales(contents, "q", a.q, a.kv_heads(),
                           {{tokens, heads}, 1, [&](const Tensor& x) { return Unpacked(x, queries); }});
 
+  if (contents.Has("dout"))
+    a.dout = Unpacked(contents.Shaped("dout", {tokens, heads, a.v_dim()}, "[tokens, H, Dv]"), queries);
   for (const Output& output : kOutputs) {
-    if (!contents.Has("out") || !contents.Has(output.name)) continue;
+    if (!contents.Has("out") || !contents.Has(output.name) || output.rows != Output::kByQuery) continue;
     const Tensor packed = output.has_channels || contents.Get(output.name).rank == 3
                               ? contents.Shaped(output.name, {tokens, heads, a.Width(output)},
-                                                output.has_channels ? "[tokens, H, Dv]" : "[tokens, H, 1]")
+                                                output.id == kDq      ? "[tokens, H, D]"
+                                                : output.has_channels ? "[tokens, H, Dv]"
+                                                                      : "[tokens, H, 1]")
                               : contents.Shaped(output.name, {heads, tokens}, "[H, tokens]").Transposed(0, 1);
     recording.outputs[output.id] = Unpacked(packed, queries);
     recording.outputs[output.id].rank = output.has_channels ? 4 : 3;

@@ -65,7 +65,7 @@ std::vector<Row> Rows() {
       {kOption, "", {"sinks=none", "sinks!=none"}, DrawSinks, kSeldom},
       {kOption, "form!=sparse", {"indices=none", "indices!=none"}, DrawKeyLists, kSeldom},
       {kChoice, "form!=dense batch>1 kv_len>1", {"ragged_kv=no", "ragged_kv=yes"}, DrawRagged<&Case::kv_lens, &Case::kv_len>},
-      {kChoice, "form=padded,packed,paged,sparse batch>1", {"ragged_q=no", "ragged_q=yes"}, DrawRagged<&Case::q_lens, &Case::q_len>},
+      {kChoice, "form=padded,packed,paged,sparse batch>1 q_len>1", {"ragged_q=no", "ragged_q=yes"}, DrawRagged<&Case::q_lens, &Case::q_len>},
       {kOption, "form!=dense,cache batch>1", {"empty=no", "empty=yes"}, DrawEmptySequence},
       {kChoice, "form=paged", {"page_size=1,2,4,8", "page_size=16,32,64", "page_size=128,256", "page_size%8!=0 page_size>4"},
        [](Case& c, Random& random) { c.storage.page_size = random.LogUpTo(200); }},
@@ -87,6 +87,7 @@ std::vector<Row> Rows() {
       {kOption, "", {"q_offset=0 k_offset=0 v_offset=0", "q_offset>0|k_offset>0|v_offset>0"}, DrawOffset},
       {kOption, "", {"shared_buffer=none kv_shared=none", "shared_buffer=kv", "shared_buffer=qkv,same",
                      "form=dense,paged shared_buffer=none kv_shared!=none"}},
+      {kChoice, "form=dense,padded,packed,sparse kv_dtype=same v_in_k=no", {"backward=no", "backward=yes"}},
       {kOption, "", {"earlier_calls=no", "earlier_calls=yes"}, DrawEarlierCall},
   };
   const auto after_window = std::ranges::find(rows, kOption, &Row::kind) + 1 - rows.begin();

@@ -40,8 +40,10 @@ TEST(Coverage, RulesOutNoCombinationThatCasesHave) {
     if (const auto c = combiner.Next(domain, generator.DrawForm(random), random, 1e7, Work, 8))
       all.met.AddAll(ClassesOf(*c));
   }
-  possible.met = all.met;
-  EXPECT_EQ(possible.Pairs().met, all.Pairs().met);
+  for (size_t a = 0; a < Classes().size(); ++a) {
+    for (const size_t b : Members(all.met.With(a, a) & possible.ruled_out.With(a, a)))
+      ADD_FAILURE() << ClassesText(ClassSet().set(a).set(b));
+  }
 }
 
 TEST(Combiner, MeetsFarMoreTriplesThanFreeDraws) {

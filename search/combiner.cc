@@ -19,10 +19,12 @@ size_t AnyClass(const Aspect& aspect, Random& random) {
   return random.Between(static_cast<int64_t>(aspect.begin), static_cast<int64_t>(aspect.end) - 1);
 }
 
-// One that the domain would take away again leaves its blocks' head sizes behind.
-bool TakesEncoding(const Domain& domain, const Case& c) {
-  static const Field& kEncoding = GetField("kv_dtype");
-  return !c.IsQuantized() || domain.Allows(kEncoding, kEncoding.get(c));
+// An encoding that the domain would take away again leaves its blocks' head sizes behind. A backward pass would have
+// taken the place of other options.
+bool Takes(const Domain& domain, const Case& c) {
+  static const Field &kEncoding = GetField("kv_dtype"), &kBackward = GetField("backward");
+  return (!c.IsQuantized() || domain.Allows(kEncoding, kEncoding.get(c))) &&
+         (!c.backward || domain.Allows(kBackward, 1));
 }
 
 // Entering a class gives the nearest amount that does it, and the classes do not tell one amount from another.
@@ -36,6 +38,7 @@ void RedrawAmounts(Case& c, Random& random) {
     if (*spare == 1) *spare = Length(random, 130);
   if (c.options.chunk > 0 && random.Chance(0.6)) GetField("chunk").draw(c, random);
   if (c.indices != KeyLists::kNone) DrawKeyLists(c, random);
+  if (c.backward) DrawDoutStrides(c, random);
   if (c.sparsity == 1 && c.edge_blocks == 0) c.sparsity = 0.5;  // Or no query would see a key.
 }
 
@@ -87,7 +90,7 @@ Case Combiner::Spread(const Domain& domain, Form form, Random& random, double li
       Case next = c;
       const size_t index = AnyClass(*aspect, random);
       Enter(aspect->kind == Aspect::kOption ? std::max(index, aspect->begin + 1) : index, next, random);
-      if (cost(next) > limit || !TakesEncoding(domain, next) || next.storage.form != form) continue;
+      if (cost(next) > limit || !Takes(domain, next) || next.storage.form != form) continue;
       c = std::move(next);
       break;
     }
@@ -110,7 +113,7 @@ std::optional<Case> Combiner::Next(const Domain& domain, Form form, Random& rand
       do index = AnyClass(random.Among(Aspects()), random);
       while (classes[index] || !combined_[index] || Classes()[index].aspect == 0);
       Enter(index, c, random);
-      if (c.storage.form != best->storage.form || (c.kv_dtype != best->kv_dtype && !TakesEncoding(domain, c))) continue;
+      if (c.storage.form != best->storage.form || !Takes(domain, c)) continue;
     }
     if (!c.before.empty() && !is_fresh) DrawEarlierCall(c, random);  // It must keep the case's shape.
     if (!domain.Project(c, random, kProjectionRounds) || cost(c) > kMaxExcess * limit) continue;

@@ -70,10 +70,12 @@ void DrawStrides(Case& c, Random& random) {
   const bool alike = random.Chance(0.25);
   for (Placement* placement : Placements(c))
     placement->strides = alike ? common : random.Chance(0.4) ? style() : kContiguous;
+  if (c.backward) DrawDoutStrides(c, random);
 }
 
 void DrawFar(Case& c, Random& random) {
-  random.Among(Placements(c))->strides = random.OneOf({Strides::kFar, Strides::kFarther});
+  (c.backward && random.Chance(0.2) ? &c.storage.dout : random.Among(Placements(c)))->strides =
+      random.OneOf({Strides::kFar, Strides::kFarther});
   if (c.batch == 1 && random.Chance(0.5)) c.batch = random.Between(2, 3);
 }
 
@@ -115,6 +117,25 @@ void DrawMagnitudes(Case& c, Random& random) {
   }
 }
 
+// On one needle dQ and dK are all but zero, so most needles become pairs.
+void DrawDout(Case& c, Random& random) {
+  using enum Dout;
+  const bool has_needle = c.scores >= Scores::kNeedleFirst && c.scores <= Scores::kNeedleRandom;
+  if (random.Chance(has_needle ? 0.7 : 0.1)) c.scores = Scores::kNeedlePairs;
+  // Among many queries, only a lone one shows what it adds to dK and dV.
+  c.dout = random.Chance(c.q_len > 32 ? 0.4 : 0.1) ? random.OneOf({kFirstRow, kLastRow, kLastRow, kEdgeRow})
+                                                   : random.OneOf({kNormal, kNormal, kNormal, kOnes, kOneHot});
+  // Terms of one sign show how a long sum is rounded.
+  if (c.storage.dout_expand || (c.q_len > 256 && random.Chance(0.3))) c.dout = kOnes;
+  c.dout_gain = 0;
+}
+
+// Tiny, or large as under loss scaling.
+void DrawDoutGain(Case& c, Random& random) {
+  const bool half = c.dtype == DType::kF16;
+  c.dout_gain = random.Chance(0.6) ? random.Between(4, half ? 15 : 30) : -random.Between(6, half ? 22 : 40);
+}
+
 void DrawPatterns(Case& c, Random& random) {
   using enum Scores;
   c.seed = random.Between(0, 0x7FFF);
@@ -138,6 +159,7 @@ void DrawPatterns(Case& c, Random& random) {
              : random.Chance(0.4) ? Values::kOneHot
                                   : static_cast<Values>(random.Between(0, static_cast<int64_t>(Values::kUniformWide)));
   if (c.scores == kTwoLevel && random.Chance(0.5)) c.values = Values::kByLevel;
+  if (c.backward) DrawDout(c, random);
   if (c.IsQuantized())
     c.codes =
         random.OneOf({Codes::kFull, Codes::kFull, Codes::kVaried, Codes::kVaried, Codes::kSmall, Codes::kClipped});
@@ -206,6 +228,24 @@ void DrawScales(Case& c, Random& random) {
   c.scales_per = random.OneOf({ScalesPer::kTensor, ScalesPer::kHead, ScalesPer::kToken});
   const Encoded alike = c.kv_dtype == Encoded::kE5M2 ? Encoded::kE5M2 : Encoded::kE4M3;
   c.q_dtype = random.Chance(0.7) ? Encoded::kNo : random.Chance(0.9) ? alike : Encoded::kE5M2;
+}
+
+void DrawDoutStrides(Case& c, Random& random) {
+  using enum Strides;
+  c.storage.dout.strides =
+      random.Chance(0.6) ? kContiguous : random.OneOf({kTransposed, kTransposed, kPadded, kPaddedOdd, kInner});
+  c.storage.dout_expand = random.Chance(0.12);
+  if (c.storage.dout_expand) c.dout = Dout::kOnes;
+}
+
+void DrawBackward(Case& c, Random& random) {
+  c.backward = true;
+  DrawDoutStrides(c, random);
+  // dK and dV sum over the queries, so their tiles and long sums lie on that axis.
+  if (c.kv_len > c.q_len && random.Chance(0.35)) {
+    std::swap(c.q_len, c.kv_len);
+    std::swap(c.q_lens, c.kv_lens);
+  }
 }
 
 void DrawEarlierCall(Case& c, Random& random) {
@@ -366,6 +406,7 @@ void DrawFormOptions(Case& c, Random& random) {
 void DrawValues(Case& c, Random& random) {
   DrawPatterns(c, random);
   if (random.Chance(0.25)) DrawMagnitudes(c, random);
+  if (c.backward && random.Chance(0.25)) DrawDoutGain(c, random);
   if (random.Chance(0.03)) c.nan_q = random.OneOf({NanQuery::kOne, NanQuery::kAll});
 }
 
@@ -379,6 +420,7 @@ void DrawRevealingValues(Case& c, Random& random) {
   } else if (c.scores < kNeedleFirst || c.scores > kNeedleRandom || random.Chance(0.5)) {
     c.scores = has_many_rows ? random.OneOf({kNeedleEdges, kNeedleEdges, kNeedleRandom}) : kNeedleLast;
   }
+  if (c.backward && c.scores != kNormal && random.Chance(0.8)) c.scores = kNeedlePairs;
   c.values = random.OneOf({Values::kNormal, Values::kNormal, Values::kOneHot});
   if (c.codes == Codes::kSmall) c.codes = Codes::kVaried;
 }

@@ -42,7 +42,8 @@ void Feedback::Reward(std::span<uint8_t> counters, size_t kernel, const Case& c,
   const auto mark = [&](uint64_t key) { own[key % own.size()] = 1; };
   if (error && result.verdict == Verdict::kPass) {
     // All the steps below count as reached too, so only a higher one is news.
-    const uint64_t kind = Key(kernel, c.dtype, Octave(c.kv_len) / 3, c.mask != MaskKind::kNone, c.IsQuantized());
+    const uint64_t kind =
+        Key(kernel, c.dtype, Octave(c.kv_len) / 3, c.mask != MaskKind::kNone, c.IsQuantized() + 2 * c.backward);
     for (int64_t step = RatioStep(result.figures.ratio); step >= -12; --step) mark(Key(kind, step));
     for (int64_t step = RatioStep(result.figures.row_ratio); result.figures.row_ratio > 0 && step >= -12; --step)
       mark(Key(~kind, step));

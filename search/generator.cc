@@ -11,6 +11,7 @@ constexpr int kAttempts = 8;
 constexpr double kLargestWork = 0x1p36;  // Whatever the domain asks for.
 constexpr double kMostPaddedWork = 1e8;
 constexpr double kQuantizedShare = 0.25;  // Of the cases of a kernel that takes the plain types too.
+constexpr double kBackwardShare = 0.6;    // Of those that could have a backward pass, likewise.
 
 void DrawDType(Case& c, Random& random) { c.dtype = random.OneOf({DType::kF32, DType::kF16, DType::kBF16}); }
 
@@ -48,6 +49,7 @@ Generator::Generator(Domain domain, ParamChoices params) : domain_(std::move(dom
     if (domain_.Allows(form, static_cast<double>(n))) forms_.insert(forms_.end(), n == 0 ? 2 : 1, static_cast<Form>(n));
   }
   const Field& encoding = GetField("kv_dtype");
+  takes_backward_ = domain_.Allows(GetField("backward"), 1);
   takes_plain_ = domain_.Allows(encoding, 0);
   for (int n = 1; n < kEncodedCount; ++n)
     if (domain_.Allows(encoding, n)) encodings_.push_back(static_cast<Encoded>(n));
@@ -59,6 +61,12 @@ void Generator::DrawEncoding(Case& c, Random& random, double chance) const {
   c.kv_dtype = random.Among(encodings_);
   DrawScales(c, random);
   Normalize(c);
+}
+
+void Generator::DrawPass(Case& c, Random& random) const {
+  if (!takes_backward_ || !HasBackward(c.storage.form) || c.IsQuantized()) return;
+  c.backward = false;
+  if (random.Chance(kBackwardShare)) DrawBackward(c, random);
 }
 
 void Generator::DrawParams(Case& c, Random& random) const {
@@ -90,6 +98,7 @@ std::optional<Case> Generator::Draw(Random& random, double max_work) const {
     for (const OptionDraw& option : OptionDraws().first(OptionDraws().size() - 1))
       if (random.Chance(crowding * option.chance)) option.draw(c, random);
     DrawEncoding(c, random, kQuantizedShare);
+    DrawPass(c, random);
     FitWork(c, random, 2 * max_work, LargestSize(c));
     if (!domain_.Project(c, random)) continue;
     DrawValues(c, random);  // After the sizes are final, since patterns aim at them.
@@ -118,6 +127,7 @@ std::optional<Case> Generator::Mutate(const Case& parent, Random& random, double
       } else if (choice < 0.85) {
         if (random.Chance(0.3)) c.storage.form = random.Among(forms_);
         DrawFormOptions(c, random);
+        DrawPass(c, random);
       } else if (choice < 0.9) {
         DrawMaskValues(c, random);
       } else if (choice < 0.95) {

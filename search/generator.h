@@ -34,6 +34,7 @@ class Generator {
   std::optional<Case> Complete(Case c, Random& random) const;
 
  private:
+  void DrawPass(Case& c, Random& random) const;
   void DrawParams(Case& c, Random& random) const;
   std::optional<Case> Finish(Case c, Random& random) const;
 
@@ -42,6 +43,7 @@ class Generator {
   std::vector<Form> forms_;
   std::vector<Encoded> encodings_;
   bool takes_plain_ = true;
+  bool takes_backward_ = false;
 };
 
 }  // namespace attnfuzz

@@ -63,7 +63,7 @@ int32_t RunGuarded(const attnfuzz_call& call, const Frame& frame, std::byte* are
   const PoisonedGuards guards(frame, arena);
   std::fenv_t environment;  // A kernel that changes the rounding mode must not affect the oracle.
   std::fegetenv(&environment);
-  const int32_t status = loaded.run(&call);
+  const int32_t status = RunKernel(loaded, call);
   std::fesetenv(&environment);
   return status;
 }
@@ -72,7 +72,8 @@ int32_t RunGuarded(const attnfuzz_call& call, const Frame& frame, std::byte* are
 
 Kernel::Kernel(Settings settings) : settings_(std::move(settings)), target_(FindTarget(settings_)) {
   loaded = Load(name(), target_);
-  descriptor_.domain = Domain::ParseDeclared(Or(loaded.domain, ""));
+  descriptor_.domain = Domain::ParseDeclared(DomainOf(loaded));
+  descriptor_.tests_backward = loaded.backward != nullptr;
   descriptor_.rules = {ParseAllowances(Or(loaded.allow, "")), ParseEmptyRows(Or(loaded.empty_rows, "zero")),
                        ParseEmptyRows(Or(loaded.padded_rows, "any"))};
   descriptor_.outputs = OutputsOf(loaded);
@@ -90,8 +91,7 @@ Response Kernel::Invoke(const Call& call, double /*work*/, const CallOptions& /*
   frame.Write(arena);
   const std::string message = EncodeRequest(frame);
   DecodedRequest request(message);
-  attnfuzz_call bound = request.Bind(arena);
-  bound.user = loaded.user;
+  const attnfuzz_call bound = request.Bind(arena);
 
   Response response;
   const int32_t status = RunGuarded(bound, frame, arena);

@@ -75,6 +75,9 @@ bool HoldsTwin(const Finding& finding, const Finding& other) {
 bool Subsumes(const Finding& general, const Finding& special) {
   if (general.id == special.id) return true;
   if (general.known || special.known) return false;
+  if (general.spoils.any() && (general.spoils & special.spoils).none()) return false;
+  if (special.spoils.any() && general.spoils.none() && !IsNumeric(general.kind)) return false;
+  if (IsUnwrittenGradient(general) && IsUnwrittenGradient(special) && (!general.corner || special.corner)) return true;
   if (IsPastMaxRms(general.kind, general.detail) != IsPastMaxRms(special.kind, special.detail)) return false;
   if (general.kind == Verdict::kError) return false;  // Its id stands for its message.
   if (!general.fits.empty()) return !special.fits.empty() && general.fits[0] == special.fits[0];
@@ -119,6 +122,8 @@ bool GoesByMessage(Verdict kind, std::string_view detail) {
 }
 
 bool IsAlike(Verdict kind, std::string_view detail, const Result& result) {
+  // A wrong forward pass may show in the gradients alone, but never the other way round.
+  if (GradientOf(detail) && !result.FailedGradient()) return false;
   if (!KindExplains(kind, result.verdict) || IsPastMaxRms(kind, detail) != IsPastMaxRms(result.verdict, result.message))
     return false;
   return (kind != Verdict::kError && kind != Verdict::kRefused) || Signature(detail) == Signature(result.message);
@@ -126,6 +131,7 @@ bool IsAlike(Verdict kind, std::string_view detail, const Result& result) {
 
 bool IsSlight(const Case& c, const Result& result) {
   if (!result.IsBeyondBudget()) return false;
+  if (result.FailedGradient()) return result.error.total <= kSlightError;
   const double error = std::max(std::ldexp(result.figures[kOut].max_error, -static_cast<int>(c.value_gain)),
                                 result.figures[kLse].max_error);
   return result.error.total <= kSlightError || (c.recording == 0 && error <= kSlightError / 2);
@@ -148,6 +154,8 @@ std::string FindingId(const Finding& finding, const std::string& kernel) {
   // What a fitting failure needs is an accident of where the search met it.
   std::set<std::string> names = finding.fits.empty() ? Essence(finding) : Stems(finding.fits.front());
   if (names.contains("kv_dtype")) names.insert(GetField("kv_dtype").Text(static_cast<double>(finding.c.kv_dtype)));
+  if (const auto gradient = GradientOf(finding.detail))  // A wrong dS may show in dQ first, or in dK.
+    names.insert(kOutputs[*gradient == kDk ? kDq : *gradient].name);
   return ShortId(fmt::format("{}\n{}\n{}", kernel, Name(finding.kind), fmt::join(names, "\n")));
 }
 
@@ -170,6 +178,7 @@ void JoinFinding(std::vector<Finding>& findings, Finding finding) {
     const bool better = rank(finding) != rank(*other) ? rank(finding) < rank(*other) : Simpler(finding.c, other->c);
     if (!ours || (theirs && !better)) std::swap(finding, *other);
     finding.count += other->count;
+    if (finding.spoils.any()) finding.spoils |= other->spoils;
     finding.error = std::max(finding.error, other->error);
     SetReach(finding, Widened(Domain::Parse(finding.reach), Domain::Parse(other->reach)));
     other = findings.erase(other);

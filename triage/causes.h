@@ -22,6 +22,11 @@ bool IsAlike(Verdict kind, std::string_view detail, const Result& result);
 // Whether the failure is finite values that are nearly right.
 bool IsSlight(const Case& c, const Result& result);
 
+// Whether it is about a gradient that was left unwritten. Every way to hide a key leads to that same mistake.
+inline bool IsUnwrittenGradient(const Finding& finding) {
+  return finding.kind == Verdict::kMemory && finding.spoils.any();
+}
+
 // Whether a finding stands for every such failure: it is one, and needs no option and fits nothing.
 bool IsLossOfPrecision(const Finding& finding);
 

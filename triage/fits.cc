@@ -26,9 +26,12 @@ std::vector<Allowances> SetsBeside(Allowances declared, int count) {
 
 // The allowances that would change no budget of this output.
 Allowances Idle(const Attention& attention, const Outputs& output) {
-  return (attention.dtype() == DType::kF32 ? 0 : kTf32) | (output[kLse] ? 0 : kRoundedSum | kLowLse) |
+  return (attention.dtype() == DType::kF32 ? 0 : kTf32) | (output[kLse] || attention.dout ? 0 : kRoundedSum | kLowLse) |
          (attention.options.softcap > 0 ? 0 : kFastTanh) | (attention.k_scales ? 0 : kQuantizedAllowances);
 }
+
+// The outputs that an allowance must loosen to explain a failure.
+OutputSet ToLoosen(OutputSet failed) { return (failed & kEveryGradient).any() ? failed : OutputSet().set(); }
 
 // A reading, and how it has fared on the failing neighbours.
 struct Candidate {
@@ -46,7 +49,7 @@ void Try(Candidate& candidate, Trial& trial, const Kernel& kernel, const Result&
   const Result again = Rejudge(trial, kernel, seen, base | reading).result;
   candidate.over_budget |= again.IsBeyondBudget();
   candidate.ratios += std::min(again.figures.ratio, 1.0);
-  if (reading.allow == 0 || candidate.over_budget || candidate.sized == kSizedNeighbours) return;
+  if (!reading.allow || candidate.over_budget || candidate.sized == kSizedNeighbours) return;
   const ErrorSize size = SizeAgainst(trial, kernel, seen, base | Reading{0, reading.conventions}, reading.allow);
   ++candidate.sized;
   candidate.larger += size == ErrorSize::kLarger;
@@ -54,32 +57,55 @@ void Try(Candidate& candidate, Trial& trial, const Kernel& kernel, const Result&
 }
 
 std::vector<Reading> Candidates(Trial& trial, const Kernel& kernel, const Result& result, const Reading& base,
-                                int names) {
+                                OutputSet outputs, int names) {
   std::vector<Reading> candidates, conventions = ConventionsFor(trial.c(), result);
   conventions.emplace_back();
-  const Allowances declared = kernel.rules().allow | base.allow | (trial.c().options.softcap > 0 ? 0 : kFastTanh) |
+  const Allowances declared = (kernel.rules().allow | base.allow)[result.FailedGradient().value_or(kOut)] |
+                              (trial.c().options.softcap > 0 ? 0 : kFastTanh) |
                               (trial.c().IsQuantized() ? 0 : kQuantizedAllowances);
   for (const Reading& convention : conventions) {
     if ((convention.conventions & base.conventions) != 0) continue;
     // No allowance excuses overflow, or a value in a row that sees nothing.
     if (!convention && !result.IsBeyondBudget()) continue;
-    if (HasWrongValues(Rejudge(trial, kernel, result, base | convention | Reading{kEveryAllowance}).result)) continue;
-    for (const Allowances allow : SetsBeside(declared, names - std::popcount(convention.conventions))) {
+    if (HasWrongValues(Rejudge(trial, kernel, result, base | convention | Reading{{kEveryAllowance, outputs}}).result))
+      continue;
+    for (const Allowances set : SetsBeside(declared, names - std::popcount(convention.conventions))) {
+      const OutputAllowances allow(set, outputs);
       const Rejudged again = Rejudge(trial, kernel, result, base | convention | Reading{allow});
       if (HasWrongValues(again.result) || (!result.IsBeyondBudget() && again.result.verdict == result.verdict))
         continue;
       // An allowance may leave the rows undecided, and then the size of their error is the evidence.
       if (convention && !again.keeps_rows) continue;
-      if (allow == 0 || SizeAgainst(trial, kernel, result, base | convention, allow) != ErrorSize::kLarger)
+      if (!allow || SizeAgainst(trial, kernel, result, base | convention, allow) != ErrorSize::kLarger)
         candidates.push_back(convention | Reading{allow});
     }
   }
   return candidates;
 }
 
+// A gradient sums over queries, heads or keys, and only long sums of like terms tell their rounding from that of the
+// terms.
+void AddLongSums(const Case& c, const Generator& generator, std::vector<Case>& cases) {
+  Random random(CaseId(c));
+  const std::pair<int64_t Case::*, int64_t> sizes[] = {{&Case::q_len, 2048},
+                                                       {&Case::q_len, 8192},
+                                                       {&Case::kv_len, 2048},
+                                                       {&Case::kv_len, 8192},
+                                                       {&Case::q_heads, 256 * c.kv_heads}};
+  for (const auto& [size, least] : sizes) {
+    for (const Scores scores : {Scores::kConstant, Scores::kNormal}) {
+      Case longer = c;
+      longer.*size = std::max(least, c.*size);
+      std::tie(longer.scores, longer.dout) = std::pair(scores, Dout::kOnes);
+      if (generator.domain().Project(longer, random) && Work(longer) < kSearchWork / 8) cases.push_back(longer);
+    }
+  }
+}
+
 // Other values in the same shape, and then in shapes a little larger. The options stay, so that other faults stay away.
 std::vector<Case> Neighbours(const Case& c, const Generator& generator, bool compiles) {
   std::vector<Case> cases = WithRevealingValues(c);
+  if (c.backward) AddLongSums(c, generator, cases);
   Random random(CaseId(c));
   Case shape = c;
   for (double work = 0; cases.size() < kNeighbours && work < kSearchWork; work += Work(shape)) {
@@ -108,7 +134,7 @@ void DropContradicted(std::vector<Reading>& candidates, Kernel& kernel, const Ca
        n < (kernel.compiles() ? kCompiledShapes : kNeighbours) && std::ranges::any_of(candidates, has_convention);
        ++n) {
     const std::optional<Case> other = n % 2 == 0 ? generator.Draw(random, 1e5) : generator.Mutate(c, random, 1e5);
-    if (!other || IsCorner(*other, 0)) continue;
+    if (!other || other->backward || IsCorner(*other, 0)) continue;
     // A kernel may align a causal rule one way, and a window without one the other way.
     if (HasOnlyWindow(c) ? other->options.causal != Causal::kNone : HasOnlyWindow(*other)) continue;
     Trial trial(*other);
@@ -123,12 +149,14 @@ void DropContradicted(std::vector<Reading>& candidates, Kernel& kernel, const Ca
 
 }  // namespace
 
-Fits FindFits(Kernel& kernel, const Case& c, const Result& result, const Reading& base, const Generator& generator,
-              const std::function<bool(const Case&)>& known) {
-  if (!result.message.empty() || result.verdict == Verdict::kNanHidden || !c.before.empty()) return {};
+Fits FindFits(Kernel& kernel, const Case& c, const Result& failure, std::optional<OutputId> gradient,
+              const Reading& base, const Generator& generator, const std::function<bool(const Case&)>& known) {
+  if (!failure.message.empty() || failure.verdict == Verdict::kNanHidden || !c.before.empty()) return {};
   Trial trial(c);
+  const OutputSet judged = gradient ? OutputSet().set(*gradient) : OutputSet();
+  const Result result = trial.WithGradients(failure, judged, kernel);
   for (int names = 1; names <= kMaxNames; ++names) {
-    std::vector<Reading> candidates = Candidates(trial, kernel, result, base, names);
+    std::vector<Reading> candidates = Candidates(trial, kernel, result, base, ToLoosen(judged), names);
     DropContradicted(candidates, kernel, c, base, generator);
     std::vector<Candidate> alive;
     for (const Reading& reading : candidates) alive.push_back({reading});
@@ -136,9 +164,10 @@ Fits FindFits(Kernel& kernel, const Case& c, const Result& result, const Reading
     for (const Case& neighbour : alive.empty() ? std::vector<Case>() : Neighbours(c, generator, kernel.compiles())) {
       if (alive.empty() || !generator.domain().Contains(neighbour) || known(neighbour)) continue;
       Trial next(neighbour);
-      const std::optional<Result> seen = next.Run(kernel);
+      std::optional<Result> seen = next.Run(kernel);
       if (seen && seen->IsCrashOrHang()) break;
-      if (!seen || !HasWrongValues(*seen)) continue;
+      if (seen) seen = next.WithGradients(*seen, judged, kernel);
+      if (!seen || !HasWrongValues(*seen) || seen->FailedGradient() != gradient) continue;
       for (Candidate& candidate : alive) Try(candidate, next, kernel, *seen, base);
       std::erase_if(alive, std::mem_fn(&Candidate::over_budget));
       if (!fits.over_budget && Rejudge(next, kernel, *seen, base).result.verdict == Verdict::kOverBudget)
@@ -155,23 +184,30 @@ Fits FindFits(Kernel& kernel, const Case& c, const Result& result, const Reading
   return {};
 }
 
-std::vector<Allowances> FittingAllowances(const Attention& attention, const Expected& expected, const Outputs& output,
-                                          const Judgement& judgement, const OracleOptions& options) {
+std::vector<OutputAllowances> FittingAllowances(Trial& trial, const Outputs& output, const Criteria& criteria) {
+  const Attention& attention = trial.calls()[0].attention;
+  const Judgement judgement = trial.Check(0, output, criteria);
+  const OutputAllowances& declared = criteria.rules.allow;
+  const OutputSet outputs = ToLoosen(judgement.failed);
   const auto size = [&](Allowances added) {
-    return CompareWithRounding(attention, expected, output, judgement, expected.allow | added);
+    return CompareWithRounding(attention, trial.Answer(0, criteria), output, judgement, declared | added);
   };
   if (!IsBeyondBudget(judgement.verdict) || size(kEveryAllowance) == ErrorSize::kLarger) return {};
-  std::vector<std::pair<double, Allowances>> fitting;  // The tightest budget gives the highest ratio.
+  Outputs judged = output;  // Gradients do not count against what explains the forward pass.
+  for (const Output& gradient : kGradients)
+    if (!judgement.failed[gradient.id]) judged[gradient.id] = {};
+  std::vector<std::pair<double, OutputAllowances>> fitting;  // The tightest budget gives the highest ratio.
   for (int names = 1; names <= kMaxNames && fitting.empty(); ++names) {
-    for (const Allowances added : SetsBeside(expected.allow | Idle(attention, output), names)) {
-      if (size(added) != ErrorSize::kAlike) continue;
+    for (const Allowances set : SetsBeside(declared[judgement.worst->output] | Idle(attention, output), names)) {
+      if (size(set) != ErrorSize::kAlike) continue;
+      const OutputAllowances added(set, outputs);
       const Judgement again =
-          Judge(attention, Expect(attention, expected.allow | added, options), output, EmptyRows::kAny);
+          Judge(attention, Expect(attention, declared | added, OracleOptionsOf(criteria)), judged, EmptyRows::kAny);
       if (!IsBeyondBudget(again.verdict)) fitting.emplace_back(-again.figures.ratio, added);
     }
   }
   std::ranges::sort(fitting);
-  std::vector<Allowances> sets;
+  std::vector<OutputAllowances> sets;
   for (const auto& [ratio, added] : fitting) sets.push_back(added);
   return sets;
 }

@@ -16,12 +16,12 @@ struct Fits {
 
 // The readings that, added to `base`, leave no failed row beyond its budget, and under which a short search around the
 // case finds none either. An allowance must also cause errors of the size seen. The search skips the cases that `known`
-// puts down to other faults.
-Fits FindFits(Kernel& kernel, const Case& c, const Result& result, const Reading& base, const Generator& generator,
-              const std::function<bool(const Case&)>& known);
+// puts down to other faults. For a failure in a gradient, allowances are limited to that, and no other is judged.
+Fits FindFits(Kernel& kernel, const Case& c, const Result& failure, std::optional<OutputId> gradient,
+              const Reading& base, const Generator& generator, const std::function<bool(const Case&)>& known);
 
-// Likewise for one output that cannot be made again: every smallest set of allowances to add to those of `expected`.
-std::vector<Allowances> FittingAllowances(const Attention& attention, const Expected& expected, const Outputs& output,
-                                          const Judgement& judgement, const OracleOptions& options);
+// Likewise for one output that cannot be made again: every smallest set of allowances to add to the criteria. They are
+// limited to the gradients that fail, if those do.
+std::vector<OutputAllowances> FittingAllowances(Trial& trial, const Outputs& output, const Criteria& criteria);
 
 }  // namespace attnfuzz

@@ -27,7 +27,7 @@ std::string_view PastSeparators(std::string_view text) {
 }
 
 KnownEntry ParseEntry(const json& object) {
-  const std::vector<std::string> keys = {"kernel", "kind", "region", "error", "fits", "message"};
+  const std::vector<std::string> keys = {"kernel", "kind", "output", "region", "error", "fits", "message"};
   for (const auto& [key, value] : object.items())
     if (std::ranges::count(keys, key) == 0) throw InputError("unknown key '{}'{}", Excerpt(key), Suggestion(key, keys));
   const auto member = [&](const char* key, bool (json::*is_right)() const noexcept, const char* what) -> const json& {
@@ -43,6 +43,10 @@ KnownEntry ParseEntry(const json& object) {
   if (IsNumeric(*kind)) entry.error = member("error", &json::is_number, "a number");
   if (object.contains("message") || GoesByMessage(*kind, "")) entry.message = text("message");
   if (object.contains("fits")) entry.fits = Reading::FromNames(Split(text("fits"), ", ")).Names();
+  for (const std::string& name : Split(object.contains("output") ? Lowercase(text("output")) : "", ", ")) {
+    if (!GradientOf(name)) throw InputError("'output' lists dq, dk, dv or dsinks, not '{}'", Excerpt(name));
+    entry.gradients.set(*GradientOf(name));
+  }
   return entry;
 }
 
@@ -52,6 +56,7 @@ bool KnownEntry::Covers(Trial& trial, const Kernel& tested, const Result& failur
   // A convention shows as any wrong number, and a fault that breaks only rows here may break an element elsewhere.
   const bool any_number = !fits.empty() || (kind == Verdict::kInaccurate && !IsPastMaxRms(kind, message));
   if (!IsAlike(any_number ? Verdict::kOverBudget : kind, message, failure)) return false;
+  if (gradients.any() && !gradients[failure.FailedGradient().value_or(kOut)]) return false;
   if (IsNumeric(kind) && !(failure.error.excess <= kErrorMargin * error)) return false;
   if (!HoldsAny(region, Views(trial.c(), tested.descriptor().domain))) return false;
   return fits.empty() || !IsFailure(Rejudge(trial, tested, failure, Reading::FromNames(fits)).result.verdict);
@@ -102,10 +107,28 @@ KnownFindings KnownFindings::Of(const Settings& settings) {
   return known;
 }
 
-const KnownEntry* KnownFindings::Covering(Trial& trial, const Kernel& kernel, const Result& failure) const {
+const KnownEntry* KnownFindings::FirstCovering(Trial& trial, const Kernel& kernel, const Result& failure) const {
   const auto found =
       std::ranges::find_if(entries_, [&](const KnownEntry& entry) { return entry.Covers(trial, kernel, failure); });
   return found == entries_.end() ? nullptr : &*found;
+}
+
+const KnownEntry* KnownFindings::Covering(Trial& trial, const Kernel& kernel, const Result& failure) const {
+  if (entries_.empty() || !failure.FailedGradient() || !failure.message.empty())
+    return FirstCovering(trial, kernel, failure);
+  if (IsFailure(WithoutCovered(trial, kernel, failure).verdict)) return nullptr;
+  return FirstCovering(trial, kernel, trial.WithGradients(failure, OutputSet().set(*failure.FailedGradient()), kernel));
+}
+
+Result KnownFindings::WithoutCovered(Trial& trial, const Kernel& kernel, const Result& failure) const {
+  if (entries_.empty() || !failure.FailedGradient()) return failure;
+  OutputSet left = kEveryGradient;
+  for (const Output& output : kGradients) {
+    if (failure.failed[output.id] &&
+        FirstCovering(trial, kernel, trial.WithGradients(failure, OutputSet().set(output.id), kernel)) != nullptr)
+      left.reset(output.id);
+  }
+  return trial.WithGradients(failure, left, kernel);
 }
 
 std::optional<std::string> KnownFindings::Reason(const std::string& id) const {
@@ -135,6 +158,10 @@ std::string KnownLine(const Finding& finding) {
   nlohmann::ordered_json object = {{"kernel", KernelPlace(finding.kernel, finding.settings).PortableName()},
                                    {"kind", Name(finding.kind)},
                                    {"region", finding.reach}};
+  std::vector<std::string_view> gradients;
+  for (const Output& output : kGradients)
+    if (finding.spoils[output.id]) gradients.emplace_back(output.name);
+  if (!gradients.empty()) object["output"] = Join(gradients, ",");
   if (IsNumeric(finding.kind)) object["error"] = ParseNumber(fmt::format("{:.2g}", finding.error)).value();
   if (!finding.fits.empty()) object["fits"] = Join(finding.fits.front(), ",");
   if (GoesByMessage(finding.kind, finding.detail))

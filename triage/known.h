@@ -20,6 +20,7 @@ struct KnownEntry {
   double error = 0;  // As Finding::error.
   std::vector<std::string> fits;
   std::string message;
+  OutputSet gradients;  // As Finding::spoils.
 
   bool Covers(Trial& trial, const Kernel& tested, const Result& failure) const;
 };
@@ -34,6 +35,8 @@ class KnownFindings {
   static KnownFindings Of(const Settings& settings);
 
   const KnownEntry* Covering(Trial& trial, const Kernel& kernel, const Result& failure) const;
+  // Each gradient that fails needs an entry of its own. This is the failure without those that have one.
+  Result WithoutCovered(Trial& trial, const Kernel& kernel, const Result& failure) const;
   std::optional<std::string> Reason(const std::string& id) const;
 
   // Whether the file has the id, for whichever kernel.
@@ -51,6 +54,7 @@ class KnownFindings {
     std::string place, id, reason;
   };
 
+  const KnownEntry* FirstCovering(Trial& trial, const Kernel& kernel, const Result& failure) const;
   void ReadLine(std::string_view text, const std::string& place);
 
   std::vector<KnownEntry> entries_;

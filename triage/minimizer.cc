@@ -187,14 +187,17 @@ class Minimizer {
   void DropOptions() {
     // A fault that shows in the plain type has nothing to do with the encoding.
     Try([](Case& c) { c.kv_dtype = Encoded::kNo; }, true);
+    Try([](Case& c) { c.backward = false; }, true);  // Nor one in the forward pass with the gradients.
     // Large steps first: for a crash or a hang, each candidate that fails is costly.
     Try([](Case& c) {
-      Case plain{.params = c.params, .before = c.before};
+      Case plain{.backward = c.backward, .params = c.params, .before = c.before};
       for (const Field& field : Fields())
         if (field.Is(Field::kPlain)) field.set(plain, field.get(c));
       c = plain;
     });
-    Try([](Case& c) { c.storage.q = c.storage.k = c.storage.v = c.storage.out = c.storage.mask = {}; });
+    Try([](Case& c) {
+      c.storage.q = c.storage.k = c.storage.v = c.storage.out = c.storage.mask = c.storage.dout = {};
+    });
     Try(
         [](Case& c) {
           c.storage.form = Form::kDense;
@@ -371,14 +374,17 @@ class Minimizer {
         [](Case& c) {
           c.scores = {};
           c.values = {};
-          c.score_gain = c.value_gain = c.seed = 0;
+          c.dout = {};
+          c.score_gain = c.value_gain = c.dout_gain = c.seed = 0;
         },
         true);
-    for (const auto gain : {&Case::score_gain, &Case::value_gain, &Case::needle, &Case::edge_blocks}) {
+    for (const auto gain :
+         {&Case::score_gain, &Case::value_gain, &Case::dout_gain, &Case::needle, &Case::edge_blocks}) {
       const int64_t sign = Current().*gain < 0 ? -1 : 1;
       TrySizes(sign * (Current().*gain), 0, [&](Case& c, int64_t size) { c.*gain = sign * size; });
     }
-    for (const char* name : {"scores", "values", "mask_pattern", "codes"}) TryEarlierWords(GetField(name), false);
+    for (const char* name : {"scores", "values", "mask_pattern", "codes", "dout"})
+      TryEarlierWords(GetField(name), false);
     for (const char* name :
          {"q_offset", "k_offset", "v_offset", "out_offset", "mask_offset", "mask_size", "spare_keys", "spare_seqlen"})
       ShrinkField(name, 1);
@@ -417,9 +423,12 @@ std::vector<Case> WithRevealingValues(const Case& c) {
     revealing.values = values;
     revealing.seed = seed;
     revealing.recording = 0;
+    if (seed != c.seed && !c.storage.dout_expand)
+      revealing.dout = scores == Scores::kNormal ? Dout::kNormal : Dout::kLastRow;
     if (c.mask != MaskKind::kNone && seed != c.seed) revealing.mask_pattern = MaskPattern::kRandom;
     Normalize(revealing);
   };
+  if (c.backward) add(Scores::kNeedlePairs, Values::kNormal, c.seed);
   add(Scores::kNeedleLast, Values::kNormal, c.seed);
   add(Scores::kNeedleFirst, Values::kNormal, c.seed);
   add(Scores::kNormal, Values::kNormal, c.seed == 1 ? 2 : 1);

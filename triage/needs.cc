@@ -35,10 +35,14 @@ class Analysis {
   Analysis(const Case& c, bool minimal, const ShrinkProblem& problem)
       : case_(c), minimal_(minimal), problem_(problem) {}
 
-  void Choices() {
+  void Choices(bool in_gradient) {
     for (const Field& field : Fields()) {
       if (!field.Is(Field::kChoice) || field.Is(Field::kPattern) || field.IsDefault(case_)) continue;
-      if (field.name == "packed_mask") continue;  // The form and the mask say it.
+      if (field.name == "packed_mask") continue;      // The form and the mask say it.
+      if (field.name == "backward" && in_gradient) {  // So does the output.
+        clauses.emplace_back("backward=yes");
+        continue;
+      }
       Case without = case_;
       field.set(without, field.Default(without));
       Normalize(without);
@@ -96,12 +100,16 @@ class Analysis {
     if (case_.value_gain > 0) Need(reset("value_gain"), "large values", gain, "value_gain>0");
     if (case_.value_gain < 0) Need(reset("value_gain"), "tiny values", gain, "value_gain<0");
 
+    const std::string dout_gain = fmt::format("dout times 2^{}", case_.dout_gain);
+    if (case_.dout_gain > 0) Need(reset("dout_gain"), "large dout", dout_gain, "dout_gain>0");
+    if (case_.dout_gain < 0) Need(reset("dout_gain"), "tiny dout", dout_gain, "dout_gain<0");
+
     static const std::map<Scores, const char*> kPhrases = {{Scores::kNeedleFirst, "a dominant first key"},
                                                            {Scores::kNeedleLast, "a dominant last key"},
                                                            {Scores::kNeedleAt, "a dominant key"}};
-    for (const char* name : {"scores", "values", "mask_pattern", "codes"}) {
+    for (const char* name : {"scores", "values", "mask_pattern", "codes", "dout"}) {
       const Field& field = GetField(name);
-      if (field.IsDefault(case_)) continue;
+      if (field.IsDefault(case_) || (field.name == "dout" && case_.storage.dout_expand)) continue;
       const bool has_phrase = field.name == "scores" && kPhrases.contains(case_.scores);
       Need(reset(name), "", has_phrase ? kPhrases.at(case_.scores) : Phrase(field, {field.Text(field.get(case_))}), "");
     }
@@ -360,7 +368,7 @@ class Analysis {
 
 void FindNeeds(Finding& finding, double max_score, const ShrinkProblem& problem) {
   Analysis analysis(finding.c, finding.minimal, problem);
-  analysis.Choices();
+  analysis.Choices(finding.spoils.any());
   analysis.Sizes();
   analysis.Values(max_score);
   finding.features = {analysis.features.begin(), analysis.features.end()};

@@ -37,7 +37,15 @@ void InvertMask(Attention& a, Outputs&) {
   std::for_each_n(a.mask.data, a.mask.Count(), [](std::byte& shown) { shown = std::byte{shown == std::byte{0}}; });
 }
 
-void InterleaveHeads(Attention& a, Outputs&) {
+// For a convention under which they would have other shapes or units.
+void DropGradients(Attention& a, Outputs& output) {
+  a.dout = {};
+  for (const Output& gradient : kGradients) output[gradient.id] = {};
+}
+
+void InterleaveHeads(Attention& a, Outputs& output) {
+  if (a.kv_heads() == 1 || a.kv_heads() == a.q_heads()) return;
+  DropGradients(a, output);
   for (Tensor* source : {&a.k, &a.v, &a.k_scales.values, &a.v_scales.values}) {
     if (!*source) continue;
     Tensor each =
@@ -82,8 +90,9 @@ void UnshiftLse(Attention& a, Outputs& output) {
   });
 }
 
-void ScaleSinks(Attention& a, Outputs&) {
+void ScaleSinks(Attention& a, Outputs& output) {
   if (!a.sinks) return;
+  output[kDsinks] = {};
   a.sinks = a.sinks.As(DType::kF64);
   std::for_each_n(reinterpret_cast<double*>(a.sinks.data), a.sinks.Count(),
                   [&](double& sink) { sink = std::isfinite(sink) ? sink * a.Scale() : sink; });
@@ -98,6 +107,7 @@ void SwapAxes(Attention& a, Outputs& output) {
   if (!CanSwapAxes(a)) return;
   for (Tensor* tensor : {&a.q, &a.k, &a.v, &output[kOut]}) *tensor = tensor->Transposed(1, 2);
   output[kLse] = {};
+  DropGradients(a, output);
 }
 
 constexpr Convention kConventions[] = {
@@ -181,7 +191,7 @@ Reading Reading::FromNames(const std::vector<std::string>& names) {
 
 std::vector<Reading> ConventionsFor(const Case& c, const Result& result) {
   std::vector<Reading> readings;
-  for (size_t n = 0; n < kConventionCount; ++n) {
+  for (size_t n = 0; !result.FailedGradient() && n < kConventionCount; ++n) {
     if (kConventions[n].applies(c, result)) readings.push_back({0, 1U << n});
   }
   return readings;
@@ -214,7 +224,7 @@ Rejudged Rejudge(Trial& trial, const Kernel& kernel, const Result& result, const
 }
 
 ErrorSize SizeAgainst(Trial& trial, const Kernel& kernel, const Result& result, const Reading& reading,
-                      Allowances added) {
+                      const OutputAllowances& added) {
   Reread r(trial, kernel, result, reading);
   for (size_t step = 0; step < r.outputs.size(); ++step) {
     const Judgement judgement = r.trial.Check(step, r.outputs[step], r.criteria);

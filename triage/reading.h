@@ -11,17 +11,17 @@
 namespace attnfuzz {
 
 struct Reading {
-  Allowances allow = 0;
+  OutputAllowances allow;
   uint32_t conventions = 0;  // Bits, in the order of their names.
 
-  explicit operator bool() const { return allow != 0 || conventions != 0; }
+  explicit operator bool() const { return allow || conventions != 0; }
   Reading operator|(const Reading& other) const { return {allow | other.allow, conventions | other.conventions}; }
 
   std::vector<std::string> Names() const;
   static Reading FromNames(const std::vector<std::string>& names);
 };
 
-// Each convention that would change the answer to this case, alone.
+// Each convention that would change the answer to this case, alone. None explains a gradient beside a right output.
 std::vector<Reading> ConventionsFor(const Case& c, const Result& result);
 
 // What a convention's name means, for a sentence that starts "it passes if". Empty for an allowance.
@@ -37,6 +37,6 @@ Rejudged Rejudge(Trial& trial, const Kernel& kernel, const Result& result, const
 
 // How what is left of a result's error under `reading` compares with the roundings of `added`.
 ErrorSize SizeAgainst(Trial& trial, const Kernel& kernel, const Result& result, const Reading& reading,
-                      Allowances added);
+                      const OutputAllowances& added);
 
 }  // namespace attnfuzz

@@ -23,6 +23,7 @@ Rerunner::Rerunner(Kernel& kernel, const KnownFindings& known, Reading reading, 
       known_(known),
       reading_(reading),
       failure_(failure),
+      gradient_(failure.FailedGradient()),
       max_effort_(max_effort),
       first_overhead_(kernel.overhead()),
       out_of_time_(std::move(out_of_time)) {}
@@ -30,7 +31,11 @@ Rerunner::Rerunner(Kernel& kernel, const KnownFindings& known, Reading reading, 
 std::optional<Result> Rerunner::RunOnce(const Case& c, Patience patience) {
   Trial trial(c);
   work_ += trial.work();
-  const std::optional<Result> own = trial.Run(kernel_, {.patience = patience});
+  std::optional<Result> own = trial.Run(kernel_, {.patience = patience});
+  // Other gradients may have other faults. The forward pass is still judged, and a failure there takes this one's
+  // place.
+  const OutputSet judged = gradient_ ? OutputSet().set(*gradient_) : OutputSet();
+  if (own && (own->failed & kEveryGradient & ~judged).any()) own = trial.WithGradients(*own, judged, kernel_);
   verdicts_[CaseId(c)] = own ? own->verdict : Verdict::kRefused;
   if (!own || own->verdict < Verdict::kRefused || known_.Covering(trial, kernel_, *own) != nullptr) return std::nullopt;
   Result result = Rejudge(trial, kernel_, *own, reading_).result;
@@ -44,6 +49,7 @@ std::optional<Result> Rerunner::RunOnce(const Case& c, Patience patience) {
   };
   // Which output shows unwritten first depends on the sizes.
   if (cause(result) != cause(failure_) && !(result.is_unwritten && failure_.is_unwritten)) return std::nullopt;
+  if (result.FailedGradient() && !failure_.FailedGradient()) return std::nullopt;
   if (patience == Patience::kLong) trial.Confirm(kernel_, *own);
   return result;
 }

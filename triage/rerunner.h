@@ -56,7 +56,8 @@ class Rerunner {
   const KnownFindings& known_;
   Reading reading_;
   Result failure_;
-  std::optional<Case> confirmed_;  // The case of `failure_`, once a fresh worker has shown it.
+  const std::optional<OutputId> gradient_;  // That the first failure was about.
+  std::optional<Case> confirmed_;           // The case of `failure_`, once a fresh worker has shown it.
   double max_effort_, first_overhead_, work_ = 0;
   std::function<bool()> out_of_time_;
   int64_t reruns_ = 0;

@@ -28,7 +28,7 @@ constexpr double kWasteShare = 0.3;     // Likewise for shrinking failures that 
 // One rule broken, or one message, is one cause wherever it shows.
 bool HasNoRegion(const Finding& finding) {
   return finding.kind == Verdict::kEmptyRow || finding.kind == Verdict::kNanHidden ||
-         GoesByMessage(finding.kind, finding.detail);
+         GoesByMessage(finding.kind, finding.detail) || IsUnwrittenGradient(finding);
 }
 
 // A call that did not return has no scores to go by.
@@ -40,6 +40,11 @@ bool HasFits(const Finding& finding) { return !finding.fits.empty() && !finding.
 
 bool IsNoNews(const Finding& failure, const Finding& listed) {
   return listed.kind == failure.kind && !listed.known && (failure.corner || !listed.corner);
+}
+
+// An unwritten gradient stands for all, since only the first is reported.
+OutputSet SpoiledBy(const Result& failure) {
+  return !failure.FailedGradient() ? OutputSet() : failure.is_unwritten ? kEveryGradient : failure.failed;
 }
 
 bool IsUnconfirmed(const Finding& finding) { return finding.reruns > 0 && finding.recurred == 0; }
@@ -88,6 +93,7 @@ Triage::Cause* Triage::Explaining(const Case& c, const Result& result) {
       if ((same_kind && finding.kind != result.verdict) || !IsAlike(finding.kind, finding.detail, result)) continue;
       if (!finding.fits.empty() || finding.known || IsUnconfirmed(finding)) continue;
       if (finding.corner && !IsCornerFailure(c, result)) continue;
+      if (finding.spoils.any() && !finding.spoils[result.FailedGradient().value()]) continue;
       const auto contains = [&](const Domain& region) { return HoldsAny(region, views); };
       if (HasNoRegion(finding) || std::ranges::any_of(cause.regions, contains)) return &cause;
       if (IsLossOfPrecision(finding) && IsSlight(c, result)) return &cause;
@@ -133,6 +139,7 @@ void Triage::CountKnown(const KnownEntry& entry, const Trial& trial, const Resul
   finding.id = entry.id;
   finding.known = entry.reason;
   finding.error = entry.error;
+  finding.spoils = entry.gradients;
   if (!entry.fits.empty()) finding.fits = {entry.fits};
   SetReach(finding, finding.region = entry.region.Text());
   if (cause == causes_.end()) return void(Add(std::move(finding)));
@@ -184,9 +191,10 @@ bool Triage::SwitchReading(Trial& trial, const Result& result) {
   return false;
 }
 
-void Triage::Report(Trial& trial, const Result& own, bool pinned) {
-  if (const KnownEntry* entry = options_.known.Covering(trial, kernel_, own))
-    return CountKnown(*entry, trial, own, pinned);
+void Triage::Report(Trial& trial, const Result& failure, bool pinned) {
+  if (const KnownEntry* entry = options_.known.Covering(trial, kernel_, failure))
+    return CountKnown(*entry, trial, failure, pinned);
+  const Result own = options_.known.WithoutCovered(trial, kernel_, failure);
   if (own.reruns > 0) {  // It does not depend on its case, so there is nothing to shrink.
     pending_ = Unshrunk(trial.c(), own, true);
     pending_->recurred = own.recurred;
@@ -249,6 +257,7 @@ Finding Triage::Describe(const Case& c, const Result& failure) const {
           .settings = kernel_.settings().Stored(),
           .code = code_,
           .error = failure.error.total,
+          .spoils = SpoiledBy(failure),
           .count = 1};
 }
 
@@ -258,7 +267,7 @@ std::optional<Case> Triage::AddFits(Finding& finding, const Allowed& known) {
   Trial trial(finding.c);
   const std::optional<Result> result = trial.Run(kernel_);
   if (!result || !IsFailure(result->verdict) || finding.reruns > 0) return std::nullopt;
-  const Fits fits = FindFits(kernel_, finding.c, *result, reading_, generator_, known);
+  const Fits fits = FindFits(kernel_, finding.c, *result, GradientOf(finding.detail), reading_, generator_, known);
   for (const Reading& reading : fits.readings) finding.fits.push_back(reading.Names());
   return fits.over_budget;
 }
@@ -345,17 +354,21 @@ bool Triage::Explain(Rerunner& rerunner, const Case& first, const Shrunk& shrunk
   if (finding.reruns == 0) finding.twins = FailingTwins(kernel_, shrunk.c, rerunner.failure());
   // The smallest case has bland values, which make the least of a fault.
   for (const Case& louder : IsNumeric(finding.kind) ? WithRevealingValues(shrunk.c) : std::vector<Case>()) {
-    const std::optional<Result> result = valid(louder) ? Trial(louder).Run(kernel_) : std::nullopt;
+    Trial trial(louder);
+    const std::optional<Result> result = valid(louder) ? trial.Run(kernel_) : std::nullopt;
     if (!result || !IsAlike(finding.kind, finding.detail, *result)) continue;
     finding.error = std::max(finding.error, result->error.total);
     finding.slight &= IsSlight(louder, *result);
+    if (finding.spoils.any()) finding.spoils |= SpoiledBy(Rejudge(trial, kernel_, *result, reading_).result);
   }
   const std::optional<Case> plainer =
       AddFits(finding, [&](const Case& other) { return Explaining(other, rerunner.failure()) != nullptr; });
+  if (!finding.fits.empty() && finding.spoils.any()) finding.spoils = OutputSet().set(*GradientOf(finding.detail));
   if (!finding.fits.empty() && finding.kind != Verdict::kOverBudget && plainer) {
     // A convention shows more plainly in a wrong value than in the empty rows that it leads to.
     Trial trial(*plainer);
-    const Result result = Rejudge(trial, kernel_, trial.Run(kernel_).value(), reading_).result;
+    const Result own = trial.WithGradients(trial.Run(kernel_).value(), finding.spoils, kernel_);
+    const Result result = Rejudge(trial, kernel_, own, reading_).result;
     if (result.verdict == Verdict::kOverBudget) {
       Investigate(*plainer, result, pinned, {});
       return false;
@@ -368,7 +381,7 @@ bool Triage::Explain(Rerunner& rerunner, const Case& first, const Shrunk& shrunk
   SetId(finding);
   options_.ask_others(finding);
   if (Trial trial(first); rerunner.failure().message.empty())
-    finding.error_map = ErrorMap(trial, kernel_, trial.Run(kernel_).value());
+    finding.error_map = ErrorMap(trial, kernel_, trial.Run(kernel_).value(), GradientOf(finding.detail));
   const bool has_region = finding.fits.empty() && !HasNoRegion(finding) && shrunk.minimal;
   pending_.reset();
   const bool is_new = Add(std::move(finding));
@@ -415,7 +428,9 @@ void Triage::ReportUnshrunk(Trial& trial, const Result& result) {
   options_.changed();
 }
 
-bool Triage::Adopt(Finding finding, Trial& trial, const Result& own, int64_t count) {
+bool Triage::Adopt(Finding finding, Trial& trial, const Result& failure, int64_t count) {
+  const std::optional<OutputId> gradient = GradientOf(finding.detail);
+  const Result own = trial.WithGradients(failure, gradient ? OutputSet().set(*gradient) : OutputSet(), kernel_);
   const KnownEntry* entry = options_.known.Covering(trial, kernel_, own);
   if (entry != nullptr ? entry->id != finding.id : options_.known.Lists(finding.id)) return false;
   const Result result = finding.fits.empty() && entry == nullptr ? Rejudge(trial, kernel_, own, reading_).result : own;
@@ -424,7 +439,7 @@ bool Triage::Adopt(Finding finding, Trial& trial, const Result& own, int64_t cou
     const Reading reading = Reading::FromNames(finding.fits.front());
     if (Rejudge(trial, kernel_, own, reading_ | reading).result.IsBeyondBudget()) return false;
     const Reading rest = reading_ | Reading{0, reading.conventions};
-    if (reading.allow != 0 && SizeAgainst(trial, kernel_, own, rest, reading.allow) == ErrorSize::kLarger) return false;
+    if (reading.allow && SizeAgainst(trial, kernel_, own, rest, reading.allow) == ErrorSize::kLarger) return false;
   }
   trial.Confirm(kernel_, own);
   if (entry != nullptr) {

@@ -116,7 +116,7 @@ void AddBatchedQueries(Frame& frame) {
               [&a, plane](const Tensor& to) { CopySequences(plane.values, a.q_lens, to, plane.unused); });
   }
   AddMask(frame);
-  for (const Output& output : kOutputs) {
+  for (const Output& output : kForwardOutputs) {
     Frame::SlotLayout slot{output.name, output.dtype.value_or(a.dtype()), a.Shape(output)};
     if (output.has_channels) std::tie(slot.order, slot.placement) = std::pair(order, storage.out);
     frame.Add(slot);

@@ -11,6 +11,7 @@ void PlanDense(Frame& frame);  // Also padded and sparse.
 void PlanCache(Frame& frame);  // Also decode.
 void PlanPacked(Frame& frame);
 void PlanPaged(Frame& frame);
+void PlanBackward(Frame& frame);  // After one of the others.
 
 // What the kernel has written for the new tokens of a quantized cache, and what is wrong with that.
 Appended ReadAppended(const Frame& frame);

@@ -17,10 +17,6 @@ namespace {
 constexpr int64_t kGuardBytes = 512, kAlignment = 64;
 constexpr int kGuardByte = 0xFF;  // A NaN in every float type, and -1 as an index.
 
-// As kPoison, for memory that a Python kernel allocates, which glibc can fill with one byte only. It is a NaN in f16,
-// and -1.7e38 in bf16 and f32.
-constexpr uint16_t kFreshPoison = 0xFEFE;
-
 int64_t RoundUp(int64_t value, int64_t multiple) { return (value + multiple - 1) / multiple * multiple; }
 
 // Elements from the first to just past the last.
@@ -67,10 +63,10 @@ void Poison(const Tensor& tensor) {
 }
 
 template <typename Bits>
-int64_t FindPoison(const std::byte* data, int64_t count) {
-  const auto is_poison = [](Bits bits) {
+int64_t FindPoison(const std::byte* data, int64_t count, uint16_t fresh) {
+  const auto is_poison = [fresh](Bits bits) {
     return static_cast<Bits>(Bits{bits == static_cast<Bits>(kPoison * 0x10001U)} |
-                             Bits{bits == static_cast<Bits>(kFreshPoison * 0x10001U)});
+                             Bits{bits == static_cast<Bits>(fresh * 0x10001U)});
   };
   const auto* elements = reinterpret_cast<const Bits*>(data);
   Bits any = 0;  // With no early exit, this loop vectorizes.
@@ -78,15 +74,16 @@ int64_t FindPoison(const std::byte* data, int64_t count) {
   return any == 0 ? -1 : std::find_if(elements, elements + count, is_poison) - elements;
 }
 
-// `tensor` is row-major [B, H, S] or [B, H, S, D].
-std::optional<std::string> Unwritten(const Attention& attention, const char* name, const Tensor& tensor) {
+// `tensor` is row-major.
+std::optional<std::string> Unwritten(const Attention& attention, const Output& output, const Tensor& tensor) {
+  const uint16_t fresh = IsGradient(output.id) && tensor.dtype != DType::kF16 ? kPoison : kFreshPoison;
   for (int64_t b = 0; tensor && tensor.Count() > 0 && b < tensor.shape[0]; ++b) {
     for (int64_t h = 0; h < tensor.shape[1]; ++h) {
       const auto find = SizeOf(tensor.dtype) == 2 ? FindPoison<uint16_t> : FindPoison<uint32_t>;
-      const int64_t width = tensor.shape[3], at = find(tensor.At(b, h), attention.QLen(b) * width);
+      const int64_t width = tensor.shape[3], at = find(tensor.At(b, h), attention.Length(output, b) * width, fresh);
       if (at < 0) continue;
-      const std::string channel = tensor.rank == 4 ? fmt::format(",{}", at % width) : "";
-      return fmt::format("{}[{},{},{}{}] was left unwritten", name, b, h, at / width, channel);
+      const int64_t index[] = {b, h, at / width, at % width};
+      return fmt::format("{}[{}] was left unwritten", output.name, fmt::join(index, index + output.rank(), ","));
     }
   }
   return std::nullopt;
@@ -120,6 +117,7 @@ Frame::Frame(const Call& call) : call_(call) {
   }
   AddOptionTensors(*this);
   AddSharedScales(*this);
+  if (call.attention.dout) PlanBackward(*this);
 }
 
 Slot& Frame::Add(const SlotLayout& layout, Slot::Writer write) {
@@ -211,10 +209,11 @@ void Frame::Write(std::byte* arena) {
 Outputs Frame::Read(OutputSet written) const {
   Outputs outputs;
   for (const Output& output : kOutputs) {
-    if (!written[output.id]) continue;
-    const Tensor& tensor = Find(output.name)->tensor;
-    outputs[output.id] =
-        IsPacked(call_.storage.form) ? Unpack(call_.attention, output, tensor) : tensor.As(tensor.dtype);
+    if (!written[output.id] || !call_.attention.Has(output)) continue;
+    Tensor tensor = Find(output.name)->tensor;
+    const bool is_packed = IsPacked(call_.storage.form) && output.rows != Output::kByHead;
+    if (!is_packed && output.rows == Output::kByKey) tensor = tensor.Slice(2, 0, call_.attention.k.shape[2]);
+    outputs[output.id] = is_packed ? Unpack(call_.attention, output, tensor) : tensor.As(tensor.dtype);
   }
   const Storage& storage = call_.storage;
   if (call_.attention.k_scales && storage.form == Form::kCache && storage.invalid == Invalid::kNone)
@@ -257,7 +256,7 @@ std::optional<Damage> Frame::FindDamage(const Outputs* outputs) {
   if (outputs != nullptr && outputs->appended)
     if (const auto text = AppendFault(call_, *outputs->appended)) return Damage{*text};
   for (size_t id = 0; outputs != nullptr && id < kOutputCount; ++id)
-    if (const auto text = Unwritten(call_.attention, kOutputs[id].name, (*outputs)[id])) return Damage{*text, true};
+    if (const auto text = Unwritten(call_.attention, kOutputs[id], (*outputs)[id])) return Damage{*text, true};
   return std::nullopt;
 }
 

@@ -13,6 +13,9 @@ namespace attnfuzz {
 
 // Each 16 bits of an output before the call. It is a NaN in every float type, and not one that arithmetic makes.
 inline constexpr uint16_t kPoison = 0xFFA5;
+// As kPoison, for memory that a Python kernel allocates, which glibc can fill with one byte only. It is a NaN in f16,
+// and -1.7e38 in bf16 and f32. No output gets that large, but a gradient of which nothing is asked may.
+inline constexpr uint16_t kFreshPoison = 0xFEFE;
 
 // A run of bytes that holds part of a tensor, with its gaps and guards. Memory outside every extent is never touched.
 struct Extent {

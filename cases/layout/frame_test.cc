@@ -60,6 +60,8 @@ class Stage {
   void Answer() const {
     const Attention& a = attention();
     const Tensor& lse = (*this)["lse"];
+    for (const Output& output : kGradients)
+      if (a.Has(output)) FillBits((*this)[output.name], std::array<uint16_t, 2>().data());
     for (int64_t b = 0; b < a.batch(); ++b) {
       for (int64_t h = 0; h < a.q_heads(); ++h) {
         for (int64_t i = 0; i < a.QLen(b); ++i) {
@@ -121,6 +123,12 @@ void ExpectCleanCall(const Case& c) {
     Tensor given = stage[name];
     given.shape = source.shape;
     ASSERT_EQ(HashElements(given), HashElements(source));
+  }
+  for (int64_t b = 0; c.backward && c.q_heads * c.VDim() > 0 && b < c.batch; ++b) {
+    for (int64_t i = 0; i < (IsPacked(c.storage.form) ? c.QLen(b) : c.q_len); ++i) {
+      ASSERT_EQ(Load(c.dtype, stage.Query("dout", b, c.q_heads - 1, i, c.VDim() - 1)),
+                i < c.QLen(b) ? stage.attention().dout.Get(b, c.q_heads - 1, i, c.VDim() - 1) : 0);
+    }
   }
   ASSERT_EQ(stage.Damage(), "none");
 }

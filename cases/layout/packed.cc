@@ -48,7 +48,7 @@ void AddPackedQueries(Frame& frame) {
   AddIndices(frame, "q_lens", QueryLengths(a));
   AddIndices(frame, "kv_lens", KeyLengths(a));
   AddMask(frame);
-  for (const Output& output : kOutputs) {
+  for (const Output& output : kForwardOutputs) {
     const DType dtype = output.dtype.value_or(a.dtype());
     frame.Add(output.has_channels ? Frame::SlotLayout{output.name,
                                                       dtype,
@@ -70,8 +70,8 @@ void PlanPacked(Frame& frame) {
 Tensor Unpack(const Attention& a, const Output& output, const Tensor& packed) {
   const Tensor tokens = output.has_channels ? packed : packed.Transposed(0, 1);
   Tensor padded = Tensor::Zeros(packed.dtype, a.Shape(output));
-  for (int64_t b = 0, start = 0; b < a.batch(); start += a.QLen(b++))
-    Copy(tokens.Slice(0, start, a.QLen(b)), Tokens(padded, b, a.QLen(b)));
+  for (int64_t b = 0, start = 0; b < a.batch(); start += a.Length(output, b++))
+    Copy(tokens.Slice(0, start, a.Length(output, b)), Tokens(padded, b, a.Length(output, b)));
   return padded;
 }
 

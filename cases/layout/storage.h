@@ -19,6 +19,9 @@ enum class Form : int32_t {
 // Whether the sequences lie end to end, with no batch axis.
 constexpr bool IsPacked(Form form) { return form == Form::kPacked || form == Form::kPaged; }
 
+// Whether models train in it.
+constexpr bool HasBackward(Form form) { return form != Form::kDecode && form != Form::kCache && form != Form::kPaged; }
+
 // The order of axes in memory. BSH is BSHD with heads and head size merged.
 enum class Layout : int32_t { kBHSD, kBSHD, kBSH };
 
@@ -65,11 +68,12 @@ struct Placement {
 struct Storage {
   Form form = Form::kDense;
   Layout layout = Layout::kBHSD;
-  Placement q, k, v, out, mask;
+  Placement q, k, v, out, mask, dout;
   Shared kv_shared = Shared::kNone;
   SharedBuffer shared_buffer = SharedBuffer::kNone;
   bool v_in_k = false;       // Latent attention: V is the first channels of K, in the same memory.
   bool mask_expand = false;  // The mask's broadcast axes have full size and stride 0, not size 1.
+  bool dout_expand = false;  // All of `dout` is one element, repeated by stride 0.
   int64_t capacity = 0;      // Key slots per sequence. 0: exactly kv_len.
   int64_t spare_keys = 0;    // Rows at the end of K and V that belong to no sequence.
   int64_t spare_seqlen = 0;  // How much longer than it is the kernel is told that the longest sequence may be.

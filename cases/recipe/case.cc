@@ -13,6 +13,8 @@ constexpr double kWorkPerElement = 12, kWorkPerCode = 20;
 // So do the exponential and the budget of one score, and the fixed steps of one row.
 constexpr double kWorkPerScore = 32, kWorkPerRow = 400;
 constexpr double kWorkPerListedKey = 200;  // To draw it, and to put it in order.
+// The oracle's gradients take this many times as long again, and treat the rows of a key head in sets of this size.
+constexpr double kBackwardWork = 4, kBackwardRows = 16;
 
 void FitLengths(std::vector<int64_t>& lengths, int64_t batch, int64_t shortest, int64_t longest) {
   if (lengths.empty()) return;
@@ -87,6 +89,7 @@ void Normalize(Case& c) {
   if (!CanShareBuffer(c)) storage.shared_buffer = SharedBuffer::kNone;
   if (c.VDim() > c.head_dim || storage.shared_buffer != SharedBuffer::kNone || storage.invalid == Invalid::kKvMismatch)
     storage.v_in_k = false;
+  if (!HasBackward(form) || c.IsQuantized() || storage.v_in_k || storage.invalid != Invalid::kNone) c.backward = false;
 
   if (c.mask == MaskKind::kBool && c.mask_pattern >= MaskPattern::kBias) c.mask_pattern = MaskPattern::kOpen;
   if ((c.mask_dtype == MaskType::kF32 && c.dtype == DType::kF32) ||
@@ -124,9 +127,14 @@ double Work(const Case& c) {
   const bool biased = c.mask != MaskKind::kNone || c.alibi != Alibi::kNone;
   double work = rows * real(c.kv_len) * (width + kWorkPerScore * (biased ? 2 : 1)) +
                 (rows + keys) * (width * (c.IsQuantized() ? kWorkPerCode : kWorkPerElement) + kWorkPerRow);
+  if (c.backward) {
+    const double idle_rows = real(c.batch) * real(c.kv_heads) * kBackwardRows / 2;
+    work += kBackwardWork * (work + idle_rows * real(c.kv_len) * (width / 2 + kWorkPerScore));
+  }
   if (c.indices != KeyLists::kNone) work += real(c.batch) * real(c.q_len) * real(c.top_k) * kWorkPerListedKey;
   // Each slice of a far tensor touches a page of its own.
-  const int far = IsFar(storage.q) + IsFar(storage.k) + IsFar(storage.v) + IsFar(storage.out) + IsFar(storage.mask);
+  const int far = IsFar(storage.q) + IsFar(storage.k) + IsFar(storage.v) + IsFar(storage.out) + IsFar(storage.mask) +
+                  IsFar(storage.dout);
   const bool packed = IsPacked(storage.form);
   const double tokens = real(std::max({c.q_len, c.kv_len, storage.capacity}));
   work += far * 5e4 *

@@ -29,6 +29,7 @@ enum class Scores : int32_t {
   kUniform,        // [0, 1)
   kUniformSigned,  // [-1, 1]
   kUniformWide,    // [-15, 15]
+  kNeedlePairs,    // Two needles of equal score for each query. On one alone, dQ and dK are all but zero.
 };
 
 enum class Values : int32_t {
@@ -40,6 +41,16 @@ enum class Values : int32_t {
   kUniform,
   kUniformSigned,
   kUniformWide,
+};
+
+// The gradient of the output.
+enum class Dout : int32_t {
+  kNormal,
+  kOnes,
+  kFirstRow,  // Normal in one row of each head, and zero in the others.
+  kLastRow,
+  kEdgeRow,  // At a tile's edge.
+  kOneHot,   // By query, and marked by head and batch.
 };
 
 enum class NanQuery : int32_t { kNone, kOne, kAll };
@@ -120,6 +131,10 @@ struct Case {
   Values values = Values::kNormal;
   int64_t value_gain = 0;
   NanQuery nan_q = NanQuery::kNone;
+
+  bool backward = false;
+  Dout dout = Dout::kNormal;
+  int64_t dout_gain = 0;
 
   uint64_t recording = 0;  // If set, the hash of the recording that the tensors come from.
   Origin origin;

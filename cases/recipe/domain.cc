@@ -110,7 +110,8 @@ std::vector<std::string> SplitClauses(std::string_view text) {
 std::vector<std::string> Expansion(const std::string& clause) {
   const std::string lower = Lowercase(clause);
   if (lower == "contiguous")
-    return {"strides=contiguous", "offsets=0", "kv_shared=none|form=paged", "mask_expand=no", "shared_buffer=none"};
+    return {"strides=contiguous", "offsets=0",      "kv_shared=none|form=paged",
+            "mask_expand=no",     "dout_expand=no", "shared_buffer=none"};
   if (lower == "q_lens<=kv_lens" || lower == "kv_lens>=q_lens") return {"surplus_queries=no"};
   if (lower == "no-corners") {
     // The lengths are the longest, so a batch may still hold an empty sequence.
@@ -128,7 +129,7 @@ std::vector<std::string> Expansion(const std::string& clause) {
   const size_t end = std::min(lower.find_first_of("=!<>%"), lower.size());
   const std::string name = lower.substr(0, end);
   if (name == "strides" || name == "offsets") {
-    for (const char* tensor : {"q", "k", "v", "out", "mask"}) {
+    for (const char* tensor : {"q", "k", "v", "out", "mask", "dout"}) {
       clauses.push_back(fmt::format("{}_{}{}", tensor, name == "strides" ? name : "offset", clause.substr(end)));
     }
   }

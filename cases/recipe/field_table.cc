@@ -13,6 +13,7 @@ constexpr double kMaxSeed = 0x1p53 - 1, kLargeScore = 1e4, kLength = limits::kLe
 bool HasPatterns(const Case& c) { return c.recording == 0; }
 bool HasOwnValues(const Case& c) { return HasPatterns(c) && c.storage.shared_buffer != SharedBuffer::kSame; }
 bool HasOwnV(const Case& c) { return !c.storage.v_in_k; }
+bool IsBackward(const Case& c) { return c.backward; }
 bool HasKeyLists(const Case& c) { return c.indices != KeyLists::kNone; }
 bool HasMask(const Case& c) { return c.mask != MaskKind::kNone; }
 bool IsAdditive(const Case& c) { return c.mask == MaskKind::kAdditive; }
@@ -210,7 +211,7 @@ std::vector<Field> ValueFields() {
       {.name = "scores", MEMBER(c.scores), .flags = kPattern,
        .words = {"normal", "constant", "needle_first", "needle_last", "needle_at", "needle_diagonal", "needle_edges",
                  "needle_random", "ramp_up", "ramp_down", "two_level", "sink", "negative", "offset", "outlier",
-                 "uniform", "uniform_signed", "uniform_wide"},
+                 "uniform", "uniform_signed", "uniform_wide", "needle_pairs"},
        .when = kOwnValues},
       {.name = "score_gain", MEMBER(c.score_gain), .min = -16, .max = 40, .when = kUnrecorded},
       {.name = "needle", MEMBER(c.needle), .flags = kPattern, .min = -kLength, .max = kLength,
@@ -233,6 +234,27 @@ std::vector<Field> PlacementFields(const std::string& name, Condition when = {})
       {.name = name + "_offset", MEMBER((c.storage.*kTensor).offset), .flags = kOptIn | kChoice, .max = 7, .when = when,
        .feature = "offset"},
   };
+}
+
+// Autograd decides the strides of `dout`, so no kernel has to opt in to them.
+std::vector<Field> BackwardFields() {
+  constexpr Condition kBackward = {IsBackward, "backward yes"};
+  std::vector<Field> rows = PlacementFields<&Storage::dout>(
+      "dout", {[](const Case& c) { return c.backward && !c.storage.dout_expand; }, "backward yes, and dout_expand no"});
+  rows[0].flags &= ~kOptIn;
+  rows.insert(rows.end(), {
+      {.name = "backward", MEMBER(c.backward), .flags = kOptIn, .words = {"no", "yes"},
+       .when = {nullptr, "a valid case in form dense, padded, packed or sparse, with no kv_dtype and no v_in_k"},
+       .phrase = "the backward pass"},
+      {.name = "dout", MEMBER(c.dout), .flags = kPattern,
+       .words = {"normal", "ones", "first_row", "last_row", "edge_row", "one_hot"}, .when = kBackward},
+      {.name = "dout_gain", MEMBER(c.dout_gain), .min = -40, .max = 30, .when = kBackward},
+      {.name = "dout_expand", MEMBER(c.storage.dout_expand), .words = {"no", "yes"},
+       .when = {[](const Case& c) { return c.backward && c.dout == Dout::kOnes && (!HasBatchAxis(c) || c.q_lens.empty()); },
+                "dout ones, and no padded queries"},
+       .phrase = "dout broadcast by stride 0", .feature = "strides"},
+  });
+  return rows;
 }
 
 std::vector<Field> StorageFields() {
@@ -335,8 +357,8 @@ std::span<const Field> Fields() {
   static const std::vector<Field> kFields = [] {
     std::vector<Field> rows(OptionFields().begin(), OptionFields().end());
     for (const std::vector<Field>& more :
-         {ShapeFields(), MaskFields(), EncodingFields(), ValueFields(), StorageFields(), DerivedFields(),
-          PlacementFields<&Storage::q>("q"), PlacementFields<&Storage::k>("k"),
+         {ShapeFields(), MaskFields(), EncodingFields(), ValueFields(), StorageFields(), BackwardFields(),
+          DerivedFields(), PlacementFields<&Storage::q>("q"), PlacementFields<&Storage::k>("k"),
           PlacementFields<&Storage::v>("v", {HasOwnV, "v_in_k no"}), PlacementFields<&Storage::out>("out"),
           PlacementFields<&Storage::mask>("mask", kMasked)}) {
       rows.insert(rows.end(), more.begin(), more.end());

@@ -108,6 +108,14 @@ void Steer(Case& c, const Field& field, double value) {
     c.v_dim = std::min(c.VDim(), c.head_dim);
     storage.shared_buffer = SharedBuffer::kNone;
     if (storage.invalid == Invalid::kKvMismatch) storage.invalid = Invalid::kNone;
+  } else if (field.name == "backward" && c.backward) {
+    if (!HasBackward(storage.form)) storage.form = storage.form == Form::kPaged ? Form::kPacked : Form::kPadded;
+    c.kv_dtype = Encoded::kNo;
+    storage.v_in_k = false;
+    storage.invalid = Invalid::kNone;
+  } else if (field.name == "dout_expand" && storage.dout_expand) {
+    c.dout = Dout::kOnes;
+    if (!IsPacked(storage.form)) c.q_lens.clear();
   } else if (field.name == "shared_buffer" && storage.shared_buffer != SharedBuffer::kNone) {
     storage.k = storage.v = {};
     if (storage.shared_buffer != SharedBuffer::kKv) storage.q = {};

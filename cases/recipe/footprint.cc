@@ -16,7 +16,7 @@ namespace {
 
 constexpr double kMemoryPageBytes = 4096, kCallBytes = 1024, kBytesPerCode = 17.0 / 16;
 // The oracle's bookkeeping for a row and for a key, and the multiply-adds past which it samples rows.
-constexpr double kRowBytes = 48, kKeyBytes = 24, kSampleWork = 0x1p32, kWorkPerKey = 64;
+constexpr double kRowBytes = 64, kKeyBytes = 24, kSampleWork = 0x1p32, kWorkPerKey = 64;
 
 double Real(int64_t size) { return static_cast<double>(std::max<int64_t>(size, 1)); }
 double Rows(const Case& c, int64_t q_len) { return Real(c.batch) * Real(c.q_heads) * Real(q_len); }
@@ -71,6 +71,14 @@ double AnswerBytes(const Case& c, int64_t q_len, Answered answered) {
   return rows * (kRowBytes + 2 * sizeof(double) * Real(c.VDim()) * (answered == Answered::kExported ? 2 : 1));
 }
 
+// The gradients in the frame, read from it and in the answer, and the oracle's sums for one key head.
+double BackwardBytes(const Case& c) {
+  constexpr double kAnswerBytes = 12, kSumBytes = 24, kSumPadding = 32, kBytesPerRow = 256;
+  const double width = Real(c.head_dim + c.VDim()), rows = Rows(c, c.q_len);
+  return (rows + Keys(c, Slots(c))) * width * (2 * Real(SizeOf(c.dtype)) + kAnswerBytes) + rows * kBytesPerRow +
+         Real(c.kv_len) * (width + kSumPadding) * kSumBytes;
+}
+
 // A far tensor touches a page of memory for each slice of its outermost axis, which holds the tokens if it is packed.
 double FarBytes(const Case& c) {
   const Storage& storage = c.storage;
@@ -106,6 +114,7 @@ double Footprint(const Case& c, Answered answered) {
   const double key_bytes = c.IsQuantized() ? width * kBytesPerCode + 2 * sizeof(float) : wide_bytes;
   double bytes = Keys(c, c.kv_len) * (c.IsQuantized() ? wide_bytes + 2 * key_bytes : key_bytes) +
                  Real(c.kv_len) * kKeyBytes + QueryBytes(c, c.q_len) + AnswerBytes(c, c.q_len, answered);
+  if (c.backward) bytes += BackwardBytes(c);
   if (answered == Answered::kExported) return bytes;
 
   // The frame holds a second copy, but not the padding of packed sequences, nor the repeats of shared keys.

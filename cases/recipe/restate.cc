@@ -19,6 +19,7 @@ std::vector<Form> OtherForms(const Case& c) {
   if (c.storage.invalid != Invalid::kNone) return {};
   if (c.storage.form == kDecode && !IsRagged(c)) return {kDense};
   if (c.storage.form != kDense || c.storage.kv_shared != Shared::kNone) return {};
+  if (c.backward) return {kPadded, kPacked};
   std::vector<Form> forms = {kPadded};
   if (c.q_len == 1) forms.push_back(kDecode);
   if (c.q_len <= c.kv_len && !c.IsQuantized()) forms.push_back(kCache);

@@ -8,6 +8,7 @@
 #include "base/errors.h"
 #include "cases/recipe/case_text.h"
 #include "cases/values/masks.h"
+#include "cases/values/patterns.h"
 #include "cases/values/per_head.h"
 
 namespace attnfuzz {
@@ -119,6 +120,12 @@ Attention Shelved(uint64_t hash) {
 Tensor CropQueries(const Case& c) { return CropOperand(c, kOperands[0]); }
 Tensor CropKeys(const Case& c) { return CropOperand(c, kOperands[1]); }
 Tensor CropValues(const Case& c) { return CropOperand(c, kOperands[2]); }
+
+Tensor CropDout(const Case& c) {
+  const Tensor recorded = Shelved(c.recording).dout;
+  if (!recorded || c.dout != Dout::kNormal || c.dout_gain != 0) return MakeDout(c);
+  return CropLike(c, kOperands[0], recorded, c.dtype, c.VDim(), c.origin.channel);
+}
 
 std::optional<Operand> CropCodes(const Case& c, const OperandMembers& operand, Encoded encoded) {
   const Scales given = Shelved(c.recording).*operand.scales;

@@ -18,6 +18,7 @@ Attention Shelved(uint64_t hash);
 Tensor CropQueries(const Case& c);
 Tensor CropKeys(const Case& c);
 Tensor CropValues(const Case& c);
+Tensor CropDout(const Case& c);  // Made as without a recording if that has none, or the case names a pattern or a gain.
 // The recorded codes and scales themselves, unless the case holds them in a way that cannot.
 std::optional<Operand> CropCodes(const Case& c, const OperandMembers& operand, Encoded encoded);
 Tensor CropMask(const Case& c);

@@ -53,7 +53,8 @@ Call ExpandAround(const Case& c, Call call) {
                     .alibi_slopes = Optional(c, c.alibi != Alibi::kNone, CropSlopes, MakeSlopes),
                     .sinks = Optional(c, c.sinks != Sinks::kNone, CropSinks, MakeSinks),
                     .k_scales = keys.k_scales.Tokens(0, c.kv_len),
-                    .v_scales = keys.v_scales.Tokens(0, c.kv_len)};
+                    .v_scales = keys.v_scales.Tokens(0, c.kv_len),
+                    .dout = Optional(c, c.backward, CropDout, MakeDout)};
   call.storage = c.storage;
   call.params = c.params;
   for (Tensor* tensor : {&call.unquantized.k, &call.unquantized.v})

@@ -35,8 +35,10 @@ double Scale(const Case& c) { return c.options.scale ? *c.options.scale : 1 / Ro
 double ScaleSize(const Case& c) { return Scale(c) == 0 ? 1 : std::clamp(std::abs(Scale(c)), 0x1p-32, 0x1p32); }
 double ScaleSign(const Case& c) { return Scale(c) < 0 ? -1 : 1; }
 
-// In these patterns each query is a multiple of one key's code of signs.
-bool IsCoded(Scores scores) { return scores >= Scores::kNeedleDiagonal && scores <= Scores::kNeedleRandom; }
+// In these patterns each query is a multiple of one key's code of signs, or of the sum of two.
+bool IsCoded(Scores scores) {
+  return (scores >= Scores::kNeedleDiagonal && scores <= Scores::kNeedleRandom) || scores == Scores::kNeedlePairs;
+}
 
 // In these, channel 0 gives each key the same score with every query, and the other channels add quiet noise.
 bool IsProfile(Scores scores) {
@@ -75,18 +77,36 @@ float CodeSize(const Case& c) {
   return static_cast<float>(std::sqrt(kCodeScore * PowerOfTwo(c.score_gain) / ScaleSize(c)) / Root(c.head_dim));
 }
 
+// The token just before or just after the nearest edge of a tile of 8 to 1,024.
+int64_t AtTileEdge(int64_t token, uint64_t random) {
+  const int64_t tile = int64_t{8} << (random >> 61);
+  return (token + tile / 2) / tile * tile - static_cast<int64_t>((random >> 60) & 1);
+}
+
+int64_t PositionOf(const Case& c, const Rows& rows, int64_t query, int64_t keys) {
+  return query + (c.options.Alignment() == Causal::kTopLeft ? 0 : keys - c.QLen(rows.batch));
+}
+
 int64_t NeedleOf(const Case& c, const Rows& rows, int64_t query) {
   const int64_t length = std::max<int64_t>(c.KvLen(rows.batch), 1);
   const uint64_t random = SubKey(StreamKey(c, Stream::kNeedles, rows.batch, rows.head), query);
   auto key = static_cast<int64_t>(random % length);
-  if (c.scores == Scores::kNeedleDiagonal) {
-    const bool top_left = c.options.Alignment() == Causal::kTopLeft;
-    key = query + c.needle + (top_left ? 0 : length - c.QLen(rows.batch));
-  } else if (c.scores == Scores::kNeedleEdges) {
-    const int64_t tile = int64_t{8} << (random >> 61);
-    key = (key + tile / 2) / tile * tile - static_cast<int64_t>((random >> 60) & 1);
-  }
+  if (c.scores == Scores::kNeedleDiagonal) key = PositionOf(c, rows, query, length) + c.needle;
+  if (c.scores == Scores::kNeedleEdges) key = AtTileEdge(key, random);
   return std::clamp<int64_t>(key, 0, length - 1);
+}
+
+// Two keys that the causal rule and the left window leave to the query. One is often its last, and one at a tile's
+// edge.
+std::array<int64_t, 2> NeedlePairOf(const Case& c, const Rows& rows, int64_t query) {
+  const int64_t length = std::max<int64_t>(c.KvLen(rows.batch), 1), position = PositionOf(c, rows, query, length);
+  const int64_t last = c.options.causal == Causal::kNone ? length - 1 : std::clamp<int64_t>(position, 0, length - 1);
+  const int64_t first = c.options.window_left < 0 ? 0 : std::clamp<int64_t>(position - c.options.window_left, 0, last);
+  const uint64_t random = SubKey(StreamKey(c, Stream::kNeedles, rows.batch, rows.head), query), more = Mix(random);
+  const auto any = [&](uint64_t bits) { return first + static_cast<int64_t>(bits % (last - first + 1)); };
+  const int64_t one = (more >> 63) != 0 ? last : any(more),
+                other = std::clamp(AtTileEdge(any(random), random), first, last);
+  return {one, other != one ? other : one > first ? one - 1 : last};
 }
 
 void FillNoise(const Case& c, Stream stream, const Rows& rows, Noise noise, float gain, float shift = 0) {
@@ -114,8 +134,16 @@ void FillQueries(const Case& c, const Rows& rows) {
     const int64_t kv_head = c.storage.SharesHeads() ? 0 : rows.head * c.kv_heads / c.q_heads;
     const uint64_t keys = StreamKey(c, Stream::kK, c.storage.SharesBatch() ? 0 : rows.batch, kv_head);
     const auto gain = static_cast<float>(ScaleSign(c) * CodeSize(c));
+    std::vector<float> second(c.scores == Scores::kNeedlePairs ? rows.width : 0);
     for (int64_t r = 0; r < rows.count; ++r) {
-      NoiseRows(Noise::kSigns, keys, NeedleOf(c, rows, rows.first + r), 1, rows.width, gain, 0, rows.Row(r));
+      if (second.empty()) {
+        NoiseRows(Noise::kSigns, keys, NeedleOf(c, rows, rows.first + r), 1, rows.width, gain, 0, rows.Row(r));
+        continue;
+      }
+      const auto [one, other] = NeedlePairOf(c, rows, rows.first + r);
+      NoiseRows(Noise::kSigns, keys, one, 1, rows.width, gain / 2, 0, rows.Row(r));
+      NoiseRows(Noise::kSigns, keys, other, 1, rows.width, gain / 2, 0, second.data());
+      for (int64_t d = 0; d < rows.width; ++d) rows.Row(r)[d] += second[d];
     }
   } else if (IsProfile(c.scores)) {
     FillNoise(c, Stream::kQ, rows, Noise::kNormal, QuietNoise(c));
@@ -138,6 +166,11 @@ void FillKeys(const Case& c, const Rows& rows) {
     rows.Row(r)[0] = static_cast<float>(ProfileScore(c, rows, rows.first + r) * per_score);
 }
 
+void MarkOneHot(const Rows& rows, int64_t r, float gain) {
+  const int64_t token = rows.first + r, mark = (3 * rows.head + 5 * rows.batch + token / rows.width) % 8;
+  rows.Row(r)[(token + rows.head + rows.batch) % rows.width] = gain * (1 + static_cast<float>(mark) / 8);
+}
+
 void FillValues(const Case& c, const Rows& rows) {
   const float gain = PowerOfTwo(c.value_gain);
   switch (c.values) {
@@ -152,9 +185,28 @@ void FillValues(const Case& c, const Rows& rows) {
     const int64_t key = rows.first + r;
     const bool negative = c.values == Values::kByLevel && !IsHighLevel(c, rows, key);
     std::fill_n(rows.Row(r), rows.width, c.values == Values::kOneHot ? 0 : negative ? -gain : gain);
-    if (c.values != Values::kOneHot) continue;
-    const int64_t mark = (3 * rows.head + 5 * rows.batch + key / rows.width) % 8;
-    rows.Row(r)[(key + rows.head + rows.batch) % rows.width] = gain * (1 + static_cast<float>(mark) / 8);
+    if (c.values == Values::kOneHot) MarkOneHot(rows, r, gain);
+  }
+}
+
+int64_t LoneRowOf(const Case& c, const Rows& rows) {
+  const int64_t last = std::max<int64_t>(c.QLen(rows.batch) - 1, 0);
+  if (c.dout != Dout::kEdgeRow) return c.dout == Dout::kFirstRow ? 0 : last;
+  const uint64_t random = SubKey(StreamKey(c, Stream::kDout, rows.batch, rows.head), -1);
+  const int64_t tile = int64_t{16} << (random >> 62);
+  return std::max<int64_t>(last / tile * tile - static_cast<int64_t>(random & 1), 0);
+}
+
+void FillDout(const Case& c, const Rows& rows) {
+  const float gain = PowerOfTwo(c.dout_gain);
+  if (c.dout == Dout::kNormal) return FillNoise(c, Stream::kDout, rows, Noise::kNormal, gain);
+  std::fill_n(rows.values, rows.count * rows.width, c.dout == Dout::kOnes ? gain : 0);
+  if (c.dout == Dout::kOnes) return;
+  if (c.dout == Dout::kOneHot) {
+    for (int64_t r = 0; r < rows.count; ++r) MarkOneHot(rows, r, gain);
+  } else if (const int64_t r = LoneRowOf(c, rows) - rows.first; r >= 0 && r < rows.count) {
+    FillNoise(c, Stream::kDout, {rows.batch, rows.head, rows.first + r, 1, rows.width, rows.Row(r)}, Noise::kNormal,
+              gain);
   }
 }
 
@@ -204,6 +256,7 @@ std::pair<double, double> UsualScores(const Case& c, double log_keys, double dev
     case Scores::kTwoLevel: return {kLevelScore, kLevelScore};
     case Scores::kSink: return {0, 1 + log_keys};
     case Scores::kNegative: return {kNegativeScore, kNegativeScore};
+    case Scores::kNeedlePairs: return {0, kCodeScore / 2};
     default: return {0, IsCoded(c.scores) ? kCodeScore : kNeedleScore};
   }
 }
@@ -217,6 +270,8 @@ uint64_t StreamKey(const Case& c, Stream stream, int64_t batch, int64_t head) {
 Tensor MakeQueries(const Case& c) { return Make(c, {c.batch, c.q_heads, c.q_len, c.head_dim}, FillQueries); }
 Tensor MakeKeys(const Case& c) { return MakeShared(c, c.head_dim, FillKeys); }
 Tensor MakeValues(const Case& c) { return MakeShared(c, c.VDim(), FillValues); }
+
+Tensor MakeDout(const Case& c) { return Make(c, {c.batch, c.q_heads, c.q_len, c.VDim()}, FillDout); }
 
 double TypicalLse(const Case& c, int64_t keys) {
   const double log_keys = 0.7 * static_cast<double>(std::bit_width(static_cast<uint64_t>(keys / 2)));

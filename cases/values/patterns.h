@@ -1,4 +1,5 @@
-// The value patterns of Q, K and V. Their bits are part of the case format: a pattern, once released, never changes.
+// The value patterns of Q, K, V and dout. Their bits are part of the case format: a pattern, once released, never
+// changes.
 #pragma once
 
 #include "cases/recipe/case.h"
@@ -6,13 +7,14 @@
 namespace attnfuzz {
 
 // Each tensor of a case draws its noise from its own stream.
-enum class Stream { kQ, kK, kV, kMask, kBlocks, kLevels, kNeedles, kSlopes, kSinks, kKeyLists, kTree, kScales };
+enum class Stream { kQ, kK, kV, kMask, kBlocks, kLevels, kNeedles, kSlopes, kSinks, kKeyLists, kTree, kScales, kDout };
 uint64_t StreamKey(const Case& c, Stream stream, int64_t batch, int64_t head);
 
 // Row-major [B, H, S, D], but for the axes that K and V share, which have stride 0.
 Tensor MakeQueries(const Case& c);
 Tensor MakeKeys(const Case& c);
 Tensor MakeValues(const Case& c);
+Tensor MakeDout(const Case& c);
 
 // Roughly the LSE of a row that sees so many keys, with no bias. Sinks are made from it, so it never changes either.
 double TypicalLse(const Case& c, int64_t keys);

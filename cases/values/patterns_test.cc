@@ -41,7 +41,8 @@ TEST(Patterns, GiveThePinnedBitsOnEveryTarget) {
                                          {"blocks", a.blocks},
                                          {"indices", a.indices},
                                          {"alibi_slopes", a.alibi_slopes},
-                                         {"sinks", a.sinks}}) {
+                                         {"sinks", a.sinks},
+                                         {"dout", a.dout}}) {
         if (tensor) hashes[name] = IdText(HashElements(tensor));
       }
       for (const OperandMembers& operand : kOperands) {
@@ -59,7 +60,7 @@ TEST(Patterns, AreAllPinned) {
   std::vector<Case> cases;
   for (const nlohmann::json& row : PinnedCases()) cases.push_back(ParseCase(row["case"].dump()));
   for (const char* name : {"dtype", "scores", "values", "nan_q", "mask_pattern", "mask_hidden", "kv_shared", "form",
-                           "alibi", "sinks", "indices", "v_in_k"}) {
+                           "alibi", "sinks", "indices", "v_in_k", "dout"}) {
     std::set<double> seen;
     for (const Case& c : cases) seen.insert(GetField(name).get(c));
     EXPECT_EQ(seen.size(), GetField(name).words.size()) << name;

@@ -36,7 +36,7 @@ void CheckUsage(const Arguments& arguments) {
     throw InputError("--threshold, --metric and --cases are for --drift");
   if (arguments.kernels.Texts().contains("commit"))
     throw InputError("bisect logs each step under its own commit: leave out --commit");
-  const std::vector<std::string> metrics = {"verdict", "rms", "bias", "lse_error", "time"};
+  const std::vector<std::string> metrics = MetricNames();
   if (!arguments.metric.empty() && std::ranges::count(metrics, arguments.metric) == 0)
     throw InputError("--metric is one of {}, not '{}'", fmt::join(metrics, ", "), arguments.metric);
 }
@@ -155,8 +155,9 @@ Action DefineBisect(Command& command) {
   command.Flag("--incremental", arguments.incremental, "Keep ignored files from one build to the next");
   command.Option("--tries", arguments.tries, 1, "Passes that make a commit good. Default: 3, or 200 or more if flaky");
   command.Option("--threshold", arguments.threshold, "X%", "How much worse than --good is bad. Default: 5%");
-  command.Option("--metric", arguments.metric, "M",
-                 "verdict, rms, bias, lse_error or time. Default: the first that got worse");
+  command.Option(
+      "--metric", arguments.metric, "M",
+      "verdict, rms, bias, lse_error, time, or dq_rms, dk_bias and the like. Default: the first that got worse");
   command.Repeated("--cases", arguments.cases, "SUITE|FILE", "What --drift runs. Default: drift, or bench for time");
   arguments.kernels.Define(command);
   command.Examples({"attnfuzz bisect 3f9a1c --good v1.2 --bad HEAD",

@@ -47,7 +47,7 @@ Words ValuesOf(const std::string& command, const std::string& option) {
   if (option == "--format")
     return command == "query" ? Words{"table", "csv", "json"} : Words{"safetensors", "npy", "cann"};
   if (option == "--dtype" || option == "--layout" || option == "--causal") return GetField(option.substr(2)).words;
-  if (option == "--allow") return AllowanceNames(static_cast<Allowances>(-1));
+  if (option == "--allow") return AllowanceNames(kEveryAllowance);
   if (option == "--empty-rows" || option == "--padded-rows") return {"zero", "nan", "any"};
   if (option == "--oracle") return {"fast", "exact"};
   if (option == "--emit") return {"python", "cpp"};

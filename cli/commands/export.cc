@@ -50,11 +50,16 @@ Tensor Filled(const std::vector<int64_t>& shape, double value) {
 
 // The budget is infinite wherever nothing is asked: in padding, in undecided rows and in the LSE of an empty row.
 Answer AnswerOf(const Attention& attention, const Settings& settings) {
-  OracleOptions options = OracleOptionsOf(settings);
+  OracleOptions options = OracleOptionsOf({settings, {}});
   options.all_rows = true;
   const Expected expected = Expect(attention, settings.allow, options);
   Answer answer{.row_budget = Filled(attention.Shape(kOutputs[kLse]), kInfinity)};
-  for (const Output& output : kOutputs) {
+  for (const Output& output : kGradients) {
+    if (!attention.Has(output)) continue;
+    answer.exact[output.id] = expected.gradients[output.id].exact;
+    answer.budget[output.id] = expected.gradients[output.id].budget.As(DType::kF64);
+  }
+  for (const Output& output : kForwardOutputs) {
     const OutputId id = output.id;
     answer.exact[id] = Filled(attention.Shape(output), 0);
     answer.budget[id] = Filled(attention.Shape(output), kInfinity);
@@ -85,12 +90,13 @@ void Write(const Case& c, const fs::path& path, const Flags& flags, const Settin
   if (flags.IsCann()) return WriteCannFolder(path, c, call.attention, answer.exact);
   Arrays arrays = ToArrays(c, call);
   for (const Output& output : kOutputs) {
+    if (!call.attention.Has(output)) continue;
     const std::string suffix = output.id == kOut ? "" : fmt::format("_{}", output.name);
-    arrays.tensors["answer" + suffix] = AsRecorded(call, answer.exact[output.id]);
-    arrays.tensors["budget" + suffix] = AsRecorded(call, answer.budget[output.id]);
+    arrays.tensors["answer" + suffix] = AsRecorded(call, output, answer.exact[output.id]);
+    arrays.tensors["budget" + suffix] = AsRecorded(call, output, answer.budget[output.id], kInfinity);
   }
-  arrays.tensors["budget_row"] = AsRecorded(call, answer.row_budget);
-  if (settings.allow != 0) arrays.metadata["allow"] = Join(AllowanceNames(settings.allow), ",");
+  arrays.tensors["budget_row"] = AsRecorded(call, kOutputs[kLse], answer.row_budget);
+  if (settings.allow) arrays.metadata["allow"] = Join(AllowanceNames(settings.allow), ",");
   (flags.IsFolder() ? WriteNpyFolder : WriteSafetensors)(path, arrays);
 }
 

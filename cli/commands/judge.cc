@@ -73,7 +73,7 @@ Rules RulesOf(const Recording& recording, const Settings& settings) {
 }
 
 // A kernel's entry lists every allowance that one of its recordings has.
-size_t AddToEntry(std::vector<EntryInfo>& entries, const std::string& kernel, Allowances allow) {
+size_t AddToEntry(std::vector<EntryInfo>& entries, const std::string& kernel, const OutputAllowances& allow) {
   const size_t index = std::ranges::find(entries, kernel, &EntryInfo::kernel) - entries.begin();
   if (index == entries.size()) entries.push_back({.kernel = kernel, .device = "recorded"});
   entries[index].allow = Join(AllowanceNames(ParseAllowances(entries[index].allow) | allow), ",");
@@ -124,29 +124,36 @@ Judged JudgeRecording(const Recording& recording, const Rules& rules, const Sett
   const Criteria criteria(settings, rules);
   Trial trial(std::vector{recording.call});
   Judged judged{{{.output_hash = HashOutput(attention, recording.outputs)}}};
-  const Judgement judgement = trial.Check(0, recording.outputs, criteria, &judged.result);
+  trial.Check(0, recording.outputs, criteria, &judged.result);
   const Expected& expected = trial.Answer(0, criteria);
   if (IsFailure(judged.result.verdict)) trial.Confirm(criteria, judged.result);
   if (recording.damage)
     std::tie(judged.result.verdict, judged.result.message) = std::pair(Verdict::kMemory, *recording.damage);
   if (judged.result.IsBeyondBudget()) {
-    for (const Allowances added :
-         FittingAllowances(attention, expected, recording.outputs, judgement, OracleOptionsOf(settings)))
+    for (const OutputAllowances& added : FittingAllowances(trial, recording.outputs, criteria))
       judged.fits.push_back(AllowanceNames(added));
   }
   const auto is_judged = [](const ExpectedRow& row) { return row.live || row.empty || row.nan; };
   judged.zeros_are_right =
       std::ranges::all_of(expected.rows, is_judged) && std::ranges::all_of(expected[kOut].exact, std::logical_not());
+  for (const Output& output : kGradients) {
+    const Tensor& exact = expected.gradients[output.id].exact;
+    const std::span values(reinterpret_cast<const double*>(exact.data),
+                           recording.outputs[output.id] ? exact.Count() : 0);
+    judged.zeros_are_right &= std::ranges::all_of(values, std::logical_not());
+  }
   return judged;
 }
 
 json ResultJson(const Item& item, const Recording& recording, const Case& shape, const Judged& judged) {
   const Result& result = judged.result;
+  const std::optional<OutputId> output = OutputOf(result.Detail());
   json object = OutcomeJson(result);
   object.update({{"file", item.file},
                  {"kernel", item.kernel},
                  {"case", CaseJson(shape)},
                  {"description", Describe(shape)},
+                 {"output", IsFailure(result.verdict) && output ? json(kOutputs[*output].name) : json()},
                  {"sampled", result.sampled},
                  {"detail", result.Detail()},
                  {"fit_sets", judged.fits},
@@ -174,6 +181,9 @@ Check CheckOf(const Item& item, const Recording& recording, const Case& shape, c
     check.message = "proves nothing: f32 cannot resolve its scores, or zeros would pass";
   } else {
     check.message = fmt::format("{:.3g} of the budget, rms {:.3g}", figures.ratio, figures[kOut].rms);
+    for (const Output& output : kGradients)
+      if (!std::isnan(figures[output.id].rms))
+        check.message += fmt::format(", {}_rms {:.3g}", output.name, figures[output.id].rms);
   }
   if (result.sampled) lines += "  sampled: the other rows were only checked to be finite\n";
   if (!recording.ignored.empty()) lines += fmt::format("  ignored {}\n", Printable(Join(recording.ignored, ", ")));

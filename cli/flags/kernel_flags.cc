@@ -71,7 +71,7 @@ std::vector<Settings> KernelFlags::Resolve(const std::vector<std::string>& fallb
 std::vector<Settings> KernelFlags::ResolveStored(const std::string& kernel, const std::string& stored) const {
   SettingTexts remembered = Settings::ParseStored(stored);
   // These were about that run, and not about how the kernel is called.
-  for (const char* name : {"commit", "known", "only", "no-corners"}) remembered.erase(name);
+  for (const char* name : {"commit", "known", "only", "no-corners", "no-backward"}) remembered.erase(name);
   std::error_code missing;
   if (!fs::is_directory(remembered["folder"].at(0), missing)) remembered.erase("folder");
   const auto recalled = [&](const std::string& name) { return Parse(name, Overlay(remembered, Texts())); };

@@ -21,9 +21,13 @@ namespace {
 constexpr size_t kShownRefusals = 5, kShownMissing = 3;
 
 std::string FiguresText(const Figures& figures) {
-  return fmt::format(
-      "rms {:.4g}, bias {:.4g}, max_error {:.4g}{}", figures[kOut].rms, figures[kOut].bias, figures[kOut].max_error,
-      std::isnan(figures[kLse].max_error) ? "" : fmt::format(", lse_error {:.4g}", figures[kLse].max_error));
+  std::string text = fmt::format("rms {:.4g}, bias {:.4g}, max_error {:.4g}", figures[kOut].rms, figures[kOut].bias,
+                                 figures[kOut].max_error);
+  if (!std::isnan(figures[kLse].max_error)) text += fmt::format(", lse_error {:.4g}", figures[kLse].max_error);
+  for (const Output& output : kGradients)
+    if (!std::isnan(figures[output.id].rms))
+      text += fmt::format(", {}_rms {:.4g}", output.name, figures[output.id].rms);
+  return text;
 }
 
 std::string CoveredText(const Covered& covered) {
@@ -34,6 +38,8 @@ std::string CoveredText(const Covered& covered) {
     for (const auto& [word, count] : covered.counts.at(field)) words.push_back(word);
     parts.push_back(fmt::format("{}={}", field, fmt::join(words, ",")));
   }
+  if (covered.counts.contains("backward") && covered.counts.at("backward").contains("yes"))
+    parts.emplace_back(covered.counts.at("backward").contains("no") ? "backward=no,yes" : "backward=yes");
   for (const char* size : {"batch", "q_heads", "q_len", "kv_len", "head_dim"})
     parts.push_back(fmt::format("{}<={}", size, covered.largest.at(size)));
   return Join(parts, " ");
@@ -88,7 +94,7 @@ std::string KernelText(const KernelReport& kernel) {
   if (!kernel.never_varied.empty())
     line("constant",
          fmt::format("{} (never varied; --param NAME=A,B draws one)", fmt::join(kernel.never_varied, ", ")));
-  if (!kernel.backward.empty()) line("not tested", "the backward pass of " + kernel.backward);
+  line("not tested", kernel.backward);
   for (const auto& [id, outcome] : kernel.results) {
     if (!std::isnan(outcome.figures[kOut].rms))
       line("figures", (kernel.results.size() > 1 ? IdText(id) + ": " : "") + FiguresText(outcome.figures));

@@ -48,8 +48,13 @@ Cost CostOf(const Attention& attention) {
   const int64_t mask = attention.mask ? attention.mask.Count() * SizeOf(attention.mask.dtype) : 0;
   const int64_t query_bytes = RowBytes(attention.q, attention.q_scales) + attention.v_dim() * SizeOf(attention.dtype());
   const int64_t key_bytes = RowBytes(attention.k, attention.k_scales) + RowBytes(attention.v, attention.v_scales);
-  return {2 * static_cast<double>(scores) * static_cast<double>(width),
-          static_cast<double>(queries * query_bytes + keys * key_bytes + mask)};
+  const double flops = 2 * static_cast<double>(scores) * static_cast<double>(width);
+  const auto bytes = static_cast<double>(queries * query_bytes + keys * key_bytes + mask);
+  if (!attention.dout) return {flops, bytes};
+  // The backward pass has five products, Q.K again among them. It reads all of that again, and a gradient of each.
+  const double more =
+      2 * static_cast<double>(scores) * static_cast<double>(3 * attention.head_dim() + 2 * attention.v_dim());
+  return {flops + more, 3 * bytes - static_cast<double>(mask)};
 }
 
 }  // namespace attnfuzz

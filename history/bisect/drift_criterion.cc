@@ -60,7 +60,7 @@ bool IsUnsteady(Kernel& kernel, const Snapshot& snapshot) {
 // A new failure comes first, then accuracy. Among equals, the larger change does.
 bool MattersMore(const Change& a, const Change& b) {
   const auto rank = [](const Change& c) {
-    return std::tuple(c.metric == "verdict", c.metric == "rms", c.factor, c.slice);
+    return std::tuple(c.metric == "verdict", c.metric.ends_with("rms"), c.factor, c.slice);
   };
   return rank(a) > rank(b);
 }

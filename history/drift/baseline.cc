@@ -16,7 +16,16 @@
 namespace attnfuzz {
 namespace {
 
-constexpr std::string_view kMagic = "attnfuzz-baseline", kVersion = "1";
+constexpr std::string_view kMagic = "attnfuzz-baseline";
+// The second has an rms and a bias for each gradient, after the hash of a case that has any. A file without such a case
+// stays in the first.
+constexpr std::string_view kForwardVersion = "1", kVersion = "2";
+constexpr size_t kForwardWords = 6;
+
+bool HasGradients(const Sample& sample) {
+  const auto has_figures = [&](const Output& output) { return std::isfinite(sample.outcome->figures[output.id].rms); };
+  return sample.outcome && std::ranges::any_of(kGradients, has_figures);
+}
 
 std::string FigureText(double value) { return std::isfinite(value) ? fmt::format("{:.6g}", value) : "-"; }
 
@@ -48,9 +57,13 @@ std::string Section(const Snapshot& snapshot) {
   std::string text = "\n" + DumpJson(head) + "\n";
   for (const auto& [id, sample] : snapshot.samples) {
     if (const std::optional<Outcome>& outcome = sample.outcome) {
-      text += fmt::format("{} {} {} {} {} {}\n", IdText(id), Name(outcome->verdict),
+      text += fmt::format("{} {} {} {} {} {}", IdText(id), Name(outcome->verdict),
                           FigureText(outcome->figures[kOut].rms), FigureText(outcome->figures[kOut].bias),
                           FigureText(outcome->figures[kLse].max_error), IdText(outcome->output_hash));
+      for (const Output& output : HasGradients(sample) ? kGradients : std::span<const Output>())
+        text += fmt::format(" {} {}", FigureText(outcome->figures[output.id].rms),
+                            FigureText(outcome->figures[output.id].bias));
+      text += "\n";
     }
     if (sample.repetitions.empty()) continue;
     text += IdText(id) + " time";
@@ -84,11 +97,15 @@ void ParseRow(const std::vector<std::string>& words, Snapshot& snapshot) {
     snapshot.entry.has_timings = true;
     return;
   }
-  const std::optional<Verdict> verdict = words.size() == 6 ? ParseVerdict(words[1]) : std::nullopt;
+  const bool has_gradients = words.size() == kForwardWords + 2 * kGradients.size();
+  const std::optional<Verdict> verdict =
+      words.size() == kForwardWords || has_gradients ? ParseVerdict(words[1]) : std::nullopt;
   if (!verdict) throw InputError("expected a case id, a verdict, three figures and a hash");
   Figures figures;
   figures[kOut] = {.rms = ParseFigure(words[2]), .bias = ParseFigure(words[3])};
   figures[kLse].max_error = ParseFigure(words[4]);
+  for (size_t n = 0, at = kForwardWords; has_gradients && n < kGradients.size(); ++n, at += 2)
+    figures[kGradients[n].id] = {.rms = ParseFigure(words[at]), .bias = ParseFigure(words[at + 1])};
   sample.outcome = Outcome{*verdict, figures, ParseId(words[5])};
   snapshot.entry.has_pinned = true;
 }
@@ -97,9 +114,9 @@ void CheckFormat(const std::string& path, const std::string& first_line) {
   const std::vector<std::string> words = Split(first_line, " \t\r");
   if (words.size() != 2 || words[0] != kMagic)
     throw InputError("{} is not a baseline; `attnfuzz drift --accept --baseline NEW_FILE` makes one", path);
-  if (words[1] != kVersion) {
+  if (words[1] != kVersion && words[1] != kForwardVersion) {
     throw InputError(
-        "{} has format {}, and this release reads {}; upgrade, or delete it and run `attnfuzz drift "
+        "{} has format {}, and this release reads up to {}; upgrade, or delete it and run `attnfuzz drift "
         "--accept --baseline {}`",
         path, words[1], kVersion, path);
   }
@@ -154,7 +171,12 @@ void WriteBaseline(const std::string& path, std::vector<Snapshot> snapshots) {
     const uint64_t first_case = snapshot.samples.empty() ? 0 : snapshot.samples.begin()->first;
     return std::tuple(e.name, e.has_timings, e.info.device, e.machine, e.info.threads, first_case);
   });
-  std::string text = fmt::format("{} {}\n# case verdict rms bias lse_error output_hash\n", kMagic, kVersion);
+  const bool has_gradients = std::ranges::any_of(snapshots, [](const Snapshot& snapshot) {
+    return std::ranges::any_of(snapshot.samples, [](const auto& item) { return HasGradients(item.second); });
+  });
+  std::string text = fmt::format("{} {}\n# case verdict rms bias lse_error output_hash{}\n", kMagic,
+                                 has_gradients ? kVersion : kForwardVersion,
+                                 has_gradients ? ", then rms and bias of dq, dk, dv and dsinks" : "");
   for (const Snapshot& snapshot : snapshots) text += Section(snapshot);
   ReplaceTextFile(path, text);
 }

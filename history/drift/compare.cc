@@ -46,32 +46,46 @@ double LeastError(const Pair& pair, bool unsteady) {
   return !unsteady ? kLeast : pair.after->c->dtype == DType::kF32 ? kLeastUnsteadyF32 : kLeastUnsteady;
 }
 
-FigurePair ReadRms(const Figures& a, const Figures& b, double least) {
+FigurePair ReadRms(const OutputFigures& a, const OutputFigures& b, double least) {
   // Below 1, the error of correct rounding, the answer happens to be exact and a ratio means nothing.
-  return {a[kOut].rms, b[kOut].rms, {std::log(std::max(b[kOut].rms, 1.0) / std::max(a[kOut].rms, 1.0)), 0.02, least}};
+  return {a.rms, b.rms, {std::log(std::max(b.rms, 1.0) / std::max(a.rms, 1.0)), 0.02, least}};
 }
 
 // A bias is signed and mostly near zero, so its own ratio is noise. It counts by what it adds to the rms error.
-FigurePair ReadBias(const Figures& a, const Figures& b, double least) {
-  const double old_square = a[kOut].bias * a[kOut].bias, new_square = b[kOut].bias * b[kOut].bias;
-  const double scatter =
-      std::max((a[kOut].rms * a[kOut].rms - old_square + b[kOut].rms * b[kOut].rms - new_square) / 2, 0.25);
-  return {a[kOut].bias, b[kOut].bias, {std::log((scatter + new_square) / (scatter + old_square)) / 2, 0.02, least}};
+FigurePair ReadBias(const OutputFigures& a, const OutputFigures& b, double least) {
+  const double old_square = a.bias * a.bias, new_square = b.bias * b.bias;
+  const double scatter = std::max((a.rms * a.rms - old_square + b.rms * b.rms - new_square) / 2, 0.25);
+  return {a.bias, b.bias, {std::log((scatter + new_square) / (scatter + old_square)) / 2, 0.02, least}};
 }
 
 // This is the worst of a few roundings in f32, so it is coarse, and may be zero.
-FigurePair ReadLse(const Figures& a, const Figures& b, double least) {
+FigurePair ReadLse(const OutputFigures& a, const OutputFigures& b, double least) {
   constexpr double kSpacing = 0x1p-23;
-  const double size = std::log((b[kLse].max_error + kSpacing) / (a[kLse].max_error + kSpacing));
-  return {a[kLse].max_error, b[kLse].max_error, {size, 0.2, least > kLeast ? kLeastUnsteadyF32 : 0.05}};
+  const double size = std::log((b.max_error + kSpacing) / (a.max_error + kSpacing));
+  return {a.max_error, b.max_error, {size, 0.2, least > kLeast ? kLeastUnsteadyF32 : 0.05}};
 }
 
-std::optional<FigurePair> ReadError(const Pair& pair, decltype(ReadRms) read, bool unsteady) {
+struct ErrorMetric {
+  std::string name;
+  OutputId output;
+  decltype(&ReadRms) read;
+};
+
+std::vector<ErrorMetric> ErrorMetrics() {
+  std::vector<ErrorMetric> metrics = {{"rms", kOut, ReadRms}, {"bias", kOut, ReadBias}, {"lse_error", kLse, ReadLse}};
+  for (const Output& output : kGradients) {
+    metrics.push_back({fmt::format("{}_rms", output.name), output.id, ReadRms});
+    metrics.push_back({fmt::format("{}_bias", output.name), output.id, ReadBias});
+  }
+  return metrics;
+}
+
+std::optional<FigurePair> ReadError(const Pair& pair, const ErrorMetric& metric, bool unsteady) {
   if (!pair.Judged()) return std::nullopt;
   const Outcome &a = *pair.before->outcome, &b = *pair.after->outcome;
   // Such a case is reported by its verdict, and its figures would drown all others.
   if (IsFailure(a.verdict) != IsFailure(b.verdict)) return std::nullopt;
-  FigurePair measurement = read(a.figures, b.figures, LeastError(pair, unsteady));
+  FigurePair measurement = metric.read(a.figures[metric.output], b.figures[metric.output], LeastError(pair, unsteady));
   if (!std::isfinite(measurement.before + measurement.after + measurement.move.size)) return std::nullopt;
   if (pair.Identical()) measurement.move.size = 0;
   return measurement;
@@ -183,7 +197,7 @@ class Comparer {
       const std::vector<Shift> shifts = FindShifts(Slices(), moves, model);
       for (const Shift& shift : shifts) AddShift(metric, shift, shift.mean - shift.margin, shift.mean + shift.margin);
       for (const double direction : {1, -1}) {
-        if (metric == "rms") AddJumps(shifts, direction);
+        if (metric.ends_with("rms") && !metric.starts_with(kOutputs[kDsinks].name)) AddJumps(metric, shifts, direction);
       }
     }
     return std::ranges::count_if(moves, [](const auto& move) { return move.has_value(); });
@@ -249,11 +263,13 @@ class Comparer {
 
   // The rms of a thousand elements does not treble by chance, so even one such case is a change. The interval is the
   // range of those cases.
-  void AddJumps(const std::vector<Shift>& shifts, double direction) {
+  void AddJumps(const std::string& metric, const std::vector<Shift>& shifts, double direction) {
     CaseSet jumped(pairs_.size());
     for (size_t i = 0; i < pairs_.size(); ++i) {
       const Case& c = *pairs_[i].after->c;
-      const bool steady = static_cast<double>(c.batch * c.q_heads) * static_cast<double>(c.q_len * c.VDim()) >= 1024;
+      const bool by_key = metric.starts_with("dk") || metric.starts_with("dv");
+      const int64_t heads = by_key ? c.kv_heads : c.q_heads, tokens = by_key ? c.kv_len : c.q_len;
+      const bool steady = static_cast<double>(c.batch * heads) * static_cast<double>(tokens * c.VDim()) >= 1024;
       if (steady && measurements_[i] && measurements_[i]->move.size * direction > std::log(3)) jumped.Add(i);
     }
     for (const Shift& shift : shifts) {
@@ -262,7 +278,7 @@ class Comparer {
     for (const auto& [slice, cases] : Cover(Slices(), jumped)) {
       std::vector<double> sizes;
       for (const size_t i : cases.Indices()) sizes.push_back(measurements_[i]->move.size);
-      AddShift("rms", {slice, cases, Median(sizes), 0}, std::ranges::min(sizes), std::ranges::max(sizes));
+      AddShift(metric, {slice, cases, Median(sizes), 0}, std::ranges::min(sizes), std::ranges::max(sizes));
     }
   }
 
@@ -274,6 +290,12 @@ class Comparer {
 };
 
 }  // namespace
+
+std::vector<std::string> MetricNames() {
+  std::vector<std::string> names = {"verdict", "time"};
+  for (const ErrorMetric& metric : ErrorMetrics()) names.push_back(metric.name);
+  return names;
+}
 
 bool Change::Alerts(double threshold) const {
   if (metric == "verdict") {
@@ -318,9 +340,8 @@ Comparison Compare(const Snapshot& before, const Snapshot& after, Metrics metric
       for (const auto& refusal : json::parse(after.entry.covered).value("refusals", json::array()))
         comparison.notes.push_back("refused with: " + refusal.at("message").get<std::string>());
     }
-    for (const auto& metric : {std::pair("rms", &ReadRms), {"bias", &ReadBias}, {"lse_error", &ReadLse}}) {
-      comparer.Figure(metric.first, [&](const Pair& pair) { return ReadError(pair, metric.second, unsteady); }, {});
-    }
+    for (const ErrorMetric& metric : ErrorMetrics())
+      comparer.Figure(metric.name, [&](const Pair& pair) { return ReadError(pair, metric, unsteady); }, {});
   }
   if (metrics.time && TimesCompare(before.entry, after.entry)) {
     const NoiseModel noise = BenchNoise(pairs);

@@ -8,9 +8,12 @@
 
 namespace attnfuzz {
 
+// "verdict", "time", "rms", "bias", "lse_error", and "dq_rms", "dq_bias" and so on for each gradient.
+std::vector<std::string> MetricNames();
+
 struct Change {
   std::string kernel;
-  std::string metric;  // "rms", "bias", "lse_error", "verdict" or "time".
+  std::string metric;  // One of MetricNames.
   std::string slice;   // In the syntax of --only. Empty for all cases.
 
   // New over old, and its confidence interval. For `bias` it is of the rms error, had only the bias changed. For

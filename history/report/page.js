@@ -82,8 +82,8 @@ function historyCharts(kernel, series, metric, describe, least) {
     return html("p", {}, dtypes.map((dtype) => `${dtype}: ${describe(series[dtype][0].value)}`).join(", "), ". ",
       toned("faint", "There is one run of these cases; a second will give a plot."));
   }
-  const belongs = (change, dtype) =>
-    (change.metric === "time") === (metric === "time") && change.dtypes.includes(dtype);
+  const chartOf = (name) => name.match(/^(time|dq|dk|dv|dsinks)?/)[0];
+  const belongs = (change, dtype) => chartOf(change.metric) === chartOf(metric) && change.dtypes.includes(dtype);
   const draw = (dtype) => historyChart(dtype, `latest ${describe(series[dtype].at(-1).value)}`,
     series[dtype].map(({ entry: index, value, cases }, n, all) => {
       const entry = kernel.entries[index];
@@ -98,8 +98,11 @@ function historyCharts(kernel, series, metric, describe, least) {
 }
 
 function errorHistory() {
-  const blocks = perKernel((kernel) =>
-    historyCharts(kernel, kernel.error, "rms", (rms) => `rms ${figure(rms, 4)}`, 0.015));
+  const blocks = perKernel((kernel) => {
+    const chartsOf = (series, name) => historyCharts(kernel, series, name, (rms) => `${name} ${figure(rms, 4)}`, 0.015);
+    const forward = chartsOf(kernel.error, "rms");
+    return forward && [forward, kernel.gradients.map(({ output, error }) => chartsOf(error, `${output}_rms`))];
+  });
   if (blocks.length === 0) {
     return note("Fuzzed cases differ from run to run, so this takes pinned ones. At each commit, run ",
       command("attnfuzz replay drift -k KERNEL"), ".");

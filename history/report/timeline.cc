@@ -20,9 +20,11 @@ struct Tracked {
 };
 
 // A figure of one case. It is not positive if the case has none.
-using Measure = double (*)(const Sample&);
+using Measure = std::function<double(const Sample&)>;
 
-double Rms(const Sample& sample) { return sample.outcome ? sample.outcome->figures[kOut].rms : 0; }
+Measure RmsOf(OutputId output) {
+  return [output](const Sample& sample) { return sample.outcome ? sample.outcome->figures[output].rms : 0; };
+}
 
 double ReplayedNs(const Sample& sample) {
   return sample.outcome && sample.outcome->verdict < Verdict::kRefused ? static_cast<double>(sample.outcome->ns) : 0;
@@ -37,7 +39,7 @@ double BenchedNs(const Sample& sample) {
 // Each case is paired with its own first value, so that equal outputs give equal points, whichever cases come and go
 // between them. A case that joins later starts on the line. Runs that have less than a quarter of the cases of the
 // fullest one are of another suite, and are left out.
-json Series(const std::vector<Tracked>& runs, Measure measure, DType dtype) {
+json Series(const std::vector<Tracked>& runs, const Measure& measure, DType dtype) {
   std::vector<std::map<uint64_t, double>> values(runs.size());
   size_t fullest = 0;
   for (size_t n = 0; n < runs.size(); ++n) {
@@ -67,7 +69,7 @@ json Series(const std::vector<Tracked>& runs, Measure measure, DType dtype) {
   return points;
 }
 
-json SeriesByDType(const std::vector<Tracked>& runs, Measure measure) {
+json SeriesByDType(const std::vector<Tracked>& runs, const Measure& measure) {
   json series = json::object();
   for (const DType dtype : {DType::kF16, DType::kBF16, DType::kF32}) {
     json points = Series(runs, measure, dtype);
@@ -122,11 +124,17 @@ json TimelineJson(SnapshotReader& reader, const std::vector<Entry>& entries) {
   AddSteps(benched, {.error = false, .time = true}, steps);
   std::ranges::sort(steps, {}, [](const json& step) { return step.at("after").get<size_t>(); });
 
-  const json error = SeriesByDType(pinned, Rms);
+  const json error = SeriesByDType(pinned, RmsOf(kOut));
+  json gradients = json::array();
+  for (const Output& output : kGradients) {
+    if (json series = SeriesByDType(pinned, RmsOf(output.id)); !series.empty())
+      gradients.push_back({{"output", output.name}, {"error", std::move(series)}});
+  }
   std::vector<Tracked>& timed = benched.empty() ? pinned : benched;
   const size_t last = timed.empty() ? 0 : timed.back().index;
   std::erase_if(timed, [&](const Tracked& run) { return !TimesCompare(entries[run.index], entries[last]); });
   return {{"error", error},
+          {"gradients", gradients},
           {"time", SeriesByDType(timed, benched.empty() ? ReplayedNs : BenchedNs)},
           {"benched", !benched.empty()},
           {"steps", steps}};

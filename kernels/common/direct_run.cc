@@ -25,10 +25,8 @@ DirectRun TryCall(const attnfuzz_kernel& kernel, const Call& call) {
   frame.Write(arena.get());
   const std::string message = EncodeRequest(frame);
   DecodedRequest request(message);
-  attnfuzz_call bound = request.Bind(arena.get());
-  bound.user = kernel.user;
 
-  const int32_t status = kernel.run(&bound);
+  const int32_t status = RunKernel(kernel, request.Bind(arena.get()));
   const bool invalid = call.storage.invalid != Invalid::kNone;
   if (status == ATTNFUZZ_ERROR) return {Verdict::kError, 0, std::string(request.message())};
   if (status == ATTNFUZZ_REFUSED) {
@@ -42,8 +40,7 @@ DirectRun TryCall(const attnfuzz_kernel& kernel, const Call& call) {
   if (output.appended) ReplaceLastTokens(attention, *output.appended);
   const Expected expected = Expect(attention, ParseAllowances(kernel.allow != nullptr ? kernel.allow : ""));
   const Judgement judgement = Judge(attention, expected, output, EmptyRows::kZero);
-  return {judgement.verdict, judgement.figures.ratio,
-          judgement.worst && judgement.worst->output == kLse ? "in lse" : ""};
+  return {judgement.verdict, judgement.figures.ratio, judgement.worst ? kOutputs[judgement.worst->output].name : ""};
 }
 
 void DrawSizes(Case& c, Random& random) {
@@ -83,7 +80,7 @@ Case Draw(Random& random, bool serving) {
   for (const Field& field : Fields()) {
     const bool choice = !field.words.empty() || field.name.ends_with("_offset");
     if (!serving && IsServingOption(field)) continue;
-    if (!choice || field.Is(Field::kDerived) || field.name == "invalid") continue;
+    if (!choice || field.Is(Field::kDerived) || field.name == "invalid" || field.name == "backward") continue;
     const bool rare = field.name == "nan_q" || IsServingOption(field) || field.name.ends_with("_strides") ||
                       field.name.ends_with("_offset");
     if (random.Chance(rare ? 0.2 : 0.9)) field.set(c, static_cast<double>(random.Between(0, std::lround(field.max))));
@@ -115,6 +112,19 @@ DirectRun Try(const attnfuzz_kernel& kernel, const Case& c) {
     if (IsFailure(run.verdict)) break;
   }
   return run;
+}
+
+Case DrawTrainingCase(uint64_t seed, double max_work) {
+  for (Random random(seed);;) {
+    Case c = Draw(random, random.Chance(0.5));
+    Steer(c, GetField("backward"), 1);
+    c.dout = static_cast<Dout>(random.Between(0, static_cast<int64_t>(Dout::kOneHot)));
+    if (random.Chance(0.3)) c.dout_gain = random.Between(-40, 30);
+    c.storage.dout.strides = static_cast<Strides>(random.Between(0, static_cast<int64_t>(Strides::kInner)));
+    c.storage.dout_expand = random.Chance(0.5);
+    Normalize(c);
+    if (Work(c) <= max_work) return c;
+  }
 }
 
 Case DrawCase(uint64_t seed, double max_work, bool serving) {

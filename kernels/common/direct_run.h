@@ -20,5 +20,6 @@ DirectRun Try(const attnfuzz_kernel& kernel, const Case& c);
 
 // A normalized case of at most this much Work. With `serving`, it may have the options of kServingOptions.
 Case DrawCase(uint64_t seed, double max_work, bool serving = false);
+Case DrawTrainingCase(uint64_t seed, double max_work);  // Likewise, with a backward pass.
 
 }  // namespace attnfuzz::kernel

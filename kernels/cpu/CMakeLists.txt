@@ -1,4 +1,4 @@
-set(sources flash.cc math.cc plugin.cc tile.cc)
+set(sources flash.cc flash_backward.cc math.cc plugin.cc tile.cc tile_backward.cc)
 list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
 # For programs that compile the kernels in. They define attnfuzz_get_plugin and need only Highway.
 set(CPU_KERNEL_SOURCES ${sources} CACHE INTERNAL "The sources of the cpu plugin")

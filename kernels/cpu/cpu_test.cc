@@ -52,11 +52,29 @@ TEST(CpuKernels, FlashAndSplitPassSeededCasesOnEveryTarget) {
   hwy::SetSupportedTargetsForTest(0);
 }
 
+TEST(CpuKernels, FlashGivesRightGradientsOnEveryTarget) {
+  uint64_t seed = 0;
+  for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {
+    hwy::SetSupportedTargetsForTest(target);
+    int passed = 0;
+    for (int n = 0; n < 300; ++n) {
+      const Case c = DrawTrainingCase(++seed, 1e7);
+      const DirectRun run = Try(Named("flash"), c);
+      ASSERT_LE(run.verdict, Verdict::kUndecided)
+          << hwy::TargetName(target) << ": " << Name(run.verdict) << " " << run.ratio << " " << run.detail << "\n"
+          << CaseLine(c);
+      passed += run.verdict == Verdict::kPass ? 1 : 0;
+    }
+    EXPECT_GT(passed, 100);
+  }
+  hwy::SetSupportedTargetsForTest(0);
+}
+
 TEST(CpuKernels, DeclareEveryCaseAndNoAllowance) {
   for (const attnfuzz_kernel& kernel : Kernels()) {
     EXPECT_EQ(kernel.allow, nullptr);
     const Domain domain = Domain::ParseDeclared(kernel.domain);
-    for (const Clause& clause : domain.clauses()) EXPECT_TRUE(clause.text.ends_with("=any")) << clause.text;
+    EXPECT_EQ(domain.Text(), "backward=no");
   }
 }
 

@@ -2,7 +2,7 @@
 // A row that sees no key gets zeros and an LSE of -infinity, or of its sink.
 #pragma once
 
-#include "kernels/common/problem.h"
+#include "kernels/common/gradients.h"
 
 namespace attnfuzz::kernel {
 
@@ -11,5 +11,8 @@ void AttendMath(const Problem& p);
 
 // Tiled online softmax over `splits` equal shares of each sequence's keys, which are then merged in f32.
 void AttendFlash(const Problem& p, int64_t splits);
+
+// Its backward pass, from the out and lse that it wrote.
+void DifferentiateFlash(const Problem& p, const Gradients& g);
 
 }  // namespace attnfuzz::kernel

@@ -36,12 +36,31 @@ int32_t RunSplit(const attnfuzz_call* call) {
   return Serve(call, [&](const Problem& p) { AttendFlash(p, *splits); });
 }
 
-attnfuzz_kernel Kernel(const char* name, int32_t (*run)(const attnfuzz_call*)) {
-  static const std::string kDomain = std::string(kEveryCase) + kServingOptions + kEveryEncoding;
-  return {.size = sizeof(attnfuzz_kernel), .writes_lse = 1, .name = name, .run = run, .domain = kDomain.c_str()};
+int32_t RunBackward(const attnfuzz_call* call) {
+  const char* reason = nullptr;
+  const int32_t status = Serve(call, [&](const Problem& p) {
+    Gradients g;
+    reason = ReadGradients(*call, p, g);
+    if (reason == nullptr) DifferentiateFlash(p, g);
+  });
+  return reason != nullptr ? attnfuzz_decline(call, ATTNFUZZ_REFUSED, reason) : status;
 }
 
-const attnfuzz_kernel kKernels[] = {Kernel("flash", RunFlash), Kernel("math", RunMath), Kernel("split", RunSplit)};
+using EntryPoint = int32_t (*)(const attnfuzz_call*);
+
+attnfuzz_kernel Kernel(const char* name, EntryPoint run, EntryPoint backward = nullptr) {
+  static const std::string kDomain = std::string(kEveryCase) + kServingOptions + kEveryEncoding;
+  return {.size = sizeof(attnfuzz_kernel),
+          .writes_lse = 1,
+          .name = name,
+          .run = run,
+          .domain = kDomain.c_str(),
+          .backward = backward,
+          .writes_dsinks = 1};
+}
+
+const attnfuzz_kernel kKernels[] = {Kernel("flash", RunFlash, RunBackward), Kernel("math", RunMath),
+                                    Kernel("split", RunSplit)};
 constexpr attnfuzz_plugin kPlugin = {ATTNFUZZ_ABI_MAJOR, ATTNFUZZ_ABI_MINOR, std::size(kKernels), kKernels};
 
 }  // namespace

@@ -5,6 +5,11 @@
 
 #include "kernels/common/problem.h"
 
+// The products keep vectors in arrays, which the scalable instruction sets do not allow.
+#ifndef HWY_DISABLED_TARGETS
+#define HWY_DISABLED_TARGETS (HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | HWY_RVV)
+#endif
+
 namespace attnfuzz::kernel {
 
 inline constexpr int64_t kTileRows = 64, kTileKeys = 64;
@@ -42,7 +47,19 @@ struct Tile {
   float* staged;  // Scratch, [kTileKeys, max(head_dim, v_dim)].
 };
 
-// Runs on the best instruction set that the processor has.
+// What the backward pass adds to a tile.
+struct BackwardStep {
+  float lse[kTileRows], delta[kTileRows];  // An LSE of +infinity gives a row no weights.
+  float *dout, *dq;                        // [rows, v_dim] and [rows, head_dim]
+  float* dp;                               // Scratch, [rows, kTileKeys].
+  // These are row-major whatever the layout, and their rows are padded to whole vectors.
+  int64_t k_pitch, v_pitch;
+  float *q_rows, *dout_rows;
+  float *dk, *dv;  // Of all the head's keys.
+};
+
+// Both run on the best instruction set that the processor has. The second adds to dq, dk and dv.
 void AbsorbTile(const Problem& p, const Tile& tile, const Running& running);
+void DifferentiateTile(const Problem& p, const Tile& tile, const BackwardStep& step);
 
 }  // namespace attnfuzz::kernel

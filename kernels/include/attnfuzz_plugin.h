@@ -69,6 +69,12 @@ enum attnfuzz_dtype {
  * softcap       Each scaled score x becomes softcap * tanh(x / softcap), before ALiBi and the mask.
  * chunk         A query at key c sees only keys j with j / chunk = c / chunk, and none if c is negative.
  * v_in_k        1: "v" and "v_cache" are the first Dv channels of "k" and "k_cache", in the same memory.
+ *
+ * A kernel that has a `backward` also gets DENSE, PADDED, PACKED and SPARSE calls with these:
+ *
+ * dout          The gradient of out, in its shape and type. Any stride may be 0. Its rows past q_lens are zeros.
+ * dq, dk, dv    To be written, in the shapes and types of q, k and v. Their rows past a length may hold anything.
+ * dsinks        f32 [H], if there are sinks. Likewise, for a kernel that sets writes_dsinks.
  */
 enum attnfuzz_form {
   ATTNFUZZ_DENSE,
@@ -192,6 +198,10 @@ typedef struct attnfuzz_kernel {
   const char* version;     /* Of the library behind the kernel. */
   const void* user;        /* Comes back as attnfuzz_call.user. */
   const char* padded_rows; /* Since 1.1. What the rows of out past q_lens hold: "any" (the default), "zero" or "nan". */
+  /* Since 1.1. For a call that has "dout", this follows a `run` that succeeded, and gets the same call. "out" and "lse"
+   * hold what `run` wrote. The domain need not name the field `backward`. */
+  int32_t (*backward)(const attnfuzz_call* call);
+  int32_t writes_dsinks;
 } attnfuzz_kernel;
 
 typedef struct attnfuzz_plugin {

@@ -22,13 +22,14 @@ std::string Or(const char* text, const char* fallback) { return text != nullptr 
 
 json Describe(const attnfuzz_kernel& kernel, const std::string& path) {
   json descriptor = {{"name", kernel.name},
-                     {"domain", Or(kernel.domain, "")},
+                     {"domain", DomainOf(kernel)},
                      {"allow", Split(Or(kernel.allow, ""), ", ")},
                      {"empty_rows", Or(kernel.empty_rows, "zero")},
                      {"padded_rows", Or(kernel.padded_rows, "any")},
                      {"outputs", OutputsOf(kernel).to_ulong()},
                      {"device", Or(kernel.device, "cpu")},
                      {"file", path}};
+  if (kernel.backward != nullptr) descriptor["tests_backward"] = true;
   if (kernel.version != nullptr) descriptor["version"] = descriptor["versions"]["library"] = kernel.version;
   return descriptor;
 }
@@ -44,10 +45,9 @@ std::byte* MapArena(int64_t bytes) {
 }
 
 // Returns the last status.
-int32_t CallKernel(const attnfuzz_kernel& kernel, attnfuzz_call call, int32_t repeats) {
-  call.user = kernel.user;
+int32_t CallKernel(const attnfuzz_kernel& kernel, const attnfuzz_call& call, int32_t repeats) {
   int32_t status = ATTNFUZZ_OK;
-  for (int32_t n = 0; n < repeats && status == ATTNFUZZ_OK; ++n) status = kernel.run(&call);
+  for (int32_t n = 0; n < repeats && status == ATTNFUZZ_OK; ++n) status = RunKernel(kernel, call);
   return status;
 }
 

@@ -177,6 +177,16 @@ void Dots(const float* q, const float* keys, int64_t dim, int64_t count, float* 
   AddProduct(q, keys, dim, kKeyTile, dots, count);
 }
 
+void RowDots(const float* x, const float* rows, int64_t dim, int64_t count, float* dots) {
+  std::fill_n(dots, count, 0);
+  for (int64_t c = 0; c < dim; ++c)
+    for (int64_t n = 0; n < count; ++n) dots[n] += x[c] * rows[n * dim + c];
+}
+
+void AddToRows(const float* weights, const float* x, int64_t count, int64_t dim, float* rows) {
+  for (int64_t n = 0; n < count; ++n) AddScaled(rows + n * dim, dim, x, weights[n]);
+}
+
 void AddWeighted(const float* weights, const float* values, int64_t count, int64_t dim, float* out) {
   AddProduct(weights, values, count, dim, out, dim);
 }

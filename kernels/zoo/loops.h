@@ -59,6 +59,10 @@ void Select(float* x, int64_t count, float from, float yes, float no);
 // dots[n] = q . key n, where channel c of key n is keys[c * kKeyTile + n].
 void Dots(const float* q, const float* keys, int64_t dim, int64_t count, float* dots);
 
+// dots[n] = x . rows[n], where `rows` is [count, dim].
+void RowDots(const float* x, const float* rows, int64_t dim, int64_t count, float* dots);
+// rows[n] += weights[n] x `x`, likewise.
+void AddToRows(const float* weights, const float* x, int64_t count, int64_t dim, float* rows);
 // out += weights[n] x values[n] for each n, where `values` is [count, dim].
 void AddWeighted(const float* weights, const float* values, int64_t count, int64_t dim, float* out);
 

@@ -36,15 +36,34 @@ std::vector<Variant> Variants() {
       {"ok_fp8_weights", {}, kFp8Weights},
       {"ok_int8_q", {}, kInt8Q},
       {"ok_power_of_two_scales", {}, kScalesArePowers | kRoundedWeights},
+      {"ok_delta_from_output", {}, kHasBackward | kRoundedWeights},
+      {"ok_ds_before_scale", {}, kHasBackward | kRoundedWeights | kDsBeforeScale | kRoundedHeads},
+      {"ok_delta_from_weights", {}, kHasBackward | kRoundedWeights | kDeltaFromWeights | kRoundedHeads},
+      {"ok_weights_before_scale",
+       {},
+       kHasBackward | kRoundedWeights | kDeltaFromWeights | kDsBeforeScale | kTruncating},
+      {"ok_backward_prescale", {}, kHasBackward | kRoundedWeights | kDsBeforeScale | kPrescale},
+      {"ok_backward_low_scores", {}, kHasBackward | kRoundedWeights | kDeltaFromWeights | kLowScores},
+      {"ok_backward_tf32", {}, kHasBackward | kTf32},
+      {"ok_backward_low_lse", {}, kHasBackward | kRoundedWeights | kLowLse},
+      {"ok_low_gradient_sums", {}, kHasBackward | kRoundedWeights | kLowGradientSums},
   };
 }
 
 // No variant uses more than one.
 const char* AllowanceOf(const Variant& variant) {
-  constexpr std::pair<Rounding, const char*> kNames[] = {
-      {kPrescale, "prescale"},      {kLowScores, "low-scores"},   {kTf32, "tf32"},        {kRoundedSplits, "split"},
-      {kRoundedSum, "rounded-sum"}, {kLowLse, "low-lse"},         {kLowSums, "low-sums"}, {kFastTanh, "fast-tanh"},
-      {kDequant, "dequant"},        {kFp8Weights, "fp8-weights"}, {kInt8Q, "int8-q"}};
+  constexpr std::pair<Rounding, const char*> kNames[] = {{kPrescale, "prescale"},
+                                                         {kLowScores, "low-scores"},
+                                                         {kTf32, "tf32"},
+                                                         {kRoundedSplits, "split"},
+                                                         {kRoundedSum, "rounded-sum"},
+                                                         {kLowLse, "low-lse"},
+                                                         {kLowSums, "low-sums"},
+                                                         {kFastTanh, "fast-tanh"},
+                                                         {kDequant, "dequant"},
+                                                         {kFp8Weights, "fp8-weights"},
+                                                         {kInt8Q, "int8-q"},
+                                                         {kLowGradientSums, "dq:low-sums,dk:low-sums,dv:low-sums"}};
   for (const auto& [rounding, name] : kNames) {
     if ((variant.rounding & rounding) != 0) return name;
   }
@@ -68,7 +87,9 @@ std::vector<attnfuzz_kernel> Kernels() {
                        .run = Launch,
                        .domain = DomainOf(variant),
                        .allow = AllowanceOf(variant),
-                       .user = &variant});
+                       .user = &variant,
+                       .backward = (variant.rounding & kHasBackward) != 0 ? LaunchBackward : nullptr,
+                       .writes_dsinks = 1});
   }
   return kernels;
 }

@@ -16,7 +16,7 @@ enum class Fault {
   kCount,
 };
 
-// Roundings that are not mistakes. The first seven and the last four are the allowances.
+// Roundings that are not mistakes. The first seven and kFastTanh to kInt8Q are the allowances.
 enum Rounding : uint32_t {
   kPrescale = 1 << 0,
   kLowScores = 1 << 1,
@@ -37,6 +37,12 @@ enum Rounding : uint32_t {
   kDequant = 1 << 16,
   kFp8Weights = 1 << 17,
   kInt8Q = 1 << 18,
+
+  kHasBackward = 1 << 19,  // The rest are of that pass. By default it takes delta from the output.
+  kDeltaFromWeights = 1 << 20,
+  kDsBeforeScale = 1 << 21,
+  kRoundedHeads = 1 << 22,  // dK and dV of each query head, before a group is summed.
+  kLowGradientSums = 1 << 23,
 };
 
 inline constexpr int64_t kQueryTile = 16, kKeyTile = 64, kMaxSplits = 4;
@@ -68,6 +74,7 @@ struct Job : Problem {
 
 // The `run` of every variant, which it finds in `call->user`.
 int32_t Launch(const attnfuzz_call* call);
+int32_t LaunchBackward(const attnfuzz_call* call);  // Likewise its `backward`.
 
 // Writes out and lse for a job that Launch has checked.
 void Attend(const Job& job);

@@ -35,7 +35,7 @@ TEST(Zoo, TableAndPluginListTheSameKernels) {
     EXPECT_EQ(entry["name"], kernels[n].name);
     EXPECT_EQ(entry.value("allow", ""), kernels[n].allow != nullptr ? kernels[n].allow : "") << entry["name"];
     EXPECT_EQ(entry["kind"] == "control", std::string_view(kernels[n].name).starts_with("ok_")) << entry["name"];
-    EXPECT_TRUE(Domain::ParseDeclared(kernels[n].domain).Contains(WitnessOf(entry))) << entry["name"];
+    EXPECT_TRUE(Domain::ParseDeclared(DomainOf(kernels[n])).Contains(WitnessOf(entry))) << entry["name"];
   }
 }
 
@@ -45,7 +45,8 @@ TEST(Zoo, CoversEveryVerdictFormAndAllowance) {
   int faulty = 0, narrow = 0;
   for (const json& entry : Table()) {
     const bool control = entry["kind"] == "control";
-    if (entry.contains("allow")) (control ? control_allowances : faulty_allowances).insert(entry.value("allow", ""));
+    if (entry.contains("allow") && !WitnessOf(entry).backward)
+      (control ? control_allowances : faulty_allowances).insert(entry.value("allow", ""));
     if (control) continue;
     ++faulty;
     narrow += entry.value("narrow", false) ? 1 : 0;
@@ -65,13 +66,15 @@ TEST(Zoo, EachWitnessGetsItsVerdictAndPassesWithoutTheFault) {
   for (const json& entry : Table()) {
     SCOPED_TRACE(entry["name"]);
     const Case witness = WitnessOf(entry);
-    EXPECT_LE(Try(KernelOf(Entry("ok_plain")), witness).verdict, Verdict::kUndecided);
+    EXPECT_LE(Try(KernelOf(Entry(witness.backward ? "ok_delta_from_output" : "ok_plain")), witness).verdict,
+              Verdict::kUndecided);
     if (entry["verdict"] == "crash" || entry["verdict"] == "hang") continue;
     DirectRun run = Try(KernelOf(entry), witness);
     for (int n = 0; entry.value("flaky", false) && !IsFailure(run.verdict) && n < 64; ++n) {
       run = Try(KernelOf(entry), witness);
     }
     EXPECT_EQ(Name(run.verdict), entry.value("verdict", "")) << run.detail;
+    if (entry["kind"] == "gradient") EXPECT_EQ(run.detail[0], 'd') << run.detail;
   }
 }
 
@@ -83,9 +86,10 @@ TEST(Zoo, ThreeFaultsShowsEachOfItsParts) {
 }
 
 TEST(Zoo, FaultsHideFromABlandCase) {
-  const Case bland = ParseCase(R"({"dtype":"f16","batch":2,"q_heads":2,"q_len":64,"kv_len":64,"head_dim":32})");
+  Case bland = ParseCase(R"({"dtype":"f16","batch":2,"q_heads":2,"q_len":64,"kv_len":64,"head_dim":32})");
   for (const json& entry : Table()) {
     if (entry["kind"] == "convention") continue;
+    bland.backward = KernelOf(entry).backward != nullptr;
     EXPECT_EQ(Name(Try(KernelOf(entry), bland).verdict), "pass") << entry["name"];
   }
 }
@@ -108,7 +112,7 @@ TEST(Zoo, ControlsPassSeededCasesAndNeedTheirAllowances) {
     undeclared.allow = nullptr;
     bool needs_allowance = false;
     for (int n = 0; n < 400; ++n) {
-      const Case c = DrawCase(++seed, 2e6, n % 2 == 0);
+      const Case c = kernel.backward != nullptr ? DrawTrainingCase(++seed, 3e6) : DrawCase(++seed, 2e6, n % 2 == 0);
       const DirectRun run = Try(kernel, c);
       ASSERT_LE(run.verdict, Verdict::kUndecided)
           << kernel.name << ": " << Name(run.verdict) << " " << run.ratio << " " << run.detail << "\n"

@@ -114,7 +114,7 @@ class SlabSender {
 }  // namespace
 
 bool CudaOracleTakes(const Attention& a) {
-  return FastOraclesTake(a) && !a.alibi_slopes && !a.sinks && !a.indices && !a.caps_bias && !a.k_scales;
+  return FastOraclesTake(a) && !a.alibi_slopes && !a.sinks && !a.indices && !a.caps_bias && !a.k_scales && !a.dout;
 }
 
 // The module is never unloaded, since the CUDA runtime in it leaves handlers for the process's exit.
