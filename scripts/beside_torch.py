@@ -52,6 +52,28 @@ def time_torch(backend: str, dtype: str, shape: list[int], widen: bool = False) 
         return microseconds(widened if widen else functools.partial(attend, *inputs))
 
 
+def time_gradients(backend: str, dtype: str, shape: list[int], widen: bool = False) -> float:
+    """Microseconds for the backward pass alone, or with `widen` for all that a float64 reference of gradients takes."""
+    import torch
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+    from torch.nn.functional import scaled_dot_product_attention as attend
+
+    torch.set_num_threads(1)
+    batch, heads, q_len, kv_len, head_dim = shape
+    element = {"f32": torch.float32, "f16": torch.float16}[dtype]
+    *inputs, dout = (torch.randn(batch, heads, n, head_dim).to(element) for n in (q_len, kv_len, kv_len, q_len))
+
+    def widened() -> None:
+        leaves = [tensor.double().requires_grad_() for tensor in inputs]
+        torch.autograd.grad(attend(*leaves), leaves, dout.double())
+
+    with sdpa_kernel(getattr(SDPBackend, backend)):
+        if widen:
+            return microseconds(widened)
+        out = attend(*(tensor.requires_grad_() for tensor in inputs))
+        return microseconds(lambda: torch.autograd.grad(out, inputs, dout, retain_graph=True))
+
+
 def time_eager(shape: list[int], options: list[str]) -> float:
     """Likewise for a float64 reference with these options, at the values that oracle_benchmark.cc gives them."""
     import torch

@@ -56,6 +56,7 @@ class Declaration:
     empty_rows: str = "zero"
     padded_rows: str = "any"
     lse: str | None = None  # The order of its axes, or "none". True stands for "BHS".
+    backward: bool | None = None  # Whether it gives gradients. None: if the probe finds a backward pass of its own.
     compiles: bool = False
     devices: tuple[str, ...] = ()  # The kinds of device that it runs on, such as "cuda".
     libraries: tuple[str, ...] = ()  # Modules whose versions are logged. An adapter's version is the first one's.

@@ -18,6 +18,7 @@ UNMODELLED: dict[str, float | None] = _TABLES["unmodelled"]  # By the ending of 
 DTYPE_SPELLINGS: dict[str, list[str]] = _TABLES["dtypes"]
 DTYPE_NAMES = {dtype: spellings[0] for dtype, spellings in DTYPE_SPELLINGS.items()}  # As in NumPy, in the ABI's order.
 OUTPUT_BITS: dict[str, int] = _TABLES["outputs"]
+GRADIENTS = tuple(name for name in OUTPUT_BITS if name.startswith("d"))  # Each is a "d" and the name of its input.
 
 
 class Encoding(NamedTuple):

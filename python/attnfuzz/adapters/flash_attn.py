@@ -31,7 +31,7 @@ def _checked(out: Tensor, lse: Tensor, alibi_slopes: Tensor) -> tuple[Tensor, Te
     return out, lse if alibi_slopes is None else None
 
 
-@attnfuzz.kernel(**_DECLARED, domain=_SIZES)
+@attnfuzz.kernel(**_DECLARED, backward=True, domain=_SIZES)
 def dense(
     q: Tensor,
     k: Tensor,
@@ -56,7 +56,7 @@ def dense(
     return _checked(out, lse, alibi_slopes)
 
 
-@attnfuzz.kernel(**_DECLARED, forms="packed,paged", domain=_SIZES)
+@attnfuzz.kernel(**_DECLARED, forms="packed,paged", backward=True, domain=_SIZES)
 def packed(
     q: Tensor,
     k: Tensor,

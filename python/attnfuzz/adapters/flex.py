@@ -91,6 +91,7 @@ _ON_CUDA = "head_dim=16..256 v_dim=16..256 block_q%128=0 block_k%128=0"
     grouped=True,
     own_v_dim=True,
     lse=lambda device: device == "cuda",
+    backward=lambda device: device == "cuda",
     compiles=True,
     devices="cpu,cuda",
     notes=lambda device: () if device == "cpu" else "this adapter has not been tried on a GPU",

@@ -41,6 +41,7 @@ _DOCUMENTED: dict[str, Any] = {
     "strides": True,
     "zero_sizes": True,
     "invalid": True,
+    "backward": True,
 }
 _MASKS = "mask_dtype=same,f32"
 
@@ -110,8 +111,11 @@ def flash(
     options = {"attn_mask": attn_mask, "is_causal": is_causal, "scale": scale}
     if q.is_cpu:
         with torch.set_grad_enabled(True):
-            out = _attend(SDPBackend.FLASH_ATTENTION, q.detach().requires_grad_(), k, v, **options)
-        return out.detach(), getattr(out.grad_fn, "_saved_logsumexp", None)  # The public call answers empty inputs.
+            out = _attend(
+                SDPBackend.FLASH_ATTENTION, q if q.requires_grad else q.detach().requires_grad_(), k, v, **options
+            )
+        lse = getattr(out.grad_fn, "_saved_logsumexp", None)  # The public call answers empty inputs itself.
+        return out if q.requires_grad else out.detach(), lse
     out = _attend(SDPBackend.FLASH_ATTENTION, q, k, v, **options)
     if not _reaches_operator(q, k, v):
         return out, None

@@ -31,6 +31,16 @@ def _rule(shape: tuple[int, int], causal: bool, shift: int, window: tuple[int, i
     return functools.reduce(operator.and_, rules) if rules else splash_attention_mask.FullMask(shape)
 
 
+def _forward(kernel: Any, q: Array, k: Array, v: Array, sinks: Array) -> tuple[Array, ...]:
+    out, (lse,) = kernel(q, k, v, sinks=sinks)
+    return out, lse
+
+
+def _with_gradients(dout: Array, kernel: Any, *inputs: Array) -> tuple[Array, ...]:
+    out, backward = jax.vjp(lambda q, k, v, sinks: kernel(q, k, v, sinks=sinks), *inputs)
+    return out, *backward(dout)
+
+
 # From its source:
 # - It has no scale: models scale Q beforehand. Lengths are whole blocks of 128, and a call is one sequence.
 # - Its chunks are causal and aligned top left.
@@ -46,6 +56,7 @@ def _rule(shape: tuple[int, int], causal: bool, shift: int, window: tuple[int, i
     own_v_dim=True,
     empty_rows="any",
     lse=True,
+    backward=True,
     compiles=True,
     devices="cpu",
     libraries="jax,jaxlib",
@@ -62,7 +73,8 @@ def splash(
     attention_chunk: int = 0,
     softcap: float = 0.0,
     sinks: Array = None,
-) -> tuple[Array, Array]:
+    dout: Array = None,
+) -> tuple[Any, ...]:
     shape = (q.shape[2], k.shape[2])
     shift = shape[1] - shape[0] if (causal or window_align) == "bottom_right" else 0
     rule = _rule(shape, bool(causal), shift, window_size, attention_chunk)
@@ -74,10 +86,15 @@ def splash(
             masks = [rule & splash_attention_mask.NumpyMask(numpy.array(head)) for head in shown]
         kernel = splash_attention_kernel.make_splash_mha_single_device(
             splash_attention_mask.MultiHeadMask(masks),
-            save_residuals=True,
+            save_residuals=dout is None,  # That leaves it without a backward pass.
             attn_logits_soft_cap=softcap or None,
             interpret=True,
         )
         with attnfuzz.timed():
-            results.append(jax.block_until_ready(kernel(q[b], k[b], v[b], sinks=sinks)))
-    return numpy.stack([out for out, _ in results]), numpy.stack([lse for _, (lse,) in results])
+            run = _forward if dout is None else functools.partial(_with_gradients, dout[b])
+            results.append(jax.block_until_ready(run(kernel, q[b], k[b], v[b], sinks)))
+    out, *rest = (None if parts[0] is None else numpy.stack(parts) for parts in zip(*results))
+    if dout is None:
+        return out, *rest
+    dq, dk, dv, dsinks = rest
+    return out, None, (dq, dk, dv, None if dsinks is None else dsinks.sum(0))

@@ -155,6 +155,8 @@ class Call:
             **{name: given[name] for name in arrays if name in given},
         }
         self.tensors = {name: on_host(name, value) for name, value in named.items()}
+        # Of the inputs that may have gradients, as the caller has them.
+        self.shapes = {name: self.tensors[name].shape for name in ("q", "k", "v", "sinks") if name in self.tensors}
         self.tensors.update((name, numpy.atleast_1d(on_host(name, given[name]))) for name in _SCALES if name in given)
         self._encoding = _encoding(given.get("kv_dtype"))
         if "kv_dtype" in given:
@@ -253,6 +255,27 @@ class Call:
         elif self.metadata.get("layout") == "BHSD" and lse.shape == self.out_shape[:-1]:
             lse = lse.reshape(rows)
         self.tensors["lse"] = lse
+
+    def add_dout(self, dout: Array) -> None:
+        if dout.shape != self.out_shape:
+            raise ValueError(
+                f"dout has shape {list(dout.shape)}, but should have {list(self.out_shape)} like the output"
+            )
+        if (
+            "block_table" in self.tensors
+            or "v" not in self.shapes
+            or "k_descale" in self.tensors
+            or "kv_dtype" in self.metadata
+        ):
+            raise ValueError("a call with pages, codes or a V inside K has no backward pass: leave out dout")
+        for name, shape in self.shapes.items():
+            if math.prod(shape) != self.tensors[name].size:
+                raise ValueError(f"{name} is broadcast, so its gradient is a sum over calls: expand it before the call")
+        self.tensors["dout"] = dout.reshape(*self.tensors["q"].shape[:-1], dout.shape[-1])
+
+    def add_gradients(self, gradients: Mapping[str, Array]) -> None:
+        """Each must have the shape of its input."""
+        self.tensors.update((name, x.reshape(self.tensors[name[1:]].shape)) for name, x in gradients.items())
 
     def restore_lse(self, lse: Array) -> Array:
         if self._unpacked:

@@ -22,6 +22,8 @@ def flags(settings: Mapping[str, Any]) -> list[str]:
         flag = "--" + name.replace("_", "-")
         if value is True:
             words.append(flag)
+        elif value is False and name == "backward":
+            words.append("--no-backward")
         elif isinstance(value, Mapping):
             words += [f"{flag}={key}={','.join(_texts(choices))}" for key, choices in value.items()]
         elif value is not None and value is not False:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import tempfile
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -15,6 +15,7 @@ from attnfuzz.api import command
 from attnfuzz.api.arrays import Array, is_torch, like, on_host, type_name, write_new
 from attnfuzz.api.autocast import autocast_type, rounded
 from attnfuzz.api.call import Call
+from attnfuzz.vocabulary import GRADIENTS
 
 
 class UndecidedWarning(UserWarning):
@@ -35,6 +36,8 @@ class Reference(_Results):
 
     lse_budget: Any
     row_budget: Any
+    grads: tuple[Any, ...] = ()  # With dout: dq, dk and dv, and then the gradient of any sinks.
+    grad_budgets: tuple[Any, ...] = ()  # Infinite where nothing is asked.
 
 
 def _on_recording(name: str, call: Call, folder: Path, settings: Mapping[str, Any]) -> Any:
@@ -46,20 +49,39 @@ def _on_recording(name: str, call: Call, folder: Path, settings: Mapping[str, An
         raise ValueError(str(error).replace(f"{file}: ", "")) from None
 
 
-def _wrong_form(call: Call, out: Array) -> str | None:
-    q = call.tensors["q"]
-    if out.shape != call.out_shape:
-        return f"out has shape {list(out.shape)}, but should have {list(call.out_shape)}"
-    if type_name(q) in ("f16", "bf16", "f32") and out.dtype != q.dtype and out.itemsize <= q.itemsize:
-        return f"out is {type_name(out)}, but should be {type_name(q)} like q, or wider"
+def _wrong_form(call: Call, name: str, result: Array) -> str | None:
+    q, shape = call.tensors["q"], call.out_shape if name == "out" else call.shapes[name[1:]]
+    if result.shape != shape:
+        return f"{name} has shape {list(result.shape)}, but should have {list(shape)}"
+    if (
+        name != "dsinks"
+        and type_name(q) in ("f16", "bf16", "f32")
+        and result.dtype != q.dtype
+        and result.itemsize <= q.itemsize
+    ):
+        return f"{name} is {type_name(result)}, but should be {type_name(q)} like q, or wider"
     return None
+
+
+def _named_gradients(dout: Any, grads: Any) -> dict[str, Array]:
+    if dout is None and grads is None:
+        return {}
+    if dout is None or not isinstance(grads, (tuple, list)) or len(grads) not in (3, 4):
+        raise TypeError("gradients take both dout= and grads=(dq, dk, dv), where that of any sinks may follow")
+    if all(x is None for x in grads):
+        raise ValueError("every gradient in grads is None: do the inputs require grad, and has backward() run?")
+    return {name: on_host(name, x) for name, x in zip(GRADIENTS, grads) if x is not None}
 
 
 class _Question:
     """One output, which can be judged under other keywords and settings than it came with."""
 
-    def __init__(self, inputs: tuple[Any, ...], out: Any, lse: Any, keywords: Mapping[str, Any]) -> None:
+    def __init__(
+        self, inputs: tuple[Any, ...], out: Any, lse: Any, dout: Any, grads: Any, keywords: Mapping[str, Any]
+    ) -> None:
         self.inputs, self.keywords = inputs, keywords
+        self.gradients = _named_gradients(dout, grads)
+        self.dout = None if dout is None else on_host("dout", dout)
         self.half = out.dtype if is_torch(out) and out.element_size() == 2 else None
         self.out, self.lse = on_host("out", out), None if lse is None else on_host("lse", lse)
 
@@ -79,9 +101,15 @@ class _Question:
     def result(self, settings: Mapping[str, Any], **changed: Any) -> dict[str, Any]:
         __tracebackhide__ = True
         call = self.call(**changed)
-        if problem := _wrong_form(call, self.out):
-            raise AssertionError(f"FAIL {problem}")
+        if "dsinks" in self.gradients and "sinks" not in call.shapes:
+            raise ValueError("grads has a fourth gradient, but the call has no sinks")
+        if self.dout is not None:
+            call.add_dout(self.dout)
+        for name, result in {"out": self.out, **self.gradients}.items():
+            if problem := _wrong_form(call, name, result):
+                raise AssertionError(f"FAIL {problem}")
         call.add_results(self.out, self.lse)
+        call.add_gradients(self.gradients)
         with tempfile.TemporaryDirectory(prefix="attnfuzz-") as folder:
             (result,) = _on_recording("judge", call, Path(folder), settings)["results"]
         return dict(result)
@@ -124,7 +152,7 @@ def _failure_text(result: Mapping[str, Any], fits: Iterable[str], call: Call) ->
     if factor and 100 <= result["ratio"] < 1e9:
         factor = f", {int(result['ratio']):,}x"
     past_rms = result["detail"].startswith("rms ")
-    order = "" if call.metadata.get("layout") == "BHSD" else " (batch, head, query, channel)"
+    order = "" if call.metadata.get("layout") == "BHSD" else " (batch, head, token, channel)"
     lines = [f"FAIL {kind}{factor}", f"  case    {result['description']}"]
     lines.append(f"  why     rms {result['rms']:.4g}" if past_rms else f"  worst   {result['detail']}{order}")
     lines += [] if past_rms else [f"  fits    {fit}" for fit in fits]
@@ -141,6 +169,8 @@ def assert_close(
     attn_mask: Any = None,
     *,
     lse: Any = None,
+    dout: Any = None,
+    grads: Sequence[Any] | None = None,
     allow: str | Iterable[str] = (),
     empty_rows: str | None = None,
     max_rms: float | None = None,
@@ -153,6 +183,7 @@ def assert_close(
 
     `keywords` are those of the call, as PyTorch or flash_attn names them, and `layout`. `out` may be (out, lse).
     Quantized tensors come as their codes, with k_descale and the like, and with `kv_dtype` if they are packed.
+    With `dout`, the gradient of the output, it also judges grads=(dq, dk, dv), of which any may be None.
     It also fails if zeros would pass for an answer that is not zero. undecided="warn" makes that an UndecidedWarning.
     """
     __tracebackhide__ = True
@@ -164,7 +195,7 @@ def assert_close(
         keywords["attn_mask"] = attn_mask
     allow = [allow] if isinstance(allow, str) else list(allow)
     settings = {"allow": allow, "empty_rows": empty_rows, "max_rms": max_rms, "sample": not all_rows}
-    question = _Question((q, k, v), out, lse, keywords)
+    question = _Question((q, k, v), out, lse, dout, grads, keywords)
     # Autocast rounds for PyTorch's own operators, but a custom kernel may have got its inputs as they are.
     if question.half == autocast_type(q) and (cast := question.under_autocast()) and not question.passes(settings):
         question = cast
@@ -196,16 +227,19 @@ def assert_close(
 
 
 def reference(
-    q: Any, k: Any, v: Any, attn_mask: Any = None, *, allow: str | Iterable[str] = (), **keywords: Any
+    q: Any, k: Any, v: Any, attn_mask: Any = None, *, dout: Any = None, allow: str | Iterable[str] = (), **keywords: Any
 ) -> Reference:
     """The exact attention of q, k and v, its log-sum-exp, and how far rounding may move each element of a kernel's.
 
     `keywords` are as for assert_close. With an fp8 q, `out_dtype` is the type of the kernel's output, bf16 by default.
+    With `dout`, the result's `grads` and `grad_budgets` are the exact gradients and theirs.
     The results are torch tensors if q is one, and otherwise NumPy arrays.
     """
     keywords = keywords if attn_mask is None else {**keywords, "attn_mask": attn_mask}
     (q, k, v), keywords = rounded(autocast_type(q), (q, k, v), keywords)
     call = Call(q, k, v, keywords)
+    if dout is not None:
+        call.add_dout(on_host("dout", dout))
     with tempfile.TemporaryDirectory(prefix="attnfuzz-") as name:
         folder = Path(name, "exported")
         _on_recording("export", call, Path(name), {"format": "npy", "output": folder, "allow": allow})
@@ -213,8 +247,17 @@ def reference(
             numpy.load(folder / f"{part}.npy")
             for part in ("answer", "budget", "answer_lse", "budget_lse", "budget_row")
         )
+        grads, grad_budgets = (
+            tuple(
+                like(numpy.load(folder / f"{part}_d{name}.npy").reshape(own), q)
+                for name, own in call.shapes.items()
+                if dout is not None
+            )
+            for part in ("answer", "budget")
+        )
     shape = call.out_shape
     result = Reference(like(answer.reshape(shape), q), like(call.restore_lse(lse), q), like(budget.reshape(shape), q))
     result.lse_budget = like(call.restore_lse(lse_budget), q)
     result.row_budget = like(call.restore_rows(row_budget), q)
+    result.grads, result.grad_budgets = grads, grad_budgets
     return result

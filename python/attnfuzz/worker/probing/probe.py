@@ -16,7 +16,7 @@ from attnfuzz.declaration import Declaration
 from attnfuzz.vocabulary import LAYOUTS
 from attnfuzz.worker import StartError
 from attnfuzz.worker.probing import far_pages
-from attnfuzz.worker.probing.backward import own_backward
+from attnfuzz.worker.probing.backward import find_backward
 from attnfuzz.worker.probing.calls import Heads, ProbeCall, distance
 from attnfuzz.worker.probing.encodings import EncodingProbe, Seen, note_on, readings
 from attnfuzz.worker.probing.options import OptionProbe, first_readings, has_questions, is_on_by_default
@@ -25,7 +25,7 @@ from attnfuzz.worker.serving.arrays import Arrays
 from attnfuzz.worker.serving.caller import Caller
 from attnfuzz.worker.serving.failures import BadResult, is_out_of_memory, loses_device, one_line
 from attnfuzz.worker.serving.poison import Poisoner
-from attnfuzz.worker.signature.conventions import Conventions, Equalities
+from attnfuzz.worker.signature.conventions import Backward, Conventions, Equalities
 from attnfuzz.worker.signature.options import FIELDS, OptionUse
 from attnfuzz.worker.signature.roles import Roles
 from attnfuzz.worker.signature.scales import Codes, ScaleUse, possible_codes
@@ -54,6 +54,7 @@ _LATENT_SHAPES = (
     (128, 1, 128, 576, 512),
 )
 _FORMS_BY_CLARITY = ("dense", "padded", "packed", "cache", "paged", "sparse", "decode")
+_TRAINING_FORMS = ("dense", "padded", "packed", "sparse")
 _FLASH_ATTN_NAMES = ("softmax_scale", "window_size", "cache_seqlens", "cu_seqlens_q", "start_pos")
 # Rows of K that it makes in all, to find codes that a function takes. Then it tries only the likeliest on each call.
 _MOST_CODED_ROWS = 1_000_000
@@ -94,6 +95,7 @@ class Probe:
     dtypes: tuple[str, ...]
     params: dict[str, Any]
     promised: Equalities
+    backward: bool | None  # What --backward or --no-backward says.
     announce: Callable[[Conventions], None]  # Told, before each call, what to assume if the call never returns.
 
     def __post_init__(self) -> None:
@@ -143,10 +145,21 @@ class Probe:
     def run(self, is_users: bool) -> Conventions:
         """An adapter has declared all but whether it can afford far pages."""
         self._possible *= is_users
-        self.conventions = self._read(
-            is_users and self.declared.arrays == "torch", is_users and has_questions(self.roles)
-        )
+        no_gradients = self._why_no_gradients(is_users)
+        self.conventions = self._read(is_users and not no_gradients, is_users and has_questions(self.roles))
+        if no_gradients or not is_users:
+            self.conventions = dataclasses.replace(self.conventions, backward=Backward(no_gradients=no_gradients))
         return self._with_far_pages() if "paged" in self._forms and self.declared.strides is None else self.conventions
+
+    def _why_no_gradients(self, is_users: bool) -> str:
+        """As far as that is known without a call."""
+        if self.declared.backward is False or not (is_users or self.declared.backward):
+            return "declared backward=False" if is_users else "the adapter has none on this device"
+        if self.roles.is_latent or not set(_TRAINING_FORMS) & set(self._forms):
+            return "it takes only caches, pages or a V inside K"
+        if self.declared.arrays != "torch" and "dout" not in self.roles:
+            return "NumPy has no autograd, and no parameter is named dout"
+        return ""
 
     def _accepted_in(self, *forms: str) -> ProbeCall | None:
         trials = (
@@ -255,23 +268,34 @@ class Probe:
     def _use(self, use: OptionUse) -> None:
         self.conventions = dataclasses.replace(self.conventions, options=use)
 
-    def _with_backward(self, trial: ProbeCall) -> Conventions:
-        """Calls it once more, on inputs that want gradients."""
-        self.announce(self.conventions)
-        torch, t = self.arrays.library, trial.tensors(self.arrays)
-        if trial.codes:  # They have no gradients.
+    def _with_backward(self, accepted: ProbeCall) -> Conventions:
+        """Calls it again, and asks for gradients."""
+
+        def announce(if_lost: Backward) -> None:
+            nonlocal found
+            found = if_lost
+            self.announce(dataclasses.replace(self.conventions, backward=if_lost))
+
+        def is_wanted(backward: Backward) -> bool:
+            return bool(backward.is_own or self.declared.backward) if self.backward is None else self.backward
+
+        found = Backward()
+        trial = accepted if accepted.form in _TRAINING_FORMS else self._accepted_in(*_TRAINING_FORMS)
+        if trial is None or trial.codes:
             return self.conventions
-        t.update({name: t[name].detach().requires_grad_() for name in "qkv" if name in t})
+        t = trial.tensors(self.arrays)
+        t["dout"] = self.arrays.library.ones_like(t["out"])
+        t.update(
+            {f"d{name}": self.arrays.library.empty_like(t[name]) for name in ("q", "k", "v", "sinks") if name in t}
+        )
+        call = Caller(self.function, self.roles, self.conventions, self.arrays).prepare(t, trial.options(), self.params)
         try:
-            with torch.enable_grad():
-                caller = Caller(self.function, self.roles, self.conventions, self.arrays)
-                call = caller.prepare(t, trial.options(), self.params)
-                call.run()
-            return dataclasses.replace(self.conventions, backward=own_backward(torch, call.out))
+            found = find_backward(call, None if "dout" in self.roles else self.arrays.library, is_wanted, announce)
         except Exception as error:
             if loses_device(error):
                 raise DeviceLost(one_line(error)) from error
-            return self.conventions  # It gives no gradients.
+            found = dataclasses.replace(found, no_gradients=f"asking for gradients raised {one_line(error)}")
+        return dataclasses.replace(self.conventions, backward=found)
 
     def _learn(self, note: str, **fields: Any) -> None:
         self.conventions = dataclasses.replace(self.conventions, notes=(*self.conventions.notes, note), **fields)

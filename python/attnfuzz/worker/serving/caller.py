@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any, Callable
 
-from attnfuzz.timing import timed
+from attnfuzz.timing import Clock, timed
+from attnfuzz.vocabulary import GRADIENTS
 from attnfuzz.worker.serving.arrays import Array, Arrays, Tensors
 from attnfuzz.worker.serving.failures import BadResult
 from attnfuzz.worker.serving.protocol import Options
 from attnfuzz.worker.signature.binding import Binding, Compiled, Variant, variant_of
 from attnfuzz.worker.signature.conventions import Conventions
 from attnfuzz.worker.signature.roles import Roles
+
+_NO_GRAPH = contextlib.nullcontext()
 
 
 class Caller:
@@ -34,38 +38,85 @@ class Call:
         self, caller: Caller, code: Compiled, t: Tensors, options: Options, shapes: Any, params: dict[str, Any]
     ) -> None:
         self._caller, self._code, self._t, self._options, self._shapes = caller, code, t, options, shapes
-        self._positional, self._keywords = code.arguments(t, options, shapes, params)
+        if code.leaves:
+            self._t = code.as_leaves(t, code.leaves)
+        with self._graph():
+            self._positional, self._keywords = code.arguments(self._t, options, shapes, params)
         self.out: object = None
         self.lse: object = None
+        self._gradients: Any = None
 
-    def run(self, repeats: int = 1) -> int:
-        """Returns the nanoseconds of all repeats together."""
+    def _graph(self) -> contextlib.AbstractContextManager[object]:
+        return self._caller.arrays.library.enable_grad() if self._code.leaves else _NO_GRAPH  # type: ignore[no-any-return]
+
+    def run(self, repeats: int = 1, differentiates: bool = True) -> int:
+        """Returns the nanoseconds of all repeats together, with their backward passes."""
         function, clock, section = self._caller.function, self._caller.clock, timed()
         positional, keywords = self._positional, self._keywords
         clock.reset()
         section.reset(self._caller.section_clock)
         try:
-            for _ in range(max(repeats, 1)):
-                result = None  # Frees the last one outside the time.
-                clock.start()
-                result = function(*positional, **keywords)
-                clock.stop()
+            with self._graph():
+                for _ in range(max(repeats, 1)):
+                    self.out = self.lse = self._gradients = None  # Frees the last ones outside the time.
+                    clock.start()
+                    result = function(*positional, **keywords)
+                    clock.stop()
+                    self._unpack(result)
+                    del result
+                    if self._code.leaves and differentiates:
+                        self._differentiate(section.clock if section.used else clock)
         finally:
             self._caller.arrays.wait()  # Also after an exception, or the next call would get the blame.
-        self.out, self.lse = (*result, None, None)[:2] if isinstance(result, (tuple, list)) else (result, None)
         return (section.clock if section.used else clock).total()
 
-    def store_out(self) -> None:
+    def _unpack(self, result: object) -> None:
+        parts = list(result) if isinstance(result, (tuple, list)) else [result]
+        if "dout" in self._caller.roles and len(parts) > 1 and isinstance(parts[-1], (tuple, list)):
+            self._gradients = parts.pop()
+        self.out, self.lse = (*parts, None, None)[:2]
+
+    def _differentiate(self, clock: Clock) -> None:
+        out = self.result()
+        clock.start()
+        self._gradients = self._code.gradients_of(out, self._t, self._code.leaves)
+        clock.stop()
+
+    def result(self) -> Array:
+        """The output in the ABI's order."""
         if self.out is None and "out" in self._caller.roles:
-            return
-        target = self._t["out"]
-        out = self._array("out", self.out)
-        expected = self._code.expected_out(self._t, self._options, self._shapes).shape
-        if out.shape != expected:
-            raise BadResult(f"out has shape {list(out.shape)}, but the call needs {list(expected)}")
-        if out.dtype != target.dtype:
-            raise BadResult(f"out has type {out.dtype}, but the call needs {target.dtype}")
-        self._caller.arrays.copy(target, self._code.restore_out(out, self._options, self._shapes))
+            return self._t["out"]
+        expected = self._code.expected_out(self._t, self._options, self._shapes)
+        return self._code.restore_out(self._checked("out", self.out, expected), self._options, self._shapes)
+
+    def _checked(self, name: str, result: object, like: Array) -> Array:
+        array = self._array(name, result)
+        if array.shape != like.shape:
+            raise BadResult(f"{name} has shape {list(array.shape)}, but the call needs {list(like.shape)}")
+        if array.dtype != like.dtype and name != "dsinks":
+            raise BadResult(f"{name} has type {array.dtype}, but the call needs {like.dtype}")
+        return array
+
+    def store_gradients(self) -> list[str]:
+        """Returns their names."""
+        gradients = self._gradients
+        if "dout" not in self._t:
+            return []
+        if not self._code.leaves:
+            if gradients is None or len(gradients) < 3:
+                raise BadResult("the call has a dout, so the last result must be the tuple (dq, dk, dv)")
+            given = zip(GRADIENTS, gradients, self._code.inputs(self._t, self._options, self._shapes))
+            checked = [
+                None if x is None and name == "dsinks" else self._checked(name, x, like) for name, x, like in given
+            ]
+            gradients = self._code.restore_gradients(checked, self._t, self._options, self._shapes)
+        for name, gradient in gradients.items():
+            self._caller.arrays.copy(self._t[name], gradient)
+        return list(gradients)
+
+    def store_out(self) -> None:
+        if self.out is not None or "out" not in self._caller.roles:
+            self._caller.arrays.copy(self._t["out"], self.result())
 
     def lse_fits(self) -> bool:
         """Whether the second result has the shape of an LSE, give or take axes of size 1."""

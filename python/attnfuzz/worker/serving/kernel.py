@@ -11,7 +11,7 @@ import sys
 from typing import Any, Callable
 
 from attnfuzz.declaration import declaration_of
-from attnfuzz.vocabulary import DTYPE_NAMES, LAYOUTS, NUMERIC_OPTIONS, OUTPUT_BITS
+from attnfuzz.vocabulary import DTYPE_NAMES, GRADIENTS, LAYOUTS, NUMERIC_OPTIONS, OUTPUT_BITS
 from attnfuzz.worker import StartError
 from attnfuzz.worker.probing.probe import DeviceLost, NoCallWorks, Probe
 from attnfuzz.worker.serving import interpreter, protocol
@@ -55,6 +55,7 @@ class Settings:
     layout: str = ""
     params: dict[str, Any] = dataclasses.field(default_factory=dict)
     known: dict[str, Any] | None = None
+    backward: bool | None = None
 
 
 class Kernel:
@@ -67,6 +68,7 @@ class Kernel:
     ) -> None:
         """`announce` gets the best descriptor so far before each call of the probe. Raises StartError."""
         self._target, self._device, self._params = target, settings.device, settings.params
+        self._wants_backward = settings.backward
         self._own = OwnCode(target)
         self._declare(settings, parse)
         self._arrays = arrays_for(self._declared.arrays, settings.device, settings.threads)
@@ -130,7 +132,9 @@ class Kernel:
 
     def _probe(self, params: dict[str, Any], announce: Callable[[Conventions], None]) -> Conventions:
         function, roles, declared = self._target.function, self._roles, self._declared
-        probe = Probe(function, roles, declared, self._arrays, self._dtypes, params, self._equal, announce)
+        probe = Probe(
+            function, roles, declared, self._arrays, self._dtypes, params, self._equal, self._wants_backward, announce
+        )
         try:
             return self._marked(probe.run(is_users=self._target.package is None))
         except NoCallWorks as error:
@@ -187,6 +191,8 @@ class Kernel:
         if dtypes != self._dtypes:
             unused["dtype"] = "Triton's interpreter computes bf16 wrongly"
         package = libraries[0] if target.package else target.module.__name__ if is_installed(target.file) else None
+        backward = conventions.backward
+        outputs = ("out", *["lse"] * (conventions.lse != "none"), *(() if backward.no_gradients else GRADIENTS))
         optional = {"version": package and version_of(package), "example": conventions.example}
         return {
             "name": target.name,
@@ -195,7 +201,7 @@ class Kernel:
             "allow": list(declared.allow),
             "empty_rows": declared.empty_rows,
             "padded_rows": declared.padded_rows,
-            "outputs": _output_bits(out=True, lse=conventions.lse != "none"),
+            "outputs": _output_bits(*outputs),
             "device": self._device,
             "file": target.file,
             "versions": {
@@ -208,7 +214,9 @@ class Kernel:
             "interpreter": interpreter.DEVICE if conventions.interpreted else "",
             "unused": unused,
             "unvaried": self._unvaried(),
-            "backward": adapters()[target.name].get("backward", "") if target.package else conventions.backward,
+            "backward": adapters()[target.name].get("backward", "") if target.package else backward.name,
+            "tests_backward": target.package is None and bool(backward.is_own or declared.backward),
+            "no_gradients": backward.no_gradients,
             "sources": self._sources,
             "conventions": dataclasses.asdict(conventions),
             **{key: value for key, value in optional.items() if value},
@@ -248,18 +256,18 @@ class Kernel:
         call = self._caller.prepare(t, request.options, request.params)
         poisoned = request.repeats <= 1  # Repeats are for timing, which filling memory would disturb.
         if poisoned:
-            self._poisoner.begin(t["out"])
+            self._poisoner.begin(*(t[name] for name in ("out", *GRADIENTS) if name in t))
         try:
             ns = call.run(request.repeats)
         finally:
             self._poisoner.end()
         call.store_out()
-        return Reply(protocol.OK, "", ns, _output_bits(out=True, lse=call.store_lse()))
+        return Reply(protocol.OK, "", ns, _output_bits("out", *["lse"] * call.store_lse(), *call.store_gradients()))
 
 
 @functools.cache
-def _output_bits(**written: bool) -> int:
-    return sum(OUTPUT_BITS[name] for name in written if written[name])
+def _output_bits(*written: str) -> int:
+    return sum(OUTPUT_BITS[name] for name in written)
 
 
 def _is_invalid(t: Tensors, request: Request) -> bool:

@@ -2,7 +2,7 @@
 
 Otherwise a `torch.empty` often holds the right answer, left there by the last call. Two things prevent that. During a
 call glibc fills each block that it hands out. Caches that sit above it (its own for small blocks, NumPy's, a device's)
-hand out the block that was freed last, so they are fed poisoned blocks of the output's size beforehand. On a GPU,
+hand out the block that was freed last, so they are fed poisoned blocks of each output's size beforehand. On a GPU,
 every other free block is poisoned too, which reaches an LSE and scratch buffers.
 """
 
@@ -29,11 +29,10 @@ class Poisoner:
             self._mallopt(_M_MMAP_THRESHOLD, _LARGEST_HEAP_BLOCK)
             self._mallopt(_M_TRIM_THRESHOLD, 2 * _LARGEST_HEAP_BLOCK)
 
-    def begin(self, out: Array) -> None:
-        size = out.nbytes
-        if size <= _LARGEST_CACHED_BYTES or self._mallopt is None:
-            blocks = [self._arrays.filled(size // 2, _POISON_BITS) for _ in range(2)]
-            del blocks
+    def begin(self, *outputs: Array) -> None:
+        sizes = [x.nbytes for x in outputs if x.nbytes <= _LARGEST_CACHED_BYTES or self._mallopt is None]
+        blocks = [self._arrays.filled(size // 2, _POISON_BITS) for size in sizes for _ in range(2)]
+        del blocks
         self._arrays.fill_freed(_POISON_BITS)
         if self._mallopt is not None:
             self._mallopt(_M_PERTURB, FRESH_BYTE ^ 0xFF)

@@ -61,7 +61,7 @@ def _start(argument: dict[str, Any], channel: protocol.Channel) -> tuple[Kernel,
         channel.send_json({"parse": domain})
         return json.loads(channel.receive() or "{}")
 
-    kernel = Kernel(target, Settings(**given), announce, parse)
+    kernel = Kernel(target, Settings(**given, backward=argument.get("backward")), announce, parse)
     aftercare()
     return kernel, aftercare
 

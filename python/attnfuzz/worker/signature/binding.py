@@ -77,6 +77,21 @@ def as_bytes(x):
 
     return x.view("uint8" if hasattr(x, "astype") else sys.modules["torch"].uint8)
 """,
+    "as_leaves": """
+def as_leaves(t, names):
+    return t | {name: t[name].detach().requires_grad_() for name in names}
+""",
+    "gradients_of": """
+def gradients_of(out, t, names):
+    import torch
+
+    found = [None] * len(names)
+    if out.requires_grad:
+        found = torch.autograd.grad(out, [t[name] for name in names], t["dout"], allow_unused=True)
+    # To autograd, None is zeros. But a kernel may take the sinks for constants.
+    pairs = [(name, x) for name, x in zip(names, found) if x is not None or name != "sinks"]
+    return {"d" + name: torch.zeros_like(t[name]) if x is None else x for name, x in pairs}
+""",
     "as_module": """
 def as_module(q, kv_heads, sinks):
     import types
@@ -145,6 +160,7 @@ class Variant(NamedTuple):
     v_in_k: bool
     codes: Codes
     grouped: bool
+    backward: bool
     params: tuple[str, ...]
 
 
@@ -168,6 +184,7 @@ def variant_of(options: Options, shapes: dict[str, Any], params: Collection[str]
             "e4m3" if "q_descale" in shapes else "same",
         ),
         shapes["q"][1] != kv_heads,
+        "dout" in shapes,
         tuple(params),
     )
 
@@ -179,6 +196,12 @@ class Compiled(NamedTuple):
     lse_in_place: Callable[..., Any]  # Of (t, o, s).
     restore_out: Callable[..., Any]  # Of (out, o, s).
     restore_lse: Callable[..., Any]  # Of (lse, o, s).
+    leaves: tuple[str, ...]  # As in Binding.
+    as_leaves: Callable[..., Any]  # Two of HELPERS.
+    gradients_of: Callable[..., Any]
+    # For a function that returns gradients. Of (t, o, s), the inputs as it gets them, and of (gradients, t, o, s).
+    inputs: Callable[..., tuple[Any, ...]]
+    restore_gradients: Callable[..., dict[str, Any]]
 
 
 class Binding:
@@ -193,6 +216,11 @@ class Binding:
         self._out_layout = "BSHD" if "module" in roles else variant.layout
         values = {**self._tensors(), **self._option_tensors(), **self._lengths(), **self._options(), **self._window()}
         self.positional, self.keywords = self._arguments(values | self._scales())
+        # Sinks that it gets in a narrower type than the call's would have their gradient rounded to that.
+        has_sinks = "sinks" in variant.tensors and conventions.options.sink_type != "bfloat16"
+        self._inputs = ("q", "k", "v", *["sinks"] * has_sinks) if variant.backward else ()
+        self.leaves = () if "dout" in roles else self._inputs  # What autograd is to give gradients for.
+        self.returns_gradients = variant.backward and "dout" in roles
 
     def present(self, name: str) -> str:
         """A tensor in the layout that the function takes."""
@@ -202,9 +230,11 @@ class Binding:
             tensor = f't["k{name[1:]}"][..., :{{{"v_dim" if is_new else "v_stored"}}}]'
         if self._packed:
             return (
-                f"split_batch({tensor}, {{batch}})" if self._batched and name in ("q", "q_descale", "out") else tensor
+                f"split_batch({tensor}, {{batch}})"
+                if self._batched and name in ("q", "q_descale", "out", "dout")
+                else tensor
             )
-        layout = self._out_layout if name == "out" else self._variant.layout
+        layout = self._out_layout if name in ("out", "dout") else self._variant.layout
         return {"BHSD": "{}", "BSHD": "{}.swapaxes(1, 2)", "BSH": "merge_heads({})"}[layout].format(tensor)
 
     def restore_out(self) -> str:
@@ -213,6 +243,13 @@ class Binding:
             return "out.reshape({out_shape})" if self._batched else "out"
         orders = {"BHSD": "out", "BSHD": "out.swapaxes(1, 2)", "BSH": "out.reshape({bshd_shape}).swapaxes(1, 2)"}
         return orders[self._out_layout]
+
+    def restore_gradients(self) -> str:
+        """The function's `gradients` by name, in the ABI's order."""
+        restore = "x" if self._variant.layout == "BHSD" else "x.reshape(t[name].swapaxes(1, 2).shape).swapaxes(1, 2)"
+        restore = "x.reshape(t[name].shape)" if self._packed else restore
+        pairs = f"for name, x in zip({self._inputs!r}, gradients) if x is not None"
+        return f'dict(("d" + name, {restore}' + (' if name != "sinks" else x' * (restore != "x")) + f") {pairs})"
 
     def lse_shape(self) -> str:
         """The shape of the function's `lse`, give or take axes of size 1."""
@@ -245,6 +282,8 @@ class Binding:
             values.update(self._latent_parts(values["q"], "k_cache" if form in ("decode", "paged") else "k"))
         if self._conventions.lse != "none":
             values["lse"] = self.present_lse()
+        if self._variant.backward:
+            values["dout"] = self.present("dout")
         if form == "paged":
             values["block_table"] = 't["block_table"]'
         if form == "sparse":
@@ -405,7 +444,13 @@ class Binding:
             f"lambda out, o, s: {self.restore_out()}",
             f"lambda lse, o, s: {self.restore_lse()}",
         )
-        return Compiled(*(eval(source.format_map(names), scope) for source in sources))
+        inputs = "".join('t["sinks"], ' if name == "sinks" else f"{self.present(name)}, " for name in self._inputs)
+        of_gradients = (f"lambda t, o, s: ({inputs})", f"lambda gradients, t, o, s: {self.restore_gradients()}")
+        forward, backward = (
+            [eval(text.format_map(names), scope) for text in texts] for texts in (sources, of_gradients)
+        )
+        parts: list[Any] = [*forward, self.leaves, scope["as_leaves"], scope["gradients_of"], *backward]
+        return Compiled(*parts)
 
 
 def _default_text(parameter: Parameter) -> str:

@@ -14,6 +14,13 @@ Equalities = dict[str, list[str]]  # The fields that a declared domain sets equa
 
 
 @dataclasses.dataclass(frozen=True)
+class Backward:
+    name: str = ""  # Of what has a backward pass that is more than a chain of plain operators.
+    is_own: bool = False  # That is not PyTorch's attention.
+    no_gradients: str = "the probe found no call to ask for gradients on"  # Why it gives none, if it does not.
+
+
+@dataclasses.dataclass(frozen=True)
 class Conventions:
     layouts: tuple[str, ...] = ("BHSD",)
     causal: tuple[str, ...] = ("none",)  # Every value that a case may have.
@@ -22,7 +29,7 @@ class Conventions:
     example: str = ""  # A case that the kernel accepted.
     notes: tuple[str, ...] = ()
     no_far_pages: str = "the probe could not try them"  # Why it cannot afford them, if it cannot.
-    backward: str = ""  # What has a backward pass of its own.
+    backward: Backward = Backward()
     options: OptionUse = OptionUse()
     scales: ScaleUse = ScaleUse()
     interpreted: bool = False  # By Triton.
@@ -30,7 +37,8 @@ class Conventions:
     @staticmethod
     def from_json(value: dict[str, Any]) -> Conventions:
         options, scales = OptionUse(**_with_tuples(value["options"])), ScaleUse(**_with_tuples(value["scales"]))
-        return Conventions(**{**_with_tuples(value), "options": options, "scales": scales})
+        parts = {"options": options, "scales": scales, "backward": Backward(**value["backward"])}
+        return Conventions(**{**_with_tuples(value), **parts})
 
 
 def _with_tuples(value: dict[str, Any]) -> dict[str, Any]:
@@ -128,6 +136,10 @@ def domain_text(
     ]
     replaced = tuple(f"{field}=" for field in equal if field != "dtype")
     kept = [clause for clause in clauses if "|" in clause or not clause.startswith(replaced)]
+    if not conventions.backward.no_gradients:
+        kept.append("backward=any")
+    elif "backward" in equal:
+        kept.append("backward=no")
     return " ".join([*kept, declared.domain or ""]).strip()
 
 

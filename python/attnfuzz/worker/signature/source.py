@@ -104,6 +104,8 @@ def _uses_attnfuzz() -> bool:
 def _call_lines(binding: Binding, function: str, roles: Roles, conventions: Conventions) -> list[str]:
     arguments = [*binding.positional, *(f"{name}={value}" for name, value in binding.keywords.items())]
     lines = [f"result = {function}(", *(f"    {argument}," for argument in arguments), ")"]
+    if binding.returns_gradients:
+        lines += ["*result, gradients = result", f"gradients = {binding.restore_gradients()}"]
     if conventions.lse == "none":
         lines.append("out, lse = result[0] if isinstance(result, (tuple, list)) else result, None")
     else:
@@ -116,7 +118,10 @@ def _call_lines(binding: Binding, function: str, roles: Roles, conventions: Conv
         if "lse" in roles:
             lines.append(f"lse = {binding.present_lse()} if lse is None else lse")
         lines.append(f"lse = None if lse is None else {binding.restore_lse()}")
-    return lines
+    if not binding.leaves:
+        return lines
+    lines.append(f"gradients = gradients_of(out, t, {binding.leaves!r})")
+    return [f"t = as_leaves(t, {binding.leaves!r})", "with torch.enable_grad():", *(f"    {line}" for line in lines)]
 
 
 def source_of(
@@ -140,8 +145,9 @@ def source_of(
         lines.insert(0, "host, t = t, {name: to_device(x) for name, x in t.items()}")
         written = ("k_cache", "v_cache", "k_descale", "v_descale") if {"k_cache", "k"} <= set(shapes) else ()
         lines += [f'host["{name}"].copy_(t["{name}"])' for name in written if name in shapes]
-    value = "x.cpu()" if arrays == "torch" else "numpy.asarray(x)"
-    lines.append(f'return {{name: {value} for name, x in [("out", out), ("lse", lse)] if x is not None}}')
+    value = "x.detach().cpu()" if binding.leaves else "x.cpu()" if arrays == "torch" else "numpy.asarray(x)"
+    outputs = '("out", out), ("lse", lse)' + ", *gradients.items()" * ("dout" in shapes)
+    lines.append(f"return {{name: {value} for name, x in [{outputs}] if x is not None}}")
     body = "".join(f"    {line}\n" for line in lines)
     run = ("\n@torch.no_grad()" if arrays == "torch" else "") + f"\ndef run(t):\n{body}"
     library = "" if f"import {arrays}" in head.splitlines() else f"import {arrays}\n"
