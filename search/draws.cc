@@ -238,16 +238,6 @@ void DrawDoutStrides(Case& c, Random& random) {
   if (c.storage.dout_expand) c.dout = Dout::kOnes;
 }
 
-void DrawBackward(Case& c, Random& random) {
-  c.backward = true;
-  DrawDoutStrides(c, random);
-  // dK and dV sum over the queries, so their tiles and long sums lie on that axis.
-  if (c.kv_len > c.q_len && random.Chance(0.35)) {
-    std::swap(c.q_len, c.kv_len);
-    std::swap(c.q_lens, c.kv_lens);
-  }
-}
-
 void DrawEarlierCall(Case& c, Random& random) {
   c.before.clear();
   Case earlier = c;
@@ -294,14 +284,19 @@ void DrawShape(Case& c, Random& random, double max_work) {
   c.head_dim = HeadDim(random);
   const bool decode = c.storage.form == Form::kDecode;
   const double choice = random.Unit();
-  if (choice < 0.4) {  // Long keys. The other sizes stay small, or the keys could not be long.
+  // dK and dV sum over the queries, so a backward pass has its tiles and long sums on that axis too.
+  if (choice < (c.backward ? 0.25 : 0.4)) {  // Long keys. The other sizes stay small, or the keys could not be long.
     if (random.Chance(0.6)) c.head_dim = random.OneOf<int64_t>({1, 2, 4, 8, 8, 16});
-    if (!decode && random.Chance(0.6)) c.q_len = random.LogUpTo(8);
+    const bool of_queries = c.backward && random.Chance(0.5);
+    int64_t& length = of_queries ? c.q_len : c.kv_len;
+    if (of_queries || (!decode && random.Chance(0.6))) (of_queries ? c.kv_len : c.q_len) = random.LogUpTo(8);
     if (random.Chance(0.3)) c.batch = random.Between(2, 3);
     if (random.Chance(0.2)) c.q_heads = c.kv_heads = 2;
-    c.kv_len = Stretched(random, Affordable(c, c.kv_len, kMaxKeys, max_work));
+    length = Stretched(random, Affordable(c, length, of_queries ? kMaxRows : kMaxKeys, max_work));
   } else if (choice < (max_work > 1e7 ? 0.6 : 0.5)) {
-    int64_t& size = *random.OneOf({&c.batch, &c.q_heads, decode ? &c.batch : &c.q_len});
+    int64_t& size = c.backward && random.Chance(0.5)
+                        ? c.q_len
+                        : *random.OneOf({&c.batch, &c.q_heads, decode ? &c.batch : &c.q_len});
     c.head_dim = random.LogUpTo(8);
     c.kv_len = random.LogUpTo(4);
     const int64_t affordable = Affordable(c, size, kMaxRows, max_work);
@@ -318,6 +313,7 @@ void DrawShape(Case& c, Random& random, double max_work) {
     c.kv_len = !decode && random.Chance(0.3) ? c.q_len
                : random.Chance(0.4)          ? Stretched(random, keys)
                                              : Length(random, keys + 1);
+    if (c.backward && c.kv_len > c.q_len && random.Chance(0.35)) std::swap(c.q_len, c.kv_len);
   }
   // A cache is often filled up to a tile's edge before the append.
   if (c.storage.form == Form::kCache && (c.kv_len < c.q_len || random.Chance(0.5))) c.kv_len += c.q_len;

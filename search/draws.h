@@ -46,8 +46,6 @@ void DrawValues(Case& c, Random& random);
 void DrawRevealingValues(Case& c, Random& random);
 
 void DrawScales(Case& c, Random& random);  // Of a case that has its kv_dtype.
-// Adds a backward pass, and may give the case many queries over few keys.
-void DrawBackward(Case& c, Random& random);
 void DrawDoutStrides(Case& c, Random& random);
 // An earlier call that may leave state behind: the same shape with one thing changed, or with NaN in it.
 void DrawEarlierCall(Case& c, Random& random);

@@ -10,7 +10,7 @@ namespace {
 constexpr int kAttempts = 8;
 constexpr double kLargestWork = 0x1p36;  // Whatever the domain asks for.
 constexpr double kMostPaddedWork = 1e8;
-constexpr double kQuantizedShare = 0.25;  // Of the cases of a kernel that takes the plain types too.
+constexpr double kQuantizedShare = 0.25;  // Of the forward cases of a kernel that takes the plain types too.
 constexpr double kBackwardShare = 0.6;    // Of those that could have a backward pass, likewise.
 
 void DrawDType(Case& c, Random& random) { c.dtype = random.OneOf({DType::kF32, DType::kF16, DType::kBF16}); }
@@ -57,7 +57,7 @@ Generator::Generator(Domain domain, ParamChoices params) : domain_(std::move(dom
 
 // It is no OptionDraw, since blocks round the head sizes, also those of a case that then loses its encoding.
 void Generator::DrawEncoding(Case& c, Random& random, double chance) const {
-  if (encodings_.empty() || (takes_plain_ && !random.Chance(chance))) return;
+  if (encodings_.empty() || (takes_plain_ && (c.backward || !random.Chance(chance)))) return;
   c.kv_dtype = random.Among(encodings_);
   DrawScales(c, random);
   Normalize(c);
@@ -65,8 +65,8 @@ void Generator::DrawEncoding(Case& c, Random& random, double chance) const {
 
 void Generator::DrawPass(Case& c, Random& random) const {
   if (!takes_backward_ || !HasBackward(c.storage.form) || c.IsQuantized()) return;
-  c.backward = false;
-  if (random.Chance(kBackwardShare)) DrawBackward(c, random);
+  c.backward = random.Chance(kBackwardShare);
+  if (c.backward) DrawDoutStrides(c, random);
 }
 
 void Generator::DrawParams(Case& c, Random& random) const {
@@ -91,6 +91,7 @@ std::optional<Case> Generator::Draw(Random& random, double max_work) const {
     Case c;
     c.storage.form = random.Among(forms_);
     DrawDType(c, random);
+    DrawPass(c, random);
     DrawShape(c, random, max_work);
     DrawFormOptions(c, random);
     // Options come alone, in pairs and in crowds.
@@ -98,7 +99,6 @@ std::optional<Case> Generator::Draw(Random& random, double max_work) const {
     for (const OptionDraw& option : OptionDraws().first(OptionDraws().size() - 1))
       if (random.Chance(crowding * option.chance)) option.draw(c, random);
     DrawEncoding(c, random, kQuantizedShare);
-    DrawPass(c, random);
     FitWork(c, random, 2 * max_work, LargestSize(c));
     if (!domain_.Project(c, random)) continue;
     DrawValues(c, random);  // After the sizes are final, since patterns aim at them.

@@ -31,10 +31,10 @@ class Generator {
   // For other ways to draw: one of the domain's forms, and the case with params and inside the domain.
   Form DrawForm(Random& random) const { return forms_.empty() ? Form::kDense : random.Among(forms_); }
   void DrawEncoding(Case& c, Random& random, double chance) const;  // Likewise, if the domain has any.
+  void DrawPass(Case& c, Random& random) const;                     // With or without a backward pass, likewise.
   std::optional<Case> Complete(Case c, Random& random) const;
 
  private:
-  void DrawPass(Case& c, Random& random) const;
   void DrawParams(Case& c, Random& random) const;
   std::optional<Case> Finish(Case c, Random& random) const;
 

@@ -12,7 +12,7 @@ enum class Phase { kLongContext, kDecoding, kChunk, kPrefill };
 // The first passes the most thresholds at once: of the keys, the batch and the rows to a key head.
 constexpr Phase kPhases[] = {Phase::kLongContext, Phase::kDecoding, Phase::kChunk, Phase::kPrefill};
 constexpr double kSmallWork = 6e7;
-constexpr int64_t kLeastKeys = 512, kLeastHeads = 16, kLongKeys = 16384;
+constexpr int64_t kLeastKeys = 512, kLeastHeads = 16, kLongKeys = 16384, kLeastTrainingQueries = 16;
 
 // From `least` to twice that.
 int64_t Around(int64_t least, Random& random) { return least + Length(random, least) - 1; }
@@ -64,6 +64,11 @@ std::optional<Case> Served(Case c, const Generator& generator, Random& random) {
   // Any other rule would hide nearly all the keys.
   if (!generator.domain().Allows(GetField("causal"), static_cast<double>(c.options.causal)) && c.q_len != c.kv_len)
     c.options.causal = Causal::kNone;
+  if (c.q_len >= kLeastTrainingQueries) {
+    const double forward_work = Work(c);
+    generator.DrawPass(c, random);
+    Shard(c, 2 * forward_work, 1);
+  }
   generator.DrawEncoding(c, random, 0.25);
   if (!generator.domain().Project(c, random)) return std::nullopt;
   DrawRevealingValues(c, random);

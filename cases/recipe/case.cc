@@ -13,8 +13,8 @@ constexpr double kWorkPerElement = 12, kWorkPerCode = 20;
 // So do the exponential and the budget of one score, and the fixed steps of one row.
 constexpr double kWorkPerScore = 32, kWorkPerRow = 400;
 constexpr double kWorkPerListedKey = 200;  // To draw it, and to put it in order.
-// The oracle's gradients take this many times as long again, and treat the rows of a key head in sets of this size.
-constexpr double kBackwardWork = 4, kBackwardRows = 16;
+// Gradients double the work, and add this many more turns over the scores, with a key head's rows in sets of this size.
+constexpr double kBackwardWork = 2, kBackwardRows = 16;
 
 void FitLengths(std::vector<int64_t>& lengths, int64_t batch, int64_t shortest, int64_t longest) {
   if (lengths.empty()) return;
@@ -129,7 +129,7 @@ double Work(const Case& c) {
                 (rows + keys) * (width * (c.IsQuantized() ? kWorkPerCode : kWorkPerElement) + kWorkPerRow);
   if (c.backward) {
     const double idle_rows = real(c.batch) * real(c.kv_heads) * kBackwardRows / 2;
-    work += kBackwardWork * (work + idle_rows * real(c.kv_len) * (width / 2 + kWorkPerScore));
+    work = 2 * work + kBackwardWork * real(c.kv_len) * (rows + idle_rows) * (width + kWorkPerScore);
   }
   if (c.indices != KeyLists::kNone) work += real(c.batch) * real(c.q_len) * real(c.top_k) * kWorkPerListedKey;
   // Each slice of a far tensor touches a page of its own.

@@ -71,6 +71,26 @@ CLONED void AddProduct(const float* a, const float* b, int64_t depth, int64_t pi
   AddRuns<1>(a, b, depth, pitch, out, done, width);
 }
 
+CLONED void DotEachRow(const float* x, const float* rows, int64_t dim, int64_t count, float* dots) {
+  for (const float* row = rows; count-- > 0; row += dim) {
+    float lanes[kLanes] = {}, dot = 0;
+    int64_t c = 0;
+    for (; c + kLanes <= dim; c += kLanes) {
+      for (int64_t n = 0; n < kLanes; ++n) lanes[n] += x[c + n] * row[c + n];
+    }
+    for (; c < dim; ++c) dot += x[c] * row[c];
+    *dots++ = dot + ((lanes[0] + lanes[4]) + (lanes[1] + lanes[5])) + ((lanes[2] + lanes[6]) + (lanes[3] + lanes[7]));
+  }
+}
+
+CLONED void AddToEachRow(const float* weights, const float* __restrict x, int64_t count, int64_t dim,
+                         float* __restrict rows) {
+  for (int64_t n = 0; n < count; ++n) {
+    const float weight = weights[n];
+    for (int64_t c = 0; c < dim; ++c) rows[n * dim + c] += weight * x[c];
+  }
+}
+
 // Independent lanes let the compiler vectorize without reordering.
 template <typename Combine>
 float Reduce(const float* x, int64_t count, float start, Combine combine) {
@@ -178,13 +198,11 @@ void Dots(const float* q, const float* keys, int64_t dim, int64_t count, float* 
 }
 
 void RowDots(const float* x, const float* rows, int64_t dim, int64_t count, float* dots) {
-  std::fill_n(dots, count, 0);
-  for (int64_t c = 0; c < dim; ++c)
-    for (int64_t n = 0; n < count; ++n) dots[n] += x[c] * rows[n * dim + c];
+  DotEachRow(x, rows, dim, count, dots);
 }
 
 void AddToRows(const float* weights, const float* x, int64_t count, int64_t dim, float* rows) {
-  for (int64_t n = 0; n < count; ++n) AddScaled(rows + n * dim, dim, x, weights[n]);
+  AddToEachRow(weights, x, count, dim, rows);
 }
 
 void AddWeighted(const float* weights, const float* values, int64_t count, int64_t dim, float* out) {
