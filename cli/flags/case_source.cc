@@ -103,7 +103,7 @@ std::vector<Case> InEach(std::vector<Case> cases, std::string name, const std::v
 
 void CaseSources::Define(Command& command) {
   command.Positionals("SUITE|FILE|DIR", sources, Command::kOptional,
-                      "sdpa, decode, cache, sparse, paged, models, serving, quantized, huge, drift (the default), a "
+                      "sdpa, decode, cache, sparse, paged, models, serving, quantized, training, huge, drift (the default), a "
                       "file of cases, or recordings");
   DefineTypes(command);
 }
