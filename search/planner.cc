@@ -10,6 +10,7 @@ namespace {
 constexpr Tier kTiers[] = {{1e6, 0.2}, {5e6, 0.3}, {1e8, 0.17}, {2e9, 0.08}, {2e9, 0.25, true}};
 constexpr int64_t kCasesPerModel = 200;
 constexpr int kCasesPerCompiledShape = 128;
+constexpr double kMostReuseSeconds = 10;  // By then the cases of a shape have outweighed its compilation.
 constexpr double kMaxCompiledWork = 1e8, kMaxExactWork = 2e6;
 
 // Fresh cases find the shallow faults soonest, so the others take their shares only over this many.
@@ -59,7 +60,10 @@ Planner::Planner(const Feedback& feedback, Models models)
 void Planner::Spent(double effort, bool sound) {
   ++cases_;
   if (is_charged_) shares_.Spend(effort);
-  if (!sound && reuses_ == kCasesPerCompiledShape) reuses_ = 0;  // This shape is refused, or fails already.
+  const bool has_compiled = reuses_ == kCasesPerCompiledShape;
+  reuse_effort_ = has_compiled ? 0 : reuse_effort_ + effort;
+  if (!sound && has_compiled) reuses_ = 0;  // This shape is refused, or fails already.
+  if (reuse_effort_ > kMostReuseSeconds * kWorkPerSecond) reuses_ = 0;
 }
 
 std::optional<Case> Planner::Next(const Situation& now, Random& random) {

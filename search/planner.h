@@ -48,6 +48,7 @@ class Planner {
   int64_t cases_ = 0, next_model_;
   Case shape_;  // The last one drawn for a kernel that compiles, and how many more times to use it.
   int reuses_ = 0;
+  double reuse_effort_ = 0;  // Spent on that shape since it was compiled.
 };
 
 }  // namespace attnfuzz

@@ -85,7 +85,7 @@ std::vector<Reading> Candidates(Trial& trial, const Kernel& kernel, const Result
 
 // A gradient sums over queries, heads or keys, and only long sums of like terms tell their rounding from that of the
 // terms.
-void AddLongSums(const Case& c, const Generator& generator, std::vector<Case>& cases) {
+void AddLongSums(const Case& c, OutputId gradient, const Generator& generator, std::vector<Case>& cases) {
   Random random(CaseId(c));
   const std::pair<int64_t Case::*, int64_t> sizes[] = {{&Case::q_len, 2048},
                                                        {&Case::q_len, 8192},
@@ -93,6 +93,7 @@ void AddLongSums(const Case& c, const Generator& generator, std::vector<Case>& c
                                                        {&Case::kv_len, 8192},
                                                        {&Case::q_heads, 256 * c.kv_heads}};
   for (const auto& [size, least] : sizes) {
+    if ((size == &Case::kv_len) != (gradient == kDq)) continue;
     for (const Scores scores : {Scores::kConstant, Scores::kNormal}) {
       Case longer = c;
       longer.*size = std::max(least, c.*size);
@@ -103,9 +104,10 @@ void AddLongSums(const Case& c, const Generator& generator, std::vector<Case>& c
 }
 
 // Other values in the same shape, and then in shapes a little larger. The options stay, so that other faults stay away.
-std::vector<Case> Neighbours(const Case& c, const Generator& generator, bool compiles) {
+std::vector<Case> Neighbours(const Case& c, std::optional<OutputId> gradient, const Generator& generator,
+                             bool compiles) {
   std::vector<Case> cases = WithRevealingValues(c);
-  if (c.backward) AddLongSums(c, generator, cases);
+  if (gradient) AddLongSums(c, *gradient, generator, cases);
   Random random(CaseId(c));
   Case shape = c;
   for (double work = 0; cases.size() < kNeighbours && work < kSearchWork; work += Work(shape)) {
@@ -161,7 +163,8 @@ Fits FindFits(Kernel& kernel, const Case& c, const Result& failure, std::optiona
     std::vector<Candidate> alive;
     for (const Reading& reading : candidates) alive.push_back({reading});
     Fits fits;
-    for (const Case& neighbour : alive.empty() ? std::vector<Case>() : Neighbours(c, generator, kernel.compiles())) {
+    for (const Case& neighbour :
+         alive.empty() ? std::vector<Case>() : Neighbours(c, gradient, generator, kernel.compiles())) {
       if (alive.empty() || !generator.domain().Contains(neighbour) || known(neighbour)) continue;
       Trial next(neighbour);
       std::optional<Result> seen = next.Run(kernel);

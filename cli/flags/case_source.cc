@@ -102,9 +102,10 @@ std::vector<Case> InEach(std::vector<Case> cases, std::string name, const std::v
 }  // namespace
 
 void CaseSources::Define(Command& command) {
-  command.Positionals("SUITE|FILE|DIR", sources, Command::kOptional,
-                      "sdpa, decode, cache, sparse, paged, models, serving, quantized, training, huge, drift (the default), a "
-                      "file of cases, or recordings");
+  command.Positionals(
+      "SUITE|FILE|DIR", sources, Command::kOptional,
+      "sdpa, decode, cache, sparse, paged, models, serving, quantized, training, huge, drift (the default), a "
+      "file of cases, or recordings");
   DefineTypes(command);
 }
 
