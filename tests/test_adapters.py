@@ -113,6 +113,19 @@ def test_a_triton_kernel_passes_with_each_of_its_options(cli, kernel, options):
     assert set(options.split()) <= {row["key"] for row in passed}
 
 
+def test_a_search_finds_that_pytorch_sums_dv_in_its_type(cli):
+    result = cli.fuzz("torch.flash", "--backward", "--no-corners", *flags("torch.flash"), runs=3000, code=1)
+    assert "dv:low-sums" in [fit for finding in result["findings"] for fit in finding["fits"]]
+
+
+@pytest.mark.parametrize("kernel", ["torch.flash", "jax.xla", "jax.splash"])
+def test_its_gradients_pass(cli, kernel):
+    case = {"dtype": "bf16", "q_heads": 4, "kv_heads": 2, "q_len": 128, "kv_len": 128, "head_dim": 16, "scale": 1}
+    case |= {"causal": "top_left", "backward": "yes"}
+    assert cli.json("repro", json.dumps(case), "-k", kernel, *flags(kernel))["kernels"][0]["verdicts"] == {"pass": 1}
+    assert [row["output"] for row in cli.sql("SELECT output FROM gradients")] == ["dq", "dk", "dv"]
+
+
 def test_a_search_finds_sglangs_f16_products(cli):
     result = cli.fuzz("sglang.decode", "--first", *flags("sglang.decode", "kv_dtype=same"), runs=300, code=1)
     assert "dtype f16" in str(result["findings"][0]["needs"])

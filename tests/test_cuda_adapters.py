@@ -29,6 +29,7 @@ OPTIONS = [
 LATENT = {"kv_heads": 1, "head_dim": 576, "v_dim": 512, "v_in_k": "yes"}
 FP8 = {"kv_dtype": "e4m3", "q_dtype": "e4m3", "scales_per": "head", "codes": "varied"}
 TREE = {"mask": "bool", "mask_pattern": "tree", "mask_broadcast": "h"}
+BACKWARD = {"backward": "yes", "causal": "bottom_right", "scores": "needle_pairs", "dout_strides": "transposed"}
 DENSE = [{}]
 PACKED = [{"form": "packed", **RAGGED}]
 PAGED = [{"form": "paged", "page_size": 256, "page_order": "shuffled", **RAGGED}]
@@ -47,7 +48,8 @@ FORMS = {
 }
 # Beside each form with each of OPTIONS.
 SERVING = {
-    "flash_attn.dense": [{"alibi": "per_sequence", "softcap": 2.5}],
+    "flash_attn.dense": [{"alibi": "per_sequence", "softcap": 2.5}, BACKWARD],
+    "flash_attn.packed": [PACKED[0] | BACKWARD],
     "flashinfer.packed": [PACKED[0] | TREE],
     "flashinfer.paged": [PAGED[0] | TREE, PAGED[0] | {"sinks": "near", "causal": "bottom_right", "window_left": 9}]
     + [PAGED[0] | {"kv_dtype": kv_dtype} for kv_dtype in ("e4m3", "e5m2")],
@@ -258,7 +260,7 @@ def test_a_reproducer_holds_the_adapter_without_attnfuzz(cli):
 def test_the_triton_example_passes_on_a_gpu(cli):
     need_cuda_build()
     pytest.importorskip("triton", reason="needs Triton")
-    cases = [{**BASE, "dtype": dtype, "causal": "top_left"} for dtype in ("f32", "f16", "bf16")]
+    cases = [{**BASE, "dtype": dtype, "causal": "top_left", "backward": "yes"} for dtype in ("f32", "f16", "bf16")]
     assert verdicts(replay(cli, EXAMPLE, cases, "--timeout", 60)) == {"pass": 3}
 
 
@@ -267,8 +269,8 @@ def test_the_triton_example_passes_on_a_gpu(cli):
 def test_pytorch_passes_ordinary_cases_on_a_gpu(cli, kernel):
     need_cuda_build()
     plain = {**BASE, "kv_heads": 4}
-    cases = [plain, {**plain, "q_len": 300, "causal": "top_left", "dtype": "bf16"}]
-    assert verdicts(replay(cli, kernel, cases)) == {"pass": 2}
+    cases = [plain, {**plain, "q_len": 300, "causal": "top_left", "dtype": "bf16"}, {**plain, "backward": "yes"}]
+    assert verdicts(replay(cli, kernel, cases)) == {"pass": 3}
 
 
 @pytest.mark.gpu

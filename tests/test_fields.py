@@ -21,7 +21,7 @@ OPTED_IN = " ".join(f"{field['name']}=any" for field in FIELDS)
 
 PARAMETERS = """k v k_cache v_cache out attn_mask causal window_size window_align layout q_heads q_lens kv_lens
     cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k block_table blocks block_q block_k indices alibi_slopes sinks
-    q_descale k_descale v_descale k_global_scale v_global_scale kv_dtype"""
+    q_descale k_descale v_descale k_global_scale v_global_scale kv_dtype dout"""
 PYTHON_SPY = f"""
 import hashlib, torch, attnfuzz
 

@@ -119,7 +119,8 @@ def plain(q, k, v): return ((q.double() @ k.double().mT / q.shape[3] ** 0.5).sof
 
 def test_a_summary_lists_what_was_never_varied_and_an_untested_backward_pass(cli):
     cli.write("mine.py", TRAINING)
-    run = cli.fuzz("mine.py:bound", *SMALL, "--no-corners", "--param", "splits=1,2", "--param", "tile=32", runs=30)
+    params = ["--param", "splits=1,2", "--param", "tile=32"]
+    run = cli.fuzz("mine.py:bound", *SMALL, "--no-corners", "--no-backward", *params, runs=30)
     (kernel,) = run["kernels"]
     assert kernel["never_varied"] == ["sink=None", "dropout_p=0.0", "warps=8", "tile=32"]
     assert "sink=None, dropout_p=0.0" in run["text"] and "not tested the backward pass of Fused" in run["text"]

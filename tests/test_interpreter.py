@@ -54,6 +54,7 @@ def test_the_example_is_interpreted_unasked_and_passes(triton):
     assert "Triton's interpreter runs it" in run["text"] and "computes bf16 wrongly" in run["text"]
     assert triton.sql("SELECT device FROM totals") == [{"device": DEVICE}]
     assert {row["dtype"] for row in triton.sql("SELECT dtype FROM results")} == {"f16", "f32"}
+    assert len(triton.sql("SELECT 1 FROM gradients WHERE verdict = 'pass'")) >= 45
 
 
 @pytest.mark.slow

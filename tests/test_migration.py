@@ -82,7 +82,7 @@ def test_a_kill_at_any_write_of_the_upgrade_loses_nothing(cli, journal):
         assert_whole(cli.sql)
         if done.returncode != -9:
             break
-    assert done.returncode == 0 and versions == sorted(versions) and set(versions) == {1, 3}
+    assert done.returncode == 0 and versions == sorted(versions) and set(versions) == {1, 4}
 
 
 def test_it_is_not_upgraded_under_a_run_of_the_older_release(cli):

@@ -14,6 +14,13 @@ static void add_elements(const attnfuzz_tensor* x, int axis, int64_t at) {
   for (int64_t n = 0; axis < x->rank && n < x->shape[axis]; ++n) add_elements(x, axis + 1, at + n * x->strides[axis]);
 }
 
+static int is_output(const char* name) {
+  static const char* const names[] = {"out", "lse", "dq", "dk", "dv", "dsinks"};
+  for (size_t n = 0; n < sizeof names / sizeof *names; ++n)
+    if (strcmp(name, names[n]) == 0) return 1;
+  return 0;
+}
+
 static int32_t run(const attnfuzz_call* call) {
   hash = 0;
   add(call->options, sizeof *call->options);
@@ -26,7 +33,7 @@ static int32_t run(const attnfuzz_call* call) {
     const uintptr_t misalignment = (uintptr_t)x->data % 64;
     add(&misalignment, sizeof misalignment);
     add(x->strides, x->rank * sizeof *x->strides);
-    if (strcmp(x->name, "out") != 0 && strcmp(x->name, "lse") != 0) add_elements(x, 0, 0);
+    if (!is_output(x->name)) add_elements(x, 0, 0);
   }
   FILE* log = fopen("calls.log", "a");
   fprintf(log, "%s %llx\n", attnfuzz_find_param(call, "tag"), (unsigned long long)hash);
@@ -35,7 +42,8 @@ static int32_t run(const attnfuzz_call* call) {
 }
 
 const attnfuzz_plugin* attnfuzz_get_plugin(void) {
-  static const attnfuzz_kernel kernel = {.size = sizeof kernel, .name = "spy", .run = run, .domain = DOMAIN};
+  static const attnfuzz_kernel kernel = {
+      .size = sizeof kernel, .name = "spy", .run = run, .domain = DOMAIN, .backward = run};
   static const attnfuzz_plugin plugin = {ATTNFUZZ_ABI_MAJOR, ATTNFUZZ_ABI_MINOR, 1, &kernel};
   return &plugin;
 }

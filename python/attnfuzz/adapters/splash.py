@@ -84,9 +84,10 @@ def splash(
         if attn_mask is not None:
             shown = numpy.broadcast_to(attn_mask, (*q.shape[:2], *shape))[b]
             masks = [rule & splash_attention_mask.NumpyMask(numpy.array(head)) for head in shown]
+        # A kernel that returns its LSE has no backward pass.
         kernel = splash_attention_kernel.make_splash_mha_single_device(
             splash_attention_mask.MultiHeadMask(masks),
-            save_residuals=dout is None,  # That leaves it without a backward pass.
+            save_residuals=dout is None,
             attn_logits_soft_cap=softcap or None,
             interpret=True,
         )
