@@ -194,7 +194,7 @@ def test_a_baseline_serves_a_fresh_database(single):
         "",
         "notes\n",
         cut,
-        text.replace("baseline 1", "baseline 2"),
+        text.replace("baseline 1", "baseline 3"),
         text.replace(" pass ", " x "),
         text + "{",
     ):

@@ -28,7 +28,7 @@ import hashlib, torch, attnfuzz
 def bits(x):
     return x.new_empty(x.shape).copy_(x).flatten().view(torch.uint8).numpy().tobytes()
 
-@attnfuzz.kernel(lse=False, mask_with_causal=True, strides=True, domain={OPTED_IN!r})
+@attnfuzz.kernel(lse=False, backward=True, mask_with_causal=True, strides=True, domain={OPTED_IN!r})
 def spy(q, {", ".join(f"{name}=None" for name in [*PARAMETERS.split(), *NUMERIC_OPTIONS])}, tag=None):
     given = [
         (x.stride(), x.data_ptr() % 64, x.dtype, x is out or bits(x))

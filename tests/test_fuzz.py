@@ -16,13 +16,15 @@ PLAIN = ["dtype", "batch", "q_heads", "kv_heads", "q_len", "kv_len", "head_dim",
 def test_the_bundled_kernels_pass_and_every_case_is_logged(cli):
     run = cli.json("fuzz", "--runs", 1500, "--seed", 1, "--jobs", 2)
     assert [kernel["kernel"] for kernel in run["kernels"]] == ["cpu.flash", "cpu.math", "cpu.split"]
-    assert (run["findings"], run["cases"]) == ([], 4500)
+    (backward,) = cli.sql("SELECT count(*) AS n FROM results WHERE backward")
+    cases = 4500 - 2 * backward["n"]  # Only cpu.flash has a backward pass.
+    assert (run["findings"], run["cases"]) == ([], cases) and cases < 4500
     rows = cli.sql("SELECT * FROM results WHERE run = ?", run["run"])
-    assert len(rows) == 4500
+    assert len(rows) == cases
     assert all(row["ns"] > 0 and row["commit_id"] and row["ratio"] <= 1 for row in rows)
     assert {row["form"] for row in rows} == {"dense", "padded", "decode", "cache", "packed", "paged", "sparse"}
-    assert cli.sql("SELECT sum(cases) AS cases FROM totals") == [{"cases": 4500}]
-    assert [(row["status"], row["cases"]) for row in cli.json("runs")] == [("finished", 4500)]
+    assert cli.sql("SELECT sum(cases) AS cases FROM totals") == [{"cases": cases}]
+    assert [(row["status"], row["cases"]) for row in cli.json("runs")] == [("finished", cases)]
 
 
 @pytest.mark.slow

@@ -36,7 +36,7 @@ def test_adding_a_run_upgrades_it_and_rewrites_no_result(cli):
     pages = "SELECT pageno, payload, ncell FROM dbstat WHERE name = '_fuzzed'"
     before = execute(cli, pages)
     cli(*TINY)
-    assert execute(cli, "PRAGMA user_version") == [(3,)] and execute(cli, pages) == before
+    assert execute(cli, "PRAGMA user_version") == [(4,)] and execute(cli, pages) == before
     assert_whole(cli.sql)
     assert cli.sql("SELECT DISTINCT lse_ratio FROM results WHERE commit_id != 'new'") == [{"lse_ratio": None}]
     (new,) = cli.sql("SELECT * FROM results WHERE commit_id = 'new'")

@@ -123,8 +123,8 @@ class Staged:
 )
 def test_names_and_probe_give_the_domain(name, clauses, lse):
     descriptor = start(name).descriptor()
-    assert descriptor["domain"].replace(" dtype=f32,f16,bf16", "") == clauses
-    assert descriptor["outputs"] == (3 if lse else 1)
+    assert descriptor["domain"].replace(" dtype=f32,f16,bf16", "").replace(" backward=any", "") == clauses
+    assert descriptor["outputs"] & 3 == (3 if lse else 1)
 
 
 @pytest.mark.parametrize(
@@ -151,7 +151,7 @@ def test_the_call_and_its_source_give_the_answer(name, fields, scale, device):
     options = {"scale": scale}
     kernel, staged, again = start(name, device=device), Staged(trial, **options), Staged(trial, **options)
     reply = staged.run(kernel)
-    assert (reply.status, reply.message, reply.written) == (protocol.OK, "", kernel.descriptor()["outputs"])
+    assert (reply.status, reply.message, reply.written) == (protocol.OK, "", kernel.descriptor()["outputs"] & 3)
     out, lse = staged.answer(trial, scale)
     torch.testing.assert_close(staged.t["out"], out)
     if reply.written == 3:

@@ -1,7 +1,7 @@
-// The budgets of the gradients, for scalar and SIMD callers alike. docs/backward.md derives them.
+// The budgets of the gradients, for scalar and SIMD callers alike. docs/backward.md says what they allow.
 //
-// With g for dout:  dP = g V^T,  delta = g.out,  dS = P (dP - delta),  dQ = scale dS K,  dK = scale dS^T Q,  dV = P^T
-// g.
+// With g for dout:  dP = g V^T,  delta = g.out,  dS = P (dP - delta),
+//                   dQ = scale dS K,  dK = scale dS^T Q,  dV = P^T g.
 //
 // A caller goes through a row's keys twice. First TermBudget::Weigh gives each its P and dP, from which the error of
 // delta follows. Then TermBudget::Bias and Dot give dS. Each element of a gradient is a sum of such weights times the
@@ -30,16 +30,17 @@ struct GradientArithmetic : Arithmetic {
     delta_unit = (channels + 4) * kUlp32 + 2 * low * unit;
     slope_error = 2 * kUlp32 + 2 * low * unit;
     // dS is rounded to T before or after it is scaled. Eager code rounds it after each step, also inside the cap.
-    const double roundings = 1 + low * (scoring.IsLinear() ? 2 : 6) + (Has(kPrescale) ? 2 : 0);
+    const double steps = 1 + low * (scoring.IsLinear() ? 2 : 6), roundings = steps + (Has(kPrescale) ? 2 : 0);
     const double gain = widest * std::fmax(1, low * scoring.cap);
     ds_unit = scoring.tf32 + roundings * unit;
     ds_tiny = roundings * tiny * gain;
+    ds_growth = std::exp2(steps) - 1;  // Each of them may double a value that underflows.
     largest_ds = largest / gain;
   }
 
   double largest;  // A sum whose terms pass this may overflow a correct kernel.
   double widest;   // What the scale may make of an error at underflow.
-  double dp_per_size, dp_unit, dp_tiny, delta_unit, slope_error, ds_unit, ds_tiny, largest_ds;
+  double dp_per_size, dp_unit, dp_tiny, delta_unit, slope_error, ds_unit, ds_tiny, ds_growth, largest_ds;
 };
 
 // What is known of the weights that one row of a gradient sums over. A weight's `top` is its magnitude plus its error.
@@ -152,8 +153,8 @@ struct TermBudget {
   static ATTNFUZZ_ANYWHERE Bounded Dot(const GradientArithmetic& c, const Term& t, Bounded ds) {
     if (!c.scoring.IsLinear()) ds = {ds.value * t.slope.value, ds.error * t.slope.value + ds.Top() * t.slope.error};
     ds = {ds.value * Math::Of(c.scoring.scale), ds.error * Math::Of(std::fabs(c.scoring.scale))};
-    const N top = ds.Top();
-    return {ds.value, ds.error + Math::Max(Math::Of(c.ds_unit) * top, Math::Min(top, Math::Of(c.ds_tiny)))};
+    const N top = ds.Top(), underflow = Math::Min(Math::Of(c.ds_growth) * top, Math::Of(c.ds_tiny));
+    return {ds.value, ds.error + Math::Max(Math::Of(c.ds_unit) * top, underflow)};
   }
 };
 

@@ -23,6 +23,8 @@ constexpr const char* kSettings[] = {
     R"("indices":"full","top_k":3)",
     R"("form":"packed")",
     R"("kv_dtype":"e4m3")",
+    R"("backward":"yes")",
+    R"("backward":"yes","dout":"ones")",
     R"("form":"paged","page_size":2,"window_left":1)",
 };
 

@@ -146,6 +146,8 @@ class Probe:
         """An adapter has declared all but whether it can afford far pages."""
         self._possible *= is_users
         no_gradients = self._why_no_gradients(is_users)
+        if self.declared.backward:  # That stands unless a call shows otherwise.
+            self.conventions = dataclasses.replace(self.conventions, backward=Backward(no_gradients=""))
         self.conventions = self._read(is_users and not no_gradients, is_users and has_questions(self.roles))
         if no_gradients or not is_users:
             self.conventions = dataclasses.replace(self.conventions, backward=Backward(no_gradients=no_gradients))
