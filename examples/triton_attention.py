@@ -130,7 +130,7 @@ def flash_dkv(  # type: ignore[no-untyped-def]
     tl.store(dv_ptr + at, dv.to(v.dtype), valid)
 
 
-class Attention(torch.autograd.Function):
+class Attention(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(
         ctx: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, is_causal: bool, scale: float

@@ -191,7 +191,7 @@ def test_assert_close_and_reference_take_gradients(call, layout):
     keywords = {"is_causal": True, "layout": layout, "dout": dout}
     exact = attnfuzz.reference(*inputs, **keywords)
     torch.testing.assert_close(exact.grads, (dq, dk, dv), rtol=0, atol=1e-12)
-    assert all(((0 < budget) & (budget < 0.2)).all() for budget in exact.grad_budgets)
+    assert all(((budget > 0) & (budget < 0.2)).all() for budget in exact.grad_budgets)
 
     out, dq, dk, dv = (x.half() for x in (out, dq, dk, dv))
     attnfuzz.assert_close(out, *inputs, grads=(dq, dk, dv), **keywords)
@@ -216,7 +216,9 @@ def test_a_recording_is_judged_replayed_and_shrunk_with_its_gradients(cli, call)
     assert cli.json("judge", "wrong.safetensors", code=1)["results"][0]["output"] == "dv"
     cli("replay", "right.safetensors", "-k", "cpu.flash")
     cli.write("mine.py", returning_kernel("dq[..., 2] = 0"))
-    save_file({name: arrays[name][:, :2].contiguous() for name in ("q", "k", "v", "dout")}, cli.folder / "a.safetensors")
+    save_file(
+        {name: arrays[name][:, :2].contiguous() for name in ("q", "k", "v", "dout")}, cli.folder / "a.safetensors"
+    )
     (finding,) = cli.json("replay", "a.safetensors", "-k", MINE, code=1)["findings"]
     assert (finding["output"], finding["case"]["head_dim"]) == ("dq", 3)
     cli("repro", finding["id"], code=1)

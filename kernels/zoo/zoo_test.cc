@@ -105,7 +105,8 @@ TEST(Zoo, FaultsOfLongRowsStartPast1024Keys) {
 
 // A dS below the least subnormal of f16 is rounded up both before and after it is scaled.
 TEST(Zoo, ADsThatUnderflowsMayRoundUpAtEachStep) {
-  const Case c = ParseCase(R"({"dtype":"f16","batch":2,"kv_len":3,"head_dim":3,"backward":"yes","dout_gain":-20,"seed":2})");
+  const Case c =
+      ParseCase(R"({"dtype":"f16","batch":2,"kv_len":3,"head_dim":3,"backward":"yes","dout_gain":-20,"seed":2})");
   EXPECT_LE(Try(KernelOf(Entry("ok_backward_low_scores")), c).verdict, Verdict::kUndecided);
 }
 

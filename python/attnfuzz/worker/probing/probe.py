@@ -272,6 +272,7 @@ class Probe:
 
     def _with_backward(self, accepted: ProbeCall) -> Conventions:
         """Calls it again, and asks for gradients."""
+        found = Backward()
 
         def announce(if_lost: Backward) -> None:
             nonlocal found
@@ -281,7 +282,6 @@ class Probe:
         def is_wanted(backward: Backward) -> bool:
             return bool(backward.is_own or self.declared.backward) if self.backward is None else self.backward
 
-        found = Backward()
         trial = accepted if accepted.form in _TRAINING_FORMS else self._accepted_in(*_TRAINING_FORMS)
         if trial is None or trial.codes:
             return self.conventions

@@ -47,7 +47,7 @@ class Call:
         self._gradients: Any = None
 
     def _graph(self) -> contextlib.AbstractContextManager[object]:
-        return self._caller.arrays.library.enable_grad() if self._code.leaves else _NO_GRAPH  # type: ignore[no-any-return]
+        return self._caller.arrays.library.enable_grad() if self._code.leaves else _NO_GRAPH
 
     def run(self, repeats: int = 1, differentiates: bool = True) -> int:
         """Returns the nanoseconds of all repeats together, with their backward passes."""
