@@ -250,6 +250,7 @@ void DrawEarlierCall(Case& c, Random& random) {
     case 5: earlier.options.causal = c.options.causal == Causal::kNone ? Causal::kTopLeft : Causal::kNone; break;
     default: NudgeShape(earlier, random);
   }
+  if (Work(earlier) > 4 * Work(c) + 1e7) earlier = c;  // Its cost was not weighed when the case was chosen.
   if (random.Chance(0.7)) earlier.seed = c.seed + 1;
   c.before = {earlier};
 }

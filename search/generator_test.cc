@@ -5,6 +5,7 @@
 #include <map>
 
 #include "cases/recipe/case_text.h"
+#include "search/draws.h"
 
 namespace attnfuzz {
 namespace {
@@ -101,6 +102,16 @@ TEST(Generator, ReachesTheInputsOnWhichKernelsTendToFail) {
     }
   }
   for (const auto& [text, count] : counts) EXPECT_GT(count, 0) << text;
+}
+
+TEST(Generator, AnEarlierCallCostsAboutAsMuchAsItsCase) {
+  const Case alone = ParseCase(R"({"q_heads":8,"kv_heads":1,"kv_len":1023,"head_dim":128,"backward":"yes"})");
+  Random random(4);
+  for (int n = 0; n < 5000; ++n) {
+    Case c = alone;
+    DrawEarlierCall(c, random);
+    ASSERT_LT(Work(c), 6 * Work(alone)) << CaseLine(c);
+  }
 }
 
 TEST(Generator, DrawsEachValueOfAParam) {

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "cases/recipe/case_text.h"
+#include "cases/recipe/footprint.h"
 #include "cases/recipe/restate.h"
 #include "cases/values/patterns.h"
 #include "harness/entry.h"
@@ -310,7 +311,8 @@ void Triage::Investigate(Case c, const Result& failure, bool pinned, const std::
   // A failure outside the corners must not shrink into one, where it would be a mere warning.
   bool ordinary = !IsCornerFailure(c, failure);
   const Allowed allowed = [&](const Case& other) {
-    return valid(other) && !(ordinary && IsCorner(other, 0)) && !known(other);
+    // A simpler case may be far larger, as one without its groups is.
+    return valid(other) && IsRunnable(other) && !(ordinary && IsCorner(other, 0)) && !known(other);
   };
   Announce(c, failure, pinned);
 
