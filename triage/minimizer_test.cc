@@ -37,7 +37,7 @@ TEST(Minimize, ReachesTheSameMinimumFromAnyStart) {
   };
   for (const auto& row : rows) {
     const Generator generator(Domain::Parse(row.trigger) & Domain::Parse(row.takes) &
-                              Domain::Parse("empty=no invalid=none"));
+                              Domain::Parse("empty=no invalid=none v_in_k=no"));
     Random random(1);
     for (int start = 0; start < 5; ++start) {
       const Case first = generator.Draw(random, 1e8).value();
