@@ -160,6 +160,7 @@ def test_script_holds_max_rms(cli):
     assert_passes(run_script(cli))
 
 
+@pytest.mark.slow
 def test_script_of_a_stored_torch_finding_is_short(cli):
     source = "import torch\ndef attend(q, k, v):\n    return torch.nn.functional.scaled_dot_product_attention({})\n"
     cli.write("mine.py", source.format("q, k[:, :, :16], v[:, :, :16]"))

@@ -96,6 +96,7 @@ def test_the_package_has_the_vocabulary_of_the_program():
     assert printed == saved, "run: build/vocabulary > python/attnfuzz/vocabulary.json"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("field", FIELDS, ids=lambda field: field["name"])
 def test_a_field_survives_every_route(field, received, recorded):
     name, (tag, other) = field["name"], (f"{field['name']}/{side}" for side in ("with", "without"))

@@ -16,8 +16,9 @@ PLAIN = ["dtype", "batch", "q_heads", "kv_heads", "q_len", "kv_len", "head_dim",
 def test_the_bundled_kernels_pass_and_every_case_is_logged(cli):
     run = cli.json("fuzz", "--runs", 1500, "--seed", 1, "--jobs", 2)
     assert [kernel["kernel"] for kernel in run["kernels"]] == ["cpu.flash", "cpu.math", "cpu.split"]
-    (backward,) = cli.sql("SELECT count(*) AS n FROM results WHERE backward")
-    cases = 4500 - 2 * backward["n"]  # Only cpu.flash has a backward pass.
+    # Only cpu.flash has a backward pass, which an earlier call may need too.
+    (backward,) = cli.sql("SELECT count(*) AS n FROM results WHERE case_line LIKE '%backward%'")
+    cases = 4500 - 2 * backward["n"]
     assert (run["findings"], run["cases"]) == ([], cases) and cases < 4500
     rows = cli.sql("SELECT * FROM results WHERE run = ?", run["run"])
     assert len(rows) == cases

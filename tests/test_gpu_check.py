@@ -197,6 +197,7 @@ def test_each_known_fault_takes_its_own_finding_and_no_lookalike():
     assert (list(found.values()), others) == ([[one] for one in KNOWN], lookalikes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernel", "text"),
     [
@@ -275,6 +276,7 @@ def test_a_skipped_test_is_no_pass(tmp_path, inside, result):
     assert (outcome.measured, outcome.result(rehearsal=False)) == ("1 of 2 tests passed", result)
 
 
+@pytest.mark.slow
 def test_the_check_picks_every_file_with_a_test_marked_gpu():
     command = [sys.executable, "-m", "pytest", "--collect-only", "-q", "-m", "gpu", "-p", "no:cacheprovider"]
     listing = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout

@@ -31,6 +31,7 @@ def test_one_window_is_told_from_any(cli, applies, need):
     assert needs(cli, source, '{"kv_len":9,"window_left":0}').split("; ")[0] == need
 
 
+@pytest.mark.slow
 def test_an_earlier_call_is_a_need_only_if_the_case_is_sound_without_it(cli):
     case = '{"kv_len":30,"head_dim":5,"before":[{"kv_len":7,"head_dim":5}]}'
     stateful = "out *= 2 if keys > 20 and any(shape[2:] == (7, 5) for shape in calls) else 1"

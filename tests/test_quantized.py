@@ -25,7 +25,7 @@ PERS = "tensor head token"
     [
         ("broadcasting", "same e4m3 e5m2 i8", PERS),
         ("numbers", "same e4m3", "tensor"),
-        ("like_flash_attn_3", "e4m3", "head"),
+        pytest.param("like_flash_attn_3", "e4m3", "head", marks=pytest.mark.slow),
         ("fp8_queries", "same e4m3 e5m2 i8", "head"),
         ("first_scale", "e4m3", "tensor"),
         ("paged_int8", "i8", "token"),
@@ -211,6 +211,7 @@ def test_a_recorded_append_is_checked_code_by_code(cli, call):
     assert "memory" in judge((1, 0, 3, 7), code=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("right", "wrong", "fields", "verdict"),
     [

@@ -55,6 +55,7 @@ def disk(cli):
         made.holder.wait()
 
 
+@pytest.mark.slow
 def test_past_max_db_it_keeps_the_totals_the_failures_the_worst_and_an_even_sample(cli):
     search = ["fuzz", "-k", FAULTY, "-k", "cpu.flash", *TINY, "--runs", 20_000, "--seed", 1, "-j", 1, "--json"]
     whole = cli.start(*search, "--db", "whole.db")

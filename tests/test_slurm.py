@@ -128,6 +128,7 @@ def test_a_task_reports_a_fix(cli, array):
     assert cli.json("findings")["findings"] == []
 
 
+@pytest.mark.slow
 def test_a_stopped_task_keeps_what_it_saved_and_goes_on_for_the_time_left(cli, array):
     array.submit(*SMALL, "--time", "5m", "--save-every", "200ms", tasks=2)
     for attempt, (number, code) in enumerate([(signal.SIGKILL, -signal.SIGKILL), (signal.SIGTERM, 2)]):
@@ -234,6 +235,7 @@ def test_the_merge_has_a_time_limit_that_fits_its_work(cli):
     assert limits("--tasks", 1000, "--merge-sbatch=-t5") == ["-t5"]
 
 
+@pytest.mark.slow
 def test_an_array_shares_the_room_among_its_tasks(cli, array):
     tiny = ["--only", "plain q_len<=4 kv_len<=8 head_dim<=8 batch=1 q_heads=1", "--jobs", 1]
     array.submit(*tiny, "--runs", 40_000, "--max-db", "1500KB", "--save-every", "1s", tasks=2)
