@@ -27,7 +27,7 @@ include(cmake/Dependencies.cmake)
 include(cmake/Targets.cmake)
 include(cmake/Cuda.cmake)
 
-foreach(folder base cases recordings oracles kernels harness db search triage campaign emit targets history cluster cli)
+foreach(folder base cases recordings oracles invariants kernels harness db search triage campaign emit targets history cluster cli)
   add_subdirectory(${folder})
 endforeach()
 

@@ -51,7 +51,9 @@ void AddPlanes(const Call& call, const OperandMembers& operand, Placement placem
 
 }  // namespace
 
-Unused UnusedOf(DType dtype, Fill fill, Holds holds) { return Element(dtype, fill == Fill::kNan ? kNan : Loud(holds)); }
+Unused UnusedOf(DType dtype, Fill fill, Holds holds) {
+  return Element(dtype, fill == Fill::kNan ? kNan : fill == Fill::kZero ? 0 : Loud(holds));
+}
 
 std::vector<Plane> QueryPlanes(const Call& call) {
   std::vector<Plane> planes;

@@ -48,8 +48,8 @@ enum class SharedBuffer : int32_t {
 
 enum class PageOrder : int32_t { kInOrder, kShuffled, kFar /* Pages that lie past element 2^31. */ };
 
-// What unused cache slots, page tails and padding hold.
-enum class Fill : int32_t { kLoud, kNan };
+// What unused cache slots, page tails and padding hold. No case has zeros, which are for a call to compare it with.
+enum class Fill : int32_t { kLoud, kNan, kZero };
 
 // The one rule that a call breaks on purpose. The kernel must reject it.
 enum class Invalid : int32_t {
