@@ -82,6 +82,7 @@ void Job::PublishFindings() {
 }
 
 void Job::AskOthers(Finding& finding) {
+  if (finding.invariant) return;  // To pass its case says nothing of their bits.
   Case bare = finding.c;
   bare.params.clear();
   for (Case& earlier : bare.before) earlier.params.clear();
@@ -123,9 +124,10 @@ void Job::Retry(size_t kernel, const Finding& finding) {
   // Only the first job logs it, but each must know it. It counts as a drawn case, so that --runs stays exact.
   const bool logs = share_.index == 0 && !share_.retried && plan_.search && !IsDone();
   if (!finding.c.before.empty()) subject.kernel().Restart();
-  Result result = subject.Run(trial, random_, false);
+  const Invariants invariants = Only(finding.invariant) & subject.kernel().invariants();
+  Result result = subject.Run(trial, invariants, random_, false);
   for (int n = 0; finding.reruns > 0 && n < kFlakyTries && !subject.Fails(result); ++n)
-    result = trial.Run(subject.kernel()).value();
+    result = trial.Run(subject.kernel(), {}, invariants).value();
   drawn_ += logs;
   if (logs) Log(kernel, trial, result, false);
 
@@ -158,8 +160,10 @@ void Job::Replay(size_t index) {
       continue;
     }
     if (!c.before.empty() || !plan_.shrink) subject.kernel().Restart();  // As when a finding was confirmed.
-    Result result = subject.Run(trial, random_, false);
-    for (int n = 1; n < plan_.tries && !subject.Fails(result); ++n) result = trial.Run(subject.kernel()).value();
+    const Invariants invariants = subject.kernel().invariants() & plan_.invariants;
+    Result result = subject.Run(trial, invariants, random_, false);
+    for (int n = 1; n < plan_.tries && !subject.Fails(result); ++n)
+      result = trial.Run(subject.kernel(), {}, invariants).value();
     Log(kernel, trial, result, true);
     if (!subject.Fails(result)) continue;
     subject.MarkFailure(Now() - start_, drawn_);
@@ -188,7 +192,7 @@ bool Job::Fuzz(size_t owner, Trial& trial, const std::function<void(size_t, cons
     if (kernel != owner && !subject.Wants(trial)) continue;
     Result result;
     try {
-      result = subject.Run(trial, random_, true, Cutoff(subject, trial.c()));
+      result = subject.Run(trial, subject.InvariantsFor(trial.c()), random_, true, Cutoff(subject, trial.c()));
     } catch (const CutOff&) {
       subject.Note("the time ran out during a call, which was not judged: " + Describe(trial.c()));
       break;

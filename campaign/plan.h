@@ -20,11 +20,12 @@ struct RunPlan {
   bool fits_jobs = false;  // Takes fewer if a GPU's memory asks for it.
   Room room;
 
-  std::vector<Case> pinned;       // Run first, each once.
-  bool shrink = true;             // Whether their failures are minimized and kept as findings, or only explained.
-  double effort = 1;              // Multiplies the minimizer's limit.
-  int tries = 1;                  // Runs of each, until one fails.
-  bool may_be_undecided = false;  // That verdict answers what the run asks.
+  std::vector<Case> pinned;  // Run first, each once.
+  bool shrink = true;        // Whether their failures are minimized and kept as findings, or only explained.
+  double effort = 1;         // Multiplies the minimizer's limit.
+  int tries = 1;             // Runs of each, until one fails.
+  Invariants invariants = Invariants().set();  // Those that each is tried under, if the kernel promises them.
+  bool may_be_undecided = false;               // That verdict answers what the run asks.
 
   bool search = false;
   std::optional<double> seconds;  // From when the kernels have loaded.

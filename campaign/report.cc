@@ -20,13 +20,16 @@ void from_json(const json& object, Combinations& combinations) {
 }
 
 void to_json(json& object, const Covered& covered) {
-  object = {covered.counts, covered.largest, covered.adds_up};
+  object = {covered.counts, covered.largest, covered.adds_up, covered.invariants};
   if (covered.coverage) object.insert(object.end(), {covered.coverage->met, covered.coverage->ruled_out});
 }
 
 void from_json(const json& object, Covered& covered) {
-  covered = {.counts = object.at(0), .largest = object.at(1), .adds_up = object.at(2)};
-  if (object.size() > 3) covered.coverage = {object[3].get<Combinations>(), object[4].get<Combinations>()};
+  covered = {.counts = object.at(0),
+             .largest = object.at(1),
+             .invariants = object.at(3).get<PairTallies>(),
+             .adds_up = object.at(2)};
+  if (object.size() > 4) covered.coverage = {object[4].get<Combinations>(), object[5].get<Combinations>()};
 }
 
 void to_json(json& object, const Finding& finding) {
@@ -49,8 +52,8 @@ void from_json(const json& object, Refusal& refusal) {
 }
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(KernelReport, entry, notes, never_drawn, never_varied, backward, covered, findings,
-                                   fixed, refusals, learned, rejected, unjudged, max_row_ratio, sampled, repeats,
-                                   unrepeatable, first_failure_seconds, first_failure_case)
+                                   fixed, refusals, learned, rejected, unjudged, max_row_ratio, sampled,
+                                   first_failure_seconds, first_failure_case)
 
 void KernelReport::Add(const KernelReport& other) {
   const auto add_new = [](std::vector<std::string>& ours, const std::vector<std::string>& theirs) {
@@ -91,8 +94,7 @@ void KernelReport::Add(const KernelReport& other) {
   unjudged += other.unjudged;
   max_row_ratio = std::max(max_row_ratio, other.max_row_ratio);
   sampled += other.sampled;
-  repeats += other.repeats;
-  unrepeatable += other.unrepeatable;
+  covered.invariants.Add(other.covered.invariants);
   if (other.first_failure_case >= 0 &&
       (first_failure_case < 0 || other.first_failure_seconds < first_failure_seconds)) {
     first_failure_seconds = other.first_failure_seconds;
@@ -126,6 +128,8 @@ std::vector<KernelReport> DecodeReports(std::string_view text) {
 
 json CoveredJson(const Covered& covered) {
   json object = {{"counts", covered.counts}, {"largest", covered.largest}};
+  const bool has_promise = std::ranges::any_of(covered.invariants, &PairTally::promised);
+  if (covered.coverage || has_promise) object["invariants"] = covered.invariants;
   if (!covered.coverage) return object;
   const auto share = [](Coverage::Share of) { return json{{"met", of.met}, {"possible", of.possible}}; };
   std::vector<std::string> missing;

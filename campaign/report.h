@@ -8,6 +8,7 @@
 #include "base/json_text.h"
 #include "db/finding.h"
 #include "db/run_writer.h"
+#include "invariants/tally.h"
 #include "search/combinations.h"
 #include "triage/refusals.h"
 
@@ -17,6 +18,7 @@ namespace attnfuzz {
 struct Covered {
   std::map<std::string, std::map<std::string, int64_t>> counts;  // By field and word.
   std::map<std::string, int64_t> largest;                        // By size.
+  PairTallies invariants;
 
   std::optional<Coverage> coverage;  // Of a search.
   bool adds_up = false;              // With earlier runs of the same code.
@@ -36,7 +38,7 @@ struct KernelReport {
   std::string learned;                     // What it takes, as its refusals showed.
   std::optional<std::string> passes_only;  // The --only under which nothing failed or was refused.
 
-  int64_t sampled = 0, repeats = 0, unrepeatable = 0;
+  int64_t sampled = 0;
   int64_t rejected = 0;               // Invalid calls, which pass without an output.
   int64_t unjudged = 0;               // See Kernel.
   double max_row_ratio = 0;           // Among the passes.

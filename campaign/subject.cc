@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "cases/recipe/restate.h"
+#include "cases/values/patterns.h"
 #include "harness/answer.h"
 #include "harness/entry.h"
 #include "harness/git.h"
@@ -17,7 +18,7 @@
 namespace attnfuzz {
 namespace {
 
-constexpr double kAuditEffort = 0.02, kRepeatChance = 1.0 / 64, kRetryRefusedChance = 0.02, kRefusalEffort = 2e10;
+constexpr double kAuditEffort = 0.02, kRetryRefusedChance = 0.02, kRefusalEffort = 2e10;
 constexpr size_t kKeptPassed = 64, kKeptNotPassed = 2048, kMaxGenerators = 256;
 constexpr double kSlowShare = 0.25;  // A call that returns after this share of a hang's time is only slow.
 constexpr double kSlowRefusalSeconds = 1;
@@ -73,6 +74,7 @@ Subject::Subject(const Settings& settings, TriageOptions options, std::atomic<in
           kernel_.descriptor().example),
       searchable_(kernel_.Searchable()) {
   for (const std::string& refusal : GitRefusals()) Note(refusal);
+  for (size_t id = 0; id < kInvariantCount; ++id) report_.covered.invariants[id].promised = kernel_.invariants()[id];
   for (const Field& field : Fields()) counts_.emplace_back(std::max<size_t>(field.words.size(), 1));
 }
 
@@ -180,9 +182,9 @@ void Subject::ShrinkRefusal(Refusal& refusal, const Result& result) {
 
 // A doubtful failure stands if a fresh worker repeats it. One hang that does not may be the machine's stall, but the
 // second of a run is the kernel's.
-Result Subject::Settle(Trial& trial, Result first) {
+Result Subject::Settle(Trial& trial, Invariants invariants, Result first) {
   if (!IsDoubtful(first) || triage_.Knows(trial, first)) return first;
-  Result again = trial.Run(kernel_, {.patience = Patience::kLong}).value();
+  Result again = trial.Run(kernel_, {.patience = Patience::kLong}, invariants).value();
   if (again.verdict == first.verdict) return again;
   if (first.verdict == Verdict::kHang && again.waited < kSlowShare * first.waited) {
     const bool is_second = stalls_++ > 0;
@@ -196,16 +198,18 @@ Result Subject::Settle(Trial& trial, Result first) {
   return again;
 }
 
-Result Subject::Run(Trial& trial, Random& random, bool searching, double cutoff) {
+Invariants Subject::InvariantsFor(const Case& c) const {
+  const Invariants chosen = pairing_.Choose(c, kernel_, effort_);
+  // What a corner shows would say nothing of ordinary calls.
+  return chosen.none() || IsCorner(c, ScoreBound(c)) ? Invariants() : chosen;
+}
+
+Result Subject::Run(Trial& trial, Invariants invariants, Random& random, bool searching, double cutoff) {
   const double overhead = kernel_.overhead();
-  Result result = Settle(trial, trial.Run(kernel_, {.cutoff = cutoff}).value());
-  if (searching && result.verdict == Verdict::kPass && result.message.empty() && random.Chance(kRepeatChance)) {
-    Result again = Settle(trial, trial.Run(kernel_, {.cutoff = cutoff}).value());
-    ++report_.repeats;
-    report_.unrepeatable += again.verdict == Verdict::kPass && again.output_hash != result.output_hash;
-    if (IsFailure(again.verdict)) result = std::move(again);
-  }
-  const double effort = trial.work() + kernel_.overhead() - overhead;
+  Result result = Settle(trial, invariants, trial.Run(kernel_, {.cutoff = cutoff}, invariants).value());
+  const double effort = trial.work() + kernel_.overhead() - overhead + (result.pairs ? result.pairs->work : 0);
+  pairing_.Spend(trial.c(), result, effort);
+  if (result.pairs) report_.covered.invariants.Add(result.pairs->tallies);
   effort_ += effort;
   triage_.Remember(trial.c(), effort);
   report_.sampled += result.sampled;

@@ -10,6 +10,7 @@
 
 #include "campaign/report.h"
 #include "search/pace.h"
+#include "search/pairing.h"
 #include "triage/triage.h"
 
 namespace attnfuzz {
@@ -46,7 +47,9 @@ class Subject {
   bool Wants(Trial& trial) const;
 
   // Runs a case to which there is no Objection, and keeps count of it. Failures are left to the caller.
-  Result Run(Trial& trial, Random& random, bool searching, double cutoff = kInfinity);
+  Result Run(Trial& trial, Invariants invariants, Random& random, bool searching, double cutoff = kInfinity);
+  // Those for the next case of a search.
+  Invariants InvariantsFor(const Case& c) const;
 
   // Whether the verdict is one for triage.
   bool Fails(const Result& result) const { return result.Fails(kernel_.settings()); }
@@ -60,7 +63,7 @@ class Subject {
  private:
   void CountCovered(const Case& c, const Result& result);
   const Generator& Reachable();
-  Result Settle(Trial& trial, Result first);
+  Result Settle(Trial& trial, Invariants invariants, Result first);
   std::vector<std::string> NeverVaried() const;
   void ShrinkRefusal(Refusal& refusal, const Result& result);
   std::optional<std::string> PassesOnly() const;
@@ -78,6 +81,7 @@ class Subject {
   std::vector<std::vector<int64_t>> counts_;                   // For each field: by word, or the largest size.
   std::deque<Case> passed_, not_passed_;                       // The latest of each.
   Pace pace_;
+  Pairing pairing_;
   Coverage coverage_;
   std::optional<Generator> reachable_;  // Over `searchable_`, less corners and what it refuses.
   std::string ruled_out_by_;            // What it was known to refuse when that was made.

@@ -33,6 +33,7 @@ json StoredJson(const Finding& finding) {
           {"kernel", finding.kernel},
           {"kind", Name(finding.kind)},
           {"output", output ? json(kOutputs[*output].name) : json()},
+          {"invariant", finding.invariant ? json(kInvariants[*finding.invariant].name) : json()},
           {"corner", finding.corner},
           {"ratio", finding.ratio},
           {"case", CaseJson(finding.c)},
@@ -81,12 +82,13 @@ std::string FindingBody(const Finding& finding) {
 
 Finding ParseFindingBody(const std::string& body) {
   const json object = json::parse(body);
-  const json& ratio = object.at("ratio");
+  const json &ratio = object.at("ratio"), invariant = object.value("invariant", json());
   std::vector<Case> twins;
   for (const json& twin : object.value("twins", json::array())) twins.push_back(ParseCase(twin.dump()));
   return {.id = object.at("id"),
           .kernel = object.at("kernel"),
           .kind = ParseVerdict(object.at("kind").get<std::string>()).value(),
+          .invariant = invariant.is_null() ? std::nullopt : std::optional(ParseInvariant(invariant.get<std::string>())),
           .corner = object.at("corner"),
           .ratio = ratio.is_null() ? kInfinity : ratio.get<double>(),
           .c = ParseCase(object.at("case").dump()),

@@ -8,6 +8,7 @@
 #include "base/json_text.h"
 #include "cases/recipe/case.h"
 #include "db/database.h"
+#include "invariants/invariant.h"
 #include "oracles/verdict.h"
 
 namespace attnfuzz {
@@ -19,6 +20,7 @@ struct Finding {
   std::string id;  // A hash of the kernel's name, the kind, what it fits and `features`.
   std::string kernel;
   Verdict kind = Verdict::kOverBudget;
+  std::optional<InvariantId> invariant;  // That it breaks, if its kind is kBitsDiffer.
   bool corner = false;
   double ratio = 0;
   Case c;

@@ -57,5 +57,5 @@ SELECT f.id, f.kernel, json_extract(body, '$.kind') AS kind, json_extract(body, 
        (SELECT r.id FROM _sighting s JOIN _run r ON r.number = s.run WHERE finding = f.id ORDER BY started DESC LIMIT 1) AS last_run,
        (SELECT id FROM _run WHERE number = f.fixed_in) AS fixed_run,
        printf('%016x', f.case_id) AS case_id, json_extract(body, '$.case') AS case_line,
-       json_extract(body, '$.output') AS output
+       json_extract(body, '$.output') AS output, json_extract(body, '$.invariant') AS invariant
 FROM _finding f;

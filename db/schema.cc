@@ -53,17 +53,15 @@ void UpgradeSchema(const Connection& database) {
   Transaction transaction(database);
   const int64_t version = *database.QueryInt("PRAGMA user_version");
   if (version >= kSchemaVersion) return;  // Another process was quicker.
-  if (version == 0) {
-    database.ExecuteScript(fmt::format("PRAGMA application_id = {}; {}", kApplicationId, kTables));
-    for (int verdict = 0; verdict < kVerdictCount; ++verdict)
-      database.Execute("INSERT INTO _verdict VALUES (?, ?)", verdict, Name(static_cast<Verdict>(verdict)));
-  }
+  if (version == 0) database.ExecuteScript(fmt::format("PRAGMA application_id = {}; {}", kApplicationId, kTables));
   if (database.QueryInt("SELECT 1 FROM runs WHERE status = 'running'")) {
     throw InputError(
         "{} must be upgraded, but a run of an older release is writing to it; let that end, or name "
         "another file with --db",
         database.path());
   }
+  for (int verdict = 0; verdict < kVerdictCount; ++verdict)
+    database.Execute("INSERT OR IGNORE INTO _verdict VALUES (?, ?)", verdict, Name(static_cast<Verdict>(verdict)));
   for (const std::string& name : MissingFigures(database))
     database.ExecuteScript(fmt::format("ALTER TABLE _fuzzed ADD {0} REAL; ALTER TABLE _pinned ADD {0} REAL", name));
   for (const char* view : {"findings", "gradients", "results", "_shown", "_result"})

@@ -7,7 +7,7 @@
 namespace attnfuzz {
 
 inline constexpr int64_t kApplicationId = 0x6174667A;  // "atfz"
-inline constexpr int64_t kSchemaVersion = 4;
+inline constexpr int64_t kSchemaVersion = 5;
 static_assert(std::tuple_size_v<FigureList> == 27, "Other figures make another version of the schema");
 
 // Makes the schema in an empty file, or upgrades an older one. That is one transaction, and rewrites no result. Throws

@@ -64,12 +64,12 @@ class Writer : ProgramWriter {
       : ProgramWriter(script, {"{", "}", "NAN", "INFINITY", "// ", Unpack}), kernel_(kernel) {}
 
   std::string Program(const std::string& file) {
-    std::string calls;
+    std::string calls, fresh;
     std::vector<std::string> names;
-    for (const ScriptCall& call : script_.calls) {
-      const std::string suffix = script_.calls.size() == 1 ? "" : std::to_string(names.size() + 1);
+    for (size_t count = 0; const ScriptCall& call : script_.calls) {
+      const std::string suffix = script_.calls.size() == 1 ? "" : std::to_string(++count);
       calls += CallText(call, suffix);
-      names.push_back(fmt::format("Call{}()", suffix));
+      (call.needs_fresh_process ? fresh : names.emplace_back()) = fmt::format("Call{}()", suffix);
     }
     const std::string hooks = CoverageHooks(kernel_.target().target);
     if (!hooks.empty()) features_.insert("coverage");
@@ -80,6 +80,7 @@ class Writer : ProgramWriter {
                                     {"PLUGIN", Quoted(kernel_.target().target)},
                                     {"NAME", Quoted(kernel_.target().name)},
                                     {"CALLS", calls},
+                                    {"FRESH", fresh},
                                     {"NAMES", Join(names, ", ")}});
   }
 
@@ -146,6 +147,10 @@ class Writer : ProgramWriter {
       text += fmt::format("    {}{};\n", call.rms_limit && output.id == kOut ? "const double rms = " : "",
                           Compare(output.name, call.answers[output.id]));
     }
+    for (const SharedRows& shared : call.shared) {
+      text += fmt::format("    ExpectSameBits(\"{}\", first + {}, /*rows=*/{}, {});\n", kOutputs[shared.output].name,
+                          shared.place, List(shared.rows, 4), shared.width);
+    }
     if (call.rms_limit) {
       text += fmt::format("    Tell(rms <= {0}, \"RMS error \" + std::to_string(rms / {0}) + \" times its limit\");\n",
                           *call.rms_limit);
@@ -183,8 +188,9 @@ class Writer : ProgramWriter {
       body = Judged(call);
     }
     if (call.check != Step::kNothing && Has("memory")) body = WatchingMemory(call, inputs, extents, body);
-    return fmt::format("\nvoid {0}() {{\n{1}}}\n\nvoid Call{2}() {{\n  {0}();\n{3}}}\n", inputs, Inputs(call, extents),
-                       suffix, body);
+    const std::string comment = call.relation.empty() ? "" : fmt::format("  // The same, {}.", call.relation);
+    return fmt::format("\nvoid {0}() {{{4}\n{1}}}\n\nvoid Call{2}() {{\n  {0}();\n{3}}}\n", inputs,
+                       Inputs(call, extents), suffix, body, comment);
   }
 
   const Kernel& kernel_;

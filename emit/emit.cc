@@ -11,9 +11,12 @@
 #include "cases/encodings/append.h"
 #include "cases/recipe/case_text.h"
 #include "emit/gradients.h"
+#include "emit/row_numbers.h"
 #include "emit/script.h"
 #include "emit/source_text.h"
 #include "harness/interrupt.h"
+#include "harness/pairs.h"
+#include "invariants/difference.h"
 
 namespace attnfuzz {
 namespace {
@@ -28,10 +31,10 @@ struct Observation {
 };
 
 // Runs the case again and again in one worker, as the program would, to see whether it fails every time.
-Observation Observe(Trial& trial, Kernel& kernel, bool known_flaky) {
+Observation Observe(Trial& trial, Kernel& kernel, Invariants invariants, bool known_flaky) {
   Observation seen;
   for (const double deadline = Now() + kTrySeconds; seen.runs < kMaxTries && seen.failures < kSteadyFailures;) {
-    Result result = *trial.Run(kernel);
+    Result result = *trial.Run(kernel, {}, invariants);
     const Verdict verdict = result.verdict;
     if (seen.failures == 0) seen.result = std::move(result);
     ++seen.runs;
@@ -89,26 +92,6 @@ ScriptCall& AddCall(Script& script, Call call, Step::Check check) {
   return added;
 }
 
-// The numbers of a query's rows in the outputs, whose axes depend on the form.
-class RowNumbers {
- public:
-  explicit RowNumbers(const Call& call) : attention_(call.attention) {
-    if (!IsPacked(call.storage.form)) return;
-    starts_ = {0};
-    for (int64_t b = 0; b < attention_.batch(); ++b) starts_.push_back(starts_.back() + attention_.QLen(b));
-  }
-
-  int64_t In(const Output& output, const ExpectedRow& row) const {
-    if (starts_.empty()) return (row.batch * attention_.q_heads() + row.head) * attention_.q.shape[2] + row.query;
-    const int64_t token = starts_[row.batch] + row.query;
-    return output.has_channels ? token * attention_.q_heads() + row.head : row.head * starts_.back() + token;
-  }
-
- private:
-  const Attention& attention_;
-  std::vector<int64_t> starts_;  // Empty unless the queries are packed.
-};
-
 // Every row of a small answer. Of a large one, the worst, then others that failed, then some spread evenly.
 std::set<size_t> ChooseRows(const Expected& expected, const Judgement& judgement, bool all) {
   const size_t count = expected.rows.size();
@@ -130,14 +113,15 @@ void AddUniformRow(ScriptAnswer& answer, int64_t row, int64_t width, double exac
   answer.budget.insert(answer.budget.end(), width, budget);
 }
 
-void AddRow(ScriptCall& call, const Expected& expected, size_t index, const RowNumbers& numbers, const Kernel& kernel) {
+void AddRow(ScriptCall& call, const Expected& expected, size_t index, std::span<const RowNumbers> numbers,
+            const Kernel& kernel) {
   const ExpectedRow& row = expected.rows[index];
   const EmptyRows empty_rows = EmptyRowsFor(call.call.attention, kernel.rules().empty_rows);
   const auto allowed = [&](double budget) {
     return !row.decided ? kInfinity : kernel.settings().track_only ? kAnyFiniteError : budget;
   };
   ScriptAnswer& out = call.answers[kOut];
-  const int64_t number = numbers.In(kOutputs[kOut], row), width = expected[kOut].width;
+  const int64_t number = numbers[kOut].Of({row.batch, row.head, row.query}), width = expected[kOut].width;
   if (row.nan && width > 0) call.nan_rows.push_back(number);
   if (row.empty && empty_rows != EmptyRows::kAny)
     AddUniformRow(out, number, width, empty_rows == EmptyRows::kZero ? 0 : std::nan(""), 0);
@@ -145,7 +129,7 @@ void AddRow(ScriptCall& call, const Expected& expected, size_t index, const RowN
     if (!(output.id == kOut ? row.live : row.decided && kernel.descriptor().outputs[output.id])) continue;
     const ExpectedOutput& from = expected[output.id];
     ScriptAnswer& answer = call.answers[output.id];
-    answer.rows.push_back(numbers.In(output, row));
+    answer.rows.push_back(numbers[output.id].Of({row.batch, row.head, row.query}));
     std::copy_n(from.Exact(index), from.width, std::back_inserter(answer.exact));
     std::transform(from.Budget(index), from.Budget(index + 1), std::back_inserter(answer.budget), allowed);
   }
@@ -161,8 +145,7 @@ void AddPaddedRows(ScriptCall& call, const RowNumbers& numbers, EmptyRows rule) 
   if (rule == EmptyRows::kAny || IsPacked(call.call.storage.form) || a.q_heads() == 0) return;
   for (int64_t b = 0; b < std::min(a.batch(), kMaxAnswerElements / std::max<int64_t>(a.v_dim(), 1)); ++b) {
     if (a.QLen(b) == a.q.shape[2]) continue;
-    AddUniformRow(call.answers[kOut], numbers.In(kOutputs[kOut], {b, 0, a.QLen(b)}), a.v_dim(),
-                  rule == EmptyRows::kZero ? 0 : kNan, 0);
+    AddUniformRow(call.answers[kOut], numbers.Of({b, 0, a.QLen(b)}), a.v_dim(), rule == EmptyRows::kZero ? 0 : kNan, 0);
   }
 }
 
@@ -199,7 +182,7 @@ void AddAnswer(ScriptCall& call, Trial& trial, size_t step, const Kernel& kernel
   const Expected& expected = trial.Answer(step, kernel);
   if (IsPastMaxRms(result.verdict, result.message) && step == result.step)
     call.rms_limit = RmsLimit(expected, result.outputs[step], *kernel.settings().max_rms, judgement.figures[kOut].rms);
-  const RowNumbers numbers(call.call);
+  const RowNumbers numbers[] = {{call, kOutputs[kOut]}, {call, kOutputs[kLse]}};
   const std::set<size_t> chosen = ChooseRows(expected, judgement, call.rms_limit || kernel.settings().all_rows);
   call.partial = expected.sampled || chosen.size() < expected.rows.size();
   for (const size_t index : chosen) AddRow(call, expected, index, numbers, kernel);
@@ -208,7 +191,7 @@ void AddAnswer(ScriptCall& call, Trial& trial, size_t step, const Kernel& kernel
   if (judgement.worst && judgement.worst->row == expected.rows.size() && !IsGradient(judgement.worst->output)) {
     const Worst& worst = *judgement.worst;
     const auto [b, h, i, d] = worst.index;
-    AddUniformRow(out, numbers.In(kOutputs[kOut], {b, h, i}), expected[kOut].width, worst.padded ? worst.want : 0,
+    AddUniformRow(out, numbers[kOut].Of({b, h, i}), expected[kOut].width, worst.padded ? worst.want : 0,
                   worst.padded ? 0 : kInfinity);
   }
   for (const Output& output : kGradients) {
@@ -216,8 +199,38 @@ void AddAnswer(ScriptCall& call, Trial& trial, size_t step, const Kernel& kernel
     AddGradient(call, output, expected.gradients[output.id], returned ? result.outputs[step][output.id] : Tensor(),
                 judgement.worst, kernel.settings());
   }
-  AddPaddedRows(call, numbers, kernel.rules().padded_rows);
+  AddPaddedRows(call, numbers[kOut], kernel.rules().padded_rows);
   if (!out.row_budget.empty()) out.row_budget.resize(out.rows.size(), kInfinity);
+}
+
+// Adds a call that must agree with `original`, which is the script's already.
+void AddRelative(Script& script, ScriptCall& original, const Relative& relative, const Kernel& kernel) {
+  ScriptCall& added = AddCall(script, relative.call, Step::kWithinBudget);
+  added.relation = relative.text;
+  added.needs_fresh_process = relative.needs_fresh_worker;
+  for (const Output& output : kOutputs) {
+    const Attention& a = relative.call.attention;
+    if (!a.Has(output) || !kernel.descriptor().outputs[output.id] || a.Width(output) == 0) continue;
+    const RowNumbers first(original, output), second(added, output);
+    SharedRows ours{output.id, script.shared_numbers, a.Width(output)}, theirs = ours;
+    ForEachSharedRow(relative, output, [&](const OutputRow& own, const OutputRow& row) {
+      if (IsUnspecified(a, output, row, LeavesEmptyRowsOpen(kernel))) return;
+      ours.rows.push_back(first.Of(own));
+      theirs.rows.push_back(second.Of(row));
+    });
+    if (ours.rows.empty()) continue;
+    script.shared_numbers += 1 + std::ssize(ours.rows) * ours.width;
+    original.shared.push_back(std::move(ours));
+    added.shared.push_back(std::move(theirs));
+  }
+}
+
+// The one that differs, or if none does any more, all.
+void AddRelatives(Script& script, Trial& trial, const Kernel& kernel, InvariantId invariant, const Result& result) {
+  ScriptCall& original = script.calls.back();
+  const std::vector<Relative> relatives = trial.RelativesFor(invariant, kernel);
+  for (size_t n = 0; n < relatives.size(); ++n)
+    if (!result.invariant || n == result.relative) AddRelative(script, original, relatives[n], kernel);
 }
 
 // `kind` is that of the fault that the program is to show. Where `seen` is of another, every form of it is checked for.
@@ -249,6 +262,8 @@ void ChooseFeatures(Script& script, Verdict kind, const Result& seen) {
   need("far", script.bytes > kFarBytes);
   need("invalid", last.check == Step::kRejected);
   for (const ScriptCall& call : script.calls) {
+    need("same-bits", !call.shared.empty());
+    need("fresh", call.needs_fresh_process);
     need("nan-rows", !call.nan_rows.empty());
     need("bytes", static_cast<bool>(call.call.attention.k_scales));
     need("same-codes", !call.appended.empty());
@@ -284,7 +299,12 @@ Emitted Emit(Language language, const Settings& settings, const Case& c, const s
   const Domain& domain = kernel.descriptor().domain;
   if (!trial.RestatedFor(kernel))
     throw InputError("{} does not take this case: it needs {}", kernel.name(), domain.Broken(trial.c())->text);
-  Observation seen = Observe(trial, kernel, finding && finding->reruns > 0);
+  const bool known_flaky = finding && finding->reruns > 0;
+  Observation seen = Observe(trial, kernel, finding ? Only(finding->invariant) : kernel.invariants(), known_flaky);
+  if (seen.result.culprit) {
+    trial = Trial(*seen.result.culprit);
+    seen = Observe(trial, kernel, {}, known_flaky);
+  }
   const Result& result = seen.result;
   if (seen.failures > 0) trial.Confirm(kernel, result);
 
@@ -294,10 +314,12 @@ Emitted Emit(Language language, const Settings& settings, const Case& c, const s
   const std::string detail = recalled ? finding->detail : result.Detail();
   Script script{.heading = Heading(kernel, trial.c(), kind, detail), .repeats = Repeats(seen, finding)};
   script.seconds = recalled ? kDefaultHangSeconds : result.ns / 1'000'000'000 + 1;
+  const std::optional<InvariantId> invariant = recalled ? finding->invariant : result.invariant;
   for (const Step& step : StepsOf(trial.c())) {
     ScriptCall& call = AddCall(script, trial.CallFor(step, kernel), step.check);
-    if (step.check == Step::kWithinBudget) AddAnswer(call, trial, step.index, kernel, result);
+    if (step.check == Step::kWithinBudget && !invariant) AddAnswer(call, trial, step.index, kernel, result);
   }
+  if (invariant) AddRelatives(script, trial, kernel, *invariant, result);
   ChooseFeatures(script, kind, result);
   return {python ? PythonProgram(script, kernel) : CppProgram(script, kernel, file), std::move(seen.result)};
 }

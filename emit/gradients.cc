@@ -1,8 +1,6 @@
 #include "emit/gradients.h"
 
-#include <numeric>
-
-#include "cases/layout/forms.h"
+#include "emit/row_numbers.h"
 #include "oracles/gradients/verdict.h"
 
 namespace attnfuzz {
@@ -10,15 +8,11 @@ namespace attnfuzz {
 void AddGradient(ScriptCall& call, const Output& output, const ExpectedGradient& expected, const Tensor& got,
                  const std::optional<Worst>& worst, const Settings& settings) {
   const Attention& a = call.call.attention;
-  const Tensor& view = std::ranges::find(call.tensors, output.name, &ScriptTensor::name)->view;
-  std::vector<int64_t> starts = (output.rows == Output::kByKey ? KeyLengths : QueryLengths)(a);
-  std::exclusive_scan(starts.begin(), starts.end(), starts.begin(), int64_t{0});
+  const RowNumbers numbers(call, output);
   ScriptAnswer& answer = call.answers[output.id];
   const auto add = [&](const std::array<int64_t, 4>& index, double budget) {
     const auto [b, h, token, d] = index;
-    const int64_t row =
-        view.rank == 3 ? (starts[b] + token) * view.shape[1] + h : (b * view.shape[1] + h) * view.shape[2] + token;
-    answer.rows.push_back(row * a.Width(output) + d);
+    answer.rows.push_back(numbers.Of({b, h, token}) * a.Width(output) + d);
     answer.exact.push_back(expected.exact.Get(b, h, token, d));
     answer.budget.push_back(settings.track_only ? kAnyFiniteError : budget);
   };

@@ -39,12 +39,12 @@ class Writer : ProgramWriter {
       : ProgramWriter(script, {"[", "]", "nan", "inf", "# ", Unpack}), kernel_(kernel) {}
 
   std::string Program() {
-    std::string calls;
+    std::string calls, fresh;
     std::vector<std::string> names;
-    for (const ScriptCall& call : script_.calls) {
-      const std::string suffix = script_.calls.size() == 1 ? "" : fmt::format("_{}", names.size() + 1);
+    for (size_t count = 0; const ScriptCall& call : script_.calls) {
+      const std::string suffix = script_.calls.size() == 1 ? "" : fmt::format("_{}", ++count);
       calls += CallText(call, suffix);
-      names.push_back("one_call" + suffix);
+      (call.needs_fresh_process ? fresh : names.emplace_back()) = "one_call" + suffix;
     }
     if (Has("invalid")) features_.erase("append");
     if (Has("packed") || Has("held-scales")) features_.insert("struct");
@@ -53,6 +53,7 @@ class Writer : ProgramWriter {
     return FillTemplate(kTemplate, {{"ENVIRONMENT", Environment()},
                                     {"KERNEL", fmt::format("{}\n\n\n{}", Trim(preamble_), fmt::join(runs_, "\n\n"))},
                                     {"CALLS", calls},
+                                    {"FRESH", fresh},
                                     {"NAMES", fmt::format("[{}]", fmt::join(names, ", "))}});
   }
 
@@ -128,6 +129,11 @@ class Writer : ProgramWriter {
         if (given[output.id]) marks += fmt::format("    mark_unwritten(t[\"{}\"])\n", output.name);
         text += fmt::format("{0}expect_written(\"{1}\", got[\"{1}\"], t)\n", start, output.name);
       }
+      for (const SharedRows& shared : call.shared) {
+        if (shared.output != output.id) continue;
+        text += fmt::format("{0}expect_same_bits(\"{1}\", got[\"{1}\"], key={2}, rows={3}, width={4})\n", start,
+                            output.name, shared.place, List(shared.rows, output.id == kOut ? 4 : 8), shared.width);
+      }
       if (call.answers[output.id].exact.empty()) continue;
       text += fmt::format("{}{}{}\n", start, call.rms_limit && output.id == kOut ? "rms = " : "",
                           Compare(output.name, call.answers[output.id], output.id == kOut ? 4 : 8));
@@ -178,8 +184,9 @@ class Writer : ProgramWriter {
       body = Judged(call, run, given);
     }
     if (call.check != Step::kNothing && Has("memory")) body = WatchingMemory(call, inputs, extents, body);
-    return fmt::format("\n\ndef {0}():\n{1}\n\ndef one_call{2}():\n    t = {0}()\n{3}", inputs,
-                       Inputs(call, extents, given), suffix, body);
+    const std::string comment = call.relation.empty() ? "" : fmt::format("  # The same, {}.", call.relation);
+    return fmt::format("\n\ndef {0}():{4}\n{1}\n\ndef one_call{2}():\n    t = {0}()\n{3}", inputs,
+                       Inputs(call, extents, given), suffix, body, comment);
   }
 
   Kernel& kernel_;

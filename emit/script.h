@@ -30,6 +30,14 @@ struct ScriptAnswer {
   std::vector<double> row_budget;  // For the length of each row's error. Empty where no row has one.
 };
 
+// Rows of an output that must have the same bits in two calls. Whichever comes first keeps them for the other.
+struct SharedRows {
+  OutputId output;
+  int64_t place;  // Where they are kept among Script::shared_numbers, after one that says whether they are there.
+  int64_t width;
+  std::vector<int64_t> rows;
+};
+
 struct ScriptCall {
   Step::Check check;
   Call call;                     // As the kernel gets it.
@@ -42,18 +50,22 @@ struct ScriptCall {
   // The values of the codes that a kernel appended to K and V, row-major. The answers are for these.
   std::vector<double> appended;
   bool partial = false;  // The answers leave out rows that could be judged.
+
+  std::vector<SharedRows> shared;
+  std::string relation;  // Relative::text, if it is one.
+  bool needs_fresh_process = false;
 };
 
 struct Script {
   std::vector<std::string> heading;  // Lines for the first comment, safe to put there.
   std::deque<ScriptCall> calls;
   int64_t bytes = 0;  // Of memory, which every call uses in turn.
-  int64_t repeats = 1, seconds = 0;
+  int64_t repeats = 1, seconds = 0, shared_numbers = 0;
 
   // The optional parts that the templates test for: "memory", "unwritten", "append", "hang", "crash", "exit", "flaky",
-  // "refused", "far", "invalid", "bytes", "nan-rows", "row-budget", "rms" and "backward". An append to a quantized
-  // cache has "own-append" in place of "append", with "same-codes", "own-scales", "v-in-k", the name of its encoding,
-  // and its kind: "byte-codes", "held-scales" or "fp4".
+  // "refused", "far", "invalid", "bytes", "nan-rows", "row-budget", "rms", "backward", "same-bits" and "fresh". An
+  // append to a quantized cache has "own-append" in place of "append", with "same-codes", "own-scales", "v-in-k", the
+  // name of its encoding, and its kind: "byte-codes", "held-scales" or "fp4".
   std::set<std::string> features;
 };
 

@@ -107,6 +107,7 @@ std::string ProgramWriter::FillTemplate(std::string_view text, std::map<std::str
   values["HEADING"] =
       fmt::format("{}{}", syntax_.comment, fmt::join(script_.heading, std::string("\n") + syntax_.comment));
   values["BYTES"] = std::to_string(script_.bytes);
+  values["SHARED_NUMBERS"] = std::to_string(script_.shared_numbers);
   values["REPEATS"] = std::to_string(script_.repeats);
   if (Has("own-append")) AddAppendRule(script_.calls.back().call.attention, values);
   values["SECONDS"] = std::to_string(script_.seconds);

@@ -76,6 +76,7 @@ Descriptor ParseDescriptor(const json& hello) {
   read("no_gradients", descriptor.no_gradients);
   for (const json& name : hello.value("allow", json::array()))
     descriptor.rules.allow |= ParseAllowances(name.get<std::string>());
+  descriptor.invariants = ParseInvariants(hello.value("invariant", ""));
   if (const json example = hello.value("example", json()); !example.is_null()) {
     descriptor.example = ParseCase(example.is_string() ? example.get<std::string>() : example.dump());
   }
@@ -199,6 +200,8 @@ void Kernel::Restart() {
 }
 
 double Kernel::CallOverhead() const { return (target_.python ? kPythonEfforts : kNativeEfforts).call; }
+
+double Kernel::CompileOverhead() const { return compiles() ? kCompileEffort : 0; }
 
 double Kernel::RestartOverhead(bool after_hang) const {
   const Efforts& efforts = target_.python ? kPythonEfforts : kNativeEfforts;
@@ -336,7 +339,7 @@ Response Kernel::Invoke(const Call& call, double work, const CallOptions& option
   });
   if (response.kind != Response::kReturned) return response;
   const double seconds = 1e-9 * static_cast<double>(response.ns);
-  if (new_shape && compiles()) overhead_ += kCompileEffort;
+  if (new_shape) overhead_ += CompileOverhead();
   // A first call that may have compiled is timed again. Its output stands: a fault may show on that call only.
   const double usual = total_work_ > 0 ? 3 * (work + CallOverhead()) * total_seconds_ / total_work_ : 0;
   if (new_shape && worker_ != nullptr && !settings_.sanitizer &&
@@ -351,6 +354,13 @@ Response Kernel::Invoke(const Call& call, double work, const CallOptions& option
   }
   total_seconds_ += 1e-9 * static_cast<double>(response.ns);
   total_work_ += work + CallOverhead();
+  return response;
+}
+
+Response Kernel::InvokeFresh(const Call& call, double work, const CallOptions& options) {
+  auto present = std::tuple(std::move(worker_), std::exchange(shapes_, {}), calls_, settled_);
+  Response response = Invoke(call, work, options);
+  std::tie(worker_, shapes_, calls_, settled_) = std::move(present);
   return response;
 }
 

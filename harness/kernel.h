@@ -22,6 +22,7 @@ struct Descriptor {
   Domain domain;
   Domain promised;  // Outside it lie the tentative layouts.
   Rules rules;
+  Invariants invariants;
   OutputSet outputs;
   bool compiles = false, tests_backward = false;
   std::string device, interpreter, file, version, sources;
@@ -74,6 +75,7 @@ class Kernel {
 
   // The kernel's own declarations, under the settings.
   const Rules& rules() const { return rules_; }
+  Invariants invariants() const { return descriptor_.invariants | settings_.invariants; }
 
   // Whether a search is to draw backward passes, if the kernel takes them. A case that names one needs no leave.
   bool TestsBackward() const {
@@ -94,6 +96,7 @@ class Kernel {
   double overhead() const { return overhead_; }
   double CallOverhead() const;
   double RestartOverhead(bool after_hang) const;
+  double CompileOverhead() const;  // Of a new shape.
 
   // As of the last call, or the start of the worker.
   const GpuMemory& gpu_memory() const { return gpu_memory_; }
@@ -108,6 +111,8 @@ class Kernel {
 
   // `work` is the Work of the call, which stretches its time limit.
   Response Invoke(const Call& call, double work, const CallOptions& options = {});
+  // Likewise in a worker of its own. The present one keeps whatever its calls have left in it.
+  Response InvokeFresh(const Call& call, double work, const CallOptions& options);
 
   // Python source that makes this call. See protocol::Action::kSource.
   std::string Source(const Call& call);

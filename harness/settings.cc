@@ -45,6 +45,7 @@ void Apply(Settings& settings, const std::string& name, const std::string& text)
   if (strings.contains(name)) *strings.at(name) = text;
   if (switches.contains(name)) *switches.at(name) = text == "true";
   if (name == "allow") settings.allow |= ParseAllowances(text);
+  if (name == "invariant") settings.invariants |= ParseInvariants(text);
   if (name == "empty-rows") settings.empty_rows = ParseEmptyRows(text);
   if (name == "padded-rows") settings.padded_rows = ParseEmptyRows(text);
   if (name == "layout") settings.layout = GetField(name).Text(GetField(name).Parse(text));
@@ -76,6 +77,7 @@ std::span<const SettingInfo> SettingInfos() {
       {"allow", kList, "A,B",
        "Roundings that the kernel makes: prescale, low-scores, tf32, split, rounded-sum, low-lse, low-sums, ... One "
        "such as dv:low-sums holds for that output alone"},
+      {"invariant", kList, "A,B", "What its bits must not depend on: repeat, batch, chunks, placement, hidden, or all"},
       {"empty-rows", kValue, "RULE", "What a row with no visible key holds: zero, nan or any"},
       {"padded-rows", kValue, "RULE", "What the rows past a sequence's length hold: any (the default), zero or nan"},
       {"only", kList, "CASES",

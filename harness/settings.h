@@ -9,6 +9,7 @@
 
 #include "cases/recipe/domain.h"
 #include "harness/sanitizer.h"
+#include "invariants/invariant.h"
 #include "oracles/rules.h"
 
 namespace attnfuzz {
@@ -34,6 +35,7 @@ struct Settings {
   std::string folder;  // Where the kernel runs, and what a relative kernel path starts from.
   std::string python = "python3", device, layout, commit, repo, known;
   OutputAllowances allow;
+  Invariants invariants;         // Promised, beside those that the kernel declares.
   std::optional<bool> backward;  // Whether a search draws backward passes. By default the kernel says.
   std::optional<EmptyRows> empty_rows, padded_rows;
   std::optional<double> timeout, max_rms;

@@ -10,6 +10,7 @@
 #include "cases/encodings/append.h"
 #include "cases/recipe/footprint.h"
 #include "cases/recipe/restate.h"
+#include "harness/pairs.h"
 #include "oracles/gradients/gradients.h"
 #include "oracles/quantization.h"
 
@@ -97,7 +98,7 @@ uint64_t HashOutput(const Attention& attention, const Outputs& outputs, uint64_t
 }
 
 std::optional<OutputId> Result::FailedGradient() const {
-  if (!IsFailure(verdict) || !message.empty()) return is_unwritten ? GradientOf(message) : std::nullopt;
+  if (!IsFailure(verdict) || !message.empty()) return is_unwritten || invariant ? GradientOf(message) : std::nullopt;
   return worst && IsGradient(worst->output) ? std::optional(worst->output) : std::nullopt;
 }
 
@@ -190,6 +191,12 @@ Call Trial::CallFor(const Step& step, const Kernel& kernel) {
   return call;
 }
 
+std::vector<Relative> Trial::RelativesFor(InvariantId id, const Kernel& kernel) {
+  const Call call = CallFor(StepsOf(case_).back(), kernel);
+  const Case c = WithParams(RestatedFor(kernel).value(), kernel.settings());
+  return kInvariants[id].relatives({c, call, kernel.descriptor().domain});
+}
+
 Judgement Trial::Check(size_t step, const Outputs& outputs, const Criteria& criteria, Result* result) {
   Adopt(step, outputs);
   const Expected& expected = Answer(step, criteria);
@@ -237,7 +244,7 @@ bool Trial::BlamesLayout(const Step& step, Kernel& kernel, const CallOptions& op
   return true;
 }
 
-std::optional<Result> Trial::Run(Kernel& kernel, const CallOptions& options) {
+std::optional<Result> Trial::Run(Kernel& kernel, const CallOptions& options, Invariants invariants) {
   if (!RestatedFor(kernel)) return std::nullopt;
   CheckMemory(case_, kernel.settings().all_rows ? Answered::kAll : Answered::kSample);
   Result result{{.ns = 0}};
@@ -266,6 +273,8 @@ std::optional<Result> Trial::Run(Kernel& kernel, const CallOptions& options) {
     result.figures.quantization_error =
         QuantizationError(calls()[judged - 1], Answer(judged - 1, kernel), OracleOptionsOf(kernel));
   }
+  if (invariants.any() && result.verdict == Verdict::kPass && !result.outputs.empty())
+    RunPairs(*this, kernel, options, invariants, result);
   if (!IsFailure(result.verdict) || !kernel.gpu_memory().IsFull()) return result;
   kernel.SetAside();
   Result unjudged{.no_room = true, .message = NotJudged(Name(result.verdict))};

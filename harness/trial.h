@@ -8,6 +8,7 @@
 
 #include "cases/values/expand.h"
 #include "harness/answer.h"
+#include "invariants/tally.h"
 #include "oracles/record.h"
 
 namespace attnfuzz {
@@ -28,6 +29,17 @@ struct Result : Outcome {
   size_t step = 0;               // The call that either is about.
   std::vector<Outputs> outputs;  // Of each call that returned.
   std::vector<uint32_t> coverage;
+
+  // Of the calls that invariants relate to the last one.
+  struct Pairs {
+    PairTallies tallies;
+    std::array<double, kInvariantCount> efforts{};  // Their Work, with the kernel's overhead.
+    double work = 0;                                // Of all, without it.
+  };
+  std::shared_ptr<const Pairs> pairs;    // Null if none was asked for.
+  std::optional<InvariantId> invariant;  // That a verdict of kBitsDiffer is about, and which of its relatives.
+  size_t relative = 0;
+  std::shared_ptr<const Case> culprit;  // If the failure is not this case's own: one like the related call that failed.
   RelativeError error;  // The largest of any call, under the kernel's own rules. Past --max-rms, it is the `rms`.
   double waited = 0;    // The longest wait for a call.
   int64_t reruns = 0, recurred = 0;  // Of a hang that comes and goes.
@@ -76,8 +88,12 @@ class Trial {
   // A call of StepsOf(c()) as the kernel gets it. The earlier ones must be asked for in order.
   Call CallFor(const Step& step, const Kernel& kernel);
 
-  // Empty where RestatedFor is. Ignores --only.
-  std::optional<Result> Run(Kernel& kernel, const CallOptions& options = {});
+  // The calls that must agree with the last one, as the kernel gets them.
+  std::vector<Relative> RelativesFor(InvariantId id, const Kernel& kernel);
+
+  // Empty where RestatedFor is. Ignores --only. A case that passes is then held against its relatives under each of
+  // `invariants`. Their bits fail it only where the kernel has promised that invariant.
+  std::optional<Result> Run(Kernel& kernel, const CallOptions& options = {}, Invariants invariants = {});
 
   // Judges what one of calls() gave, and adds that to `result` under --track-only and --max-rms. A sequence of calls is
   // reported by its first failure, or else by its highest ratio.

@@ -23,6 +23,7 @@ struct Entry {
   std::string suite;           // See RunWriter::SetSuite. Empty for `judge`, and in a run of release 1.0.
   std::string covered = "{}";  // JSON, as in the view `totals`.
 
+  bool HasSamples() const { return has_pinned || has_timings; }
   KernelPlace Place() const { return {name, info.settings}; }
 };
 

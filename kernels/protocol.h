@@ -19,7 +19,7 @@
 // worker's argument. The template answers {"pid": the new worker}, which the harness adopts as its child and talks to
 // as below. A worker's first message is the hello, a JSON object. That is either {"error": one message for the user},
 // or a descriptor:
-//   name, domain, allow ([names]), empty_rows, padded_rows, device     as in attnfuzz_kernel
+//   name, domain, allow ([names]), invariant, empty_rows, padded_rows, device     as in attnfuzz_kernel
 //   tentative  Python: [[a clause that widens the domain by layouts it never promised, the clause that holds without
 //              them]]. One about a field that the domain names is left out
 //   outputs    Those that it may write, as an OutputSet

@@ -11,8 +11,8 @@ namespace attnfuzz {
 namespace {
 
 constexpr std::array<std::string_view, kVerdictCount> kVerdictNames = {
-    "pass",   "undecided",        "refused", "nonfinite", "over-budget", "empty-row", "nan-hidden",
-    "memory", "accepted-invalid", "crash",   "hang",      "error",       "inaccurate"};
+    "pass",   "undecided",        "refused", "nonfinite", "over-budget", "empty-row",  "nan-hidden",
+    "memory", "accepted-invalid", "crash",   "hang",      "error",       "inaccurate", "bits-differ"};
 
 // Every output of the forward pass must be within its budget in the decided rows. The rules for the other rows are
 // about `out` alone.

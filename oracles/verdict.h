@@ -27,8 +27,9 @@ enum class Verdict : int32_t {
   kHang,
   kError,
   kInaccurate,  // Each element is within its budget, but a row is not, or the whole is past --max-rms.
+  kBitsDiffer,  // Two calls break an invariant that the kernel has promised.
 };
-inline constexpr int kVerdictCount = 13;
+inline constexpr int kVerdictCount = 14;
 
 constexpr bool IsFailure(Verdict verdict) { return verdict > Verdict::kRefused; }
 // Whether the verdict comes from the numbers in the output, and not from how the call went.

@@ -76,6 +76,7 @@ Kernel::Kernel(Settings settings) : settings_(std::move(settings)), target_(Find
   descriptor_.tests_backward = loaded.backward != nullptr;
   descriptor_.rules = {ParseAllowances(Or(loaded.allow, "")), ParseEmptyRows(Or(loaded.empty_rows, "zero")),
                        ParseEmptyRows(Or(loaded.padded_rows, "any"))};
+  descriptor_.invariants = ParseInvariants(Or(loaded.invariant, ""));
   descriptor_.outputs = OutputsOf(loaded);
   descriptor_.device = Or(loaded.device, "cpu");
   if (descriptor_.device != "cpu")
@@ -103,6 +104,10 @@ Response Kernel::Invoke(const Call& call, double /*work*/, const CallOptions& /*
   }
   response.damage = frame.FindDamage(status == ATTNFUZZ_OK ? &response.outputs : nullptr);
   return response;
+}
+
+Response Kernel::InvokeFresh(const Call& /*call*/, double /*work*/, const CallOptions& /*options*/) {
+  return {Response::kRefused, "a libFuzzer target has only one process"};
 }
 
 }  // namespace attnfuzz

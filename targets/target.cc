@@ -100,7 +100,7 @@ class Fuzzer {
   // Aborts on a failure, at which libFuzzer saves the input.
   std::optional<Result> Run(const Case& c) {
     Trial trial(c);
-    std::optional<Result> result = trial.Run(kernel_);
+    std::optional<Result> result = trial.Run(kernel_, {}, kernel_.invariants());
     if (!result || !IsFailure(result->verdict)) return result;
     trial.Confirm(kernel_, *result);
     fmt::print(stderr, "attnfuzz: FAIL {}  {}\n  case   {}\n  worst  {}\n", kernel_.name(), Name(result->verdict),

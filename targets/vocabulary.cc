@@ -6,6 +6,7 @@
 
 #include "base/words.h"
 #include "cases/recipe/fields.h"
+#include "invariants/invariant.h"
 #include "oracles/rules.h"
 #include "recordings/names.h"
 
@@ -26,6 +27,7 @@ int main() {
     all["encodings"][std::string(encoding.name)] = {encoding.block, encoding.block_bytes, encoding.has_global_scale,
                                                     encoding.holds_scale ? "" : Name(encoding.scale)};
   }
+  for (const Invariant& invariant : kInvariants) all["invariants"].push_back(invariant.name);
   for (const Output& output : kOutputs) all["outputs"][output.name] = 1 << output.id;
   for (const KnownName& known : KnownNames())
     if (known.Is(KnownName::kParameter)) all["aliases"][known.name] = Split(known.aliases, " ");

@@ -27,6 +27,7 @@ MINIMA = {
 def first_finding(cli, kernel, seed=1):
     cli.db.unlink(missing_ok=True)
     only = ["--only", "chunk=0 indices=none"] * (kernel == "zoo.lone_key_dropped")  # With these, it may give NaN.
+    only += ["--only", "freed_pages=no"] * (kernel == "zoo.long_tf32")  # Likewise.
     (finding,) = cli.fuzz(kernel, "--first", "--strict", *only, runs=50_000, seed=seed, code=1)["findings"]
     return finding
 
@@ -139,7 +140,9 @@ def test_the_exact_oracle_gives_the_same_ratio(cli):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("entry", [e for e in ZOO if e["kind"] not in ("control", "several")], ids=lambda e: e["name"])
+@pytest.mark.parametrize(
+    "entry", [e for e in ZOO if e["verdict"] != "pass" and "parts" not in e], ids=lambda e: e["name"]
+)
 def test_one_fault_gives_at_most_two_findings(cli, entry):
     kernel = f"zoo.{entry['name']}"
     first_finding(cli, kernel)

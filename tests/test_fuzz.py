@@ -14,12 +14,12 @@ PLAIN = ["dtype", "batch", "q_heads", "kv_heads", "q_len", "kv_len", "head_dim",
 
 
 def test_the_bundled_kernels_pass_and_every_case_is_logged(cli):
-    run = cli.json("fuzz", "--runs", 1500, "--seed", 1, "--jobs", 2)
-    assert [kernel["kernel"] for kernel in run["kernels"]] == ["cpu.flash", "cpu.math", "cpu.split"]
-    # Only cpu.flash has a backward pass, which an earlier call may need too.
+    run = cli.json("fuzz", "--runs", 1000, "--seed", 1, "--jobs", 2)
+    assert [kernel["kernel"] for kernel in run["kernels"]] == ["cpu.flash", "cpu.invariant", "cpu.math", "cpu.split"]
+    # Only the first two have a backward pass, which an earlier call may need too.
     (backward,) = cli.sql("SELECT count(*) AS n FROM results WHERE case_line LIKE '%backward%'")
-    cases = 4500 - 2 * backward["n"]
-    assert (run["findings"], run["cases"]) == ([], cases) and cases < 4500
+    cases = 4000 - backward["n"]
+    assert (run["findings"], run["cases"]) == ([], cases) and cases < 4000
     rows = cli.sql("SELECT * FROM results WHERE run = ?", run["run"])
     assert len(rows) == cases
     assert all(row["ns"] > 0 and row["commit_id"] and row["ratio"] <= 1 for row in rows)

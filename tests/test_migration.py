@@ -36,7 +36,7 @@ def test_adding_a_run_upgrades_it_and_rewrites_no_result(cli):
     pages = "SELECT pageno, payload, ncell FROM dbstat WHERE name = '_fuzzed'"
     before = execute(cli, pages)
     cli(*TINY)
-    assert execute(cli, "PRAGMA user_version") == [(4,)] and execute(cli, pages) == before
+    assert execute(cli, "PRAGMA user_version") == [(5,)] and execute(cli, pages) == before
     assert_whole(cli.sql)
     assert cli.sql("SELECT DISTINCT lse_ratio FROM results WHERE commit_id != 'new'") == [{"lse_ratio": None}]
     (new,) = cli.sql("SELECT * FROM results WHERE commit_id = 'new'")
@@ -82,7 +82,7 @@ def test_a_kill_at_any_write_of_the_upgrade_loses_nothing(cli, journal):
         assert_whole(cli.sql)
         if done.returncode != -9:
             break
-    assert done.returncode == 0 and versions == sorted(versions) and set(versions) == {1, 4}
+    assert done.returncode == 0 and versions == sorted(versions) and set(versions) == {1, 5}
 
 
 def test_it_is_not_upgraded_under_a_run_of_the_older_release(cli):

@@ -68,7 +68,7 @@ def test_runs_that_create_one_database_at_once_keep_each_others_findings(cli, ni
 
 
 def test_queries_and_a_second_run_work_while_one_writes(cli, night):
-    night.start("-k", FAULTY, "--seed", 1, "--jobs", 1)
+    night.start("-k", FAULTY, "--seed", 1, "--jobs", 1, "--no-corners")
     night.wait_for(lambda: night.saved() and cli.sql("SELECT id FROM findings"))
     cli.fuzz("cpu.math", runs=50)
     agree = "SELECT (SELECT count(*) FROM results) = (SELECT sum(cases) FROM totals) AS agree"

@@ -71,11 +71,17 @@ bool HoldsTwin(const Finding& finding, const Finding& other) {
   return finding.minimal && !finding.features.empty() && std::ranges::any_of(other.twins, is_inside);
 }
 
+// A kernel whose calls do not repeat keeps no other invariant either.
+bool InvariantExplains(std::optional<InvariantId> found, std::optional<InvariantId> seen) {
+  return found == seen || (found == kRepeat && seen);
+}
+
 // Whether `special` is taken to be `general`'s fault again, with more needs. Both are of one kernel.
 bool Subsumes(const Finding& general, const Finding& special) {
   if (general.id == special.id) return true;
   if (general.known || special.known) return false;
   if (general.spoils.any() && (general.spoils & special.spoils).none()) return false;
+  if (general.invariant || special.invariant) return InvariantExplains(general.invariant, special.invariant);
   if (special.spoils.any() && general.spoils.none() && !IsNumeric(general.kind)) return false;
   if (IsUnwrittenGradient(general) && IsUnwrittenGradient(special) && (!general.corner || special.corner)) return true;
   if (IsPastMaxRms(general.kind, general.detail) != IsPastMaxRms(special.kind, special.detail)) return false;
@@ -121,7 +127,8 @@ bool GoesByMessage(Verdict kind, std::string_view detail) {
   return kind == Verdict::kError || kind == Verdict::kRefused || IsPastMaxRms(kind, detail);
 }
 
-bool IsAlike(Verdict kind, std::string_view detail, const Result& result) {
+bool IsAlike(Verdict kind, std::optional<InvariantId> invariant, std::string_view detail, const Result& result) {
+  if (!InvariantExplains(invariant, result.invariant)) return false;
   // A wrong forward pass may show in the gradients alone, but never the other way round.
   if (GradientOf(detail) && !result.FailedGradient()) return false;
   if (!KindExplains(kind, result.verdict) || IsPastMaxRms(kind, detail) != IsPastMaxRms(result.verdict, result.message))
@@ -151,6 +158,9 @@ std::string Signature(std::string_view message) {
 }
 
 std::string FindingId(const Finding& finding, const std::string& kernel) {
+  if (finding.invariant) {  // A promise is broken or not, whatever that needs.
+    return ShortId(fmt::format("{}\n{}\n{}", kernel, kInvariants[*finding.invariant].name, finding.spoils.any()));
+  }
   // What a fitting failure needs is an accident of where the search met it.
   std::set<std::string> names = finding.fits.empty() ? Essence(finding) : Stems(finding.fits.front());
   if (names.contains("kv_dtype")) names.insert(GetField("kv_dtype").Text(static_cast<double>(finding.c.kv_dtype)));

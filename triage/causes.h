@@ -17,7 +17,10 @@ bool KindExplains(Verdict found, Verdict seen);
 bool GoesByMessage(Verdict kind, std::string_view detail);
 
 // Whether `result` may be the failure of that kind and detail again, wherever it shows.
-bool IsAlike(Verdict kind, std::string_view detail, const Result& result);
+bool IsAlike(Verdict kind, std::optional<InvariantId> invariant, std::string_view detail, const Result& result);
+inline bool IsAlike(const Finding& finding, const Result& result) {
+  return IsAlike(finding.kind, finding.invariant, finding.detail, result);
+}
 
 // Whether the failure is finite values that are nearly right.
 bool IsSlight(const Case& c, const Result& result);

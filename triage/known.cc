@@ -27,7 +27,7 @@ std::string_view PastSeparators(std::string_view text) {
 }
 
 KnownEntry ParseEntry(const json& object) {
-  const std::vector<std::string> keys = {"kernel", "kind", "output", "region", "error", "fits", "message"};
+  const std::vector<std::string> keys = {"kernel", "kind", "invariant", "output", "region", "error", "fits", "message"};
   for (const auto& [key, value] : object.items())
     if (std::ranges::count(keys, key) == 0) throw InputError("unknown key '{}'{}", Excerpt(key), Suggestion(key, keys));
   const auto member = [&](const char* key, bool (json::*is_right)() const noexcept, const char* what) -> const json& {
@@ -40,6 +40,7 @@ KnownEntry ParseEntry(const json& object) {
   const std::optional<Verdict> kind = ParseVerdict(Lowercase(text("kind")));
   if (!kind || *kind < Verdict::kRefused) throw InputError("'{}' is no kind of failure", Excerpt(text("kind")));
   KnownEntry entry{.kernel = text("kernel"), .kind = *kind, .region = Domain::Parse(text("region"))};
+  if (kind == Verdict::kBitsDiffer) entry.invariant = ParseInvariant(text("invariant"));
   if (IsNumeric(*kind)) entry.error = member("error", &json::is_number, "a number");
   if (object.contains("message") || GoesByMessage(*kind, "")) entry.message = text("message");
   if (object.contains("fits")) entry.fits = Reading::FromNames(Split(text("fits"), ", ")).Names();
@@ -55,7 +56,7 @@ KnownEntry ParseEntry(const json& object) {
 bool KnownEntry::Covers(Trial& trial, const Kernel& tested, const Result& failure) const {
   // A convention shows as any wrong number, and a fault that breaks only rows here may break an element elsewhere.
   const bool any_number = !fits.empty() || (kind == Verdict::kInaccurate && !IsPastMaxRms(kind, message));
-  if (!IsAlike(any_number ? Verdict::kOverBudget : kind, message, failure)) return false;
+  if (!IsAlike(any_number ? Verdict::kOverBudget : kind, invariant, message, failure)) return false;
   if (gradients.any() && !gradients[failure.FailedGradient().value_or(kOut)]) return false;
   if (IsNumeric(kind) && !(failure.error.excess <= kErrorMargin * error)) return false;
   if (!HoldsAny(region, Views(trial.c(), tested.descriptor().domain))) return false;
@@ -158,6 +159,7 @@ std::string KnownLine(const Finding& finding) {
   nlohmann::ordered_json object = {{"kernel", KernelPlace(finding.kernel, finding.settings).PortableName()},
                                    {"kind", Name(finding.kind)},
                                    {"region", finding.reach}};
+  if (finding.invariant) object["invariant"] = kInvariants[*finding.invariant].name;
   std::vector<std::string_view> gradients;
   for (const Output& output : kGradients)
     if (finding.spoils[output.id]) gradients.emplace_back(output.name);

@@ -16,6 +16,7 @@ namespace attnfuzz {
 struct KnownEntry {
   std::string id, kernel, reason;
   Verdict kind = Verdict::kOverBudget;
+  std::optional<InvariantId> invariant;
   Domain region;
   double error = 0;  // As Finding::error.
   std::vector<std::string> fits;

@@ -139,7 +139,7 @@ class Minimizer {
     if (TryCase(c)) return true;
     Normalize(c);
     if (!reveal || !reveal_ || !Simpler(c, best_, problem_.params) || !problem_.allowed(c)) return false;
-    return std::ranges::any_of(WithRevealingValues(c), [&](const Case& revealing) { return TryCase(revealing); });
+    return std::ranges::any_of(problem_.revealing(c), [&](const Case& revealing) { return TryCase(revealing); });
   }
 
   void TrySizes(int64_t size, int64_t least, const Resize& resize) {
@@ -433,6 +433,21 @@ std::vector<Case> WithRevealingValues(const Case& c) {
   add(Scores::kNeedleFirst, Values::kNormal, c.seed);
   add(Scores::kNormal, Values::kNormal, c.seed == 1 ? 2 : 1);
   add(c.q_len > 1 ? Scores::kNeedleRandom : Scores::kRampUp, Values::kOneHot, c.seed == 0 ? 2 : 0);
+  return cases;
+}
+
+std::vector<Case> WithOtherNoise(const Case& c) {
+  constexpr int64_t kSeeds = 12;
+  std::vector<Case> cases;
+  for (int64_t seed = 0; seed < kSeeds; ++seed) {
+    Case& noisy = cases.emplace_back(c);
+    noisy.scores = {};
+    noisy.values = {};
+    if (!c.storage.dout_expand) noisy.dout = {};
+    noisy.seed = seed;
+    noisy.recording = 0;
+    Normalize(noisy);
+  }
   return cases;
 }
 

@@ -135,6 +135,11 @@ class Analysis {
     if (recurred == 4 && std::ranges::none_of(features, IsNarrowFeature)) OrderOfLengths();
   }
 
+  // It is no part of what a call means, so only bits depend on how large it is.
+  void Capacity() {
+    if (case_.storage.capacity > case_.kv_len) Size(GetField("capacity"), case_.storage.capacity, false);
+  }
+
   std::set<std::string> features;
   std::vector<std::string> phrases, clauses;
 
@@ -184,7 +189,7 @@ class Analysis {
     const auto fails = [&](const Case& other) {
       return problem_.allowed(other) && !problem_.exhausted() && problem_.fails(other);
     };
-    return reveal && std::ranges::any_of(WithRevealingValues(c), fails);
+    return reveal && std::ranges::any_of(problem_.revealing(c), fails);
   }
 
   std::optional<Case> With(const Field& field, double value) const {
@@ -370,6 +375,7 @@ void FindNeeds(Finding& finding, double max_score, const ShrinkProblem& problem)
   Analysis analysis(finding.c, finding.minimal, problem);
   analysis.Choices(finding.spoils.any());
   analysis.Sizes();
+  if (finding.invariant) analysis.Capacity();
   analysis.Values(max_score);
   finding.features = {analysis.features.begin(), analysis.features.end()};
   finding.needs = Join(analysis.phrases, "; ");

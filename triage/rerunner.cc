@@ -11,6 +11,7 @@ namespace attnfuzz {
 namespace {
 
 constexpr int64_t kReruns = 40, kSteadyReruns = 6;
+constexpr int64_t kRepeatTries = 8;
 constexpr double kConfirmEffort = 1.5e11;
 
 }  // namespace
@@ -31,7 +32,7 @@ Rerunner::Rerunner(Kernel& kernel, const KnownFindings& known, Reading reading, 
 std::optional<Result> Rerunner::RunOnce(const Case& c, Patience patience) {
   Trial trial(c);
   work_ += trial.work();
-  std::optional<Result> own = trial.Run(kernel_, {.patience = patience});
+  std::optional<Result> own = trial.Run(kernel_, {.patience = patience}, Only(failure_.invariant));
   // Other gradients may have other faults. The forward pass is still judged, and a failure there takes this one's
   // place.
   const OutputSet judged = gradient_ ? OutputSet().set(*gradient_) : OutputSet();
@@ -44,6 +45,7 @@ std::optional<Result> Rerunner::RunOnce(const Case& c, Patience patience) {
   if (result.verdict != failure_.verdict && !sharper) return std::nullopt;
   // The text of a hang holds only its time, and that of a crash may hold anything after the signal.
   const auto cause = [](const Result& r) {
+    if (r.invariant) return std::string();
     if (r.verdict == Verdict::kMemory) return Signature(r.message.substr(0, r.message.find(':')));  // Where, not how.
     return Signature(r.verdict == Verdict::kCrash ? r.message.substr(0, r.message.find(" after")) : r.message);
   };
@@ -54,9 +56,14 @@ std::optional<Result> Rerunner::RunOnce(const Case& c, Patience patience) {
   return result;
 }
 
+// Two calls whose bits are left to chance agree the more often, the smaller they are.
+int64_t Rerunner::Tries(const Case& c) const {
+  return failure_.invariant == kRepeat && c.before.empty() ? std::max(tries_, kRepeatTries) : tries_;
+}
+
 std::optional<Result> Rerunner::Run(const Case& c, Patience patience) {
   std::optional<Result> result;
-  for (int64_t n = 0; !result && n < tries_; ++n) result = RunOnce(c, patience);
+  for (int64_t n = 0; !result && n < Tries(c); ++n) result = RunOnce(c, patience);
   return result;
 }
 
@@ -113,7 +120,7 @@ std::optional<Case> Rerunner::Confirm(const Case& c, const std::vector<Case>& hi
 ShrinkProblem Rerunner::Problem(std::function<bool(const Case&)> allowed, double share) {
   const double limit = effort() + share * max_effort_;
   const auto fails = [this](const Case& c) {
-    if (restart_) kernel_.Restart();
+    if (restart_ || (failure_.invariant == kRepeat && !c.before.empty())) kernel_.Restart();
     return Run(c, failure_.verdict == Verdict::kHang ? Patience::kShort : Patience::kUsual).has_value();
   };
   return {std::move(allowed),
@@ -121,7 +128,8 @@ ShrinkProblem Rerunner::Problem(std::function<bool(const Case&)> allowed, double
           [this, limit] { return effort() > limit || out_of_time_(); },
           kernel_.settings().params,
           kernel_.compiles(),
-          [this](const Case& c) { return verdicts_.at(CaseId(c)); }};
+          [this](const Case& c) { return verdicts_.at(CaseId(c)); },
+          failure_.invariant ? WithOtherNoise : WithRevealingValues};
 }
 
 bool Rerunner::Recurs(const Case& c) {
@@ -146,9 +154,10 @@ Shrunk Rerunner::Shrink(const Case& c, const std::function<bool(const Case&)>& a
 }
 
 void Rerunner::CountRecurrences(Finding& finding) {
-  for (; tries_ > 1 && finding.reruns < 100 && !out_of_time_(); ++finding.reruns)
+  for (; Tries(finding.c) > 1 && finding.reruns < 100 && !out_of_time_(); ++finding.reruns)
     finding.recurred += RunOnce(finding.c, Patience::kUsual).has_value();
   finding.recurred = std::max<int64_t>(finding.recurred, finding.reruns > 0);
+  if (tries_ == 1 && finding.recurred == finding.reruns) finding.recurred = finding.reruns = 0;
 }
 
 }  // namespace attnfuzz

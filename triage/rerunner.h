@@ -50,6 +50,7 @@ class Rerunner {
  private:
   std::optional<Result> RunOnce(const Case& c, Patience patience);
   std::optional<Result> Run(const Case& c, Patience patience);
+  int64_t Tries(const Case& c) const;
   bool FailsFresh(const Case& c);
 
   Kernel& kernel_;

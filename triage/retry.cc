@@ -13,8 +13,8 @@ namespace {
 std::optional<Settings> OwnSettings(const Finding& finding, const Settings& present) {
   SettingTexts own = Settings::ParseStored(finding.settings), texts = Settings::ParseStored(present.Stored());
   bool differ = false;
-  for (const char* name : {"allow", "empty-rows", "padded-rows", "max-rms", "track-only", "all-rows", "timeout",
-                           "param", "layout", "device", "threads"}) {
+  for (const char* name : {"allow", "invariant", "empty-rows", "padded-rows", "max-rms", "track-only", "all-rows",
+                           "timeout", "param", "layout", "device", "threads"}) {
     differ |= texts[name] != own[name];
     texts[name] = own[name];
   }
@@ -25,7 +25,7 @@ std::optional<std::string> WhyNotPassing(const Finding& finding, Kernel& kernel)
   kernel.Restart();
   Trial trial(finding.c);
   for (int64_t n = 0; n < TriesFor(finding); ++n) {
-    const std::optional<Result> result = trial.Run(kernel, {.patience = Patience::kLong});
+    const std::optional<Result> result = trial.Run(kernel, {.patience = Patience::kLong}, Only(finding.invariant));
     if (!result) return "its case is outside the kernel's domain";
     if (!Clears(finding.kind, result->verdict, result->figures))
       return fmt::format("under its own settings, the verdict on its case is {}", Name(result->verdict));

@@ -28,7 +28,7 @@ constexpr double kWasteShare = 0.3;     // Likewise for shrinking failures that 
 
 // One rule broken, or one message, is one cause wherever it shows.
 bool HasNoRegion(const Finding& finding) {
-  return finding.kind == Verdict::kEmptyRow || finding.kind == Verdict::kNanHidden ||
+  return finding.kind == Verdict::kEmptyRow || finding.kind == Verdict::kNanHidden || finding.invariant ||
          GoesByMessage(finding.kind, finding.detail) || IsUnwrittenGradient(finding);
 }
 
@@ -40,7 +40,8 @@ bool IsCornerFailure(const Case& c, const Result& failure) {
 bool HasFits(const Finding& finding) { return !finding.fits.empty() && !finding.known; }
 
 bool IsNoNews(const Finding& failure, const Finding& listed) {
-  return listed.kind == failure.kind && !listed.known && (failure.corner || !listed.corner);
+  return listed.kind == failure.kind && listed.invariant == failure.invariant && !listed.known &&
+         (failure.corner || !listed.corner);
 }
 
 // An unwritten gradient stands for all, since only the first is reported.
@@ -91,7 +92,7 @@ Triage::Cause* Triage::Explaining(const Case& c, const Result& result) {
   for (const bool same_kind : {true, false}) {
     for (Cause& cause : causes_) {
       const Finding& finding = cause.finding;
-      if ((same_kind && finding.kind != result.verdict) || !IsAlike(finding.kind, finding.detail, result)) continue;
+      if ((same_kind && finding.kind != result.verdict) || !IsAlike(finding, result)) continue;
       if (!finding.fits.empty() || finding.known || IsUnconfirmed(finding)) continue;
       if (finding.corner && !IsCornerFailure(c, result)) continue;
       if (finding.spoils.any() && !finding.spoils[result.FailedGradient().value()]) continue;
@@ -125,6 +126,7 @@ void Triage::Count(Cause& cause, const Trial& trial, const Result& result, bool 
   ++cause.finding.count;
   cause.finding.corner &= !pinned;
   if (!cause.finding.known) Extend(cause, trial.c(), result);
+  if (result.invariant) return;  // Its cases still show other faults, so the search need not keep away from them.
   const bool hung = result.verdict == Verdict::kHang;
   cause.effort += trial.work() + (result.IsCrashOrHang() ? kernel_.RestartOverhead(hung) : kernel_.CallOverhead());
 }
@@ -193,6 +195,13 @@ bool Triage::SwitchReading(Trial& trial, const Result& result) {
 }
 
 void Triage::Report(Trial& trial, const Result& failure, bool pinned) {
+  if (failure.culprit) {
+    Trial related(*failure.culprit);
+    Result own = failure;
+    own.culprit.reset();
+    Remember(related.c(), 0);
+    return Report(related, own, pinned);
+  }
   if (const KnownEntry* entry = options_.known.Covering(trial, kernel_, failure))
     return CountKnown(*entry, trial, failure, pinned);
   const Result own = options_.known.WithoutCovered(trial, kernel_, failure);
@@ -213,7 +222,8 @@ void Triage::Report(Trial& trial, const Result& failure, bool pinned) {
   // A finding that was cut short has no reliable region. Until there is effort to spare, its kind stands for one.
   for (Cause& cause : causes_) {
     const Finding& finding = cause.finding;
-    if (!finding.minimal && !finding.corner && !finding.known && finding.kind == result.verdict)
+    if (!finding.minimal && !finding.corner && !finding.known && finding.kind == result.verdict &&
+        finding.invariant == result.invariant)
       return Count(cause, trial, result, pinned);
   }
   Postpone(trial.c(), result, pinned);
@@ -238,7 +248,7 @@ void Triage::Finish() {
     waiting_.pop_back();
     wasted_ = 0;
     Trial trial(failure.c);
-    if (const auto result = trial.Run(kernel_); result && IsFailure(result->verdict)) {
+    if (const auto result = trial.Run(kernel_, {}, Only(failure.invariant)); result && IsFailure(result->verdict)) {
       Report(trial, *result, pinned);
     } else if (std::ranges::none_of(Findings(), std::bind_front(IsNoNews, std::cref(failure)))) {
       pending_ = failure;
@@ -252,6 +262,7 @@ Finding Triage::Describe(const Case& c, const Result& failure) const {
   const std::string under = reread ? fmt::format(" (read with {})", fmt::join(reading_.Names(), ", ")) : "";
   return {.kernel = kernel_.name(),
           .kind = failure.verdict,
+          .invariant = failure.invariant,
           .ratio = OutcomeOf(failure).figures.ratio,
           .c = c,
           .detail = failure.Detail() + under,
@@ -335,9 +346,11 @@ void Triage::Investigate(Case c, const Result& failure, bool pinned, const std::
   // and list it first.
   for (int round = 1;; ++round) {
     const bool has_region = Explain(rerunner, c, *shrunk, valid, pinned || ordinary);
+    const bool has_slid = has_region && round < kMaxRounds && !known(c) && !out_of_time();
+    if (has_slid) --causes_.back().finding.count;  // The failure counts once, under its own fault.
     if (round > 1 && causes_.size() >= static_cast<size_t>(round))
       std::rotate(causes_.end() - round, causes_.end() - 1, causes_.end());
-    if (!has_region || round == kMaxRounds || known(c) || out_of_time()) break;
+    if (!has_slid) break;
     shrunk = rerunner.Shrink(c, allowed);
   }
   Cause* cause = Explaining(c, failure);
@@ -358,7 +371,7 @@ bool Triage::Explain(Rerunner& rerunner, const Case& first, const Shrunk& shrunk
   for (const Case& louder : IsNumeric(finding.kind) ? WithRevealingValues(shrunk.c) : std::vector<Case>()) {
     Trial trial(louder);
     const std::optional<Result> result = valid(louder) ? trial.Run(kernel_) : std::nullopt;
-    if (!result || !IsAlike(finding.kind, finding.detail, *result)) continue;
+    if (!result || !IsAlike(finding, *result)) continue;
     finding.error = std::max(finding.error, result->error.total);
     finding.slight &= IsSlight(louder, *result);
     if (finding.spoils.any()) finding.spoils |= SpoiledBy(Rejudge(trial, kernel_, *result, reading_).result);
@@ -421,7 +434,7 @@ bool Triage::Add(Finding finding) {
 
 void Triage::ReportUnshrunk(Trial& trial, const Result& result) {
   trial.Confirm(kernel_, result);
-  Finding finding = Describe(trial.c(), result);
+  Finding finding = Describe(result.culprit ? *result.culprit : trial.c(), result);
   finding.id = IdText(CaseId(trial.c()));
   finding.minimal = false;
   AddFits(finding, [](const Case&) { return false; });
@@ -436,7 +449,7 @@ bool Triage::Adopt(Finding finding, Trial& trial, const Result& failure, int64_t
   const KnownEntry* entry = options_.known.Covering(trial, kernel_, own);
   if (entry != nullptr ? entry->id != finding.id : options_.known.Lists(finding.id)) return false;
   const Result result = finding.fits.empty() && entry == nullptr ? Rejudge(trial, kernel_, own, reading_).result : own;
-  if (!IsAlike(finding.kind, finding.detail, result)) return false;
+  if (!IsAlike(finding, result)) return false;
   if (!finding.fits.empty()) {
     const Reading reading = Reading::FromNames(finding.fits.front());
     if (Rejudge(trial, kernel_, own, reading_ | reading).result.IsBeyondBudget()) return false;

@@ -83,6 +83,28 @@ json ChangeJson(const Change& change, const DriftStep& step, double threshold, c
   return object;
 }
 
+// Shows the smallest case whose pair differed, on either side.
+std::string RerunCommand(const InvariantChange& change, const Context& context) {
+  const Case& c = (change.IsWorse() ? change.new_tally : change.old_tally).example.value();
+  return fmt::format("attnfuzz {} {} -k {} --invariant {}{}{}", change.IsWorse() ? "minimize" : "repro",
+                     ShellQuote(CaseLine(c)), ShellQuote(change.after.info.kernel), kInvariants[change.invariant].name,
+                     change.after.info.device.starts_with("cuda") ? " --device cuda" : "", DatabaseFlag(context.db));
+}
+
+json InvariantJson(const InvariantChange& change, const Context& context) {
+  const auto side = [](const Entry& entry, const PairTally& tally) {
+    json object = EntryJson(entry);
+    object.update({{"pairs", tally.pairs}, {"differ", tally.differ}});
+    return object;
+  };
+  return {{"kernel", change.after.info.kernel},
+          {"invariant", kInvariants[change.invariant].name},
+          {"worse", change.IsWorse()},
+          {"old", side(change.before, change.old_tally)},
+          {"new", side(change.after, change.new_tally)},
+          {"rerun", RerunCommand(change, context)}};
+}
+
 json DriftJson(const Drift& drift, double threshold, const Context& context) {
   json report = {{"threshold", threshold},    {"changes", json::array()}, {"comparisons", json::array()},
                  {"accepted", json::array()}, {"notes", drift.notes},     {"gaps", drift.gaps}};
@@ -99,6 +121,8 @@ json DriftJson(const Drift& drift, double threshold, const Context& context) {
     for (const Change& change : comparison.changes)
       report["changes"].push_back(ChangeJson(change, step, threshold, context));
   }
+  report["invariants"] = json::array();
+  for (const InvariantChange& change : drift.invariants) report["invariants"].push_back(InvariantJson(change, context));
   for (const Entry& entry : drift.accepted) report["accepted"].push_back(EntryJson(entry));
   return report;
 }
@@ -135,6 +159,14 @@ void PrintStep(const DriftStep& step, int64_t repeats, double threshold, const C
   if (repeats == 0 && comparison.changes.empty()) fmt::print("  no change\n");
 }
 
+void PrintInvariant(const InvariantChange& change, const Context& context) {
+  fmt::print("{}  searches of {} -> {}\n  {}  {}\n          {}\n",
+             Paint(Printable(change.after.info.kernel), Colour::kBold), EntryText(change.before),
+             EntryText(change.after),
+             change.IsWorse() ? Paint("worse ", Colour::kYellow) : Paint("better", Colour::kGreen),
+             InvariantChangeText(change), Printable(RerunCommand(change, context)));
+}
+
 void AddChecks(const Drift& drift, const std::vector<int64_t>& repeats, double threshold, const Context& context) {
   std::list<Check>& checks = context.checks->items;
   context.checks->headline =
@@ -156,6 +188,11 @@ void AddChecks(const Drift& drift, const std::vector<int64_t>& repeats, double t
     if (!step.comparison.changes.empty() || repeats[&step - drift.steps.data()] > 0) continue;
     checks.push_back({kernel, "drift since " + step.since, Check::kPassed,
                       fmt::format("no change over {}, {}", Counted(step.comparison.paired, "case"), span)});
+  }
+  for (const InvariantChange& change : drift.invariants) {
+    checks.push_back({change.after.info.kernel, fmt::format("invariant {}", kInvariants[change.invariant].name),
+                      change.IsWorse() ? Check::kWarned : Check::kPassed, InvariantChangeText(change),
+                      RerunCommand(change, context) + "\n"});
   }
   for (const std::string& gap : drift.gaps) checks.push_back({"attnfuzz", "not run", Check::kError, gap});
   for (const std::string& note : drift.notes) checks.push_back({"attnfuzz", "note", Check::kWarned, note});
@@ -184,6 +221,7 @@ ExitCode RunDrift(const Arguments& arguments, const Context& context) {
     PrintJson(DriftJson(drift, threshold, context));
   } else {
     for (size_t i = 0; i < drift.steps.size(); ++i) PrintStep(drift.steps[i], repeats[i], threshold, context);
+    for (const InvariantChange& change : drift.invariants) PrintInvariant(change, context);
     for (const std::string& note : drift.notes) fmt::print("note: {}\n", Printable(note));
     for (const Entry& entry : drift.accepted)
       fmt::print("accepted {} at {}\n", Printable(entry.info.kernel), EntryText(entry));

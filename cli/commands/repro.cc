@@ -88,6 +88,7 @@ ExitCode EmitProgram(const Arguments& arguments, const Context& context) {
   if (context.json) {
     const bool same = stored && stored->kind == result.verdict;
     Finding finding = same ? *stored : Finding{.kernel = kernel, .kind = result.verdict, .c = named.cases.front()};
+    finding.invariant = result.invariant;
     finding.ratio = result.figures.ratio;
     finding.detail = result.Detail();
     PrintJson(EmittedJson(emitted, finding, arguments.output, Now() - start));

@@ -93,6 +93,7 @@ RunPlan KernelFlags::RerunPlan(const std::string& command, const NamedCases& nam
   RunPlan plan{.command = command, .database = context.db, .pinned = named.cases};
   plan.kernels = ResolveFor(named, {"cpu.*"});
   if (named.finding && named.finding->reruns > 0) plan.tries = static_cast<int>(TriesFor(*named.finding));
+  if (named.finding) plan.invariants = Only(named.finding->invariant);
   return plan;
 }
 

@@ -25,6 +25,8 @@ std::string FitText(const std::vector<std::string>& names) {
 }
 
 std::string KindText(const Finding& finding) {
+  if (finding.invariant)
+    return fmt::format("{}, breaking {}", Name(finding.kind), kInvariants[*finding.invariant].name);
   if (finding.kind != Verdict::kOverBudget) return std::string(Name(finding.kind));
   const bool round = finding.ratio >= 100 && finding.ratio < 1e9;
   return fmt::format("over-budget, {}x",
@@ -46,7 +48,7 @@ std::string FindingText(const Finding& finding, const std::string& database, boo
   line("from", ShelvedPath(finding.c.recording));
   line("needs", finding.needs.empty() && finding.minimal ? "nothing special" : finding.needs);
   const size_t place = finding.detail.find(kRaisedAt);
-  line(IsNumeric(finding.kind) && !IsPastMaxRms(finding.kind, finding.detail) ? "worst" : "why",
+  line(finding.invariant || (IsNumeric(finding.kind) && !IsPastMaxRms(finding.kind, finding.detail)) ? "worst" : "why",
        finding.detail.substr(0, place));
   if (place != std::string::npos) line("raised", finding.detail.substr(place + kRaisedAt.size()));
   if (finding.kind == Verdict::kError && !finding.leave_out.empty())

@@ -8,6 +8,7 @@
 #include <nlohmann/json.hpp>
 #include <system_error>
 
+#include "base/words.h"
 #include "cases/recipe/case_text.h"
 #include "cli/output/finding_text.h"
 #include "cli/output/progress.h"
@@ -48,8 +49,8 @@ json KernelJson(const KernelReport& kernel) {
           {"takes_only", kernel.learned},
           {"passes_only", kernel.passes_only ? json(*kernel.passes_only) : json()},
           {"fixed", kernel.fixed},
-          {"repeats", kernel.repeats},
-          {"unrepeatable", kernel.unrepeatable},
+          {"repeats", kernel.covered.invariants[kRepeat].pairs},
+          {"unrepeatable", kernel.covered.invariants[kRepeat].differ},
           {"first_failure",
            failed ? json{{"seconds", kernel.first_failure_seconds}, {"cases", kernel.first_failure_case}} : json()},
           {"notes", kernel.notes}};
@@ -82,6 +83,17 @@ bool HasHungUp() {
   return poll(&output, 1, 0) == 1 && (output.revents & POLLHUP) != 0;
 }
 
+// Empty if one of the invariants that the settings ask for has had a pair, or they ask for none.
+std::string WhyNoPairs(const Settings& settings, const KernelReport& kernel) {
+  std::vector<std::string> reasons;
+  for (const Invariant& invariant : kInvariants) {
+    if (!settings.invariants[invariant.id]) continue;
+    if (kernel.covered.invariants[invariant.id].pairs > 0) return "";
+    reasons.push_back(fmt::format("{} needs a passing case with {}", invariant.name, invariant.takes));
+  }
+  return Join(reasons, "; ");
+}
+
 // Why a run with no failing finding still says nothing good of a kernel.
 std::optional<std::string> Doubt(const RunPlan& plan, const Summary& summary, const KernelReport& kernel) {
   const Totals& totals = kernel.totals;
@@ -105,6 +117,9 @@ std::optional<std::string> Doubt(const RunPlan& plan, const Summary& summary, co
   }
   if (totals.Failed() > 0 && kernel.findings.empty())
     return fmt::format("{} failed a case, but its job ended before it saved the finding", name);
+  if (const std::string why = plan.search ? WhyNoPairs(plan.kernels[&kernel - summary.kernels.data()], kernel) : "";
+      !why.empty())
+    return fmt::format("no pair of calls tested --invariant on {}: {}", name, why);
   // Ctrl-C is how a person ends a search. Nobody chose what another signal leaves untested.
   if (!summary.interrupted || (plan.search && summary.signal == SIGINT)) return std::nullopt;
   return summary.signal == SIGINT

@@ -45,6 +45,27 @@ std::string CoveredText(const Covered& covered) {
   return Join(parts, " ");
 }
 
+// A search tries every invariant, and any other run only those that are promised.
+std::vector<std::pair<const char*, std::string>> InvariantLines(const Covered& covered) {
+  std::vector<std::string> held, broken, untried;
+  std::string hint;
+  for (const Invariant& invariant : kInvariants) {
+    const PairTally& tally = covered.invariants[invariant.id];
+    const std::string pairs = Counted(tally.pairs, "pair");
+    if (tally.differ > 0) {
+      broken.push_back(fmt::format("{} ({} of {}{})", invariant.name, Grouped(tally.differ), pairs,
+                                   tally.in_gradients == tally.differ ? ", in gradients only" : ""));
+      if (!tally.promised) hint = "; --invariant NAME finds the smallest pair";
+    } else if (tally.pairs > 0) {
+      held.push_back(fmt::format("{} ({})", invariant.name, pairs));
+    } else if (tally.promised || covered.coverage) {
+      untried.emplace_back(invariant.name);
+    }
+  }
+  return {
+      {"bits held", Join(held, ", ")}, {"bits broke", Join(broken, ", ") + hint}, {"no pairs", Join(untried, ", ")}};
+}
+
 std::string CombinedText(const json& combinations) {
   const auto percent = [&](const char* name) {  // Rounded down, so that 100% is all.
     const int64_t met = combinations.at(name).at("met"), possible = combinations.at(name).at("possible");
@@ -95,6 +116,7 @@ std::string KernelText(const KernelReport& kernel) {
     line("constant",
          fmt::format("{} (never varied; --param NAME=A,B draws one)", fmt::join(kernel.never_varied, ", ")));
   line("not tested", kernel.backward);
+  for (const auto& [name, value] : InvariantLines(kernel.covered)) line(name, value);
   for (const auto& [id, outcome] : kernel.results) {
     if (!std::isnan(outcome.figures[kOut].rms))
       line("figures", (kernel.results.size() > 1 ? IdText(id) + ": " : "") + FiguresText(outcome.figures));
@@ -113,9 +135,6 @@ std::string KernelText(const KernelReport& kernel) {
          fmt::format("with {} more; --json lists all", Counted(std::ssize(refusals) - kShownRefusals, "message")));
   if (kernel.sampled > 0)
     line("sampled", fmt::format("only some rows of {}; --all-rows judges all", Counted(kernel.sampled, "large case")));
-  if (kernel.unrepeatable > 0)
-    line("varies", fmt::format("{} of {} gave other bits, within the budget", Grouped(kernel.unrepeatable),
-                               Counted(kernel.repeats, "repeated call")));
   if (2 * totals.Count(Verdict::kUndecided) > totals.Judged())
     line("warning", "over half of the cases were undecided: their inputs can show little");
   for (const std::string& id : kernel.fixed) line("fixed", fmt::format("finding {} no longer fails", id));

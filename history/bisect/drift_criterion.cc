@@ -17,8 +17,9 @@ void Replay(const std::vector<Case>& cases, const Domain& slice, Kernel& kernel,
   for (const Case& c : cases) {
     if (!slice.Contains(c)) continue;
     if (!c.before.empty()) kernel.Restart();
-    const auto result =
-        kernel.settings().only.Contains(c) ? Trial(c).Run(kernel, {.patience = Patience::kLong}) : std::nullopt;
+    const auto result = kernel.settings().only.Contains(c)
+                            ? Trial(c).Run(kernel, {.patience = Patience::kLong}, kernel.invariants())
+                            : std::nullopt;
     result ? run.AddPinned(0, c, OutcomeOf(*result)) : run.AddSkipped(0);
     run.FlushIfDue();
   }

@@ -15,7 +15,8 @@ Verdict FamilyOf(Verdict verdict) {
 
 class CaseFails : public Criterion {
  public:
-  CaseFails(Case c, int64_t tries) : trial_(std::move(c)), tries_(tries) {}
+  CaseFails(Case c, Invariants invariants, int64_t tries)
+      : trial_(std::move(c)), invariants_(invariants), tries_(tries) {}
 
   Assessment Assess(Place place, Kernel& kernel, const Database& /*database*/, RunWriter& run) override {
     std::optional<Result> result;
@@ -23,7 +24,7 @@ class CaseFails : public Criterion {
     do {
       // A failure may depend on how the worker started, or on what it ran before.
       if (tried > 0 && (tried % kTriesPerWorker == 0 || !trial_.c().before.empty())) kernel.Restart();
-      result = trial_.Run(kernel, {.patience = Patience::kLong});
+      result = trial_.Run(kernel, {.patience = Patience::kLong}, invariants_ & kernel.invariants());
       run.FlushIfDue();
     } while (++tried < tries_ && result && !result->Fails(kernel.settings()));
     if (!result) {
@@ -50,6 +51,7 @@ class CaseFails : public Criterion {
 
  private:
   Trial trial_;
+  Invariants invariants_;
   int64_t tries_;
   Verdict sought_ = Verdict::kPass;
 };
@@ -58,7 +60,8 @@ class CaseFails : public Criterion {
 
 std::unique_ptr<Criterion> FindingCriterion(Case c, const std::optional<Finding>& finding,
                                             std::optional<int64_t> tries) {
-  return std::make_unique<CaseFails>(std::move(c), tries.value_or(TriesFor(finding.value_or(Finding()))));
+  return std::make_unique<CaseFails>(std::move(c), finding ? Only(finding->invariant) : Invariants().set(),
+                                     tries.value_or(TriesFor(finding.value_or(Finding()))));
 }
 
 }  // namespace attnfuzz

@@ -125,8 +125,6 @@ bool IsSuiteRun(const Entry& entry) {
   return !aside && (entry.command != "fuzz" || entry.has_pinned || !entry.suite.empty());
 }
 
-bool IsTracked(const Entry& entry) {
-  return IsSuiteRun(entry) && entry.status == "finished" && (entry.has_pinned || entry.has_timings);
-}
+bool IsTracked(const Entry& entry) { return IsSuiteRun(entry) && entry.status == "finished" && entry.HasSamples(); }
 
 }  // namespace attnfuzz

@@ -102,10 +102,14 @@ Entries OfKernels(const Entries& entries, const std::vector<std::string>& patter
   return Where(entries, [&](const Entry& entry) { return chosen.contains(entry.info.kernel); });
 }
 
-Entries Named(const Entries& entries, const std::string& name) {
-  const Entries named = CleanCommit(name).empty() ? Entries() : OfRunOrCommit(entries, name);
+Entries AllNamed(const Entries& entries, const std::string& name) {
+  Entries named = CleanCommit(name).empty() ? Entries() : OfRunOrCommit(entries, name);
   if (named.empty()) throw InputError("'{}' is no run and no commit with a run; `attnfuzz runs` lists them", name);
-  const Entries usable = Where(named, [](const Entry& entry) { return entry.has_pinned || entry.has_timings; });
+  return named;
+}
+
+Entries Named(const Entries& entries, const std::string& name) {
+  const Entries named = AllNamed(entries, name), usable = Where(named, &Entry::HasSamples);
   if (usable.empty()) {
     throw InputError("{} has no pinned cases, so it has no case in common with any run; run `attnfuzz replay -k {}`",
                      name, named.back().info.kernel);

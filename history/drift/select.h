@@ -13,7 +13,9 @@ namespace attnfuzz {
 std::vector<Entry> OfKernels(const std::vector<Entry>& entries, const std::vector<std::string>& patterns);
 
 // The entries of a run or else of a commit, by any unique prefix or by a name that git knows, in the order given.
-// Throws InputError unless there are some with pinned results or timings.
+// Throws InputError if there are none.
+std::vector<Entry> AllNamed(const std::vector<Entry>& entries, const std::string& name);
+// Likewise, those with pinned results or timings.
 std::vector<Entry> Named(const std::vector<Entry>& entries, const std::string& name);
 
 }  // namespace attnfuzz

@@ -60,14 +60,22 @@ class Tracker {
   }
 
   Drift Run() {
-    request_.new_name.empty() && request_.old_name.empty() ? CompareLatest() : CompareGiven();
+    const bool is_given = !request_.new_name.empty();
+    const Entries olds = is_given ? AllNamed(chosen_, request_.old_name) : chosen_;
+    const Entries news = is_given ? AllNamed(chosen_, request_.new_name) : chosen_;
+    drift_.invariants = InvariantChanges(olds, news);
+    const bool only_searches =
+        std::ranges::none_of(olds, &Entry::HasSamples) && std::ranges::none_of(news, &Entry::HasSamples);
+    if (!is_given) CompareLatest();
+    if (is_given && (!only_searches || drift_.invariants.empty())) CompareGiven();
     if (request_.accept && !newest_.empty()) {
       Accept();
     } else if (drift_.steps.empty()) {
+      const bool has_news = !drift_.invariants.empty() && drift_.gaps.empty() && !request_.accept;
       drift_.notes.insert(drift_.notes.begin(), drift_.gaps.begin(), drift_.gaps.end());
       if (drift_.notes.empty())
         drift_.notes.emplace_back("no run has pinned cases to compare; run `attnfuzz replay -k KERNEL`");
-      throw InputError("nothing to compare: {}", fmt::join(drift_.notes, "\n"));
+      if (!has_news) throw InputError("nothing to compare: {}", fmt::join(drift_.notes, "\n"));
     }
     return std::move(drift_);
   }

@@ -6,6 +6,7 @@
 
 #include "cases/recipe/domain.h"
 #include "history/drift/compare.h"
+#include "history/drift/invariants.h"
 
 namespace attnfuzz {
 
@@ -27,8 +28,9 @@ struct DriftStep {
 
 struct Drift {
   std::vector<DriftStep> steps;
-  std::vector<Entry> accepted;     // By this request.
-  std::vector<std::string> notes;  // What could not be compared, and what to run.
+  std::vector<InvariantChange> invariants;  // They alert nobody: a broken promise has failed its search already.
+  std::vector<Entry> accepted;              // By this request.
+  std::vector<std::string> notes;           // What could not be compared, and what to run.
   // Likewise, where so much of a reference was not run that the lack of an alert proves nothing.
   std::vector<std::string> gaps;
 };

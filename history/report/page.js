@@ -203,6 +203,23 @@ const coverage = () => [
   report.kernels.map(coverageDetails),
 ];
 
+function invariantCell({ pairs, differ, in_gradients: inGradients, promised }) {
+  if (pairs === 0) return toned("faint", "no pairs");
+  if (differ === 0) return [toned("better", "held"), toned("faint", ` ${grouped(pairs)}`)];
+  return [toned(promised ? "worse" : "warn", inGradients === differ ? "broke in gradients" : "broke"),
+    toned("faint", ` ${grouped(differ)} of ${grouped(pairs)}`)];
+}
+
+function invariants() {
+  const kernels = report.kernels.filter((kernel) => kernel.covered.invariants);
+  if (kernels.length === 0) return note("Only a search compares the bits of related calls: ", command("attnfuzz fuzz -k KERNEL"), ".");
+  const names = Object.keys(kernels[0].covered.invariants);
+  return [note("Whether related calls had the same bits in each kernel's latest search, and in how many pairs. ",
+    "A difference is a fault only where the kernel promises that there is none, which is shown in red."),
+  table(["Kernel", ...names],
+    kernels.map(({ name, covered }) => [name, ...names.map((key) => invariantCell(covered.invariants[key]))]))];
+}
+
 function findingCard(finding) {
   const [label, kind] = !isOpen(finding) ? ["FIXED", "better"] : finding.corner ? ["WARN", "warn"] : ["FAIL", "worse"];
   const lines = finding.explanation.map(([name, text]) =>
@@ -227,6 +244,7 @@ const SECTIONS = [
   ["length", "Error against length", lengths],
   ["kernels", "Kernels side by side", sideBySide],
   ["coverage", "What was covered", coverage],
+  ["invariants", "Invariants", invariants],
   ["findings", "Findings", findings],
 ];
 

@@ -48,6 +48,7 @@ TEST(CpuKernels, FlashAndSplitPassSeededCasesOnEveryTarget) {
     hwy::SetSupportedTargetsForTest(target);
     ExpectSeededCasesPass(Named("flash"), seed += 1000, 500);
     ExpectSeededCasesPass(Named("split"), seed += 1000, 300);
+    ExpectSeededCasesPass(Named("invariant"), seed += 1000, 100);
   }
   hwy::SetSupportedTargetsForTest(0);
 }

@@ -10,8 +10,8 @@ namespace {
 
 class Flash : Tiler {
  public:
-  Flash(const Problem& p, int64_t splits)
-      : Tiler(p),
+  Flash(const Problem& p, Tiling tiling, int64_t splits)
+      : Tiler(p, tiling),
         splits_(splits),
         running_size_(2 * kTileRows + Padded(most_rows_ * p.v_dim)),
         running_(Allocate(splits * running_size_)) {}
@@ -89,8 +89,8 @@ class Flash : Tiler {
 
 }  // namespace
 
-void AttendFlash(const Problem& p, int64_t splits) {
-  Flash flash(p, splits);
+void AttendFlash(const Problem& p, Tiling tiling, int64_t splits) {
+  Flash flash(p, tiling, splits);
   for (int64_t b = 0; b < p.batch; ++b)
     for (int64_t kv_head = 0; kv_head < p.kv_heads && p.heads > 0; ++kv_head) flash.AttendHead(b, kv_head);
 }

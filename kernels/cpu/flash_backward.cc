@@ -14,7 +14,8 @@ namespace {
 
 class FlashBackward : Tiler {
  public:
-  FlashBackward(const Problem& p, const Gradients& g) : Tiler(p), g_(g), dsinks_(p.sinks ? p.heads : 0) {
+  FlashBackward(const Problem& p, Tiling tiling, const Gradients& g)
+      : Tiler(p, tiling), g_(g), dsinks_(p.sinks ? p.heads : 0) {
     int64_t keys = 0;
     for (int64_t b = 0; b < p.batch; ++b) keys = std::max(keys, p.KvLen(b));
     step_.k_pitch = Padded(p.head_dim);
@@ -81,8 +82,8 @@ class FlashBackward : Tiler {
 
 }  // namespace
 
-void DifferentiateFlash(const Problem& p, const Gradients& g) {
-  FlashBackward backward(p, g);
+void DifferentiateFlash(const Problem& p, Tiling tiling, const Gradients& g) {
+  FlashBackward backward(p, tiling, g);
   for (int64_t b = 0; b < p.batch; ++b)
     for (int64_t kv_head = 0; kv_head < p.kv_heads; ++kv_head) backward.DifferentiateHead(b, kv_head);
   backward.WriteSinks();

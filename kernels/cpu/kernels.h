@@ -9,10 +9,17 @@ namespace attnfuzz::kernel {
 // The definition of attention, one row at a time in f32.
 void AttendMath(const Problem& p);
 
+enum class Tiling {
+  kFastest,
+  // A row's arithmetic depends on nothing but its query and the keys that it sees: each query has a lane to itself,
+  // however few there are, and tiles of keys start at multiples of their size, wherever the queries' keys do.
+  kInvariant,
+};
+
 // Tiled online softmax over `splits` equal shares of each sequence's keys, which are then merged in f32.
-void AttendFlash(const Problem& p, int64_t splits);
+void AttendFlash(const Problem& p, Tiling tiling, int64_t splits);
 
 // Its backward pass, from the out and lse that it wrote.
-void DifferentiateFlash(const Problem& p, const Gradients& g);
+void DifferentiateFlash(const Problem& p, Tiling tiling, const Gradients& g);
 
 }  // namespace attnfuzz::kernel

@@ -26,29 +26,32 @@ int32_t Serve(const attnfuzz_call* call, Attend attend) {
 
 int32_t RunMath(const attnfuzz_call* call) { return Serve(call, AttendMath); }
 
+template <Tiling kTiling>
 int32_t RunFlash(const attnfuzz_call* call) {
-  return Serve(call, [](const Problem& p) { AttendFlash(p, 1); });
+  return Serve(call, [](const Problem& p) { AttendFlash(p, kTiling, 1); });
 }
 
 int32_t RunSplit(const attnfuzz_call* call) {
   const std::optional<int64_t> splits = ReadSplits(call);
   if (!splits) return attnfuzz_decline(call, ATTNFUZZ_REFUSED, kBadSplits);
-  return Serve(call, [&](const Problem& p) { AttendFlash(p, *splits); });
+  return Serve(call, [&](const Problem& p) { AttendFlash(p, Tiling::kFastest, *splits); });
 }
 
+template <Tiling kTiling>
 int32_t RunBackward(const attnfuzz_call* call) {
   const char* reason = nullptr;
   const int32_t status = Serve(call, [&](const Problem& p) {
     Gradients g;
     reason = ReadGradients(*call, p, g);
-    if (reason == nullptr) DifferentiateFlash(p, g);
+    if (reason == nullptr) DifferentiateFlash(p, kTiling, g);
   });
   return reason != nullptr ? attnfuzz_decline(call, ATTNFUZZ_REFUSED, reason) : status;
 }
 
 using EntryPoint = int32_t (*)(const attnfuzz_call*);
 
-attnfuzz_kernel Kernel(const char* name, EntryPoint run, EntryPoint backward = nullptr) {
+attnfuzz_kernel Kernel(const char* name, EntryPoint run, EntryPoint backward = nullptr,
+                       const char* invariant = nullptr) {
   static const std::string kDomain = std::string(kEveryCase) + kServingOptions + kEveryEncoding;
   return {.size = sizeof(attnfuzz_kernel),
           .writes_lse = 1,
@@ -56,11 +59,14 @@ attnfuzz_kernel Kernel(const char* name, EntryPoint run, EntryPoint backward = n
           .run = run,
           .domain = kDomain.c_str(),
           .backward = backward,
-          .writes_dsinks = 1};
+          .writes_dsinks = 1,
+          .invariant = invariant};
 }
 
-const attnfuzz_kernel kKernels[] = {Kernel("flash", RunFlash, RunBackward), Kernel("math", RunMath),
-                                    Kernel("split", RunSplit)};
+const attnfuzz_kernel kKernels[] = {
+    Kernel("flash", RunFlash<Tiling::kFastest>, RunBackward<Tiling::kFastest>),
+    Kernel("invariant", RunFlash<Tiling::kInvariant>, RunBackward<Tiling::kInvariant>, "all"), Kernel("math", RunMath),
+    Kernel("split", RunSplit)};
 constexpr attnfuzz_plugin kPlugin = {ATTNFUZZ_ABI_MAJOR, ATTNFUZZ_ABI_MINOR, std::size(kKernels), kKernels};
 
 }  // namespace

@@ -20,8 +20,9 @@ inline constexpr int64_t kMaxLanes = 16;  // Floats in the widest vector used. I
 // that way, so it is row-major and runs its vectors along the keys and channels.
 struct TileLayout {
   int64_t rows;
+  bool is_always_tall = false;
 
-  bool tall() const { return rows > 4; }
+  bool tall() const { return rows > 4 || is_always_tall; }
   int64_t padded_rows() const { return tall() ? (rows + kMaxLanes - 1) / kMaxLanes * kMaxLanes : rows; }
   int64_t column_step() const { return tall() ? padded_rows() : 1; }
   int64_t RowStart(int64_t row, int64_t columns) const { return tall() ? row : row * columns; }

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "kernels/common/elements.h"
+#include "kernels/cpu/kernels.h"
 #include "kernels/cpu/tile.h"
 
 namespace attnfuzz::kernel {
@@ -34,8 +35,12 @@ class Tiler {
 
   const Row& LastRow() const { return rows_[tile_.layout.rows - 1]; }
 
-  explicit Tiler(const Problem& p)
-      : p_(p), most_rows_(TileLayout{std::min(kTileRows, p.q.size.token * p.Group())}.padded_rows()) {}
+  Tiler(const Problem& p, Tiling tiling)
+      : p_(p),
+        is_invariant_(tiling == Tiling::kInvariant),
+        most_rows_(TileLayout{std::min(kTileRows, p.q.size.token * p.Group()), is_invariant_}.padded_rows()) {
+    tile_.layout.is_always_tall = is_invariant_;
+  }
 
   // Gives the tile its memory, and returns `more` floats beside it.
   float* Allocate(int64_t more) {
@@ -82,6 +87,7 @@ class Tiler {
     };
     const auto add = [&](int64_t begin, int64_t end) {  // Small kept blocks fill one tile together.
       for (int64_t j = std::max(begin, keys.begin); j < std::min(end, keys.end); ++j) {
+        if (is_invariant_ && tile_.key_count > 0 && j / kTileKeys != tile_.keys[0] / kTileKeys) flush();
         tile_.keys[tile_.key_count++] = j;
         if (tile_.key_count == kTileKeys) flush();
       }
@@ -108,6 +114,7 @@ class Tiler {
   }
 
   const Problem& p_;
+  const bool is_invariant_;
   const int64_t most_rows_;  // Of a tile, padded.
   Tile tile_;
   Row rows_[kTileRows];

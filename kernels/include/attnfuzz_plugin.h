@@ -202,6 +202,10 @@ typedef struct attnfuzz_kernel {
    * hold what `run` wrote. The domain need not name the field `backward`. */
   int32_t (*backward)(const attnfuzz_call* call);
   int32_t writes_dsinks;
+
+  /* Since 1.1. What the bits of its outputs do not depend on, separated by commas: "repeat", "batch", "chunks",
+   * "placement" and "hidden", or "all". */
+  const char* invariant;
 } attnfuzz_kernel;
 
 typedef struct attnfuzz_plugin {

@@ -24,6 +24,7 @@ json Describe(const attnfuzz_kernel& kernel, const std::string& path) {
   json descriptor = {{"name", kernel.name},
                      {"domain", DomainOf(kernel)},
                      {"allow", Split(Or(kernel.allow, ""), ", ")},
+                     {"invariant", Or(kernel.invariant, "")},
                      {"empty_rows", Or(kernel.empty_rows, "zero")},
                      {"padded_rows", Or(kernel.padded_rows, "any")},
                      {"outputs", OutputsOf(kernel).to_ulong()},

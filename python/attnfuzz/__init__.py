@@ -10,7 +10,7 @@ from attnfuzz.timing import timed
 
 if TYPE_CHECKING:
     from attnfuzz.api.capturing import Capture, capture
-    from attnfuzz.api.fuzzing import Run, fuzz
+    from attnfuzz.api.fuzzing import Run, assert_invariant, fuzz
     from attnfuzz.api.judging import Reference, UndecidedWarning, assert_close, reference
     from attnfuzz.api.suites import suite
 
@@ -21,6 +21,7 @@ __all__ = [
     "Run",
     "UndecidedWarning",
     "assert_close",
+    "assert_invariant",
     "capture",
     "fuzz",
     "kernel",
@@ -32,7 +33,7 @@ __all__ = [
 # The worker imports this package too, in a Python that may have none of their dependencies.
 _ON_FIRST_USE = {
     "capturing": ("Capture", "capture"),
-    "fuzzing": ("Run", "fuzz"),
+    "fuzzing": ("Run", "assert_invariant", "fuzz"),
     "judging": ("Reference", "UndecidedWarning", "assert_close", "reference"),
     "suites": ("suite",),
 }

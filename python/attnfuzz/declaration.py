@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, Callable, TypeVar, overload
 
-from attnfuzz.vocabulary import ALIGNMENTS, ALLOWANCES, DTYPE_SPELLINGS, FORMS, LAYOUTS, WORDS
+from attnfuzz.vocabulary import ALIGNMENTS, ALLOWANCES, DTYPE_SPELLINGS, FORMS, INVARIANTS, LAYOUTS, WORDS
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -20,6 +20,7 @@ _LISTS = {
     "causal": ALIGNMENTS[1:],
     "masks": WORDS["mask"][1:],
     "allow": ALLOWANCES,
+    "invariant": (*INVARIANTS, "all"),
     "devices": None,
     "libraries": None,
     "notes": None,
@@ -53,6 +54,7 @@ class Declaration:
     invalid: bool = False  # It promises to raise on an invalid call.
     arrays: str = "torch"
     allow: tuple[str, ...] = ()
+    invariant: tuple[str, ...] = ()  # What the bits of its outputs do not depend on.
     empty_rows: str = "zero"
     padded_rows: str = "any"
     lse: str | None = None  # The order of its axes, or "none". True stands for "BHS".

@@ -11,6 +11,7 @@ _TABLES = json.loads(Path(__file__).with_suffix(".json").read_bytes())
 WORDS: dict[str, tuple[str, ...]] = {field: tuple(words) for field, words in _TABLES["words"].items()}
 FORMS, LAYOUTS, ALIGNMENTS = WORDS["form"], WORDS["layout"], WORDS["causal"]
 ALLOWANCES: tuple[str, ...] = tuple(_TABLES["allowances"])
+INVARIANTS: tuple[str, ...] = tuple(_TABLES["invariants"])
 DEFAULTS: dict[str, Any] = _TABLES["defaults"]  # Of every option.
 NUMERIC_OPTIONS: list[str] = _TABLES["numeric"]  # Those that a function takes as one number.
 ALIASES: dict[str, list[str]] = _TABLES["aliases"]  # For each thing that a parameter may mean.

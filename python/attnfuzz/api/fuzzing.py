@@ -5,13 +5,16 @@ from __future__ import annotations
 import dataclasses
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Callable, Union
 
 from attnfuzz.api import command
 from attnfuzz.api.naming import name_kernel
+from attnfuzz.vocabulary import INVARIANTS
 
 Kernel = Union[Callable[..., Any], str, "os.PathLike[str]"]
+
+_INVARIANT_SECONDS = 10
 
 default_database: str | os.PathLike[str] = "attnfuzz.db"  # pytest's --attnfuzz-db changes it.
 
@@ -73,4 +76,26 @@ def fuzz(
     run = run_kernel("fuzz", function, name, {"time": time, "db": db or default_database, **settings})
     if check and run.failed:
         raise AssertionError(f"attnfuzz found a fault\n{run!r}")
+    return run
+
+
+def assert_invariant(
+    function: Kernel, invariant: str | Iterable[str], time: float | str | None = None, **settings: Any
+) -> Run:
+    """Raises AssertionError with the smallest pair of calls whose bits differ, if a search finds one.
+
+    `invariant` is "repeat", "batch", "chunks", "placement", "hidden" or "all", or several of them. The other arguments
+    are those of `fuzz`, and the search takes ten seconds unless they give a limit. Finite errors of any size pass, but
+    a NaN or a crash does not. An invariant that no pair of calls could test raises ValueError.
+    """
+    __tracebackhide__ = True
+    names = (invariant if isinstance(invariant, str) else ",".join(invariant)).lower().replace(",", " ").split()
+    if not names:
+        raise ValueError(f"assert_invariant needs one of {', '.join(INVARIANTS)}")
+    if time is None and settings.get("runs") is None:
+        time = _INVARIANT_SECONDS
+    run = fuzz(function, time, invariant=names, **{"track_only": True, "no_corners": True, "first": True, **settings})
+    tallies = run.json["kernels"][0]["covered"]["invariants"]
+    if not run.failed and (untested := [name for name in names if name != "all" and not tallies[name]["pairs"]]):
+        raise ValueError(f"no pair of calls tested {' or '.join(untested)}\n{run!r}")
     return run

@@ -199,6 +199,7 @@ class Kernel:
             "domain": domain_text(roles, declared, conventions, dtypes, self._equal) + self._bound_options(),
             "tentative": tentative_layouts(self._roles, declared),
             "allow": list(declared.allow),
+            "invariant": ",".join(declared.invariant),
             "empty_rows": declared.empty_rows,
             "padded_rows": declared.padded_rows,
             "outputs": _output_bits(*outputs),

@@ -1,0 +1,40 @@
+#include "search/pairing.h"
+
+namespace attnfuzz {
+namespace {
+
+constexpr double kShare = 0.01;         // For each invariant that is not promised.
+constexpr double kPromisedShare = 0.1;  // For the failures of one that is, and for its fresh workers.
+constexpr double kLargestPart = 0.1;
+constexpr double kCompilesBeforeReshaping = 20;
+
+bool NeedsFreshWorker(InvariantId id, const Case& c) { return id == kRepeat && !c.before.empty(); }
+
+}  // namespace
+
+Invariants Pairing::Choose(const Case& c, const Kernel& kernel, double effort) const {
+  const double work = Work(c);
+  Invariants chosen;
+  for (const Invariant& invariant : kInvariants) {
+    const InvariantId id = invariant.id;
+    const bool is_promised = kernel.invariants()[id];
+    const double allowed = (is_promised ? kPromisedShare : kShare) * effort;
+    // A short run on a kernel that compiles has no time for the shapes of relatives.
+    const bool is_early = invariant.reshapes && effort < kCompilesBeforeReshaping * kernel.CompileOverhead();
+    // One large case must not use up the share for long.
+    const bool fits = on_pairs_[id] + kernel.CallOverhead() <= allowed && work <= kLargestPart * allowed;
+    chosen[id] = is_promised ? on_failures_[id] <= allowed : fits && !is_early;
+    if (NeedsFreshWorker(id, c) && on_fresh_workers_ + kernel.RestartOverhead(false) > allowed) chosen.reset(id);
+  }
+  return chosen;
+}
+
+void Pairing::Spend(const Case& c, const Result& result, double effort) {
+  if (result.invariant) on_failures_[*result.invariant] += effort;
+  for (const Invariant& invariant : kInvariants) {
+    (NeedsFreshWorker(invariant.id, c) ? on_fresh_workers_ : on_pairs_[invariant.id]) +=
+        result.pairs ? result.pairs->efforts[invariant.id] : 0;
+  }
+}
+
+}  // namespace attnfuzz
