@@ -229,7 +229,7 @@ QUICK = {
     [
         pytest.param(name, marks=() if name in QUICK else pytest.mark.slow)
         for name, entry in ZOO.items()
-        if entry["kind"] != "control"
+        if entry["verdict"] != "pass"
     ],
 )
 def test_cpp_program_fails_on_the_zoo_and_passes_on_a_correct_kernel(cli, name):

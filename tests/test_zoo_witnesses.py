@@ -14,7 +14,7 @@ ZOO = json.loads((ROOT / "kernels/zoo/zoo.json").read_text())
 @pytest.mark.parametrize("entry", [entry for entry in ZOO if not entry.get("flaky")], ids=lambda entry: entry["name"])
 def test_witness_gets_its_verdict(cli, entry):
     limit = ["--timeout", "1s"] if entry["verdict"] == "hang" else []
-    kinds = [] if entry["kind"] == "control" else [entry["verdict"]]
+    kinds = [] if entry["verdict"] == "pass" else [entry["verdict"]]
     report = cli.json("repro", json.dumps(entry["witness"]), "-k", f"zoo.{entry['name']}", *limit, code=len(kinds))
     assert [finding["kind"] for finding in report["findings"]] == kinds
 

@@ -1,4 +1,4 @@
-set(switched backward.cc core.cc launch.cc memory.cc quantized.cc softmax.cc visibility.cc)
+set(switched backward.cc core.cc launch.cc memory.cc quantized.cc schedule.cc softmax.cc visibility.cc)
 attnfuzz_plugin(zoo SOURCES ${switched} loops.cc plugin.cc)
 set_source_files_properties(loops.cc PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
 

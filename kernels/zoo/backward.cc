@@ -8,6 +8,7 @@
 #include "kernels/common/gradients.h"
 #include "kernels/zoo/loops.h"
 #include "kernels/zoo/memory.h"
+#include "kernels/zoo/schedule.h"
 #include "kernels/zoo/variant.h"
 #include "kernels/zoo/visibility.h"
 
@@ -200,6 +201,7 @@ class Backward {
     const float delta = Delta(i);
     if (job_.sinks && !tiles_.empty()) dsinks_[head_] -= std::exp(job_.Sink(head_) - lse) * delta;
     Fill(dq_.data(), job_.head_dim, 0);
+    if (job_.Has(kDqInArrivalOrder)) std::ranges::shuffle(tiles_, Scheduler());
     for (const Range keys : tiles_) AddTile(i, keys, delta, scale);
     if (job_.Rounds(kDsBeforeScale)) Scale(dq_.data(), job_.head_dim, job_.scale);
     Scatter(g_.dq, job_.QueryRow(g_.dq, b_, head_, i), dq_.data());

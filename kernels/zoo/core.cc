@@ -1,8 +1,8 @@
 // The zoo's loops over heads, query tiles, splits and key tiles.
 #include <algorithm>
-#include <random>
 #include <vector>
 
+#include "kernels/zoo/schedule.h"
 #include "kernels/zoo/softmax.h"
 #include "kernels/zoo/visibility.h"
 
@@ -11,22 +11,14 @@ namespace {
 
 using enum Fault;
 
-// Stands in for a scheduler: whether a merge that waits for nothing runs too early in this call.
-bool LosesRace() {
-  static std::minstd_rand scheduler(std::random_device{}());
-  return scheduler() % 2 == 0;
-}
-
 float leftover = 0;  // Scratch as the last row of an earlier call left it.
 
 class Core {
  public:
   explicit Core(const Job& job)
       : job_(job),
-        splits_(job.variant->splits),
-        races_(job.Has(kMergeRace) && LosesRace()),
+        races_(job.Has(kMergeRace) && Scheduler()() % 2 == 0),
         queries_(kQueryTile * job.head_dim),
-        sums_(kQueryTile * splits_ * job.v_dim),
         out_(job.v_dim) {}
 
   void AttendHead(int64_t b, int64_t head) {
@@ -34,6 +26,8 @@ class Core {
     if (b != b_ || kv_head != kv_head_) staged_.Load(job_, b, kv_head);
     b_ = b;
     kv_head_ = kv_head;
+    schedule_ = ScheduleFor(job_, b);
+    sums_.resize(kQueryTile * schedule_.splits * job_.v_dim);
     int64_t queries = job_.QLen(b);
     if (job_.Has(kLoneQueryDropped) && job_.IsCausal() && queries > 2 * kQueryTile) {
       if (queries % (2 * kQueryTile) == 1) --queries;
@@ -51,26 +45,27 @@ class Core {
   };
 
   void AttendQueries(int64_t head, int64_t first, int64_t count) {
-    Fill(sums_.data(), count * splits_ * job_.v_dim, 0);
+    Fill(sums_.data(), count * schedule_.splits * job_.v_dim, 0);
     for (int64_t r = 0; r < count; ++r) {
       float* channels = queries_.data() + r * job_.head_dim;
       rows_[r].query = {channels, LoadQuery(job_, b_, head, first + r, channels)};
       rows_[r].sight.Aim(job_, b_, head, first + r);
-      for (int64_t n = 0; n < splits_; ++n) rows_[r].splits[n] = {sums_.data() + (r * splits_ + n) * job_.v_dim};
+      for (int64_t n = 0; n < schedule_.splits; ++n)
+        rows_[r].splits[n] = {sums_.data() + (r * schedule_.splits + n) * job_.v_dim};
     }
     if (job_.Has(kStaleAccumulator) && b_ + head + first == 0) Fill(sums_.data(), job_.v_dim, 0 * leftover);
 
     AttendKeys(count);
     for (int64_t r = 0; r < count; ++r) {
       const float shift = rows_[r].sight.shift(), sink = job_.sinks ? job_.Sink(head) + shift : 0;
-      const float lse = Finish(job_, {rows_[r].splits, static_cast<size_t>(splits_)}, sink, out_.data());
+      const float lse = Finish(job_, {rows_[r].splits, static_cast<size_t>(schedule_.splits)}, sink, out_.data());
       StoreResult(job_, b_, head, first + r, out_.data(), job_.Has(kAlibiShiftsLse) ? lse : lse - shift);
     }
     if (job_.Has(kStaleAccumulator)) leftover = rows_[count - 1].splits[0].sum;
   }
 
   int64_t KeyTiles() const {
-    const int64_t keys = staged_.count(), size = job_.variant->key_tile;
+    const int64_t keys = staged_.count(), size = schedule_.key_tile;
     if (job_.Has(kLoneKeyDropped) && keys > size) {
       if (keys % size == 1) return keys / size;
     }
@@ -79,14 +74,14 @@ class Core {
   }
 
   void AttendKeys(int64_t rows) {
-    const int64_t size = job_.variant->key_tile, tiles = KeyTiles(), share = (tiles + splits_ - 1) / splits_;
+    const int64_t size = schedule_.key_tile, tiles = KeyTiles();
     const int64_t first = rows_[job_.Has(kWindowFromLastRow) ? rows - 1 : 0].sight.band().begin / size;
     int64_t last_key = rows_[rows - 1].sight.band().end;
     if (job_.Has(kChunkOfTileStart) && job_.chunk > 0)
       last_key = std::min(last_key, (rows_[0].sight.band().begin / job_.chunk + 1) * job_.chunk);
     const int64_t end = std::min(tiles, (last_key + size - 1) / size);
     for (int64_t n = first; n < end; ++n) {
-      const int64_t tile = job_.Rounds(kBackwards) ? first + end - 1 - n : n, split = tile / share;
+      const int64_t tile = schedule_.backwards ? first + end - 1 - n : n, split = schedule_.SplitOf(tile, tiles);
       if (races_ && split > 0 && tile + 1 == tiles) continue;
       const Range keys = {tile * size, std::min((tile + 1) * size, staged_.count())};
       for (int64_t r = 0; r < rows; ++r) Step(rows_[r], keys, rows_[r].splits[split]);
@@ -100,10 +95,10 @@ class Core {
   }
 
   const Job& job_;
-  const int64_t splits_;
-  const bool races_;
+  const bool races_;  // A merge that waits for nothing runs too early in this call.
   std::vector<float> queries_, sums_, out_;
   Row rows_[kQueryTile];
+  Schedule schedule_{};
   Staged staged_;
   int64_t b_ = -1, kv_head_ = -1;  // What `staged_` holds.
 };

@@ -91,7 +91,7 @@ CLONED void AddToEachRow(const float* weights, const float* __restrict x, int64_
   }
 }
 
-// Independent lanes let the compiler vectorize without reordering.
+// Independent lanes let the compiler vectorize without reordering. A short tile uses them as a full one does.
 template <typename Combine>
 float Reduce(const float* x, int64_t count, float start, Combine combine) {
   float lanes[kLanes], result = start;
@@ -100,7 +100,7 @@ float Reduce(const float* x, int64_t count, float start, Combine combine) {
   for (; at + kLanes <= count; at += kLanes) {
     for (int64_t n = 0; n < kLanes; ++n) lanes[n] = combine(lanes[n], x[at + n]);
   }
-  for (; at < count; ++at) result = combine(result, x[at]);
+  for (; at < count; ++at) lanes[at % kLanes] = combine(lanes[at % kLanes], x[at]);
   for (const float lane : lanes) result = combine(result, lane);
   return result;
 }

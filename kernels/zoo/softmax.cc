@@ -4,6 +4,7 @@
 #include <cfenv>
 #include <cmath>
 #include <numbers>
+#include <vector>
 
 namespace attnfuzz::kernel::zoo {
 namespace {
@@ -19,7 +20,8 @@ void OnTensorCores(const Job& job, Multiply multiply) {
   if (job.Rounds(kTruncating)) std::fesetround(FE_TONEAREST);
 }
 
-void Score(const Job& job, Query query, const float* keys, int64_t count, const float* bias, float* scores) {
+// Returns the peak of the scores before the bias, if a fault needs it.
+float Score(const Job& job, Query query, const float* keys, int64_t count, const float* bias, float* scores) {
   OnTensorCores(job, [&] { Dots(query.channels, keys, job.head_dim, count, scores); });
   if (job.Has(kDotOverflowsF16) && job.dtype == ATTNFUZZ_F16) {
     ReplaceMagnitudes(scores, count, kF16Overflow, kInfinity, kInfinity);
@@ -31,9 +33,11 @@ void Score(const Job& job, Query query, const float* keys, int64_t count, const 
                                              : Tanh::kLibrary;
   if (job.softcap > 0 && !job.Has(kCapAfterBias)) Cap(scores, count, job.softcap, tanh);
   if (job.softcap > 0 && job.Rounds(kFastTanh)) Truncate(scores, count, 11);
+  const float unmasked_peak = job.Has(kPeakBeforeMask) ? Peak(scores, count) : -kInfinity;
   AddBias(scores, count, bias);
   if (job.softcap > 0 && job.Has(kCapAfterBias)) Cap(scores, count, job.softcap, tanh);
   if (job.Rounds(kLowScores)) Round(scores, count, job.dtype);
+  return unmasked_peak;
 }
 
 float TilePeak(const Job& job, const float* scores, int64_t count) {
@@ -68,6 +72,17 @@ float Weigh(const Job& job, float* scores, int64_t count, float peak) {
   if (job.Rounds(kFp8Weights) && job.k_coding) RoundToE4M3(scores, count);
   if (job.Rounds(kTf32) && job.dtype == ATTNFUZZ_F32) Truncate(scores, count, 10);
   return job.Rounds(kRoundedSum) ? Sum(scores, count) : sum;
+}
+
+// Takes a factor out of the tile's values, as dynamic quantization does.
+void AddScaledValues(const Job& job, float* weights, const float* values, int64_t count, Partial& partial) {
+  int exponent = 0;
+  const float peak = Peak(values, count * job.v_dim),
+              factor = std::isnormal(peak) ? 2 * std::frexp(peak, &exponent) : 1;
+  std::vector<float> product(job.v_dim);
+  Scale(weights, count, factor);
+  AddWeighted(weights, values, count, job.v_dim, product.data());
+  AddScaled(partial.out, job.v_dim, product.data(), 1 / factor);
 }
 
 // Divides the output by its sum, and returns the LSE.
@@ -128,16 +143,18 @@ float FinishThenSink(const Job& job, std::span<Partial> splits, float sink, floa
 void Absorb(const Job& job, Query query, const Staged& staged, Range keys, const float* bias, Partial& partial) {
   const int64_t count = keys.end - keys.begin;
   float weights[kKeyTile];
-  Score(job, query, staged.Keys(keys.begin), count, bias, weights);
+  const float unmasked_peak = Score(job, query, staged.Keys(keys.begin), count, bias, weights);
   if (job.Has(kHiddenFirstTile) && partial.skipped_tile) {
     if (partial.peak == -kInfinity) partial.sum += std::exp(partial.peak - partial.peak);
   }
-  const float peak = TilePeak(job, weights, count);
+  float peak = TilePeak(job, weights, count);
+  if (job.Has(kPeakBeforeMask)) peak = std::clamp(unmasked_peak, peak, peak + 1);
   if (peak > partial.peak) Rescale(job, peak, keys.begin, partial);
   if (keys.begin < kChunk) partial.first_chunk_peak = partial.peak;
   partial.sum += Weigh(job, weights, count, partial.peak);
 
   const float* values = staged.Values(keys.begin);
+  if (job.Has(kValuesByTilePeak)) return AddScaledValues(job, weights, values, count, partial);
   if (job.Rounds(kLowSums)) return AddWeightedIn(job.dtype, weights, values, count, job.v_dim, partial.out);
   OnTensorCores(job, [&] { AddWeighted(weights, values, count, job.v_dim, partial.out); });
   if (job.Has(kSumOverflowsF16) && job.dtype == ATTNFUZZ_F16) {

@@ -47,7 +47,7 @@ TEST(Zoo, CoversEveryVerdictFormAndAllowance) {
     const bool control = entry["kind"] == "control";
     if (entry.contains("allow") && !WitnessOf(entry).backward)
       (control ? control_allowances : faulty_allowances).insert(entry.value("allow", ""));
-    if (control) continue;
+    if (control || entry.contains("invariant")) continue;
     ++faulty;
     narrow += entry.value("narrow", false) ? 1 : 0;
     verdicts.insert(entry.value("verdict", ""));
@@ -113,12 +113,12 @@ TEST(Zoo, ADsThatUnderflowsMayRoundUpAtEachStep) {
 TEST(Zoo, ControlsPassSeededCasesAndNeedTheirAllowances) {
   uint64_t seed = 0;
   for (const json& entry : Table()) {
-    if (entry["kind"] != "control") continue;
+    if (entry["verdict"] != "pass") continue;
     const attnfuzz_kernel kernel = KernelOf(entry);
     attnfuzz_kernel undeclared = kernel;
     undeclared.allow = nullptr;
     bool needs_allowance = false;
-    for (int n = 0; n < 400; ++n) {
+    for (int n = 0; n < (entry["kind"] == "control" ? 400 : 100); ++n) {
       const Case c = kernel.backward != nullptr ? DrawTrainingCase(++seed, 3e6) : DrawCase(++seed, 2e6, n % 2 == 0);
       const DirectRun run = Try(kernel, c);
       ASSERT_LE(run.verdict, Verdict::kUndecided)
