@@ -109,7 +109,7 @@ void Subject::CheckSearchable(Random& random) {
 }
 
 const Generator& Subject::NextGenerator(Random& random) {
-  std::string clauses = triage_.Steering();
+  std::string clauses = Pairing::Steering(report_.covered.invariants, random) + " " + triage_.Steering();
   if (!random.Chance(kRetryRefusedChance)) clauses += refusals_.learned().Text();
   if (generators_.size() > kMaxGenerators) generators_.clear();
   auto found = generators_.find(clauses);

@@ -12,7 +12,7 @@ namespace attnfuzz {
 
 std::vector<Relative> SequencesAlone(const Original& original) {
   const Case& c = original.c;
-  if (c.batch < 2) return {};
+  if (c.batch < 2 || !CanLoseRows(c)) return {};
   // The last lies furthest from where it would be alone, and the shortest differ most from what the longest make of the
   // call. An empty one has nothing to compare.
   const auto shortest = [&](int64_t (Case::*length)(int64_t) const) {

@@ -23,7 +23,7 @@ bool CanBeCut(const Case& c) {
 }  // namespace
 
 std::vector<Relative> Chunks(const Original& original) {
-  if (!CanBeCut(original.c)) return {};
+  if (!CanBeCut(original.c) || !CanLoseRows(original.c)) return {};
   const int64_t queries = original.c.q_len, cuts[] = {0, queries / 2, queries - 1, queries};
   std::vector<Relative> relatives;
   for (size_t n = 1; n < std::size(cuts); ++n) {

@@ -18,8 +18,9 @@ struct Invariant {
   const char* name;
   // The calls that must agree with a case's last one. None if the case says nothing about the invariant.
   std::vector<Relative> (*relatives)(const Original&);
-  bool reshapes;      // Its calls have other shapes or strides, for which a kernel may have to compile.
-  const char* takes;  // What a case must have to be tried under it, for a message.
+  bool reshapes;           // Its calls have other shapes or strides, for which a kernel may have to compile.
+  const char* takes;       // What a case must have to be tried under it, for a message.
+  const char* suits = "";  // The same as a domain, where few cases have it by chance.
 };
 
 // Each is in the file of its name.
@@ -31,8 +32,9 @@ std::vector<Relative> WithOtherHiddenKeys(const Original& original);
 
 inline constexpr Invariant kInvariants[] = {
     {kRepeat, "repeat", Repeats, false, "no corner in it"},
-    {kBatch, "batch", SequencesAlone, true, "two or more sequences, one of which the kernel takes alone"},
-    {kChunks, "chunks", Chunks, true, "causal attention on two or more queries, part of which the kernel takes alone"},
+    {kBatch, "batch", SequencesAlone, true, "two or more sequences, one of which the kernel takes alone", "batch>=2"},
+    {kChunks, "chunks", Chunks, true, "causal attention on two or more queries, part of which the kernel takes alone",
+     "causal!=none q_len>=2 ragged_q=no surplus_queries=no causal=bottom_right|q_len=kv_len"},
     {kPlacement, "placement", PlainlyPlaced, true, "a choice of strides, capacities or pages"},
     {kHiddenKeys, "hidden", WithOtherHiddenKeys, false, "a key that some query does not see"},
 };

@@ -89,6 +89,7 @@ TEST(Relatives, OfABatchAreItsLastAndShortestSequencesAndOneByTheSeed) {
       Texts(kBatch, R"({"form":"packed","batch":6,"q_lens":[4,4,1,0,4,4],"kv_lens":[9,2,9,9,9,9],"seed":4})"),
       ElementsAre("with sequence 1 alone", "with sequence 2 alone", "with sequence 4 alone", "with sequence 5 alone"));
   EXPECT_THAT(Texts(kBatch, R"({"batch":2})", "batch>=2"), ElementsAre());
+  EXPECT_THAT(Texts(kBatch, R"({"batch":2,"kv_len":2,"v_strides":"far"})"), ElementsAre());
 }
 
 TEST(Relatives, OfChunksAreThoseThatTheKernelCanBeGiven) {

@@ -37,6 +37,9 @@ Relative Again(const Original& original, std::string text);
 // Normalizes `c` after a change, and gives `call` its options and storage.
 void Reconcile(Relative& relative);
 
+// A far stride goes to the outermost axis longer than 1, so with fewer rows it could move to another.
+inline bool CanLoseRows(const Case& c) { return c.storage.FarTensors() == 0; }
+
 // Both keep some of a call's rows, with all that goes with them. They leave `c` and `call` reconciled.
 void KeepSequence(Relative& relative, int64_t b);
 // The queries from `begin` to `end`, and the keys up to the last of those. The call is causal and aligned bottom right,

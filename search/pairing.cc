@@ -1,11 +1,14 @@
 #include "search/pairing.h"
 
+#include <algorithm>
+
 namespace attnfuzz {
 namespace {
 
 constexpr double kShare = 0.01;         // For each invariant that is not promised.
 constexpr double kPromisedShare = 0.1;  // For the failures of one that is, and for its fresh workers.
 constexpr double kLargestPart = 0.1;
+constexpr double kSteeredShare = 0.25;
 constexpr double kCompilesBeforeReshaping = 20;
 
 bool NeedsFreshWorker(InvariantId id, const Case& c) { return id == kRepeat && !c.before.empty(); }
@@ -27,6 +30,13 @@ Invariants Pairing::Choose(const Case& c, const Kernel& kernel, double effort) c
     if (NeedsFreshWorker(id, c) && on_fresh_workers_ + kernel.RestartOverhead(false) > allowed) chosen.reset(id);
   }
   return chosen;
+}
+
+std::string Pairing::Steering(const PairTallies& tallies, Random& random) {
+  const auto is_open = [](const PairTally& tally) { return tally.promised && tally.differ == 0; };
+  const auto* fewest = std::ranges::min_element(
+      tallies, {}, [&](const PairTally& tally) { return std::pair(!is_open(tally), tally.pairs); });
+  return is_open(*fewest) && random.Chance(kSteeredShare) ? kInvariants[fewest - tallies.data()].suits : "";
 }
 
 void Pairing::Spend(const Case& c, const Result& result, double effort) {

@@ -15,6 +15,9 @@ class Pairing {
   // `effort` is that of the case with its pairs.
   void Spend(const Case& c, const Result& result, double effort);
 
+  // Clauses for the next case, now and then, that suit the promise which has had the fewest pairs.
+  static std::string Steering(const PairTallies& tallies, Random& random);
+
  private:
   std::array<double, kInvariantCount> on_pairs_{}, on_failures_{};
   double on_fresh_workers_ = 0;

@@ -83,6 +83,11 @@ struct Storage {
   Fill fill = Fill::kLoud;
   Invalid invalid = Invalid::kNone;
 
+  int FarTensors() const {
+    int count = 0;
+    for (const Placement& placement : {q, k, v, out, mask, dout}) count += placement.strides >= Strides::kFar;
+    return count;
+  }
   bool SharesHeads() const { return kv_shared == Shared::kHeads || kv_shared == Shared::kBoth; }
   bool SharesBatch() const { return kv_shared >= Shared::kBatch; }
   bool operator==(const Storage&) const = default;

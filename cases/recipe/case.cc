@@ -64,8 +64,6 @@ bool BreaksItsRule(const Case& c) {
   return false;
 }
 
-bool IsFar(const Placement& placement) { return placement.strides >= Strides::kFar; }
-
 }  // namespace
 
 void Normalize(Case& c) {
@@ -133,8 +131,7 @@ double Work(const Case& c) {
   }
   if (c.indices != KeyLists::kNone) work += real(c.batch) * real(c.q_len) * real(c.top_k) * kWorkPerListedKey;
   // Each slice of a far tensor touches a page of its own.
-  const int far = IsFar(storage.q) + IsFar(storage.k) + IsFar(storage.v) + IsFar(storage.out) + IsFar(storage.mask) +
-                  IsFar(storage.dout);
+  const int far = storage.FarTensors();
   const bool packed = IsPacked(storage.form);
   const double tokens = real(std::max({c.q_len, c.kv_len, storage.capacity}));
   work += far * 5e4 *
