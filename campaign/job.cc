@@ -96,7 +96,7 @@ void Job::AskOthers(Finding& finding) {
 }
 
 void Job::Log(size_t kernel, const Trial& trial, const Result& result, bool pinned) {
-  const CaseRow row = CaseRow::Of(trial.c());
+  const CaseRow row = CaseRow::Of(pinned ? trial.c() : result.CaseOf(trial.c()));
   const ResultHeader header{kernel, drawn_, row.plain, OutcomeOf(result), share_.replayed};
   channel_.Send(pinned ? Message::kPinned : Message::kFuzzed, header, row.members);
   const double now = Now();

@@ -230,7 +230,7 @@ Result Subject::Run(Trial& trial, Invariants invariants, Random& random, bool se
     audit_credit_ += kAuditEffort * effort;
     trial.Audit(kernel_, random, audit_credit_);
   }
-  if (result.verdict >= Verdict::kRefused) Keep(not_passed_, trial.c(), kKeptNotPassed);
+  if (result.verdict >= Verdict::kRefused) Keep(not_passed_, result.CaseOf(trial.c()), kKeptNotPassed);
   if (result.verdict == Verdict::kPass && (passed_.size() < kKeptPassed || random.Chance(0.05)))
     Keep(passed_, trial.c(), kKeptPassed);
   return result;

@@ -49,6 +49,8 @@ struct Result : Outcome {
 
   // The gradient that a failure is about, if it is about one.
   std::optional<OutputId> FailedGradient() const;
+  // The case that the verdict is about.
+  const Case& CaseOf(const Case& own) const { return culprit ? *culprit : own; }
   bool IsCrashOrHang() const { return verdict == Verdict::kCrash || verdict == Verdict::kHang; }
 
   bool Fails(const Settings& settings) const {

@@ -434,7 +434,7 @@ bool Triage::Add(Finding finding) {
 
 void Triage::ReportUnshrunk(Trial& trial, const Result& result) {
   trial.Confirm(kernel_, result);
-  Finding finding = Describe(result.culprit ? *result.culprit : trial.c(), result);
+  Finding finding = Describe(result.CaseOf(trial.c()), result);
   finding.id = IdText(CaseId(trial.c()));
   finding.minimal = false;
   AddFits(finding, [](const Case&) { return false; });

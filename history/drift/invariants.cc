@@ -10,6 +10,7 @@
 
 #include "base/json_text.h"
 #include "harness/settings.h"
+#include "history/drift/compare.h"
 
 namespace attnfuzz {
 namespace {
@@ -28,6 +29,17 @@ bool DrawAlike(const Entry& a, const Entry& b) {
          std::ranges::all_of(std::array{"only", "param", "backward", "no-backward"}, agree);
 }
 
+// One of other code if there is any, since a night on a cluster is many searches of the same.
+const Entry* EarlierSearch(const std::vector<Entry>& olds, const Entry& after) {
+  const Entry* latest = nullptr;
+  for (const Entry& other : olds | std::views::reverse) {
+    if (other.id == after.id || !DrawAlike(other, after) || !TalliesOf(other)) continue;
+    if (!SameCode(other, after)) return &other;
+    if (latest == nullptr) latest = &other;
+  }
+  return latest;
+}
+
 // Two searches draw other cases, so one may miss a rare difference. Had nothing changed, this is the chance that all
 // the pairs that differ would lie in one of them.
 bool IsNoAccident(const PairTally& held, const PairTally& broke) {
@@ -43,10 +55,8 @@ std::vector<InvariantChange> InvariantChanges(const std::vector<Entry>& olds, co
   for (const Entry& after : news | std::views::reverse) {
     const std::optional<PairTallies> now = TalliesOf(after);
     if (!now || !seen.emplace(after.info.kernel, after.info.device).second) continue;
-    const auto before = std::find_if(olds.rbegin(), olds.rend(), [&](const Entry& other) {
-      return other.id != after.id && DrawAlike(other, after) && TalliesOf(other);
-    });
-    if (before == olds.rend()) continue;
+    const Entry* before = EarlierSearch(olds, after);
+    if (before == nullptr) continue;
     const PairTallies then = TalliesOf(*before).value();
     for (const Invariant& invariant : kInvariants) {
       const PairTally &old_tally = then[invariant.id], &new_tally = (*now)[invariant.id];
