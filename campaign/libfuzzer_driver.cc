@@ -103,7 +103,7 @@ class Searcher {
       const bool fits = generator.domain().Contains(c) && c.params == WithParams({}, kernel.settings()).params;
       return fits ? c : generator.Mutate(c, random_, kInheritedWork);
     }
-    return lane.planner.Next(
+    std::optional<Case> c = lane.planner.Next(
         {.kernel = kernel,
          .generator = generator,
          .pace = subject.pace(),
@@ -112,6 +112,10 @@ class Searcher {
          .parent = [&] { return parent.starts_with('{') ? std::optional(ParseCase(parent)) : std::nullopt; },
          .missing = [&](double limit) { return subject.AimAtMissing(random_, limit); }},
         random_);
+    if (c)
+      Pairing::Sharpen(*c, kernel.invariants().any() && (subject.InvariantsFor(*c) & kernel.invariants()).any(),
+                       generator.domain(), random_);
+    return c;
   }
 
   Job& job_;

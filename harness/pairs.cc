@@ -11,7 +11,8 @@ namespace {
 // kernel never promised to take its layout.
 void NoteFailure(const Relative& relative, const Response& response, const Kernel& kernel, Result& result) {
   const auto [verdict, message] = VerdictByBehavior(response, Step::kWithinBudget).value();
-  const bool is_tentative = verdict == Verdict::kError && !kernel.descriptor().promised.Contains(relative.c);
+  const bool is_tentative =
+      verdict == Verdict::kError && !response.lost_device && !kernel.descriptor().promised.Contains(relative.c);
   if (!IsFailure(verdict) || is_tentative || !kernel.settings().only.Contains(relative.c)) return;
   result = {{.verdict = verdict, .ns = response.ns}};
   result.message = message;

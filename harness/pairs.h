@@ -5,7 +5,7 @@
 
 namespace attnfuzz {
 
-// `result` is the trial's, and has passed. This adds the pairs to it, and the first failure among them.
+// `result` is the trial's, and is no failure. This adds the pairs to it, and the first failure among them.
 void RunPairs(Trial& trial, Kernel& kernel, const CallOptions& options, Invariants invariants, Result& result);
 
 // Whether the kernel's rows that see no key may hold anything.

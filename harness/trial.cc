@@ -273,7 +273,7 @@ std::optional<Result> Trial::Run(Kernel& kernel, const CallOptions& options, Inv
     result.figures.quantization_error =
         QuantizationError(calls()[judged - 1], Answer(judged - 1, kernel), OracleOptionsOf(kernel));
   }
-  if (invariants.any() && result.verdict == Verdict::kPass && !result.outputs.empty())
+  if (invariants.any() && result.verdict <= Verdict::kUndecided && !result.outputs.empty())
     RunPairs(*this, kernel, options, invariants, result);
   if (!IsFailure(result.verdict) || !kernel.gpu_memory().IsFull()) return result;
   kernel.SetAside();

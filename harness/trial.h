@@ -93,8 +93,8 @@ class Trial {
   // The calls that must agree with the last one, as the kernel gets them.
   std::vector<Relative> RelativesFor(InvariantId id, const Kernel& kernel);
 
-  // Empty where RestatedFor is. Ignores --only. A case that passes is then held against its relatives under each of
-  // `invariants`. Their bits fail it only where the kernel has promised that invariant.
+  // Empty where RestatedFor is. Ignores --only. A case that does not fail is then held against its relatives under each
+  // of `invariants`. Their bits fail it only where the kernel has promised that invariant.
   std::optional<Result> Run(Kernel& kernel, const CallOptions& options = {}, Invariants invariants = {});
 
   // Judges what one of calls() gave, and adds that to `result` under --track-only and --max-rms. A sequence of calls is

@@ -44,10 +44,7 @@ std::string GapText(const Output& output, DType dtype, const Gap& gap, const std
 }  // namespace
 
 bool IsUnspecified(const Attention& attention, const Output& output, const OutputRow& row, bool any_if_empty) {
-  if (output.rows != Output::kByQuery || !(any_if_empty || output.is_logarithm)) return false;
-  std::vector<double> bias(attention.KvLen(row.batch));
-  attention.Bias(row.batch, row.head, row.token, {0, std::ssize(bias)}, bias.data());
-  return std::ranges::count(bias, -kInfinity) == std::ssize(bias);
+  return output.rows == Output::kByQuery && (any_if_empty || output.is_logarithm) && KeysSeen(attention, row).empty();
 }
 
 std::optional<Difference> FindDifference(const Outputs& own, const Relative& relative, const Outputs& other,

@@ -23,18 +23,13 @@ class RowFlags {
   std::vector<uint8_t> flags_;
 };
 
-std::vector<double> BiasOf(const Attention& a, int64_t b, int64_t h, int64_t i) {
-  std::vector<double> bias(a.KvLen(b));
-  a.Bias(b, h, i, {0, a.KvLen(b)}, bias.data());
-  return bias;
-}
-
 RowFlags KeysToChange(const Attention& a) {
   RowFlags changed(a.k);
   for (int64_t b = 0; b < a.batch(); ++b) {
     for (int64_t head = 0; head < a.kv_heads() && a.QLen(b) > 0; ++head) {
-      std::ranges::transform(BiasOf(a, b, head * (a.q_heads() / a.kv_heads()), (a.QLen(b) - 1) / 2),
-                             changed.Of(b, head), [](double bias) { return bias == -kInfinity; });
+      const OutputRow middle = {b, head * (a.q_heads() / a.kv_heads()), (a.QLen(b) - 1) / 2};
+      std::fill_n(changed.Of(b, head), a.KvLen(b), 1);
+      for (const int64_t j : KeysSeen(a, middle)) changed.Of(b, head)[j] = 0;
     }
   }
   return changed;
@@ -47,10 +42,10 @@ struct Reached {
       const int64_t b = row / a.q_heads(), h = row % a.q_heads();
       const uint8_t* is_changed = changed.Of(b, a.KvHead(h));
       for (int64_t i = 0; i < a.QLen(b); ++i) {
-        const std::vector<double> bias = BiasOf(a, b, h, i);
-        uint8_t &sees = queries.Of(b, h)[i], *reached = keys.Of(b, a.KvHead(h));
-        for (size_t j = 0; j < bias.size() && sees == 0; ++j) sees = is_changed[j] != 0 && bias[j] != -kInfinity;
-        for (size_t j = 0; j < bias.size() && sees != 0; ++j) reached[j] |= bias[j] != -kInfinity;
+        const std::vector<int64_t> seen = KeysSeen(a, {b, h, i});
+        if (std::ranges::none_of(seen, [&](int64_t j) { return is_changed[j] != 0; })) continue;
+        queries.Of(b, h)[i] = 1;
+        for (const int64_t j : seen) keys.Of(b, a.KvHead(h))[j] = 1;
       }
     }
   }

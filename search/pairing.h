@@ -18,6 +18,9 @@ class Pairing {
   // Clauses for the next case, now and then, that suit the promise which has had the fewest pairs.
   static std::string Steering(const PairTallies& tallies, Random& random);
 
+  // Now and then gives a case of 16 bits the values under which the order of its sums shows.
+  static void Sharpen(Case& c, bool tests_promise, const Domain& domain, Random& random);
+
  private:
   std::array<double, kInvariantCount> on_pairs_{}, on_failures_{};
   double on_fresh_workers_ = 0;

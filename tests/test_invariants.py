@@ -80,6 +80,16 @@ def test_gradients_that_are_left_to_chance_are_told_from_the_forward_pass(cli):
     assert (finding["output"], finding["case"]["kv_len"]) == ("dq", 65) and "in gradients only" in result["text"]
 
 
+def test_an_order_of_sums_shows_in_an_output_of_16_bits(cli):
+    step = "-1 if len(q) > 2 and keys > 8 else 1"
+    total = f"(weights[..., None] * v[:, :, None]).astype('f4')[:, :, :, :: {step}].cumsum(3)[:, :, :, -1]"
+    cli.write("mine.py", numpy_kernel(after=f"out = {total} / weights.sum(3)[..., None]"))
+    only = "dtype=f16 batch=2..4 q_heads=1 q_len=1 kv_len=8..16 head_dim<=2 contiguous no-corners"
+    [finding] = cli.fuzz("mine.py:attend", "--invariant", "batch", "--only", only, runs=200, code=1)["findings"]
+    assert unusual(finding["case"]).keys() - {"seed"} == {"dtype", "batch", "kv_len", "values"}
+    assert finding["needs"].startswith("batch 3 or more (2 passes); kv_len 9 or more (8 passes)")
+
+
 def test_the_invariant_kernel_keeps_all_five_and_the_fastest_does_not(cli):
     held = tallies(cli.fuzz("cpu.invariant", "--strict", runs=500))
     assert all(held[name]["promised"] and held[name]["pairs"] > 50 and not held[name]["differ"] for name in NAMES)

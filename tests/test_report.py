@@ -203,8 +203,9 @@ def render(cli):
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("chromium"), reason="no chromium in PATH: installing it takes apt and root")
 def test_the_page_in_a_browser(cli):
-    cli.fuzz("cpu.flash", "--commit", "1.0", runs=50)
+    cli.fuzz("cpu.flash", "--commit", "1.0", runs=500)
     page = render(cli)
+    assert all(word in page.text["invariants"] for word in ("placement", "held", "broke"))
     assert "attnfuzz replay drift" in page.text["error"] and "No open findings" in page.text["findings"]
 
     log_a_step(cli)

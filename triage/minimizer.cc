@@ -442,8 +442,9 @@ std::vector<Case> WithOtherNoise(const Case& c) {
   for (int64_t seed = 0; seed < kSeeds; ++seed) {
     Case& noisy = cases.emplace_back(c);
     noisy.scores = {};
-    noisy.values = {};
+    noisy.values = c.dtype != DType::kF32 && seed % 2 == 1 ? Values::kMirrored : Values::kNormal;
     if (!c.storage.dout_expand) noisy.dout = {};
+    noisy.value_gain = std::min<int64_t>(c.value_gain, 0);
     noisy.seed = seed;
     noisy.recording = 0;
     Normalize(noisy);

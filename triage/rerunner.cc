@@ -38,6 +38,8 @@ std::optional<Result> Rerunner::RunOnce(const Case& c, Patience patience) {
   const OutputSet judged = gradient_ ? OutputSet().set(*gradient_) : OutputSet();
   if (own && (own->failed & kEveryGradient & ~judged).any()) own = trial.WithGradients(*own, judged, kernel_);
   verdicts_[CaseId(c)] = own ? own->verdict : Verdict::kRefused;
+  if (failure_.invariant && own && own->verdict == Verdict::kUndecided)
+    verdicts_[CaseId(c)] = Verdict::kPass;  // Its bits do.
   if (!own || own->verdict < Verdict::kRefused || known_.Covering(trial, kernel_, *own) != nullptr) return std::nullopt;
   Result result = Rejudge(trial, kernel_, *own, reading_).result;
   // Only long rows of noise have a budget of their own, so a smaller case shows such a fault in an element.

@@ -41,6 +41,10 @@ enum class Values : int32_t {
   kUniform,
   kUniformSigned,
   kUniformWide,
+  // Large, and the second half of each sequence has the keys of the first with the opposite values. All cancels but a
+  // one at each end, so even an output of 16 bits shows how sums in f32 were rounded. An answer of 0 would show that of
+  // f64 too.
+  kMirrored,
 };
 
 // The gradient of the output.

@@ -12,7 +12,7 @@ namespace {
 
 // Scores before the gain. A needle outweighs a million other keys 26,000 times over.
 constexpr double kNeedleScore = 24, kCodeScore = 32, kRampScore = 16, kLevelScore = 4, kNegativeScore = -128;
-constexpr float kOffset = 4, kOutlier = 16, kWide = 15;
+constexpr float kOffset = 4, kOutlier = 16, kWide = 15, kMirroredSize = 4096;
 
 // A run of rows of one head, being filled.
 struct Rows {
@@ -175,6 +175,9 @@ void FillValues(const Case& c, const Rows& rows) {
   const float gain = PowerOfTwo(c.value_gain);
   switch (c.values) {
     case Values::kNormal: return FillNoise(c, Stream::kV, rows, Noise::kNormal, gain);
+    case Values::kMirrored:
+      FillNoise(c, Stream::kV, rows, Noise::kNormal, kMirroredSize * gain);
+      return void(std::fill_n(rows.values, rows.first == 0 ? rows.width : 0, gain));
     case Values::kLargeMean: return FillNoise(c, Stream::kV, rows, Noise::kNormal, gain, 16 * gain);
     case Values::kUniform: return FillNoise(c, Stream::kV, rows, Noise::kUniform, gain);
     case Values::kUniformSigned: return FillNoise(c, Stream::kV, rows, Noise::kUniform, 2 * gain, -gain);
@@ -230,10 +233,26 @@ Tensor Make(const Case& c, const std::vector<int64_t>& shape, void (*fill)(const
   return tensor;
 }
 
-Tensor MakeShared(const Case& c, int64_t width, void (*fill)(const Case&, const Rows&)) {
+// Each token of a sequence's second half becomes `sign` times the one as far from its start. The last is the first
+// again.
+void Mirror(const Case& c, const Tensor& tensor, double sign) {
+  for (int64_t n = 0; n < tensor.shape[0] * tensor.shape[1]; ++n) {
+    const int64_t b = n / tensor.shape[1], h = n % tensor.shape[1];
+    const int64_t length = c.storage.SharesBatch() ? c.kv_len : c.KvLen(b);
+    for (int64_t j = length / 2; j < length; ++j) {
+      const double factor = j + 1 == length ? 1 : sign < 0 && 2 * j + 1 == length ? 0 : sign;
+      for (int64_t d = 0; d < tensor.shape[3]; ++d)
+        Store(tensor.dtype, tensor.At(b, h, j, d), factor * tensor.Get(b, h, length - 1 - j, d));
+    }
+  }
+}
+
+Tensor MakeShared(const Case& c, int64_t width, void (*fill)(const Case&, const Rows&), double mirror_sign) {
   const std::vector<int64_t> shape = {c.storage.SharesBatch() ? 1 : c.batch, c.storage.SharesHeads() ? 1 : c.kv_heads,
                                       c.kv_len, width};
-  return Make(c, shape, fill).Expanded(0, c.batch).Expanded(1, c.kv_heads);
+  const Tensor tensor = Make(c, shape, fill);
+  if (c.values == Values::kMirrored && tensor.Count() > 0) Mirror(c, tensor, mirror_sign);
+  return tensor.Expanded(0, c.batch).Expanded(1, c.kv_heads);
 }
 
 // Before the gain: the score of most keys, and the highest. `deviations` is how far out the largest of a row's noise
@@ -268,8 +287,8 @@ uint64_t StreamKey(const Case& c, Stream stream, int64_t batch, int64_t head) {
 }
 
 Tensor MakeQueries(const Case& c) { return Make(c, {c.batch, c.q_heads, c.q_len, c.head_dim}, FillQueries); }
-Tensor MakeKeys(const Case& c) { return MakeShared(c, c.head_dim, FillKeys); }
-Tensor MakeValues(const Case& c) { return MakeShared(c, c.VDim(), FillValues); }
+Tensor MakeKeys(const Case& c) { return MakeShared(c, c.head_dim, FillKeys, 1); }
+Tensor MakeValues(const Case& c) { return MakeShared(c, c.VDim(), FillValues, -1); }
 
 Tensor MakeDout(const Case& c) { return Make(c, {c.batch, c.q_heads, c.q_len, c.VDim()}, FillDout); }
 

@@ -67,6 +67,14 @@ TEST(Patterns, AreAllPinned) {
   }
 }
 
+TEST(Patterns, MirroredValuesCancelInEachSequence) {
+  const Case c = ParseCase(R"({"form":"padded","batch":2,"kv_lens":[5,4],"values":"mirrored"})");
+  const std::vector<double> k = Elements(MakeKeys(c)), v = Elements(MakeValues(c));
+  EXPECT_EQ(std::vector({k[3], k[4], k[7], k[8]}), std::vector({k[1], k[0], k[6], k[5]}));
+  EXPECT_EQ(std::vector({v[2], v[3], v[4], v[7], v[8]}), std::vector({0.0, -v[1], 1.0, -v[6], 1.0}));
+  EXPECT_TRUE(v[0] == 1 && v[5] == 1 && std::abs(v[1]) > 1);
+}
+
 TEST(Patterns, NormalValuesAreNormalAndIndependent) {
   constexpr int64_t kWidth = 64;
   std::vector<double> values = Elements(MakeKeys({.kv_len = 4096, .head_dim = kWidth, .seed = 5}));

@@ -89,7 +89,7 @@ std::string WhyNoPairs(const Settings& settings, const KernelReport& kernel) {
   for (const Invariant& invariant : kInvariants) {
     if (!settings.invariants[invariant.id]) continue;
     if (kernel.covered.invariants[invariant.id].pairs > 0) return "";
-    reasons.push_back(fmt::format("{} needs a passing case with {}", invariant.name, invariant.takes));
+    reasons.push_back(fmt::format("{} needs a case that does not fail, with {}", invariant.name, invariant.takes));
   }
   return Join(reasons, "; ");
 }
