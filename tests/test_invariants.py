@@ -80,7 +80,7 @@ def test_gradients_that_are_left_to_chance_are_told_from_the_forward_pass(cli):
     assert (finding["output"], finding["case"]["kv_len"]) == ("dq", 65) and "in gradients only" in result["text"]
 
 
-def test_an_order_of_sums_shows_in_an_output_of_16_bits(cli):
+def test_an_order_of_sums_shows_in_an_output_of_16_bits_and_can_be_bisected(cli):
     step = "-1 if len(q) > 2 and keys > 8 else 1"
     total = f"(weights[..., None] * v[:, :, None]).astype('f4')[:, :, :, :: {step}].cumsum(3)[:, :, :, -1]"
     cli.write("mine.py", numpy_kernel(after=f"out = {total} / weights.sum(3)[..., None]"))
@@ -88,6 +88,14 @@ def test_an_order_of_sums_shows_in_an_output_of_16_bits(cli):
     [finding] = cli.fuzz("mine.py:attend", "--invariant", "batch", "--only", only, runs=200, code=1)["findings"]
     assert unusual(finding["case"]).keys() - {"seed"} == {"dtype", "batch", "kv_len", "values"}
     assert finding["needs"].startswith("batch 3 or more (2 passes); kv_len 9 or more (8 passes)")
+
+    broken = (cli.folder / "mine.py").read_text()
+    cli.git("init", "-q")
+    for subject, source in [("good", broken.replace(step, "1")), ("to blame", broken), ("later", broken + "#")]:
+        cli.write("mine.py", source)
+        cli.git("add", "mine.py")
+        cli.git("commit", "-qm", subject)
+    assert cli.json("bisect", finding["id"], "--good", "HEAD~2")["commit_id"] == cli.git("rev-parse", "HEAD~1")
 
 
 def test_the_invariant_kernel_keeps_all_five_and_the_fastest_does_not(cli):

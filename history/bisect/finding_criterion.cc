@@ -1,5 +1,7 @@
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "harness/entry.h"
 #include "history/bisect/criterion.h"
 
@@ -15,8 +17,11 @@ Verdict FamilyOf(Verdict verdict) {
 
 class CaseFails : public Criterion {
  public:
-  CaseFails(Case c, Invariants invariants, int64_t tries)
-      : trial_(std::move(c)), invariants_(invariants), tries_(tries) {}
+  CaseFails(Case c, const std::optional<Finding>& finding, int64_t tries)
+      : trial_(std::move(c)),
+        invariants_(finding ? Only(finding->invariant) : Invariants().set()),
+        tries_(tries),
+        sought_(finding ? FamilyOf(finding->kind) : Verdict::kPass) {}
 
   Assessment Assess(Place place, Kernel& kernel, const Database& /*database*/, RunWriter& run) override {
     std::optional<Result> result;
@@ -32,9 +37,13 @@ class CaseFails : public Criterion {
       return {Assessment::kGood, "the case is outside its domain"};
     }
     run.AddPinned(0, trial_.c(), OutcomeOf(*result));
-    if (result->verdict == Verdict::kUndecided) return {Assessment::kSkip, "the verdict is undecided"};
+    // Bits can be compared where the budget decides nothing.
+    const bool is_about_bits = sought_ == Verdict::kBitsDiffer && result->pairs &&
+                               std::ranges::any_of(result->pairs->tallies, &PairTally::pairs);
+    if (result->verdict == Verdict::kUndecided && !is_about_bits)
+      return {Assessment::kSkip, "the verdict is undecided"};
     if (result->no_room) return {Assessment::kSkip, result->message};
-    if (result->verdict == Verdict::kPass)
+    if (result->verdict <= Verdict::kUndecided)
       return {Assessment::kGood, fmt::format("passes {} of {} tries", tried, tried)};
     const std::string detail = fmt::format("{}: {}", Name(result->verdict), result->Detail());
     if (!result->Fails(kernel.settings())) return {Assessment::kGood, detail};
@@ -53,15 +62,14 @@ class CaseFails : public Criterion {
   Trial trial_;
   Invariants invariants_;
   int64_t tries_;
-  Verdict sought_ = Verdict::kPass;
+  Verdict sought_;
 };
 
 }  // namespace
 
 std::unique_ptr<Criterion> FindingCriterion(Case c, const std::optional<Finding>& finding,
                                             std::optional<int64_t> tries) {
-  return std::make_unique<CaseFails>(std::move(c), finding ? Only(finding->invariant) : Invariants().set(),
-                                     tries.value_or(TriesFor(finding.value_or(Finding()))));
+  return std::make_unique<CaseFails>(std::move(c), finding, tries.value_or(TriesFor(finding.value_or(Finding()))));
 }
 
 }  // namespace attnfuzz
