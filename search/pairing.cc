@@ -10,6 +10,8 @@ constexpr double kPromisedShare = 0.1;  // For the failures of one that is, and 
 constexpr double kLargestPart = 0.1;
 constexpr double kSteeredShare = 0.25;
 constexpr double kSharpenedForPromise = 0.25, kSharpenedOtherwise = 0.005;  // Such a case is of little other use.
+// Starting a worker costs more as the job grows, and what it can show is most likely to show early.
+constexpr double kFreshWorkersToDouble = 50;
 constexpr double kCompilesBeforeReshaping = 20;
 
 bool NeedsFreshWorker(InvariantId id, const Case& c) { return id == kRepeat && !c.before.empty(); }
@@ -54,8 +56,12 @@ void Pairing::Sharpen(Case& c, bool tests_promise, const Domain& domain, Random&
 void Pairing::Spend(const Case& c, const Result& result, double effort) {
   if (result.invariant) on_failures_[*result.invariant] += effort;
   for (const Invariant& invariant : kInvariants) {
-    (NeedsFreshWorker(invariant.id, c) ? on_fresh_workers_ : on_pairs_[invariant.id]) +=
-        result.pairs ? result.pairs->efforts[invariant.id] : 0;
+    const double spent = result.pairs ? result.pairs->efforts[invariant.id] : 0;
+    if (spent > 0 && NeedsFreshWorker(invariant.id, c)) {
+      on_fresh_workers_ += spent * (1 + static_cast<double>(fresh_workers_++) / kFreshWorkersToDouble);
+    } else {
+      on_pairs_[invariant.id] += spent;
+    }
   }
 }
 

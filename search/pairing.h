@@ -24,6 +24,7 @@ class Pairing {
  private:
   std::array<double, kInvariantCount> on_pairs_{}, on_failures_{};
   double on_fresh_workers_ = 0;
+  int64_t fresh_workers_ = 0;
 };
 
 }  // namespace attnfuzz
