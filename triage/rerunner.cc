@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "cases/recipe/case_text.h"
+#include "cases/recipe/footprint.h"
 #include "triage/causes.h"
 
 namespace attnfuzz {
@@ -13,6 +14,22 @@ namespace {
 constexpr int64_t kReruns = 40, kSteadyReruns = 6;
 constexpr int64_t kRepeatTries = 8;
 constexpr double kConfirmEffort = 1.5e11;
+
+// The case after one call that is like it, but far shorter or longer in one way.
+std::vector<Case> AfterOtherSizes(const Case& c) {
+  std::vector<Case> cases;
+  for (const char* name : {"kv_len", "q_len", "batch"}) {
+    const Field& field = GetField(name);
+    for (const double size : {1.0, 4 * field.get(c) + 128}) {
+      Case later = c;
+      later.before = {c};
+      Steer(later.before[0], field, size);
+      Normalize(later);
+      if (IsRunnable(later)) cases.push_back(later);
+    }
+  }
+  return cases;
+}
 
 }  // namespace
 
@@ -103,6 +120,10 @@ std::optional<Case> Rerunner::Confirm(const Case& c, const std::vector<Case>& hi
     tries_ = 2;
   }
   if (at_once || recurred > 0) return c;
+
+  // What a kernel tuned for good may stem from a call older than any history, but one of another size will do.
+  for (const Case& later : failure_.invariant == kRepeat ? AfterOtherSizes(c) : std::vector<Case>())
+    if (affordable() && FailsFresh(later)) return later;
 
   for (size_t count = 1; !history.empty() && affordable(); count *= 16) {
     Case later = c;
