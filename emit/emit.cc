@@ -212,7 +212,8 @@ void AddRelative(Script& script, ScriptCall& original, const Relative& relative,
     const Attention& a = relative.call.attention;
     if (!a.Has(output) || !kernel.descriptor().outputs[output.id] || a.Width(output) == 0) continue;
     const RowNumbers first(original, output), second(added, output);
-    SharedRows ours{output.id, script.shared_numbers, a.Width(output)}, theirs = ours;
+    SharedRows ours{output.id, script.shared_numbers, a.Width(output)};
+    SharedRows theirs = ours;
     ForEachSharedRow(relative, output, [&](const OutputRow& own, const OutputRow& row) {
       if (IsUnspecified(a, output, row, LeavesEmptyRowsOpen(kernel))) return;
       ours.rows.push_back(first.Of(own));
