@@ -71,6 +71,16 @@ Tensor Attention::MaskRow(int64_t b, int64_t h, int64_t i) const {
   return row;
 }
 
+std::vector<int64_t> Attention::KeysSeen(int64_t b, int64_t h, int64_t i) const {
+  const KeyRange band = Band(b, i);
+  std::vector<double> bias(band.end - band.begin);
+  Bias(b, h, i, band, bias.data());
+  std::vector<int64_t> keys;
+  for (int64_t j = band.begin; j < band.end; ++j)
+    if (bias[j - band.begin] != -kInfinity) keys.push_back(j);
+  return keys;
+}
+
 void Attention::Bias(int64_t b, int64_t h, int64_t i, KeyRange keys, double* bias) const {
   const KeyRange band = Band(b, i);
   const Tensor row = mask ? MaskRow(b, h, i) : Tensor{};

@@ -94,6 +94,7 @@ struct Attention {
 
   // What is added to the scores of `keys`, by every rule and ALiBi at once: -infinity where a key is hidden.
   void Bias(int64_t b, int64_t h, int64_t i, KeyRange keys, double* bias) const;
+  std::vector<int64_t> KeysSeen(int64_t b, int64_t h, int64_t i) const;  // In rising order.
 };
 
 // The tensors that options bring, beside the mask and the block list. These are their names everywhere.

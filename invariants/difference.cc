@@ -44,7 +44,8 @@ std::string GapText(const Output& output, DType dtype, const Gap& gap, const std
 }  // namespace
 
 bool IsUnspecified(const Attention& attention, const Output& output, const OutputRow& row, bool any_if_empty) {
-  return output.rows == Output::kByQuery && (any_if_empty || output.is_logarithm) && KeysSeen(attention, row).empty();
+  return output.rows == Output::kByQuery && (any_if_empty || output.is_logarithm) &&
+         attention.KeysSeen(row.batch, row.head, row.token).empty();
 }
 
 std::optional<Difference> FindDifference(const Outputs& own, const Relative& relative, const Outputs& other,

@@ -27,9 +27,9 @@ RowFlags KeysToChange(const Attention& a) {
   RowFlags changed(a.k);
   for (int64_t b = 0; b < a.batch(); ++b) {
     for (int64_t head = 0; head < a.kv_heads() && a.QLen(b) > 0; ++head) {
-      const OutputRow middle = {b, head * (a.q_heads() / a.kv_heads()), (a.QLen(b) - 1) / 2};
+      const int64_t h = head * (a.q_heads() / a.kv_heads()), middle = (a.QLen(b) - 1) / 2;
       std::fill_n(changed.Of(b, head), a.KvLen(b), 1);
-      for (const int64_t j : KeysSeen(a, middle)) changed.Of(b, head)[j] = 0;
+      for (const int64_t j : a.KeysSeen(b, h, middle)) changed.Of(b, head)[j] = 0;
     }
   }
   return changed;
@@ -42,7 +42,7 @@ struct Reached {
       const int64_t b = row / a.q_heads(), h = row % a.q_heads();
       const uint8_t* is_changed = changed.Of(b, a.KvHead(h));
       for (int64_t i = 0; i < a.QLen(b); ++i) {
-        const std::vector<int64_t> seen = KeysSeen(a, {b, h, i});
+        const std::vector<int64_t> seen = a.KeysSeen(b, h, i);
         if (std::ranges::none_of(seen, [&](int64_t j) { return is_changed[j] != 0; })) continue;
         queries.Of(b, h)[i] = 1;
         for (const int64_t j : seen) keys.Of(b, a.KvHead(h))[j] = 1;

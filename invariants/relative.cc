@@ -57,16 +57,6 @@ void KeepTokens(Relative& relative, int64_t first_query, int64_t queries, int64_
 
 }  // namespace
 
-std::vector<int64_t> KeysSeen(const Attention& attention, const OutputRow& query) {
-  const KeyRange band = attention.Band(query.batch, query.token);
-  std::vector<double> bias(band.end - band.begin);
-  attention.Bias(query.batch, query.head, query.token, band, bias.data());
-  std::vector<int64_t> keys;
-  for (int64_t j = band.begin; j < band.end; ++j)
-    if (bias[j - band.begin] != -kInfinity) keys.push_back(j);
-  return keys;
-}
-
 Relative Again(const Original& original, std::string text) {
   Relative relative{.text = std::move(text), .c = original.c, .call = original.call};
   relative.c.before.clear();

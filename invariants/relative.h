@@ -20,9 +20,6 @@ struct OutputRow {
   int64_t batch = 0, head = 0, token = 0;
 };
 
-// Those that a query sees, rising.
-std::vector<int64_t> KeysSeen(const Attention& attention, const OutputRow& query);
-
 struct Relative {
   std::string text;  // How it differs, such as "with sequence 2 alone".
   Case c;            // Has the shape and options of `call`, but other values.

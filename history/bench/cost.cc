@@ -8,16 +8,11 @@ namespace {
 
 // Counts the visible scores of one head, and marks their keys.
 int64_t CountVisible(const Attention& attention, int64_t b, int64_t h, std::vector<char>& seen) {
-  std::vector<double> bias(seen.size());
   int64_t scores = 0;
   for (int64_t i = 0; i < attention.QLen(b); ++i) {
-    const KeyRange keys = attention.Band(b, i);
-    attention.Bias(b, h, i, keys, bias.data());
-    for (int64_t j = keys.begin; j < keys.end; ++j) {
-      if (bias[j - keys.begin] != -HUGE_VAL) {
-        ++scores;
-        seen[j] = 1;
-      }
+    for (const int64_t j : attention.KeysSeen(b, h, i)) {
+      ++scores;
+      seen[j] = 1;
     }
   }
   return scores;
