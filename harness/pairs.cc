@@ -10,14 +10,13 @@ namespace {
 // A related call that crashes or damages memory has a fault of its own, unless the user has left such calls out or the
 // kernel never promised to take its layout.
 void NoteFailure(const Relative& relative, const Response& response, const Kernel& kernel, Result& result) {
-  const auto [verdict, message] = VerdictByBehavior(response, Step::kWithinBudget).value();
+  const auto behavior = VerdictByBehavior(response, Step::kWithinBudget).value();
+  const Verdict verdict = behavior.first;
   const bool is_tentative =
       verdict == Verdict::kError && !response.lost_device && !kernel.descriptor().promised.Contains(relative.c);
   if (!IsFailure(verdict) || is_tentative || !kernel.settings().only.Contains(relative.c)) return;
-  result = {{.verdict = verdict, .ns = response.ns}};
-  result.message = message;
-  result.signal = response.signal;
-  result.is_unwritten = response.damage && response.damage->is_unwritten;
+  result = {{.ns = response.ns}};
+  result.SetBehavior(behavior, response);
   result.waited = response.waited;
   result.culprit = std::make_shared<const Case>(relative.c);
 }

@@ -97,6 +97,12 @@ uint64_t HashOutput(const Attention& attention, const Outputs& outputs, uint64_t
   return hash;
 }
 
+void Result::SetBehavior(const std::pair<Verdict, std::string>& behavior, const Response& response) {
+  std::tie(verdict, message) = behavior;
+  signal = response.signal;
+  is_unwritten = response.damage && response.damage->is_unwritten;
+}
+
 std::optional<OutputId> Result::FailedGradient() const {
   if (!IsFailure(verdict) || !message.empty()) return is_unwritten || invariant ? GradientOf(message) : std::nullopt;
   return worst && IsGradient(worst->output) ? std::optional(worst->output) : std::nullopt;
@@ -258,10 +264,8 @@ std::optional<Result> Trial::Run(Kernel& kernel, const CallOptions& options, Inv
     result.coverage = std::move(response.coverage);
     result.no_room = response.kind == Response::kNoRoom;
     if (behavior && !IsFailure(result.verdict)) {
-      std::tie(result.verdict, result.message) = *behavior;
+      result.SetBehavior(*behavior, response);
       result.step = step.earlier ? 0 : step.index;
-      result.signal = response.signal;
-      result.is_unwritten = response.damage && response.damage->is_unwritten;
     }
     if (behavior) break;
     Check(step.index, response.outputs, kernel, &result);

@@ -57,6 +57,9 @@ struct Result : Outcome {
     return IsFailure(verdict) || (verdict == Verdict::kRefused && settings.strict && !no_room && !tentative);
   }
 
+  // Takes the verdict on a call that gave nothing to judge, as VerdictByBehavior has it.
+  void SetBehavior(const std::pair<Verdict, std::string>& behavior, const Response& response);
+
   // One line: the message, or "out[0,0,0,3] = 0.1104, exact 0.8721, budget 0.0036".
   std::string Detail() const;
 };
