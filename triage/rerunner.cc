@@ -54,9 +54,9 @@ std::optional<Result> Rerunner::RunOnce(const Case& c, Patience patience) {
   // place.
   const OutputSet judged = gradient_ ? OutputSet().set(*gradient_) : OutputSet();
   if (own && (own->failed & kEveryGradient & ~judged).any()) own = trial.WithGradients(*own, judged, kernel_);
-  verdicts_[CaseId(c)] = own ? own->verdict : Verdict::kRefused;
-  if (failure_.invariant && own && own->verdict == Verdict::kUndecided)
-    verdicts_[CaseId(c)] = Verdict::kPass;  // Its bits do.
+  const Verdict verdict = own ? own->verdict : Verdict::kRefused;
+  // Bits can agree where the budget decides nothing.
+  verdicts_[CaseId(c)] = failure_.invariant && verdict == Verdict::kUndecided ? Verdict::kPass : verdict;
   if (!own || own->verdict < Verdict::kRefused || known_.Covering(trial, kernel_, *own) != nullptr) return std::nullopt;
   Result result = Rejudge(trial, kernel_, *own, reading_).result;
   // Only long rows of noise have a budget of their own, so a smaller case shows such a fault in an element.

@@ -53,8 +53,11 @@ std::vector<InvariantChange> InvariantChanges(const std::vector<Entry>& olds, co
   std::vector<InvariantChange> changes;
   std::set<std::pair<std::string, std::string>> seen;  // Kernels and their devices.
   for (const Entry& after : news | std::views::reverse) {
+    const std::pair place(after.info.kernel, after.info.device);
+    if (seen.contains(place)) continue;
     const std::optional<PairTallies> now = TalliesOf(after);
-    if (!now || !seen.emplace(after.info.kernel, after.info.device).second) continue;
+    if (!now) continue;
+    seen.insert(place);
     const Entry* before = EarlierSearch(olds, after);
     if (before == nullptr) continue;
     const PairTallies then = TalliesOf(*before).value();
