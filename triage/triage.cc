@@ -1,14 +1,10 @@
 #include "triage/triage.h"
 
-#include <fmt/format.h>
-#include <fmt/ranges.h>
-
 #include <algorithm>
 #include <utility>
 
 #include "cases/recipe/case_text.h"
 #include "cases/recipe/footprint.h"
-#include "cases/recipe/restate.h"
 #include "cases/values/patterns.h"
 #include "harness/entry.h"
 #include "harness/interrupt.h"
@@ -16,7 +12,6 @@
 #include "triage/error_map.h"
 #include "triage/needs.h"
 #include "triage/regions.h"
-#include "triage/twins.h"
 
 namespace attnfuzz {
 namespace {
@@ -44,18 +39,7 @@ bool IsNoNews(const Finding& failure, const Finding& listed) {
          (failure.corner || !listed.corner);
 }
 
-// An unwritten gradient stands for all, since only the first is reported.
-OutputSet SpoiledBy(const Result& failure) {
-  return !failure.FailedGradient() ? OutputSet() : failure.is_unwritten ? kEveryGradient : failure.failed;
-}
-
 bool IsUnconfirmed(const Finding& finding) { return finding.reruns > 0 && finding.recurred == 0; }
-
-double MaxScore(const Case& c, const Kernel& kernel) {
-  if (c.storage.invalid != Invalid::kNone) return 0;
-  Trial trial(c);
-  return trial.Answer(trial.calls().size() - 1, kernel).max_score;
-}
 
 bool IsFromDevice(const Finding& finding) {
   const std::vector<std::string> device = Settings::ParseStored(finding.settings)["device"];
@@ -65,10 +49,7 @@ bool IsFromDevice(const Finding& finding) {
 }  // namespace
 
 Triage::Triage(Kernel& kernel, std::string code, TriageOptions options)
-    : kernel_(kernel),
-      options_(std::move(options)),
-      code_(std::move(code)),
-      generator_(kernel.descriptor().domain & kernel.settings().only, kernel.settings().params) {}
+    : kernel_(kernel), options_(std::move(options)), code_(std::move(code)), explainer_(kernel, code_) {}
 
 std::vector<Finding> Triage::Findings() const {
   std::vector<Finding> findings;
@@ -257,35 +238,8 @@ void Triage::Finish() {
   }
 }
 
-Finding Triage::Describe(const Case& c, const Result& failure) const {
-  const bool reread = reading_ && failure.message.empty();
-  const std::string under = reread ? fmt::format(" (read with {})", fmt::join(reading_.Names(), ", ")) : "";
-  return {.kernel = kernel_.name(),
-          .kind = failure.verdict,
-          .invariant = failure.invariant,
-          .ratio = OutcomeOf(failure).figures.ratio,
-          .c = c,
-          .detail = failure.Detail() + under,
-          .settings = kernel_.settings().Stored(),
-          .code = code_,
-          .error = failure.error.total,
-          .spoils = SpoiledBy(failure),
-          .count = 1};
-}
-
-// Returns Fits::over_budget.
-std::optional<Case> Triage::AddFits(Finding& finding, const Allowed& known) {
-  if (!IsNumeric(finding.kind)) return std::nullopt;
-  Trial trial(finding.c);
-  const std::optional<Result> result = trial.Run(kernel_);
-  if (!result || !IsFailure(result->verdict) || finding.reruns > 0) return std::nullopt;
-  const Fits fits = FindFits(kernel_, finding.c, *result, GradientOf(finding.detail), reading_, generator_, known);
-  for (const Reading& reading : fits.readings) finding.fits.push_back(reading.Names());
-  return fits.over_budget;
-}
-
 Finding Triage::Unshrunk(const Case& c, const Result& failure, bool pinned) const {
-  Finding finding = Describe(c, failure);
+  Finding finding = explainer_.Describe(c, failure, reading_);
   finding.minimal = false;
   finding.corner = !pinned && IsCornerFailure(c, failure);
   finding.id = ShortId(options_.id_name + "\n" + CaseLine(c));
@@ -306,22 +260,14 @@ void Triage::KeepUnexplained(std::vector<std::string> features, int64_t reruns) 
   Add(std::move(finding));
 }
 
-Triage::Allowed Triage::Candidates(const Case& first) const {
-  // They stay as native as the first case was, and within --only if it did.
-  const Domain& native = kernel_.descriptor().domain;
-  const Domain only = kernel_.settings().only.Without({"earlier_calls"});
-  return [&native, restated = !native.Contains(first), only = only.Contains(first) ? only : Domain()](const Case& c) {
-    return (restated ? Restate(c, native).has_value() : native.Contains(c)) && only.Contains(c);
-  };
-}
-
 void Triage::Investigate(Case c, const Result& failure, bool pinned, const std::vector<Case>& history) {
   const auto out_of_time = [this, end = Now() + options_.max_seconds] { return options_.out_of_time() || Now() > end; };
   Rerunner rerunner(kernel_, options_.known, reading_, failure, options_.max_effort, out_of_time);
-  const Allowed valid = Candidates(c), known = [&](const Case& other) { return Explaining(other, failure) != nullptr; };
+  const CaseFilter valid = explainer_.StandIns(c),
+                   known = [&](const Case& other) { return Explaining(other, failure) != nullptr; };
   // A failure outside the corners must not shrink into one, where it would be a mere warning.
   bool ordinary = !IsCornerFailure(c, failure);
-  const Allowed allowed = [&](const Case& other) {
+  const CaseFilter allowed = [&](const Case& other) {
     // A simpler case may be far larger, as one without its groups is.
     return valid(other) && IsRunnable(other) && !(ordinary && IsCorner(other, 0)) && !known(other);
   };
@@ -345,7 +291,7 @@ void Triage::Investigate(Case c, const Result& failure, bool pinned, const std::
   // If the first case lacks what the small one needs, shrinking has slid to another fault. Then go back for this one,
   // and list it first.
   for (int round = 1;; ++round) {
-    const bool has_region = Explain(rerunner, c, *shrunk, valid, pinned || ordinary);
+    const bool has_region = AddShrunk(rerunner, c, *shrunk, valid, pinned || ordinary);
     const bool has_slid = has_region && round < kMaxRounds && !known(c) && !out_of_time();
     if (has_slid) --causes_.back().finding.count;  // The failure counts once, under its own fault.
     if (round > 1 && causes_.size() >= static_cast<size_t>(round))
@@ -358,27 +304,11 @@ void Triage::Investigate(Case c, const Result& failure, bool pinned, const std::
   effort_ += rerunner.effort();
 }
 
-bool Triage::Explain(Rerunner& rerunner, const Case& first, const Shrunk& shrunk, const Allowed& valid, bool pinned) {
-  Finding finding = Describe(shrunk.c, rerunner.failure());
-  rerunner.CountRecurrences(finding);
-  finding.minimal = shrunk.minimal;
-  FindNeeds(finding, MaxScore(shrunk.c, kernel_), rerunner.Problem(valid, 0.5));
+bool Triage::AddShrunk(Rerunner& rerunner, const Case& first, const Shrunk& shrunk, const CaseFilter& valid,
+                       bool pinned) {
+  const auto known = [&](const Case& other) { return Explaining(other, rerunner.failure()) != nullptr; };
+  auto [finding, plainer] = explainer_.Explain(rerunner, shrunk, reading_, valid, known);
   finding.corner &= !pinned;
-  SetReach(finding, finding.region);
-  finding.slight = shrunk.minimal && IsSlight(shrunk.c, rerunner.failure());
-  if (finding.reruns == 0) finding.twins = FailingTwins(kernel_, shrunk.c, rerunner.failure());
-  // The smallest case has bland values, which make the least of a fault.
-  for (const Case& louder : IsNumeric(finding.kind) ? WithRevealingValues(shrunk.c) : std::vector<Case>()) {
-    Trial trial(louder);
-    const std::optional<Result> result = valid(louder) ? trial.Run(kernel_) : std::nullopt;
-    if (!result || !IsAlike(finding, *result)) continue;
-    finding.error = std::max(finding.error, result->error.total);
-    finding.slight &= IsSlight(louder, *result);
-    if (finding.spoils.any()) finding.spoils |= SpoiledBy(Rejudge(trial, kernel_, *result, reading_).result);
-  }
-  const std::optional<Case> plainer =
-      AddFits(finding, [&](const Case& other) { return Explaining(other, rerunner.failure()) != nullptr; });
-  if (!finding.fits.empty() && finding.spoils.any()) finding.spoils = OutputSet().set(*GradientOf(finding.detail));
   if (!finding.fits.empty() && finding.kind != Verdict::kOverBudget && plainer) {
     // A convention shows more plainly in a wrong value than in the empty rows that it leads to.
     Trial trial(*plainer);
@@ -388,10 +318,6 @@ bool Triage::Explain(Rerunner& rerunner, const Case& first, const Shrunk& shrunk
       Investigate(*plainer, result, pinned, {});
       return false;
     }
-  }
-  if (finding.kind == Verdict::kError || finding.kind == Verdict::kRefused) {
-    const std::string signature = Signature(finding.detail);
-    finding.features = {"message " + IdText(HashBytes(signature.data(), signature.size()))};
   }
   SetId(finding);
   options_.ask_others(finding);
@@ -434,10 +360,10 @@ bool Triage::Add(Finding finding) {
 
 void Triage::ReportUnshrunk(Trial& trial, const Result& result) {
   trial.Confirm(kernel_, result);
-  Finding finding = Describe(result.CaseOf(trial.c()), result);
+  Finding finding = explainer_.Describe(result.CaseOf(trial.c()), result, reading_);
   finding.id = IdText(CaseId(trial.c()));
   finding.minimal = false;
-  AddFits(finding, [](const Case&) { return false; });
+  explainer_.AddFits(finding, reading_, [](const Case&) { return false; });
   options_.ask_others(finding);
   causes_.push_back({std::move(finding)});
   options_.changed();
@@ -474,7 +400,7 @@ bool Triage::Adopt(Finding finding, Trial& trial, const Result& failure, int64_t
   finding.code = code_;
   finding.count = count;
   finding.fixed = false;
-  finding.corner = IsCorner(finding.c, MaxScore(finding.c, kernel_));  // A replay may have stored it as none.
+  finding.corner = IsCorner(finding.c, explainer_.MaxScore(finding.c));  // A replay may have stored it as none.
   Add(std::move(finding));
   return true;
 }

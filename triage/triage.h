@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "db/finding.h"
-#include "triage/fits.h"
+#include "triage/explainer.h"
 #include "triage/known.h"
 #include "triage/rerunner.h"
 
@@ -58,8 +58,6 @@ class Triage {
   std::vector<std::string> Exclusions() const;
 
  private:
-  using Allowed = std::function<bool(const Case&)>;
-
   struct Cause {
     Finding finding;
     std::vector<Domain> regions;  // Its own, and those of the findings that it absorbed.
@@ -81,18 +79,15 @@ class Triage {
   Finding Unshrunk(const Case& c, const Result& failure, bool pinned) const;
   void Announce(const Case& c, const Result& failure, bool pinned);
   void KeepUnexplained(std::vector<std::string> features, int64_t reruns);
-  Allowed Candidates(const Case& first) const;
   // Makes a finding of a shrunk case. Returns whether that is a new cause with a region of its own.
-  bool Explain(Rerunner& rerunner, const Case& first, const Shrunk& shrunk, const Allowed& valid, bool pinned);
-  Finding Describe(const Case& c, const Result& failure) const;
-  std::optional<Case> AddFits(Finding& finding, const Allowed& known);
+  bool AddShrunk(Rerunner& rerunner, const Case& first, const Shrunk& shrunk, const CaseFilter& valid, bool pinned);
   bool Add(Finding finding);
   void UpdateReading();
 
   Kernel& kernel_;
   TriageOptions options_;
   std::string code_;
-  Generator generator_;  // Over all that the kernel and the settings allow.
+  Explainer explainer_;
   std::vector<Cause> causes_;
   std::optional<Finding> pending_;
   Reading reading_;  // What the fitting findings add up to.
