@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from conftest import PROGRAM, ROOT, compile_plugin, unusual
+from conftest import PROGRAM, ROOT, compile_plugin, numpy_kernel, unusual
 
 ZOO = json.loads((ROOT / "kernels/zoo/zoo.json").read_text())
 
@@ -44,6 +44,7 @@ def test_a_fault_shrinks_to_its_exact_minimum_under_one_id(cli, name):
     ("name", "fits"),
     [
         ("causal_bottom_right", ["bottom_right"]),
+        ("window_one_wider", ["wider-left-window"]),
         ("mask_inverted", ["inverted-mask"]),
         ("heads_interleaved", ["interleaved-heads"]),
         ("lse_base2", ["lse-base-2"]),
@@ -54,6 +55,35 @@ def test_a_fault_shrinks_to_its_exact_minimum_under_one_id(cli, name):
 )
 def test_a_finding_says_which_convention_it_fits(cli, name, fits):
     assert first_finding(cli, f"zoo.{name}")["fits"] == fits
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "takes", "fits"),
+    [
+        (1, 1, "", ["wider-window"]),
+        (0, -1, "", ["narrower-right-window"]),
+        (1, -1, "", ["narrower-right-window", "wider-left-window"]),
+        (-1, 0, "window_right=-1", ["narrower-window"]),
+    ],
+)
+def test_a_window_that_is_off_by_one_is_told_on_which_side(cli, left, right, takes, fits):
+    wrong = (
+        "ahead = np.arange(keys) - np.arange(q.shape[2])[:, None]; "
+        f"edges = [max(size + off, 0) if size >= 0 else keys for size, off in zip(window_size, ({left}, {right}))]; "
+        "bias = np.where((ahead < -edges[0]) | (ahead > edges[1]), -np.inf, 0)"
+    )
+    kernel = cli.write("mine.py", numpy_kernel(wrong, parameters="window_size=(-1, -1)"))
+    only = f"q_len=kv_len kv_len<=40 causal=none {takes}"
+    findings = cli.fuzz(f"{kernel}:attend", "--no-corners", "--only", only, runs=150, code=1)["findings"]
+    assert sorted(finding["fits"] for finding in findings) == [[name] for name in fits]
+
+
+@pytest.mark.parametrize("large_v", [{"value_gain": 13}, {"values": "mirrored"}], ids=str)
+def test_an_overflow_of_dout_times_v_is_one_finding_whichever_is_large(cli, large_v):
+    case = {"backward": "yes", "dtype": "f16", "head_dim": 32, "kv_len": 10}
+    cases = [json.dumps(case | large) for large in ({"dout_gain": 13}, large_v)]
+    (finding,) = cli.json("replay", *cases, "-k", "zoo.dp_overflows_f16", code=1)["findings"]
+    assert finding["count"] == 2
 
 
 def test_three_faults_show_in_one_run(cli):

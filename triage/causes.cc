@@ -60,15 +60,22 @@ std::set<std::string> Offered(const Finding& finding) {
 // The size at which a fault starts to show depends on the values.
 bool IsNearBound(const Term& term, const Case& c) { return 2 * term.field->get(c) >= term.ranges[0].low; }
 
+// Whether `other`, in one of its spellings, lies in the finding's region. If the finding also fails with its keys
+// hidden by a mask, then any mask does for its own way to hide them.
 bool HoldsTwin(const Finding& finding, const Finding& other) {
+  if (!finding.minimal || finding.features.empty()) return false;
   const Domain region = Domain::Parse(finding.region);
+  const auto has_mask = [](const Case& c) { return c.mask != MaskKind::kNone; };
+  const auto masked = has_mask(finding.c) ? finding.twins.end() : std::ranges::find_if(finding.twins, has_mask);
+  const auto are_masked = [&](const Case& c) { return masked != finding.twins.end() && has_mask(c); };
   const auto is_inside = [&](const Case& twin) {
     return std::ranges::all_of(region.clauses(), [&](const Clause& clause) {
       const Term& term = clause.terms[0];
-      return clause.Holds(twin) || (IsLowerBound(term) && term.ranges[0].low > kSmallLength && IsNearBound(term, twin));
+      return clause.Holds(twin) || (are_masked(twin) && !clause.Holds(*masked)) ||
+             (IsLowerBound(term) && term.ranges[0].low > kSmallLength && IsNearBound(term, twin));
     });
   };
-  return finding.minimal && !finding.features.empty() && std::ranges::any_of(other.twins, is_inside);
+  return std::ranges::any_of(other.twins, is_inside) || (are_masked(other.c) && is_inside(other.c));
 }
 
 // A kernel whose calls do not repeat keeps no other invariant either.

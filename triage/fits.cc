@@ -64,12 +64,12 @@ std::vector<Reading> Candidates(Trial& trial, const Kernel& kernel, const Result
                               (trial.c().options.softcap > 0 ? 0 : kFastTanh) |
                               (trial.c().IsQuantized() ? 0 : kQuantizedAllowances);
   for (const Reading& convention : conventions) {
-    if ((convention.conventions & base.conventions) != 0) continue;
+    if ((convention.conventions & base.conventions) != 0 || convention.ConventionsSize() > names) continue;
     // No allowance excuses overflow, or a value in a row that sees nothing.
     if (!convention && !result.IsBeyondBudget()) continue;
     if (HasWrongValues(Rejudge(trial, kernel, result, base | convention | Reading{{kEveryAllowance, outputs}}).result))
       continue;
-    for (const Allowances set : SetsBeside(declared, names - std::popcount(convention.conventions))) {
+    for (const Allowances set : SetsBeside(declared, names - convention.ConventionsSize())) {
       const OutputAllowances allow(set, outputs);
       const Rejudged again = Rejudge(trial, kernel, result, base | convention | Reading{allow});
       if (HasWrongValues(again.result) || (!result.IsBeyondBudget() && again.result.verdict == result.verdict))
@@ -127,25 +127,43 @@ std::vector<Case> Neighbours(const Case& c, std::optional<OutputId> gradient, co
 
 bool HasOnlyWindow(const Case& c) { return c.UsesPositions() && c.options.causal == Causal::kNone; }
 
+// A window on the other side alone, with lengths at which the alignment makes no difference.
+std::optional<Case> WithOtherWindow(const Case& c, const Generator& generator) {
+  if ((c.options.window_left >= 0) == (c.options.window_right >= 0)) return std::nullopt;
+  Case other = c;
+  other.options.window_align = c.options.Alignment();
+  other.options.causal = Causal::kNone;
+  other.options.window_left = c.options.window_left < 0 ? 1 : -1;
+  other.options.window_right = c.options.window_right < 0 ? 1 : -1;
+  other.q_len = other.kv_len = std::max<int64_t>(c.kv_len, 4);
+  Random random(CaseId(c));
+  return generator.domain().Project(other, random) && Work(other) < kSearchWork / 8 ? std::optional(other)
+                                                                                    : std::nullopt;
+}
+
 // A convention holds for the whole kernel. So it is no explanation if some case that passes now would fail under it.
 void DropContradicted(std::vector<Reading>& candidates, Kernel& kernel, const Case& c, const Reading& base,
                       const Generator& generator) {
-  Random random(CaseId(c));
   const auto has_convention = [](const Reading& reading) { return reading.conventions != 0; };
-  for (int n = 0;
-       n < (kernel.compiles() ? kCompiledShapes : kNeighbours) && std::ranges::any_of(candidates, has_convention);
-       ++n) {
+  const auto try_case = [&](const Case& other) {  // Returns whether to go on.
+    Trial trial(other);
+    const std::optional<Result> seen = trial.Run(kernel, {.patience = Patience::kShort});
+    if (seen && seen->IsCrashOrHang()) return false;
+    if (!seen || Rejudge(trial, kernel, *seen, base).result.verdict != Verdict::kPass) return true;
+    std::erase_if(candidates, [&](const Reading& reading) {
+      return has_convention(reading) && Rejudge(trial, kernel, *seen, base | reading).result.IsBeyondBudget();
+    });
+    return std::ranges::any_of(candidates, has_convention);
+  };
+  if (std::ranges::none_of(candidates, has_convention)) return;
+  if (const std::optional<Case> other = WithOtherWindow(c, generator); other && !try_case(*other)) return;
+  Random random(CaseId(c));
+  for (int n = 0; n < (kernel.compiles() ? kCompiledShapes : kNeighbours); ++n) {
     const std::optional<Case> other = n % 2 == 0 ? generator.Draw(random, 1e5) : generator.Mutate(c, random, 1e5);
     if (!other || other->backward || IsCorner(*other, 0)) continue;
     // A kernel may align a causal rule one way, and a window without one the other way.
     if (HasOnlyWindow(c) ? other->options.causal != Causal::kNone : HasOnlyWindow(*other)) continue;
-    Trial trial(*other);
-    const std::optional<Result> seen = trial.Run(kernel, {.patience = Patience::kShort});
-    if (seen && seen->IsCrashOrHang()) return;
-    if (!seen || Rejudge(trial, kernel, *seen, base).result.verdict != Verdict::kPass) continue;
-    std::erase_if(candidates, [&](const Reading& reading) {
-      return has_convention(reading) && Rejudge(trial, kernel, *seen, base | reading).result.IsBeyondBudget();
-    });
+    if (!try_case(*other)) return;
   }
 }
 

@@ -104,5 +104,21 @@ TEST(JoinFinding, KeepsOneFindingForEachCause) {
             (decltype(kept){{R"({"kv_len":65})", 1}, {R"({"kv_len":1025})", 1}, {R"({"causal":"top_left"})", 2}}));
 }
 
+TEST(JoinFinding, TakesWaysOfHidingKeysForOneIfEachFailsAsAMask) {
+  const auto count = [](bool fails_as_mask, const char* masked_line) {
+    std::vector<Finding> findings;
+    for (Finding finding : {Explained("form=sparse kv_len>64", R"({"form":"sparse","kv_len":65})"),
+                            Explained("indices=mixed kv_len>70", R"({"indices":"mixed","kv_len":71})")}) {
+      if (fails_as_mask) finding.twins = {ParseCase(R"({"mask":"bool","kv_len":71})")};
+      JoinFinding(findings, finding);
+    }
+    JoinFinding(findings, Explained("mask!=none q_len>4", masked_line));
+    return findings.size();
+  };
+  EXPECT_EQ(count(true, R"({"mask":"bool","q_len":5,"kv_len":65})"), 1);
+  EXPECT_EQ(count(false, R"({"mask":"bool","q_len":5,"kv_len":65})"), 3);
+  EXPECT_EQ(count(true, R"({"mask":"bool","q_len":5})"), 2);  // It needs no second tile of keys.
+}
+
 }  // namespace
 }  // namespace attnfuzz

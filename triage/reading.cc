@@ -11,9 +11,15 @@ struct Convention {
   std::string_view name, meaning;
   bool (*applies)(const Case&, const Result&);
   void (*apply)(Attention&, Outputs&);
+  int size = 1;  // Part of another convention counts as two, so that the whole is tried first.
 };
 
-bool HasWindow(const Case& c, const Result&) { return c.options.HasWindow(); }
+constexpr auto kLeft = &Options::window_left, kRight = &Options::window_right;
+
+template <auto... kSides>
+bool HasWindow(const Case& c, const Result&) {
+  return ((c.options.*kSides >= 0) || ...);
+}
 
 bool IsAligned(const Case& c, Causal align) {
   return c.options.Alignment() == align && (c.options.causal != Causal::kNone || c.UsesPositions());
@@ -25,9 +31,9 @@ void Realign(Attention& a, Outputs&) {
   if (a.options.causal != Causal::kNone) a.options.causal = kAlign;
 }
 
-template <int kChange>
+template <int kChange, auto... kSides>
 void Rewindow(Attention& a, Outputs&) {
-  for (int64_t* side : {&a.options.window_left, &a.options.window_right})
+  for (int64_t* side : {&(a.options.*kSides)...})
     if (*side >= 0) *side = std::max<int64_t>(*side + kChange, 0);
 }
 
@@ -115,8 +121,13 @@ constexpr Convention kConventions[] = {
      [](const Case& c, const Result&) { return IsAligned(c, Causal::kBottomRight); }, Realign<Causal::kTopLeft>},
     {"bottom_right", "causal is aligned bottom_right: the last query sees the last key",
      [](const Case& c, const Result&) { return IsAligned(c, Causal::kTopLeft); }, Realign<Causal::kBottomRight>},
-    {"narrower-window", "the window is one key narrower", HasWindow, Rewindow<-1>},
-    {"wider-window", "the window is one key wider", HasWindow, Rewindow<1>},
+    {"narrower-window", "the window is one key narrower", HasWindow<kLeft, kRight>, Rewindow<-1, kLeft, kRight>},
+    {"wider-window", "the window is one key wider", HasWindow<kLeft, kRight>, Rewindow<1, kLeft, kRight>},
+    {"narrower-left-window", "the window is one key narrower on the left", HasWindow<kLeft>, Rewindow<-1, kLeft>, 2},
+    {"wider-left-window", "the window is one key wider on the left", HasWindow<kLeft>, Rewindow<1, kLeft>, 2},
+    {"narrower-right-window", "the window is one key narrower on the right", HasWindow<kRight>, Rewindow<-1, kRight>,
+     2},
+    {"wider-right-window", "the window is one key wider on the right", HasWindow<kRight>, Rewindow<1, kRight>, 2},
     {"inverted-mask", "True in the mask hides a key",
      [](const Case& c, const Result&) { return c.mask == MaskKind::kBool; }, InvertMask},
     {"interleaved-heads", "query head h reads key head h % kv_heads",
@@ -177,6 +188,12 @@ std::vector<std::string> Reading::Names() const {
   }
   for (std::string& name : AllowanceNames(allow)) names.push_back(std::move(name));
   return names;
+}
+
+int Reading::ConventionsSize() const {
+  int size = 0;
+  for (size_t n = 0; n < kConventionCount; ++n) size += Has(*this, n) ? kConventions[n].size : 0;
+  return size;
 }
 
 Reading Reading::FromNames(const std::vector<std::string>& names) {

@@ -18,6 +18,7 @@ struct Reading {
   Reading operator|(const Reading& other) const { return {allow | other.allow, conventions | other.conventions}; }
 
   std::vector<std::string> Names() const;
+  int ConventionsSize() const;  // How many names they count as, in the search for the smallest reading.
   static Reading FromNames(const std::vector<std::string>& names);
 };
 

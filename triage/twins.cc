@@ -3,14 +3,31 @@
 #include <algorithm>
 #include <cmath>
 
+#include "cases/values/patterns.h"
+
 namespace attnfuzz {
 namespace {
 
 constexpr int kTradedOctaves = 6;
 constexpr int64_t kGainPast1e4 = 7, kGainPastF16 = 10;  // Of Scores::kNegative.
 
-std::vector<Case> Respelled(const Case& c) {
+// The same products of dout and V, with the gain in one, in the other or in both.
+std::vector<Case> WithGainMoved(const Case& c) {
+  const bool is_mirrored = c.values == Values::kMirrored;
+  const int64_t gain = c.value_gain + c.dout_gain + (is_mirrored ? kMirroredGain : 0);
   std::vector<Case> cases;
+  for (const int64_t in_dout : {int64_t{0}, gain / 2, gain}) {
+    if (gain == 0 || (in_dout != 0 && !c.backward)) break;
+    Case& moved = cases.emplace_back(c);
+    if (is_mirrored) moved.values = Values::kNormal;
+    moved.value_gain = std::clamp<int64_t>(gain - in_dout, -40, 30);
+    moved.dout_gain = std::clamp<int64_t>(in_dout, -40, 30);
+  }
+  return cases;
+}
+
+std::vector<Case> Respelled(const Case& c) {
+  std::vector<Case> cases = WithGainMoved(c);
   if (c.VDim() != c.head_dim) {
     Case& same_width = cases.emplace_back(c);
     same_width.head_dim = c.VDim();

@@ -12,7 +12,7 @@ namespace {
 
 // Scores before the gain. A needle outweighs a million other keys 26,000 times over.
 constexpr double kNeedleScore = 24, kCodeScore = 32, kRampScore = 16, kLevelScore = 4, kNegativeScore = -128;
-constexpr float kOffset = 4, kOutlier = 16, kWide = 15, kMirroredSize = 4096;
+constexpr float kOffset = 4, kOutlier = 16, kWide = 15;
 
 // A run of rows of one head, being filled.
 struct Rows {
@@ -176,7 +176,7 @@ void FillValues(const Case& c, const Rows& rows) {
   switch (c.values) {
     case Values::kNormal: return FillNoise(c, Stream::kV, rows, Noise::kNormal, gain);
     case Values::kMirrored:
-      FillNoise(c, Stream::kV, rows, Noise::kNormal, kMirroredSize * gain);
+      FillNoise(c, Stream::kV, rows, Noise::kNormal, PowerOfTwo(kMirroredGain) * gain);
       return void(std::fill_n(rows.values, rows.first == 0 ? rows.width : 0, gain));
     case Values::kLargeMean: return FillNoise(c, Stream::kV, rows, Noise::kNormal, gain, 16 * gain);
     case Values::kUniform: return FillNoise(c, Stream::kV, rows, Noise::kUniform, gain);

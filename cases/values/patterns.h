@@ -10,6 +10,8 @@ namespace attnfuzz {
 enum class Stream { kQ, kK, kV, kMask, kBlocks, kLevels, kNeedles, kSlopes, kSinks, kKeyLists, kTree, kScales, kDout };
 uint64_t StreamKey(const Case& c, Stream stream, int64_t batch, int64_t head);
 
+inline constexpr int64_t kMirroredGain = 12;  // Mirrored values are as large as normal ones with this gain.
+
 // Row-major [B, H, S, D], but for the axes that K and V share, which have stride 0.
 Tensor MakeQueries(const Case& c);
 Tensor MakeKeys(const Case& c);
