@@ -86,6 +86,11 @@ def test_an_overflow_of_dout_times_v_is_one_finding_whichever_is_large(cli, larg
     assert finding["count"] == 2
 
 
+def test_a_high_bias_and_high_scores_are_one_finding(cli):
+    cases = ['{"dtype":"bf16","mask":"additive","mask_pattern":"constant"}', '{"dtype":"bf16","scores":"negative"}']
+    assert len(cli.json("replay", *cases, "-k", "zoo.short_row_skips_peak", code=1)["findings"]) == 1
+
+
 def test_three_faults_show_in_one_run(cli):
     findings = cli.fuzz("zoo.three_faults", "-k", "cpu.flash", code=1)["findings"]
     wrong = sorted(finding["features"] for finding in findings if finding["kind"] != "empty-row")

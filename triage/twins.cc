@@ -10,6 +10,7 @@ namespace {
 
 constexpr int kTradedOctaves = 6;
 constexpr int64_t kGainPast1e4 = 7, kGainPastF16 = 10;  // Of Scores::kNegative.
+constexpr int64_t kGainNear100 = 2;                     // Of a needle.
 
 // The same products of dout and V, with the gain in one, in the other or in both.
 std::vector<Case> WithGainMoved(const Case& c) {
@@ -39,6 +40,12 @@ std::vector<Case> Respelled(const Case& c) {
     unmasked.mask = MaskKind::kNone;
     unmasked.scores = Scores::kNegative;
     unmasked.score_gain = c.mask_hidden == MaskHidden::kMinus1e4 ? kGainPast1e4 : kGainPastF16;
+  }
+  if (c.mask == MaskKind::kAdditive && c.mask_pattern == MaskPattern::kConstant) {  // Or as high.
+    Case& unmasked = cases.emplace_back(c);
+    unmasked.mask = MaskKind::kNone;
+    unmasked.scores = Scores::kNeedleFirst;
+    unmasked.score_gain = kGainNear100;
   }
   if (c.options.scale.value_or(0) > 0) {  // The same products of a needle, or the same scores of normal values.
     const auto octaves = static_cast<int64_t>(std::round(std::log2(*c.options.scale * std::sqrt(c.head_dim + 0.01))));
