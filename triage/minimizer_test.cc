@@ -89,6 +89,11 @@ TEST(FindNeeds, NamesWhatAFailureNeedsAndWhichNeighboursPass) {
   EXPECT_TRUE(Explained("scale<=0", R"({"scale":0})").corner);
 }
 
+TEST(FindNeeds, DoesNotClearAWordThatPassesByChance) {
+  EXPECT_EQ(Explained("dtype!=f32 dtype=f16|seed=1 dtype=bf16|seed=0", R"({"dtype":"f16"})").needs,
+            "dtype f16 or bf16");
+}
+
 TEST(JoinFinding, KeepsOneFindingForEachCause) {
   std::vector<Finding> findings;
   for (Finding finding :

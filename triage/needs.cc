@@ -30,10 +30,20 @@ std::string Phrase(const Field& field, const std::vector<std::string>& values) {
   return fmt::format("{} {}", field.name, fmt::join(values, " or "));
 }
 
+std::vector<Case> Reseeded(const Case& c) {
+  std::vector<Case> cases(4, c);
+  for (int64_t step = 0; Case & other : cases) {
+    other.seed += ++step;
+    other.recording = 0;
+  }
+  return cases;
+}
+
 class Analysis {
  public:
-  Analysis(const Case& c, bool minimal, const ShrinkProblem& problem)
-      : case_(c), minimal_(minimal), problem_(problem) {}
+  Analysis(const Case& c, bool minimal, const ShrinkProblem& problem) : case_(c), minimal_(minimal), problem_(problem) {
+    is_steady_ = std::ranges::all_of(Reseeded(c), [&](const Case& other) { return Fails(other, false) == true; });
+  }
 
   void Choices(bool in_gradient) {
     for (const Field& field : Fields()) {
@@ -117,22 +127,15 @@ class Analysis {
 
   void Sizes() {
     // A failure that comes and goes with the values says nothing by passing at the next size.
-    int recurred = 0;
-    for (const int64_t step : {1, 2, 3, 4}) {
-      Case reseeded = case_;
-      reseeded.seed += step;
-      reseeded.recording = 0;
-      recurred += Fails(reseeded, false) == true;
-    }
     for (const char* name :
          {"batch", "q_heads", "q_len", "kv_len", "head_dim", "v_dim", "page_size", "block_q", "block_k", "top_k"}) {
       const Field& field = GetField(name);
       const auto size = static_cast<int64_t>(field.get(case_));
       if (!field.AppliesTo(case_) || size == 0 || (field.name == "v_dim" && case_.v_dim < 0)) continue;
       const bool tiled = field.name.ends_with("_len") || field.name.ends_with("_dim");
-      Size(field, size, tiled && recurred == 4);
+      Size(field, size, tiled && is_steady_);
     }
-    if (recurred == 4 && std::ranges::none_of(features, IsNarrowFeature)) OrderOfLengths();
+    if (is_steady_ && std::ranges::none_of(features, IsNarrowFeature)) OrderOfLengths();
   }
 
   // It is no part of what a call means, so only bits depend on how large it is.
@@ -228,6 +231,14 @@ class Analysis {
     return (pinned != *c && Fails(pinned, false) == true) || (moved != *c && Fails(moved, false) == true);
   }
 
+  // A failure that comes and goes with the values may pass under another word by chance.
+  std::optional<bool> FailsOnSomeSeed(const Field& field, int64_t word) const {
+    const std::optional<bool> fails = FailsAt(field, word, false);
+    if (fails != false || is_steady_) return fails;
+    return std::ranges::any_of(Reseeded(With(field, static_cast<double>(word)).value()),
+                               [&](const Case& other) { return Fails(other, false) == true; });
+  }
+
   // Where the domain rules out a field's default, the field is a need only if some other value is allowed.
   bool HasAlternative(const Field& field) const {
     for (double word = 0; field.words.size() > 2 && word <= field.max; ++word) {
@@ -242,7 +253,7 @@ class Analysis {
     if (problem_.allowed(without)) contrast = without;
     for (int64_t value = 1; value <= static_cast<int64_t>(field.max); ++value) {
       const bool own = static_cast<double>(value) == field.get(case_);
-      const auto fails = own ? true : FailsAt(field, value, false);
+      const auto fails = own ? true : FailsOnSomeSeed(field, value);
       if (fails == true) values.push_back(field.Text(static_cast<double>(value)));
       if (fails == false && !contrast) contrast = With(field, static_cast<double>(value));
     }
@@ -367,6 +378,7 @@ class Analysis {
   const Case& case_;
   const bool minimal_;
   const ShrinkProblem& problem_;
+  bool is_steady_;  // It fails on other seeds too.
 };
 
 }  // namespace
