@@ -148,7 +148,8 @@ void Absorb(const Job& job, Query query, const Staged& staged, Range keys, const
     if (partial.peak == -kInfinity) partial.sum += std::exp(partial.peak - partial.peak);
   }
   float peak = TilePeak(job, weights, count);
-  if (job.Has(kPeakBeforeMask)) peak = std::clamp(unmasked_peak, peak, peak + 1);
+  // Downwards, since a reference above the maximum would flush weights that the budget counts on.
+  if (job.Has(kPeakBeforeMask) && unmasked_peak > peak) peak -= std::min(unmasked_peak - peak, 1.0F);
   if (peak > partial.peak) Rescale(job, peak, keys.begin, partial);
   if (keys.begin < kChunk) partial.first_chunk_peak = partial.peak;
   partial.sum += Weigh(job, weights, count, partial.peak);
