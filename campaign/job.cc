@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "base/limits.h"
+#include "base/machine.h"
 #include "cases/recipe/case_text.h"
 #include "cases/recipe/footprint.h"
 #include "harness/answer.h"
@@ -31,6 +32,7 @@ void Job::Run() {
   mallopt(M_MMAP_THRESHOLD, 32 << 20);
   mallopt(M_TRIM_THRESHOLD, 256 << 20);
   ShareCores(plan_.jobs);
+  YieldOnWaking();
   OwnDescendants();
   TakeDescendantsAlong();
   Guarded([&] {
@@ -57,6 +59,9 @@ void Job::Load() {
     subjects_.back()->Inherit(inherited_[kernel].combinations);
     if (plan_.search) subjects_.back()->CheckSearchable(random_);
   }
+  int threads = 1;
+  for (const Settings& settings : plan_.kernels) threads += settings.threads;
+  for (const auto& subject : subjects_) subject->kernel().SetSpareCore(plan_.jobs * threads <= UsableCores());
   loaded_ = true;
   Publish();
   channel_.AwaitSaved();  // The run may have to wait for the database.
@@ -183,10 +188,18 @@ double Job::Cutoff(Subject& subject, const Case& c) const {
 double Job::SecondsSpent() const { return Now() - start_; }
 double Job::SecondsLeft() const { return share_.deadline && !plan_.runs ? *share_.deadline - Now() : kInfinity; }
 
-bool Job::Fuzz(size_t owner, Trial& trial, const std::function<void(size_t, const Result&)>& passed) {
-  if (trial.Objection(subjects_[owner]->kernel())) return false;
+bool Job::Queue(size_t owner, Trial& trial) {
+  if (trial.Objection(subjects_[owner]->kernel())) return true;
+  for (size_t kernel = 0; kernel < subjects_.size(); ++kernel) {
+    Subject& subject = *subjects_[kernel];
+    if ((kernel == owner || subject.Wants(trial)) && !trial.Queue(subject.kernel())) return false;
+  }
+  return true;
+}
+
+void Job::Fuzz(size_t owner, Trial& trial, const std::function<void(size_t, const Result&)>& seen) {
+  if (trial.Objection(subjects_[owner]->kernel())) return;
   ++drawn_;
-  bool triaged = false;
   for (size_t kernel = 0; kernel < subjects_.size(); ++kernel) {
     Subject& subject = *subjects_[kernel];
     if (kernel != owner && !subject.Wants(trial)) continue;
@@ -203,13 +216,11 @@ bool Job::Fuzz(size_t owner, Trial& trial, const std::function<void(size_t, cons
                          1e-9 * static_cast<double>(result.ns));
       if (subject.pace().IsSlow()) subject.Note("it is slow for the size of its cases, so small ones come first");
     }
-    if (result.verdict <= Verdict::kUndecided) passed(kernel, result);
+    seen(kernel, result);
     if (!subject.Fails(result)) continue;
-    triaged = true;
     subject.MarkFailure(Now() - start_, drawn_);
     subject.triage().Report(trial, result, false);
   }
-  return triaged;
 }
 
 bool Job::IsDone() const {

@@ -44,11 +44,14 @@ class Job {
   std::vector<std::unique_ptr<Subject>>& subjects() { return subjects_; }
   Random& random() { return random_; }
 
-  // Gives a drawn case to its own kernel and to every other that wants it. Calls `passed` for each result that is
-  // sound. Returns whether any went to triage.
-  bool Fuzz(size_t owner, Trial& trial, const std::function<void(size_t, const Result&)>& passed);
+  // Gives a drawn case to its own kernel and to every other that wants it. Each result is `seen` ahead of triage.
+  void Fuzz(size_t owner, Trial& trial, const std::function<void(size_t, const Result&)>& seen);
+  // Gives its calls to those kernels ahead of that. False unless all took them.
+  bool Queue(size_t owner, Trial& trial);
+
   void KeepInCorpus(size_t kernel, std::string_view line);
   bool IsDone() const;
+  int64_t RunsLeft() const { return share_.runs ? *share_.runs - drawn_ : INT64_MAX; }
   double SecondsSpent() const;
   double SecondsLeft() const;  // Infinite in a run that must repeat.
 

@@ -9,6 +9,7 @@
 
 #include "base/words.h"
 #include "campaign/job.h"
+#include "campaign/lookahead.h"
 #include "cases/recipe/case_text.h"
 #include "harness/interrupt.h"
 #include "harness/suites.h"
@@ -19,7 +20,7 @@ extern "C" int LLVMFuzzerRunDriver(int* argc, char*** argv, int (*callback)(cons
 namespace attnfuzz {
 namespace {
 
-constexpr size_t kCounters = 1 << 15, kMaxLine = 1 << 16;
+constexpr size_t kCounters = 1 << 15, kMaxLine = 1 << 16, kKeptParents = 16;
 constexpr int kMaxBarrenDraws = 10'000;
 constexpr double kInheritedShare = 0.5, kInheritedWork = 5e6;
 
@@ -35,40 +36,46 @@ class Searcher {
       lanes_.push_back({Planner(job.plan().feedback, models), inherited.corpus});
   }
 
+  // libFuzzer's pick becomes the parent of a later case, and it is handed the case whose turn it is.
   size_t Mutate(uint8_t* data, size_t size) {
     if (job_.IsDone()) job_.Finish();
     start_ = Now();
-    const std::string parent(data, data + size);
-    for (int barren = 0; !(next_ = Next(parent)) || (line_ = CaseLine(*next_)).size() > kMaxLine; ++barren) {
-      if (barren == kMaxBarrenDraws) throw InputError("no more cases can be drawn within --only");
-    }
-    std::ranges::copy(line_, data);
-    return line_.size();
+    parents_.emplace_back(data, data + size);
+    if (parents_.size() > kKeptParents) parents_.pop_front();
+    next_ = &lookahead_.Front([this] { return Draw(); });
+    std::ranges::copy(next_->line, data);
+    return next_->line.size();
   }
 
   // libFuzzer keeps an input that sets a new counter, unless this returns -1.
   int Test() {
-    if (!next_) {  // libFuzzer's own first input. It must be kept, or there would be no parent to begin with.
+    if (next_ == nullptr) {  // libFuzzer's own first input. It must be kept, or there would be no parent to begin with.
       counters[0] = 1;
       return 0;
     }
-    Trial trial(*std::exchange(next_, std::nullopt));
-    Subject& owner = *job_.subjects()[owner_];
-    Lane& lane = lanes_[owner_];
+    Drawn& drawn = *std::exchange(next_, nullptr);
+    Subject& owner = *job_.subjects()[drawn.owner];
+    Lane& lane = lanes_[drawn.owner];
     const double effort = owner.effort();
-    bool sound = false;
-    const bool triaged = job_.Fuzz(owner_, trial, [&](size_t kernel, const Result& result) {
+    bool sound = false, triaged = false, disturbed = false;
+    job_.Fuzz(drawn.owner, drawn.trial, [&](size_t kernel, const Result& result) {
+      triaged |= job_.subjects()[kernel]->Fails(result);
+      disturbed |= result.IsCrashOrHang() || (result.verdict == Verdict::kMemory && !result.is_unwritten);
+      if (result.verdict > Verdict::kUndecided) return;
       sound = true;
       if (!result.coverage.empty() && job_.plan().feedback.edges) lanes_[kernel].planner.SawEdges();
-      job_.plan().feedback.Reward(counters, kernel, trial.c(), result);
+      job_.plan().feedback.Reward(counters, kernel, drawn.trial.c(), result);
     });
     const double spent = std::max(owner.effort() - effort, owner.kernel().CallOverhead());
     // By Work alone, the sizes on which some kernel of the run is slow would take most of the night.
     const double taken = job_.plan().runs || triaged ? spent : (Now() - start_) * kWorkPerSecond;
-    lane.planner.Spent(taken, sound);
-    lane.effort += owner.pace().IsSlow() ? taken : spent;
-    if (sound && TakeNews()) job_.KeepInCorpus(owner_, line_);
-    return sound ? 0 : -1;
+    lane.planner.Spent(drawn.planned, taken, sound);
+    lane.effort += (owner.pace().IsSlow() ? taken : spent) - drawn.planned.estimate;
+    const bool is_news = sound && TakeNews();
+    if (is_news) job_.KeepInCorpus(drawn.owner, drawn.line);
+    lookahead_.Pop(disturbed);
+    if (!is_news) std::ranges::fill(counters, 0);  // Or libFuzzer would weigh each of them, for nothing.
+    return is_news ? 0 : -1;
   }
 
  private:
@@ -90,10 +97,25 @@ class Searcher {
     return news != 0;
   }
 
-  std::optional<Case> Next(const std::string& parent) {
-    owner_ = std::ranges::min_element(lanes_, {}, &Lane::effort) - lanes_.begin();
-    Lane& lane = lanes_[owner_];
-    Subject& subject = *job_.subjects()[owner_];
+  std::unique_ptr<Drawn> Draw() {
+    for (int barren = 0; barren <= kMaxBarrenDraws; ++barren) {
+      const size_t owner = std::ranges::min_element(lanes_, {}, &Lane::effort) - lanes_.begin();
+      std::optional<Planned> next = Next(lanes_[owner], *job_.subjects()[owner]);
+      std::string line = next ? CaseLine(next->c) : "";
+      if (!next || line.size() > kMaxLine) continue;
+      lanes_[owner].effort += next->estimate;
+      return std::make_unique<Drawn>(owner, std::move(*next), std::move(line));
+    }
+    throw InputError("no more cases can be drawn within --only");
+  }
+
+  std::optional<Case> TakeParent() {
+    const std::string parent = parents_.back();
+    if (parents_.size() > 1) parents_.pop_back();
+    return parent.starts_with('{') ? std::optional(ParseCase(parent)) : std::nullopt;
+  }
+
+  std::optional<Planned> Next(Lane& lane, Subject& subject) {
     const Generator& generator = subject.NextGenerator(random_);
     const Kernel& kernel = subject.kernel();
     if (!lane.inherited.empty() && !kernel.IsSlowToStart() && !subject.pace().IsSlow() &&
@@ -101,31 +123,32 @@ class Searcher {
       const Case c = ParseCase(lane.inherited.back());
       lane.inherited.pop_back();
       const bool fits = generator.domain().Contains(c) && c.params == WithParams({}, kernel.settings()).params;
-      return fits ? c : generator.Mutate(c, random_, kInheritedWork);
+      const std::optional<Case> next = fits ? c : generator.Mutate(c, random_, kInheritedWork);
+      return next ? std::optional(Planned{.c = *next, .estimate = Work(*next)}) : std::nullopt;
     }
-    std::optional<Case> c = lane.planner.Next(
+    std::optional<Planned> next = lane.planner.Next(
         {.kernel = kernel,
          .generator = generator,
          .pace = subject.pace(),
          .seconds_spent = job_.SecondsSpent(),
          .seconds_left = job_.SecondsLeft(),
-         .parent = [&] { return parent.starts_with('{') ? std::optional(ParseCase(parent)) : std::nullopt; },
+         .parent = [&] { return TakeParent(); },
          .missing = [&](double limit) { return subject.AimAtMissing(random_, limit); }},
         random_);
-    if (c)
-      Pairing::Sharpen(*c, kernel.invariants().any() && (subject.InvariantsFor(*c) & kernel.invariants()).any(),
-                       generator.domain(), random_);
-    return c;
+    if (!next) return next;
+    const bool tests_promise = kernel.invariants().any() && (subject.InvariantsFor(next->c) & kernel.invariants()).any();
+    Pairing::Sharpen(next->c, tests_promise, generator.domain(), random_);
+    return next;
   }
 
   Job& job_;
   Random& random_;
   std::vector<Lane> lanes_;
   uint64_t seen_[kCounters / sizeof(uint64_t)] = {};
-  size_t owner_ = 0;
+  Lookahead lookahead_{job_};
+  std::deque<std::string> parents_;
   double start_ = 0;  // Of the work on the present case.
-  std::optional<Case> next_;
-  std::string line_;
+  Drawn* next_ = nullptr;
 };
 
 // libFuzzer's callbacks carry no context.

@@ -12,11 +12,12 @@ namespace attnfuzz {
 struct Criteria {
   Criteria(const Settings& settings, Rules rules) : settings(settings), rules(rules) {}
   Criteria(const Kernel& kernel)
-      : settings(kernel.settings()), rules(kernel.rules()), device(kernel.descriptor().device) {}
+      : settings(kernel.settings()), rules(kernel.rules()), device(kernel.descriptor().device), busy_cores(kernel.BusyCores()) {}
 
   const Settings& settings;
   Rules rules;
   std::string_view device;
+  int busy_cores = 0;  // Left to the kernel, which is on a later call.
 };
 
 // Tells this process that it is one of `jobs`, so that the oracle keeps to its share of the usable cores. Until then it

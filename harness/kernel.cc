@@ -123,7 +123,7 @@ Kernel::Kernel(Settings settings) : settings_(std::move(settings)), target_(Find
     if (settings_.sanitizer) {
       if (!OnGpu(descriptor_))
         throw InputError("--sanitize checks CUDA kernels, but the device is {}", descriptor_.device);
-      worker_.reset();
+      EndWorker();
       template_.reset();
       Start();
     }
@@ -189,14 +189,20 @@ bool Kernel::StartIfRoom() {
     return true;
   } catch (const InputError& error) {
     if (descriptor_.device == "cpu" || !SaysOutOfMemory(error.what())) throw;
-    worker_.reset();
+    EndWorker();
     gpu_memory_.free = 0;
     return false;
   }
 }
 
+void Kernel::EndWorker() {
+  worker_.reset();
+  queue_.Clear();
+}
+
 void Kernel::Restart() {
-  if (!IsFresh()) worker_.reset();
+  Drain();
+  if (!IsFresh()) EndWorker();
 }
 
 double Kernel::CallOverhead() const { return (target_.python ? kPythonEfforts : kNativeEfforts).call; }
@@ -221,26 +227,31 @@ double Kernel::TimeLimit(double work, bool new_shape, Patience patience) const {
   return patience == Patience::kLong ? 2 * usual + 8 * size : usual;
 }
 
-Response Kernel::Exchange(Frame& frame, const std::string& request, double limit, bool after_kill) {
-  const bool fresh = IsFresh();
-  frame.Write(arena_.Reserve(frame.bytes()));
-  worker_->Send(request);
+Response Kernel::Exchange(Attempt attempt) {
+  attempt.fresh = IsFresh();
+  attempt.frame.Write(arena_.Reserve(attempt.frame.bytes()));
+  worker_->Send(EncodeRequest(attempt.frame, protocol::Action::kRun, attempt.repeats));
   overhead_ += CallOverhead();
   ++calls_;
-  const double left = cutoff_ - Now();
-  const Worker::Received received = worker_->Receive(std::min(limit, left));
-  if (left < limit && !received.message && !received.wait_status) {
-    worker_.reset();
+  return Interpret(attempt, worker_->Receive(attempt.limit, attempt.cutoff));
+}
+
+Response Kernel::Interpret(Attempt attempt, const Worker::Received& received) {
+  if (received.is_cut_off) {
+    EndWorker();
     throw CutOff();
   }
+  Frame& frame = attempt.frame;
+  const bool fresh = attempt.fresh;
   const auto in_fresh_worker = [&] {
-    worker_.reset();
+    EndWorker();
     if (!StartIfRoom()) return NoWorker();
     // It has yet to compile this shape.
-    return Exchange(frame, request, std::max(limit, TimeLimit(0, target_.python, Patience::kUsual)),
-                    received.WasKilled());
+    attempt.limit = std::max(attempt.limit, TimeLimit(0, target_.python, Patience::kUsual));
+    attempt.after_kill = received.WasKilled();
+    return Exchange(attempt);
   };
-  if (received.WasKilled() && !after_kill) return in_fresh_worker();
+  if (received.WasKilled() && !attempt.after_kill) return in_fresh_worker();
   std::string_view rest = received.message ? std::string_view(*received.message) : "";
   protocol::Reply reply{};
   if (!TakeBytes(rest, reply) || reply.coverage_count < 0 || reply.coverage_count > std::ssize(rest) / 4) {
@@ -251,7 +262,7 @@ Response Kernel::Exchange(Frame& frame, const std::string& request, double limit
     response.waited = received.seconds;
     if (received.wait_status && WIFSIGNALED(*received.wait_status)) response.signal = WTERMSIG(*received.wait_status);
     overhead_ += hung ? kHangEffort : 0;
-    worker_.reset();
+    EndWorker();
     return response;
   }
 
@@ -259,7 +270,7 @@ Response Kernel::Exchange(Frame& frame, const std::string& request, double limit
       .ns = reply.ns, .waited = received.seconds, .coverage = std::vector<uint32_t>(reply.coverage_count)};
   for (uint32_t& hit : response.coverage) TakeBytes(rest, hit);
   if (reply.device_error != protocol::DeviceError::kNone) {
-    worker_.reset();
+    EndWorker();
     if (reply.device_error == protocol::DeviceError::kFault) return {Response::kCrash, fmt::format("died of {}", rest)};
     if (reply.device_error == protocol::DeviceError::kNoRoom)
       return {Response::kNoRoom, NotCalled("the case's tensors")};
@@ -277,7 +288,8 @@ Response Kernel::Exchange(Frame& frame, const std::string& request, double limit
   }
   response.damage = frame.FindDamage(reply.status == ATTNFUZZ_OK ? &response.outputs : nullptr);
   response.lost_device = reply.needs_restart != 0;
-  if (response.lost_device) worker_.reset();
+  // A kernel that writes where it must not may have reached the frames of the calls after it.
+  if (response.lost_device || (response.damage && !response.damage->is_unwritten && !queue_.empty())) EndWorker();
   return response;
 }
 
@@ -288,9 +300,13 @@ bool Kernel::IsGpuFullAfter(const Response& response) {
 }
 
 // The memory may be held by what earlier calls leaked, which a fresh worker wins back, or for a moment by another job.
-Response Kernel::ExchangeWithRoom(Frame& frame, const std::string& request, const std::function<double()>& limit) {
+Response Kernel::ExchangeWithRoom(Frame& frame, const CallOptions& options, const std::function<double()>& limit,
+                                  std::optional<Response> first) {
   for (size_t tries = 0;; ++tries) {
-    Response response = StartIfRoom() ? Exchange(frame, request, limit()) : NoWorker();
+    if (!first) Drain(options.cutoff);
+    Response response = first           ? *std::exchange(first, std::nullopt)
+                        : StartIfRoom() ? Exchange({frame, options.repeats, limit(), options.cutoff})
+                                        : NoWorker();
     if (descriptor_.device == "cpu" || response.kind == Response::kReturned || response.damage) return response;
     const bool says_so = response.kind == Response::kNoRoom || SaysOutOfMemory(response.message);
     if (!says_so && !IsGpuFullAfter(response)) return response;
@@ -320,23 +336,60 @@ void Kernel::CheckForLeak() {
   if (IsFresh() || (settled_ && calls_ < next_leak_call_ && Now() < next_leak_check_)) return;
   next_leak_check_ = Now() + kLeakCheckSeconds;
   next_leak_call_ = calls_ + kLeakCheckCalls;
-  if (HasLeaked()) worker_.reset();
+  if (HasLeaked()) Restart();
+}
+
+// CUDA loads, and may compile, each function at its first launch.
+bool Kernel::IsNewShape(const Frame& frame) {
+  if (shapes_.size() >= kMaxShapes) shapes_.clear();
+  return (target_.python || OnGpu(descriptor_)) && shapes_.insert(ShapeHash(frame)).second;
+}
+
+std::shared_ptr<QueuedCall> Kernel::Queue(Call call, double work) {
+  if (IsFresh() || settings_.sanitizer) return nullptr;
+  auto queued = std::make_shared<QueuedCall>(std::move(call));
+  if (!queue_.Add(queued, arena_, *worker_)) return nullptr;
+  ++calls_;
+  queued->new_shape = IsNewShape(queued->frame);
+  queued->limit = TimeLimit(work, queued->new_shape, Patience::kUsual);
+  return queued;
+}
+
+void Kernel::SetSpareCore(bool has_one) { overlaps_ = has_one || OnGpu(descriptor_); }
+
+void Kernel::Proceed() {
+  if (overlaps_ && worker_ != nullptr) worker_->Flush();
+}
+
+void Kernel::Collect(double cutoff) {
+  const std::shared_ptr<QueuedCall> first = queue_.Take(*worker_, !overlaps_, cutoff);
+  first->response = Interpret({.frame = first->frame, .limit = first->limit, .cutoff = cutoff}, first->received.value());
+}
+
+void Kernel::Drain(double cutoff) {
+  while (!queue_.empty()) Collect(cutoff);
 }
 
 Response Kernel::Invoke(const Call& call, double work, const CallOptions& options) {
-  CheckForLeak();
-  cutoff_ = options.cutoff;
   Frame frame(call);
-  const std::string request = EncodeRequest(frame, protocol::Action::kRun, options.repeats);
-  if (shapes_.size() >= kMaxShapes) shapes_.clear();
-  work *= options.repeats;
+  return Complete(frame, work * options.repeats, options, nullptr);
+}
 
-  bool new_shape = false;
-  Response response = ExchangeWithRoom(frame, request, [&] {
-    // CUDA loads, and may compile, each function at its first launch.
-    new_shape = (target_.python || OnGpu(descriptor_)) && shapes_.insert(ShapeHash(frame)).second;
+Response Kernel::Invoke(QueuedCall& queued, double work, const CallOptions& options) {
+  while (queue_.Has(queued)) Collect(options.cutoff);
+  if (queued.response) overhead_ += CallOverhead();
+  return Complete(queued.frame, work, options, queued.response ? &queued : nullptr);
+}
+
+Response Kernel::Complete(Frame& frame, double work, const CallOptions& options, QueuedCall* queued) {
+  CheckForLeak();
+  bool new_shape = queued != nullptr && queued->new_shape;
+  const auto limit = [&] {
+    new_shape = IsNewShape(frame);
     return (settings_.sanitizer ? kSanitizerSlowdown : 1) * TimeLimit(work, new_shape, options.patience);
-  });
+  };
+  Response response =
+      ExchangeWithRoom(frame, options, limit, queued != nullptr ? std::exchange(queued->response, {}) : std::nullopt);
   if (response.kind != Response::kReturned) return response;
   const double seconds = 1e-9 * static_cast<double>(response.ns);
   if (new_shape) overhead_ += CompileOverhead();
@@ -345,7 +398,7 @@ Response Kernel::Invoke(const Call& call, double work, const CallOptions& option
   if (new_shape && worker_ != nullptr && !settings_.sanitizer &&
       (compiles() || calls_ == 1 || seconds > 0.02 + std::max(2e-9 * work, usual))) {
     slowest_first_seconds_ = std::max(slowest_first_seconds_, seconds);
-    Response again = ExchangeWithRoom(frame, request, [&] { return TimeLimit(work, true, options.patience); });
+    Response again = ExchangeWithRoom(frame, options, [&] { return TimeLimit(work, true, options.patience); });
     if (again.kind == Response::kError || again.kind == Response::kCrash || again.kind == Response::kHang) return again;
     if (again.kind == Response::kReturned) response.ns = again.ns;
     if (seconds > 0.2 && seconds > 5e-9 * static_cast<double>(again.ns)) ++slow_first_calls_;
@@ -358,6 +411,7 @@ Response Kernel::Invoke(const Call& call, double work, const CallOptions& option
 }
 
 Response Kernel::InvokeFresh(const Call& call, double work, const CallOptions& options) {
+  Drain(options.cutoff);
   auto present = std::tuple(std::move(worker_), std::exchange(shapes_, {}), calls_, settled_);
   Response response = Invoke(call, work, options);
   std::tie(worker_, shapes_, calls_, settled_) = std::move(present);
@@ -365,6 +419,7 @@ Response Kernel::InvokeFresh(const Call& call, double work, const CallOptions& o
 }
 
 std::string Kernel::Source(const Call& call) {
+  Drain();
   if (worker_ == nullptr) Start();
   Frame frame(call);
   frame.Write(arena_.Reserve(frame.bytes()));

@@ -12,6 +12,8 @@
 #include "cases/layout/frame.h"
 #include "harness/catalog.h"
 #include "harness/gpu_memory.h"
+#include "harness/queue.h"
+#include "harness/response.h"
 #include "harness/settings.h"
 #include "harness/worker.h"
 
@@ -30,21 +32,6 @@ struct Descriptor {
   std::optional<Case> example;
   std::vector<std::string> notes, unvaried;
   std::string backward, no_gradients;
-};
-
-// What came of one call, before any judging.
-struct Response {
-  // kNoRoom: the GPU lacked memory, so the call counts neither for nor against the kernel.
-  enum Kind { kReturned, kRefused, kError, kCrash, kHang, kNoRoom };
-  Kind kind = kReturned;
-  std::string message;  // Why it did not return.
-  int signal = 0;       // That ended its worker.
-  bool lost_device = false;
-  Outputs outputs;
-  std::optional<Damage> damage;
-  int64_t ns = 0;
-  double waited = 0;               // Seconds until the worker answered, any compilation included.
-  std::vector<uint32_t> coverage;  // See kernels/worker/coverage.h.
 };
 
 // How long to wait for a call, as against its usual limit.
@@ -106,12 +93,27 @@ class Kernel {
   int64_t unjudged() const { return unjudged_; }
   void SetAside() {
     ++unjudged_;
-    worker_.reset();  // Its own leaks may have filled the GPU.
+    Drain();
+    EndWorker();  // Its own leaks may have filled the GPU.
   }
 
   // `work` is the Work of the call, which stretches its time limit.
   Response Invoke(const Call& call, double work, const CallOptions& options = {});
-  // Likewise in a worker of its own. The present one keeps whatever its calls have left in it.
+  // Gives the worker a call ahead of its turn, if it can take one now, and otherwise returns null. Calls run in the
+  // order in which they are queued or invoked.
+  std::shared_ptr<QueuedCall> Queue(Call call, double work);
+  // Its turn has come. It is made now if the worker ended before getting to it.
+  Response Invoke(QueuedCall& queued, double work, const CallOptions& options);
+
+  // With a core to spare, or on a GPU, queued calls run while this process works on. Otherwise the two take turns, so
+  // that neither disturbs the other's caches or the kernel's time. Results do not depend on which.
+  void SetSpareCore(bool has_one);
+  // Lets the worker begin on what is queued, if they do not take turns.
+  void Proceed();
+  // The cores that the worker may be using at this moment.
+  int BusyCores() const { return overlaps_ && !queue_.empty() ? settings_.threads : 0; }
+
+  // As Invoke, in a worker of its own. The present one keeps whatever its calls have left in it.
   Response InvokeFresh(const Call& call, double work, const CallOptions& options);
 
   // Python source that makes this call. See protocol::Action::kSource.
@@ -125,8 +127,22 @@ class Kernel {
   void Start(int kills = 0);
   bool StartIfRoom();
   double TimeLimit(double work, bool new_shape, Patience patience) const;
-  Response Exchange(Frame& frame, const std::string& request, double limit, bool after_kill = false);
-  Response ExchangeWithRoom(Frame& frame, const std::string& request, const std::function<double()>& limit);
+  void EndWorker();
+  bool IsNewShape(const Frame& frame);
+  void Collect(double cutoff);
+  void Drain(double cutoff = kInfinity);
+  // One try of a call: how long it may take, and what its worker had been through.
+  struct Attempt {
+    Frame& frame;
+    int32_t repeats = 1;
+    double limit = 0, cutoff = kInfinity;
+    bool fresh = false, after_kill = false;
+  };
+  Response Exchange(Attempt attempt);
+  Response Interpret(Attempt attempt, const Worker::Received& received);
+  Response ExchangeWithRoom(Frame& frame, const CallOptions& options, const std::function<double()>& limit,
+                            std::optional<Response> first = {});
+  Response Complete(Frame& frame, double work, const CallOptions& options, QueuedCall* queued);
   bool IsGpuFullAfter(const Response& response);
   bool HasLeaked();
   void CheckForLeak();
@@ -141,12 +157,14 @@ class Kernel {
 
   Arena arena_;
   std::unique_ptr<Worker> template_, worker_;  // The first, if there is one, forks the second.
+  CallQueue queue_;
+  bool overlaps_ = false;
   std::unordered_set<uint64_t> shapes_;        // That this worker has run.
   int64_t calls_ = 0, next_leak_call_ = 0, slow_first_calls_ = 0;
   std::optional<Holdings> settled_;  // After this worker's first call.
   GpuMemory gpu_memory_;
   int64_t unjudged_ = 0;
-  double next_leak_check_ = 0, cutoff_ = kInfinity;
+  double next_leak_check_ = 0;
   double overhead_ = 0, probe_seconds_ = 0, slowest_first_seconds_ = 0, total_seconds_ = 0, total_work_ = 0;
 };
 

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <fmt/format.h>
 #include <poll.h>
+#include <sched.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
@@ -26,10 +27,16 @@
 namespace attnfuzz {
 namespace {
 
-bool owns_descendants = false;
+bool owns_descendants = false, yields_on_waking = false;
 std::set<pid_t> accounted;  // The children that are no strays.
 
+bool SetPolicy(int policy) {
+  const sched_param unused{};
+  return sched_setscheduler(0, policy, &unused) == 0;
+}
+
 [[noreturn]] void Execute(const Launch& launch, int failure) {
+  if (yields_on_waking) SetPolicy(SCHED_OTHER);
   setpgid(0, 0);
   if (launch.adopts_orphans) AdoptOrphans();
   constexpr int kClear = 100;  // Above every descriptor that a child is given.
@@ -79,6 +86,8 @@ std::pair<FileDescriptor, FileDescriptor> Pipe() {
 }
 
 void AdoptOrphans() { prctl(PR_SET_CHILD_SUBREAPER, 1); }
+
+void YieldOnWaking() { yields_on_waking = sched_getscheduler(0) == SCHED_OTHER && SetPolicy(SCHED_BATCH); }
 
 std::vector<pid_t> ChildrenOf(pid_t parent) {
   std::vector<pid_t> children;

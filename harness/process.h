@@ -93,6 +93,10 @@ void KillStrays(const std::vector<pid_t>& spared = {});
 void TakeDescendantsAlong();
 [[noreturn]] void DieWithDescendants();
 
+// From now on this process, when woken, lets the one on its core run on. So a worker can answer many calls in one go.
+// That does not pass to the programs that it starts, and a scheduling policy that the user chose stays.
+void YieldOnWaking();
+
 // Those of all the threads of a process.
 std::vector<pid_t> ChildrenOf(pid_t parent);
 

@@ -19,6 +19,8 @@ namespace {
 
 // Among fewer elements, chance decides the RMS error.
 constexpr int64_t kMinRmsElements = 256;
+// A larger case gains little from being made early, and would take its memory beside that of others.
+constexpr double kMostQueuedWork = 1e8;
 
 bool ExceedsMaxRms(const Judgement& judgement, const Expected& expected, const Settings& settings) {
   return settings.max_rms && judgement.figures[kOut].rms > *settings.max_rms &&
@@ -250,12 +252,27 @@ bool Trial::BlamesLayout(const Step& step, Kernel& kernel, const CallOptions& op
   return true;
 }
 
+bool Trial::Queue(Kernel& kernel) {
+  // Each step's cache must hold the codes that the kernel appended in the one before.
+  if (work_ > kMostQueuedWork || (case_.IsQuantized() && !case_.steps.empty()) || !RestatedFor(kernel)) return false;
+  for (const Step& step : StepsOf(case_)) {
+    std::shared_ptr<QueuedCall> call = kernel.Queue(CallFor(step, kernel), work_);
+    if (call == nullptr) return false;
+    queued_[kernel.id()].push_back(std::move(call));
+  }
+  return true;
+}
+
 std::optional<Result> Trial::Run(Kernel& kernel, const CallOptions& options, Invariants invariants) {
   if (!RestatedFor(kernel)) return std::nullopt;
   CheckMemory(case_, kernel.settings().all_rows ? Answered::kAll : Answered::kSample);
   Result result{{.ns = 0}};
-  for (const Step& step : StepsOf(case_)) {
-    Response response = kernel.Invoke(CallFor(step, kernel), work_, options);
+  const auto queued = std::exchange(queued_[kernel.id()], {});
+  const std::vector<Step> steps = StepsOf(case_);
+  for (size_t n = 0; n < steps.size(); ++n) {
+    const Step& step = steps[n];
+    Response response = n < queued.size() ? kernel.Invoke(*queued[n], work_, options)
+                                          : kernel.Invoke(CallFor(step, kernel), work_, options);
     result.tentative = BlamesLayout(step, kernel, options, response);
     const auto behavior = VerdictByBehavior(response, step.check);
     if (!behavior && step.check == Step::kNothing) continue;

@@ -96,6 +96,9 @@ class Trial {
   // The calls that must agree with the last one, as the kernel gets them.
   std::vector<Relative> RelativesFor(InvariantId id, const Kernel& kernel);
 
+  // Gives the kernel the case's calls ahead of the next Run on it. False unless it took them all.
+  bool Queue(Kernel& kernel);
+
   // Empty where RestatedFor is. Ignores --only. A case that does not fail is then held against its relatives under each
   // of `invariants`. Their bits fail it only where the kernel has promised that invariant.
   std::optional<Result> Run(Kernel& kernel, const CallOptions& options = {}, Invariants invariants = {});
@@ -129,6 +132,7 @@ class Trial {
     Expected expected;
   };
   std::list<Cached> answers_;
+  std::map<uint64_t, std::vector<std::shared_ptr<QueuedCall>>> queued_;  // By Kernel::id.
   std::map<size_t, uint64_t> adopted_;  // By step, a hash of the appended codes.
 };
 

@@ -49,6 +49,10 @@ void KillDescendants(pid_t parent) {
   }
 }
 
+int64_t MappedSize(int64_t bytes) {
+  return static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(std::max<int64_t>(bytes, 1 << 20))));
+}
+
 int64_t CountEntries(const std::string& folder) {
   std::error_code gone;
   int64_t count = 0;
@@ -63,18 +67,22 @@ Arena::Arena() : file_(memfd_create("attnfuzz", MFD_CLOEXEC | MFD_ALLOW_SEALING)
   fcntl(fd(), F_ADD_SEALS, F_SEAL_SHRINK);
 }
 
-std::byte* Arena::Reserve(int64_t bytes) {
+std::byte* Arena::TryReserve(int64_t bytes) {
   if (mapping_.Release()) {
     fallocate(fd(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, ArenaMapping::kKeptBytes,
               size_ - ArenaMapping::kKeptBytes);
   }
-  const auto size = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(std::max<int64_t>(bytes, 1 << 20))));
+  const int64_t size = MappedSize(bytes);
   if (size > size_ && ftruncate(fd(), size) == 0) size_ = size;
-  if (std::byte* base = size <= size_ ? mapping_.Cover(fd(), size) : nullptr) return base;
+  return size <= size_ ? mapping_.Cover(fd(), size) : nullptr;
+}
+
+std::byte* Arena::Reserve(int64_t bytes) {
+  if (std::byte* base = TryReserve(bytes)) return base;
   throw InputError(
       "cannot map {} MiB of shared memory: {}; raise `ulimit -v` and `ulimit -f`, or add "
       "--only 'strides!=far,farther page_order!=far'",
-      size >> 20, std::strerror(errno));
+      MappedSize(bytes) >> 20, std::strerror(errno));
 }
 
 std::pair<FileDescriptor, FileDescriptor> Worker::Connect() {
@@ -125,10 +133,16 @@ std::unique_ptr<Worker> Worker::Fork(std::string_view argument) {
   return fresh;
 }
 
-void Worker::Send(std::string_view message) {
-  printed_.clear();
+void Worker::Send(std::string_view message, bool is_idle) {
+  if (is_idle) printed_.clear();
   AppendBytes(unsent_, static_cast<uint32_t>(message.size()));
   unsent_ += message;
+}
+
+void Worker::Flush() {
+  if (unsent_.empty()) return;
+  const ssize_t count = send(socket_.get(), unsent_.data(), unsent_.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
+  unsent_.erase(0, std::max<ssize_t>(count, 0));
 }
 
 bool Worker::ReadSocket() {
@@ -156,16 +170,13 @@ std::optional<std::string> Worker::TakeMessage() {
   return message;
 }
 
-Worker::Received Worker::Receive(double limit_seconds) {
+Worker::Received Worker::Receive(double limit_seconds, double cutoff) {
   Received received;
   bool connected = true;
   double last = Now(), last_check = last;
   while (!(received.message = TakeMessage())) {
     if (WasInterrupted()) throw Interrupted();
-    if (!unsent_.empty()) {
-      const ssize_t count = send(socket_.get(), unsent_.data(), unsent_.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
-      unsent_.erase(0, std::max<ssize_t>(count, 0));
-    }
+    Flush();
     const auto events = static_cast<short>(unsent_.empty() ? POLLIN : POLLIN | POLLOUT);
     pollfd streams[] = {{connected ? socket_.get() : -1, events}, {output_.get(), POLLIN}};
     poll(streams, 2, connected ? kPollMs : 1);
@@ -182,7 +193,13 @@ Worker::Received Worker::Receive(double limit_seconds) {
       received.wait_status = process_->Poll();
       last_check = now;
     }
-    if (received.wait_status || received.seconds > limit_seconds) {
+    if (received.wait_status || received.seconds > limit_seconds || now > cutoff) {
+      // It may have answered this call at the last moment, and died of the next.
+      if (pollfd late = {socket_.get(), POLLIN}; connected && poll(&late, 1, 0) > 0 && ReadSocket()) {
+        received.wait_status.reset();
+        continue;
+      }
+      received.is_cut_off = !received.wait_status && received.seconds <= limit_seconds;
       ReadOutput();
       break;
     }

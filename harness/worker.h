@@ -8,6 +8,7 @@
 #include <string>
 #include <string_view>
 
+#include "cases/dtype.h"
 #include "harness/process.h"
 #include "kernels/worker/arena_mapping.h"
 
@@ -21,8 +22,10 @@ class Arena {
 
   int fd() const { return file_.get(); }
 
-  // At least `bytes`, of which only the pages touched take memory. An earlier result is no longer valid.
+  // At least `bytes`, of which only the pages touched take memory. An earlier result is no longer valid, unless it
+  // was for the same size. Throws InputError, where TryReserve returns null.
   std::byte* Reserve(int64_t bytes);
+  std::byte* TryReserve(int64_t bytes);
 
  private:
   FileDescriptor file_;
@@ -51,17 +54,20 @@ class Worker {
     std::optional<std::string> message;
     std::optional<int> wait_status;
     double seconds = 0;
+    bool is_cut_off = false;
 
     // By SIGKILL or SIGTERM, which come from outside far more often than from the kernel.
     bool WasKilled() const;
   };
 
-  void Send(std::string_view message);
+  // A message goes out with the next Flush or Receive. What the worker has printed is forgotten if it `is_idle`.
+  void Send(std::string_view message, bool is_idle = true);
+  void Flush();
 
-  // Throws Interrupted on a signal.
-  Received Receive(double limit_seconds);
+  // `cutoff` is a time of Now(). Throws Interrupted on a signal.
+  Received Receive(double limit_seconds, double cutoff = kInfinity);
 
-  // "died of signal 11 (Segmentation fault)", with the last line that it printed since the last Send.
+  // "died of signal 11 (Segmentation fault)", with the last line that it printed since it was last idle.
   std::string Failure(const Received& received) const;
 
   Holdings Held() const;

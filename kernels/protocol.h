@@ -41,7 +41,8 @@
 // A Python worker whose kernel declares a domain first sends {"parse": its text}, and gets Domain::Equalities as JSON.
 // Ahead of the hello, it sends {"probing": its best descriptor so far} before each call of its probe. If
 // it then dies or stalls, the harness restarts it with that descriptor as `known`, so that the fault becomes a finding.
-// Then it answers each Request with one Reply until the socket closes. A message is a u32 length and that many bytes.
+// Then it answers each Request with one Reply until the socket closes. Further requests may be waiting, and each reply goes out
+// before the next call begins. A message is a u32 length and that many bytes.
 #pragma once
 
 #include <cstdint>
@@ -61,7 +62,7 @@ enum class Action : int32_t {
 struct WireTensor {
   char name[16];
   int32_t dtype, rank;
-  int64_t offset;  // Bytes from the start of the arena to the first element.
+  int64_t offset;  // Bytes from the start of the frame to the first element.
   int64_t shape[4], strides[4];
 };
 
@@ -77,8 +78,9 @@ struct Request {
   Action action;
   int32_t tensor_count, extent_count;
   int32_t repeats;      // The kernel is called this many times, and Reply::ns is their sum.
-  int64_t arena_bytes;  // The worker maps at least this much.
+  int64_t arena_bytes;  // The size of the frame.
   int64_t option_count;
+  int64_t arena_start;  // Where the frame lies in the arena. Offsets and extents count from there.
 };
 
 // What went wrong on the device, whatever the kernel returned. The text of the reply names the CUDA error.
@@ -100,6 +102,6 @@ struct Reply {
   int64_t free_bytes = -1;  // Of a GPU, after the call.
 };
 
-static_assert(sizeof(WireTensor) == 96 && sizeof(Request) == 32 && sizeof(Reply) == 32);
+static_assert(sizeof(WireTensor) == 96 && sizeof(Request) == 40 && sizeof(Reply) == 32);
 
 }  // namespace attnfuzz::protocol

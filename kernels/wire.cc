@@ -68,10 +68,10 @@ attnfuzz_options TakeFixedOptions(std::vector<attnfuzz_option>& options) {
   return o;
 }
 
-std::string EncodeRequest(const Frame& frame, protocol::Action action, int32_t repeats) {
+std::string EncodeRequest(const Frame& frame, protocol::Action action, int32_t repeats, int64_t arena_start) {
   const std::vector<attnfuzz_option> options = OptionsOf(frame.call());
   protocol::Request header{
-      action, static_cast<int32_t>(frame.slots().size()), 0, repeats, frame.bytes(), std::ssize(options)};
+      action, static_cast<int32_t>(frame.slots().size()), 0, repeats, frame.bytes(), std::ssize(options), arena_start};
   for (const Slot& slot : frame.slots()) header.extent_count += static_cast<int32_t>(slot.extents.size());
   std::string message;
   message.reserve(1536);

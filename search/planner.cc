@@ -57,33 +57,35 @@ Planner::Planner(const Feedback& feedback, Models models)
       alone_(ClassesToTryAlone()),
       next_model_(kCasesPerModel) {}
 
-void Planner::Spent(double effort, bool sound) {
+void Planner::Spent(const Planned& planned, double effort, bool sound) {
   ++cases_;
-  if (is_charged_) shares_.Spend(effort);
-  const bool has_compiled = reuses_ == kCasesPerCompiledShape;
-  reuse_effort_ = has_compiled ? 0 : reuse_effort_ + effort;
-  if (!sound && has_compiled) reuses_ = 0;  // This shape is refused, or fails already.
+  if (planned.tier != nullptr) shares_.Spend(*planned.tier, effort - planned.estimate);
+  reuse_effort_ = planned.compiles ? 0 : reuse_effort_ + effort;
+  if (!sound && planned.compiles) reuses_ = 0;  // This shape is refused, or fails already.
   if (reuse_effort_ > kMostReuseSeconds * kWorkPerSecond) reuses_ = 0;
 }
 
-std::optional<Case> Planner::Next(const Situation& now, Random& random) {
-  if (reuses_ > 0) {
-    --reuses_;
-    return now.generator.Revalue(shape_, random);
-  }
-  std::optional<Case> c = NextShape(now, random);
-  if (c && now.kernel.compiles()) {
-    shape_ = *c;
+std::optional<Planned> Planner::Next(const Situation& now, Random& random) {
+  const bool reuses = reuses_ > 0;
+  reuses_ -= reuses ? 1 : 0;
+  std::optional<Case> c = reuses ? now.generator.Revalue(shape_, random) : NextShape(now, random, shape_tier_);
+  if (!c) return std::nullopt;
+  const double estimate = Work(*c) + now.kernel.CallOverhead();
+  Planned planned{std::move(*c), shape_tier_, estimate, !reuses && now.kernel.compiles()};
+  if (planned.tier != nullptr) shares_.Spend(*planned.tier, estimate);
+  if (planned.compiles) {
+    shape_ = planned.c;
     reuses_ = kCasesPerCompiledShape;
+    reuse_effort_ = 0;
   }
-  return c;
+  return planned;
 }
 
-std::optional<Case> Planner::NextShape(const Situation& now, Random& random) {
+std::optional<Case> Planner::NextShape(const Situation& now, Random& random, const Tier*& charged) {
   const Generator& generator = now.generator;
   // Where a case costs more than choosing it does, the simplest ones tell the most.
   const bool is_costly = now.kernel.compiles() || now.pace.IsSlow();
-  is_charged_ = false;
+  charged = nullptr;
   // On any kernel the first case is one of them, so that even the shortest run decides something.
   if (feedback_.shape && (is_costly || now.kernel.target().python || cases_ == 0)) {
     if (std::optional<Case> c = NextAlone(generator, random)) return c;
@@ -94,8 +96,8 @@ std::optional<Case> Planner::NextShape(const Situation& now, Random& random) {
     return models_.DrawSmall(generator, random);
   }
 
-  is_charged_ = true;
   const Tier& tier = shares_.Next();
+  charged = &tier;
   const double limit = Limit(tier, now), warmth = std::min(static_cast<double>(cases_) / kWarmUpCases, 1.0);
   std::optional<Case> c;
   if (tier.of_models && limit >= kMaxCompiledWork) {

@@ -19,7 +19,7 @@ class Shares {
 
   // The one that is furthest behind.
   const Tier& Next();
-  void Spend(double effort) { spent_[current_] += effort; }
+  void Spend(const Tier& tier, double effort) { spent_[&tier - tiers_.data()] += effort; }
 
  private:
   std::span<const Tier> tiers_;

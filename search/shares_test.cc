@@ -14,8 +14,9 @@ TEST(Shares, GivesLargeCasesASteadyShareAndSmallOnesTheMostTurns) {
   std::map<double, double> spent;
   double total = 0;
   for (int n = 0; n < 1'000'000; ++n) {
-    const double limit = shares.Next().limit;
-    shares.Spend(limit);
+    const Tier& tier = shares.Next();
+    const double limit = tier.limit;
+    shares.Spend(tier, limit);
     spent[limit] += limit;
     total += limit;
   }

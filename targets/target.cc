@@ -82,13 +82,14 @@ class Fuzzer {
   size_t Mutate(uint8_t* data, size_t size, size_t max_size, unsigned seed) {
     Random random(seed);
     const std::optional<Case> parent = CaseOf(data, size);
-    const double limit = sizes_.Next().limit;
+    const Tier& tier = sizes_.Next();
+    const double limit = tier.limit;
     for (int attempt = 0; attempt < kMutationAttempts; ++attempt) {
       const bool fresh = !parent || random.Chance(kFreshChance);
       const std::optional<Case> c = fresh ? generator_.Draw(random, limit) : generator_.Mutate(*parent, random, limit);
       const std::string line = c ? CaseLine(*c) + '\n' : "";
       if (line.empty() || line.size() > max_size) continue;
-      sizes_.Spend(Work(*c) + kCallEffort);
+      sizes_.Spend(tier, Work(*c) + kCallEffort);
       return std::ranges::copy(line, data).out - data;
     }
     return size;

@@ -39,10 +39,10 @@ void SayHello(const json& hello) { SendMessage(protocol::kSocketFd, DumpJson(hel
 
 ArenaMapping arena;
 
-std::byte* MapArena(int64_t bytes) {
-  std::byte* base = arena.Cover(protocol::kArenaFd, bytes);
+std::byte* MapFrame(const protocol::Request& request) {
+  std::byte* base = arena.Cover(protocol::kArenaFd, request.arena_start + request.arena_bytes);
   if (base == nullptr) throw InternalError("the worker cannot map the arena");
-  return base;
+  return base + request.arena_start;
 }
 
 // Returns the last status.
@@ -54,7 +54,7 @@ int32_t CallKernel(const attnfuzz_kernel& kernel, const attnfuzz_call& call, int
 
 // Both fill in the reply and return its text.
 std::string RunOnHost(const attnfuzz_kernel& kernel, DecodedRequest& request, protocol::Reply& reply) {
-  const attnfuzz_call call = request.Bind(MapArena(request.header().arena_bytes));
+  const attnfuzz_call call = request.Bind(MapFrame(request.header()));
   const auto start = std::chrono::steady_clock::now();
   reply.status = CallKernel(kernel, call, request.header().repeats);
   reply.ns = std::chrono::nanoseconds(std::chrono::steady_clock::now() - start).count();
@@ -65,7 +65,7 @@ std::string RunOnDevice(const attnfuzz_kernel& kernel, cuda::Device& device, Dec
                         protocol::Reply& reply) {
   bool called = false;
   try {
-    const attnfuzz_call call = device.Upload(request, MapArena(request.header().arena_bytes));
+    const attnfuzz_call call = device.Upload(request, MapFrame(request.header()));
     reply.ns = device.Time([&] {
       called = true;
       reply.status = CallKernel(kernel, call, request.header().repeats);

@@ -5,7 +5,6 @@ from __future__ import annotations
 import abc
 import importlib
 import importlib.util
-import mmap
 import sys
 from typing import Any
 
@@ -39,7 +38,7 @@ class Arrays(abc.ABC):
         self._by_code = dtypes
 
     @abc.abstractmethod
-    def load(self, arena: mmap.mmap, request: Request) -> Tensors:
+    def load(self, arena: memoryview, request: Request) -> Tensors:
         """Views with the request's exact strides and offsets."""
 
     # On the host, these four have nothing to do.
@@ -92,10 +91,10 @@ class NumpyArrays(Arrays):
         lacking = [name for name in DTYPES if name.startswith(("bfloat", "float8"))]
         super().__init__([getattr(more, name, None) if name in lacking else numpy.dtype(name) for name in DTYPES])
 
-    def load(self, arena: mmap.mmap, request: Request) -> Tensors:
+    def load(self, arena: memoryview, request: Request) -> Tensors:
         return {name: self._view(arena, wire) for name, wire in request.tensors.items()}
 
-    def _view(self, arena: mmap.mmap, wire: WireTensor) -> Array:
+    def _view(self, arena: memoryview, wire: WireTensor) -> Array:
         dtype, size = self._by_code[wire.dtype], _ITEM_BYTES[wire.dtype]
         if 0 in wire.shape:
             return self.library.empty(wire.shape, dtype)
@@ -122,24 +121,22 @@ class TorchArrays(Arrays):
         self.library = torch = _require("torch")
         super().__init__([getattr(torch, name, None) for name in DTYPES])
         self.device = torch.device("cpu")
-        # Of the last call, for the next one of the same shape.
-        self._arena: mmap.mmap | None = None
-        self._wires: dict[str, WireTensor] = {}
-        self._storages: dict[str, tuple[Array, tuple[Any, ...]]] = {}
+        # Of the last call at each place in the arena, for the next one there of the same shape.
+        self._last: dict[int, tuple[memoryview, dict[str, WireTensor], dict[str, tuple[Array, tuple[Any, ...]]]]] = {}
         torch.set_grad_enabled(False)
         if threads > 0:
             torch.set_num_threads(threads)
 
-    def load(self, arena: mmap.mmap, request: Request) -> Tensors:
-        storages = self._storages
-        if arena is not self._arena or request.tensors != self._wires:
+    def load(self, arena: memoryview, request: Request) -> Tensors:
+        last_arena, wires, storages = self._last.get(request.arena_start, (None, None, {}))
+        if arena is not last_arena or request.tensors != wires:
             storages = {name: self._storage(arena, wire) for name, wire in request.tensors.items()}
             if self.on_host and len(arena) <= KEPT_ARENA_BYTES:
-                self._arena, self._wires, self._storages = arena, request.tensors, storages
+                self._last[request.arena_start] = arena, request.tensors, storages
         # The views are always new, since a kernel may have changed the last ones.
         return {name: flat.as_strided(*place) for name, (flat, place) in storages.items()}
 
-    def _storage(self, arena: mmap.mmap, wire: WireTensor) -> tuple[Array, tuple[Any, ...]]:
+    def _storage(self, arena: memoryview, wire: WireTensor) -> tuple[Array, tuple[Any, ...]]:
         """Each tensor gets its own, so that storage_offset() is the case's and not a place in the arena."""
         dtype, size = self._by_code[wire.dtype], _ITEM_BYTES[wire.dtype]
         if 0 in wire.shape:
@@ -148,7 +145,7 @@ class TorchArrays(Arrays):
         flat = self._flat(arena, dtype, wire.offset - lead, lead // size + _span(wire))
         return flat, (wire.shape, wire.strides, lead // size)
 
-    def _flat(self, arena: mmap.mmap, dtype: Any, offset: int, count: int) -> Array:
+    def _flat(self, arena: memoryview, dtype: Any, offset: int, count: int) -> Array:
         return self.library.frombuffer(arena, dtype=dtype, count=count, offset=offset)
 
     def make(self, values: list[Any], dtype: str) -> Array:

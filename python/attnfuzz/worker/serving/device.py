@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import mmap
 from collections.abc import Iterator
 from typing import Any
 
@@ -107,7 +106,7 @@ class DeviceArrays(TorchArrays):
     def _bytes(self, count: int) -> Array:
         return self.library.empty(count, dtype=self.library.uint8, device=self.device)
 
-    def load(self, arena: mmap.mmap, request: Request) -> Tensors:
+    def load(self, arena: memoryview, request: Request) -> Tensors:
         torch, runs = self.library, runs_of(request.extents)
         if self._mirror.numel() < runs[-1][1]:
             self._mirror = self._bytes(0)  # Free the old one first: both may not fit.
@@ -121,7 +120,7 @@ class DeviceArrays(TorchArrays):
         self._pairs = pairs
         return super().load(arena, request)
 
-    def _flat(self, arena: mmap.mmap, dtype: Any, offset: int, count: int) -> Array:
+    def _flat(self, arena: memoryview, dtype: Any, offset: int, count: int) -> Array:
         part = self._mirror.untyped_storage()[offset : offset + count * dtype.itemsize]
         return self.library.empty(0, dtype=dtype, device=self.device).set_(part, 0, (count,), (1,))
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import mmap
 import platform
 import reprlib
 import sys
@@ -226,7 +225,7 @@ class Kernel:
     def source(self, request: Request) -> str:
         return source_of(self._target, self._roles, self.conventions, self._declared.arrays, self._device, request)
 
-    def run(self, arena: mmap.mmap, request: Request) -> Reply:
+    def run(self, arena: memoryview, request: Request) -> Reply:
         self._out_of_memory = False
         reply = self._answer(arena, request)
         if reply.needs_restart:
@@ -238,7 +237,7 @@ class Kernel:
         self._arrays.release(self._out_of_memory)
         return reply if self._arrays.on_host else reply._replace(free_bytes=self._arrays.memory().get("free_bytes", -1))
 
-    def _answer(self, arena: mmap.mmap, request: Request) -> Reply:
+    def _answer(self, arena: memoryview, request: Request) -> Reply:
         t: Tensors = {}
         try:
             t = self._arrays.load(arena, request)

@@ -18,7 +18,7 @@ OK, REFUSED, ERROR = range(3)
 DTYPES = tuple(DTYPE_NAMES.values())
 
 LENGTH = struct.Struct("=I")
-HEAD = struct.Struct("=4i2q")
+HEAD = struct.Struct("=4i3q")
 TENSOR = struct.Struct("=16s2i9q")
 EXTENT = struct.Struct("=2q")
 OPTION = struct.Struct("=24sd")
@@ -42,6 +42,7 @@ class Request(NamedTuple):
     tensors: dict[str, WireTensor]
     extents: bytes  # Left packed, since only a worker for another device reads them.
     params: dict[str, Any]
+    arena_start: int = 0
 
 
 class Reply(NamedTuple):
@@ -75,16 +76,20 @@ def _parse_options(data: bytes) -> Options:
     return options
 
 
+def _parse_params(data: bytes) -> dict[str, Any]:
+    words = data.decode().split("\0")
+    return {name: json.loads(value) for name, value in zip(words[::2], words[1::2])}
+
+
 def parse_request(data: bytes) -> Request:
-    action, tensor_count, extent_count, repeats, arena_bytes, option_count = HEAD.unpack_from(data)
+    action, tensor_count, extent_count, repeats, arena_bytes, option_count, arena_start = HEAD.unpack_from(data)
     extents_at = HEAD.size + tensor_count * TENSOR.size
     options_at = extents_at + extent_count * EXTENT.size
     params_at = options_at + option_count * OPTION.size
     options = _parse_options(data[options_at:params_at])
-    words = data[params_at:].decode().split("\0")
-    params = {name: json.loads(value) for name, value in zip(words[::2], words[1::2])}
+    params = _parse_params(data[params_at:]) if len(data) > params_at else {}
     tensors = _parse_tensors(data[HEAD.size : extents_at])
-    return Request(action, repeats, arena_bytes, options, tensors, data[extents_at:options_at], params)
+    return Request(action, repeats, arena_bytes, options, tensors, data[extents_at:options_at], params, arena_start)
 
 
 class Channel:

@@ -66,17 +66,34 @@ def _start(argument: dict[str, Any], channel: protocol.Channel) -> tuple[Kernel,
     return kernel, aftercare
 
 
+class _Arena:
+    """The memory that is shared with the harness."""
+
+    def __init__(self) -> None:
+        self._kept = memoryview(b"")
+        self._frames: dict[int, memoryview] = {}
+
+    def frame(self, request: protocol.Request) -> memoryview:
+        """From the request's frame on. Frames at one place get the same object for as long as the mapping lasts."""
+        start, end = request.arena_start, request.arena_start + request.arena_bytes
+        if end > len(self._kept):
+            mapped = memoryview(mmap.mmap(protocol.ARENA_FD, end))
+            if end > protocol.KEPT_ARENA_BYTES:
+                return mapped[start:]
+            self._kept, self._frames = mapped, {}  # The old one lasts while a tensor views it.
+        if start not in self._frames:
+            self._frames[start] = self._kept[start:]
+        return self._frames[start]
+
+
 def _answer(kernel: Kernel, aftercare: _Aftercare, channel: protocol.Channel) -> None:
-    arena = mmap.mmap(-1, 1)
+    arena = _Arena()
     while (message := channel.receive()) is not None:
         request = protocol.parse_request(message)
         if request.action == protocol.SOURCE:
             channel.send(protocol.Reply(protocol.OK, kernel.source(request)).pack())
             continue
-        if len(arena) < request.arena_bytes <= protocol.KEPT_ARENA_BYTES:
-            arena = mmap.mmap(protocol.ARENA_FD, request.arena_bytes)  # The old one lasts while a tensor views it.
-        fits = request.arena_bytes <= len(arena)
-        reply = kernel.run(arena if fits else mmap.mmap(protocol.ARENA_FD, request.arena_bytes), request)
+        reply = kernel.run(arena.frame(request), request)
         aftercare()
         channel.send(reply.pack())
 
