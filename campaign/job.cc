@@ -18,7 +18,6 @@
 namespace attnfuzz {
 namespace {
 
-constexpr double kReportSeconds = 1;
 constexpr double kTrimSeconds = 10;
 constexpr double kGraceSeconds = 30;    // Past the deadline, to finish shrinking a failure.
 constexpr double kOvertimeShare = 0.1;  // Of the time: how long past the deadline a slow call may last.
@@ -77,7 +76,7 @@ void Job::Publish() {
       found_ |= FailsRun(finding, plan_.kernels[kernel]);
   }
   channel_.Send(Message::kReports, EncodeReports(reports));
-  next_report_ = Now() + kReportSeconds;
+  next_report_ = Now() + ReportSeconds(plan_);
 }
 
 // Shrinking goes on only once the finding is safe from whatever becomes of the run.

@@ -1,6 +1,7 @@
 // One process of a run: it loads the kernels, replays its share of the pinned cases, and searches.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <memory>
 #include <span>
@@ -27,6 +28,9 @@ struct JobShare {
 
 // How a job ends, besides 0 for work done and the codes of its errors.
 inline constexpr int kJobInterrupted = 10, kJobFoundFirst = 11;
+
+// Between the reports of one job. Reading one takes the supervisor as long as logging a thousand results.
+inline double ReportSeconds(const RunPlan& plan) { return std::max(1.0, plan.jobs / 16.0); }
 
 class Job {
  public:

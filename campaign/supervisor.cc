@@ -50,7 +50,7 @@ struct Tally {
 
 class Campaign {
  public:
-  explicit Campaign(const RunPlan& plan) : plan_(plan), stalls_(plan.kernels.size()), tallies_(plan.kernels.size()) {
+  Campaign(const RunPlan& plan, StandIn stand_in) : plan_(plan), stand_in_(std::move(stand_in)), stalls_(plan.kernels.size()), tallies_(plan.kernels.size()) {
     for (const Settings& settings : plan.kernels) {
       known_.push_back(KnownFindings::Of(settings));
       if (!plan.shrink) known_.back() = {};  // A rerun fails whenever its case does.
@@ -114,6 +114,7 @@ class Campaign {
     RunningJob& job = jobs_.emplace_back(RunningJob{share});
     if ((job.pid = ForkBoundChild()) == 0) {
       job.channel.BecomeWriter();
+      if (stand_in_) stand_in_(share, job.channel);
       Job(plan_, inherited_, known_, share, job.channel).Run();
     }
     job.channel.BecomeReader();
@@ -360,6 +361,7 @@ class Campaign {
   }
 
   const RunPlan& plan_;
+  StandIn stand_in_;
   std::vector<KnownFindings> known_;
   std::vector<Inheritance> inherited_;
   std::vector<Finding> stored_;
@@ -397,11 +399,15 @@ int64_t Summary::Cases() const {
   return cases;
 }
 
+Summary Supervise(const RunPlan& plan, const StandIn& stand_in, const std::function<void(const Summary&)>& progress) {
+  return Campaign(plan, stand_in).Run(progress);
+}
+
 Summary RunCampaign(const RunPlan& plan, const std::function<void(const Summary&)>& progress) {
   try {
     RunPlan fitted = plan;
     if (plan.fits_jobs) fitted.jobs = JobsThatFit(plan);
-    Summary summary = Campaign(fitted).Run(progress);
+    Summary summary = Supervise(fitted, nullptr, progress);
     if (fitted.jobs < plan.jobs) {
       summary.kernels.front().notes.push_back(fmt::format(
           "the GPU's free memory fits only --jobs {}, and not one for each of {} cores", fitted.jobs, plan.jobs));

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "campaign/job.h"
 #include "campaign/plan.h"
 #include "campaign/report.h"
 #include "triage/known.h"
@@ -31,5 +32,9 @@ struct Summary {
 
 // `progress` is called a few times a second. Throws InputError, having changed nothing, if the run cannot begin.
 Summary RunCampaign(const RunPlan& plan, const std::function<void(const Summary&)>& progress);
+
+// Likewise with `stand_in` in the place of each Job. It must end its process.
+using StandIn = std::function<void(const JobShare&, Channel&)>;
+Summary Supervise(const RunPlan& plan, const StandIn& stand_in, const std::function<void(const Summary&)>& progress);
 
 }  // namespace attnfuzz

@@ -1,6 +1,7 @@
 #include <csignal>
 #include <cstdio>
 
+#include "cli/api_server.h"
 #include "cli/command.h"
 #include "cli/output/text.h"
 #include "harness/git.h"
@@ -39,6 +40,7 @@ constexpr CommandInfo kCommands[] = {
 int main(int argc, char** argv) {
   using namespace attnfuzz;
   std::signal(SIGXFSZ, SIG_IGN);  // A file that cannot grow is an error to report, like a full disk.
+  if (argc == 3 && argv[1] == kServeApi) return ReportingErrors([&] { return ServeApi(std::stoi(argv[2])); });
   ForgetGitEnvironment();
   const int code = ReportingErrors([&] { return RunCommandLine(kCommands, argc, argv); });
   for (const std::string& refusal : GitRefusals())

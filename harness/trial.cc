@@ -303,12 +303,12 @@ std::optional<Result> Trial::Run(Kernel& kernel, const CallOptions& options, Inv
   return unjudged;
 }
 
-void Trial::Confirm(const Criteria& criteria, const Result& result) {
+void Trial::Confirm(const Criteria& criteria, const Result& result, Mantissa bits) {
   if (!result.worst || !result.message.empty() || criteria.settings.exact) return;
   if (result.step < result.outputs.size()) Adopt(result.step, result.outputs[result.step]);
   const Expected& expected = Answer(result.step, criteria);
   const Attention& attention = calls()[result.step].attention;
-  if (result.worst->row < expected.rows.size()) attnfuzz::Audit(attention, expected, result.worst->row);
+  if (result.worst->row < expected.rows.size()) attnfuzz::Audit(attention, expected, result.worst->row, bits);
   if (IsGradient(result.worst->output)) AuditGradient(attention, expected, {result.worst->output, result.worst->index});
 }
 

@@ -111,7 +111,7 @@ class Trial {
   Result WithGradients(const Result& result, OutputSet gradients, const Criteria& criteria);
 
   // Recomputes the row that failed in multiprecision, if a row did. Throws InternalError if the oracles differ.
-  void Confirm(const Criteria& criteria, const Result& result);
+  void Confirm(const Criteria& criteria, const Result& result, Mantissa bits = Mantissa::k113);
 
   // Likewise for a random decided row, if `credit` covers the work. Takes that off it.
   void Audit(const Kernel& kernel, Random& random, double& credit);

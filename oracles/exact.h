@@ -10,6 +10,6 @@ namespace attnfuzz {
 // Fills in a row of `expected`, which comes with its coordinates. Returns the largest |q.k x scale| of its visible
 // keys.
 double ExactRow(const Attention& attention, const Arithmetic& arithmetic, HeadFacts head, Expected& expected,
-                size_t index);
+                size_t index, Mantissa bits = Mantissa::k113);
 
 }  // namespace attnfuzz

@@ -163,12 +163,12 @@ Expected ExpectRows(const Attention& attention, Expected expected, OracleOptions
   return expected;
 }
 
-void Audit(const Attention& attention, const Expected& expected, size_t row) {
+void Audit(const Attention& attention, const Expected& expected, size_t row, Mantissa bits) {
   const ExpectedRow& fast = expected.rows.at(row);
   Expected slow{.rows = {{.batch = fast.batch, .head = fast.head, .query = fast.query}}};
   slow.Allocate(attention);
   ExactRow(attention, Arithmetic(attention, expected.allow),
-           InspectHead(attention, fast.batch, attention.KvHead(fast.head), expected.allow), slow, 0);
+           InspectHead(attention, fast.batch, attention.KvHead(fast.head), expected.allow), slow, 0, bits);
   const ExpectedRow& exact = slow.rows[0];
 
   const auto disagreement = [&](const std::string& what) {

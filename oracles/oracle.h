@@ -75,9 +75,12 @@ Expected Expect(const Attention& attention, const OutputAllowances& allow, Oracl
 Expected ExpectRows(const Attention& attention, Expected expected, OracleOptions options = {});
 
 inline constexpr double kAuditShare = 1e-6;
+
+// Of the second oracle's numbers. On x86, long double has 64 bits and is some twenty times as fast.
+enum class Mantissa { k113, kLongDouble };
 // Recomputes `expected.rows[row]` in multiprecision. Throws InternalError if a decided value differs from it by more
 // than that share of its budget.
-void Audit(const Attention& attention, const Expected& expected, size_t row);
+void Audit(const Attention& attention, const Expected& expected, size_t row, Mantissa bits = Mantissa::k113);
 
 // What Audit costs on that row, in the multiply-adds that Expect does in the same time.
 double AuditWork(const Attention& attention, const ExpectedRow& row);

@@ -101,6 +101,11 @@ ErrorSize CompareGradient(const Attention& a, const Expected& expected, const Te
 
 }  // namespace
 
+double RoundingWork(const Attention& attention) {
+  constexpr double kSlowdown = 40;  // Of scalar code that rounds.
+  return kTrials * kSlowdown * static_cast<double>(attention.k.shape[2]) * KeyWork(attention);
+}
+
 ErrorSize CompareWithRounding(const Attention& attention, const Expected& expected, const Outputs& output,
                               const Judgement& judgement, const OutputAllowances& allowances) {
   const OutputId failed = judgement.worst ? judgement.worst->output : kOut;

@@ -14,4 +14,7 @@ enum class ErrorSize { kSmaller, kAlike, kLarger };
 ErrorSize CompareWithRounding(const Attention& attention, const Expected& expected, const Outputs& output,
                               const Judgement& judgement, const OutputAllowances& allowances);
 
+// What that costs at least, in the multiply-adds that Expect does in the same time.
+double RoundingWork(const Attention& attention);
+
 }  // namespace attnfuzz

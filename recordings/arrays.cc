@@ -33,10 +33,14 @@ std::optional<DType> DecodedType(const ArrayFormat& format) {
   return std::nullopt;
 }
 
+bool NeedsNoDecoding(const ArrayFormat& format, DType dtype) {
+  return format.size == SizeOf(dtype) && !format.big_endian && format.kind != ArrayFormat::kBool;
+}
+
 // Puts the bytes of each element in this machine's order, and extends an integer to its wider type.
 void DecodeElements(const ArrayFormat& format, std::string_view data, const Tensor& tensor) {
   const int64_t size = format.size, wide = SizeOf(tensor.dtype);
-  if (size == wide && !format.big_endian && format.kind != ArrayFormat::kBool) {
+  if (NeedsNoDecoding(format, tensor.dtype)) {
     std::ranges::copy(data, reinterpret_cast<char*>(tensor.data));
     return;
   }
@@ -50,11 +54,16 @@ void DecodeElements(const ArrayFormat& format, std::string_view data, const Tens
   }
 }
 
-Tensor Decode(const ArrayFormat& format, DType dtype, std::string_view data) {
+Tensor Decode(const ArrayFormat& format, DType dtype, std::string_view data, bool borrows) {
   std::vector<int64_t> shape = format.shape.empty() ? std::vector<int64_t>{1} : format.shape;
   if (format.column_major) std::ranges::reverse(shape);
-  Tensor tensor = Tensor::Uninitialized(dtype, shape);
-  DecodeElements(format, data, tensor);
+  Tensor tensor = Tensor::Uninitialized(dtype, shape);  // Memory that is never touched costs nothing.
+  if (borrows && NeedsNoDecoding(format, dtype) && std::bit_cast<uintptr_t>(data.data()) % format.size == 0) {
+    tensor.data = reinterpret_cast<std::byte*>(const_cast<char*>(data.data()));
+    tensor.owner.reset();
+  } else {
+    DecodeElements(format, data, tensor);
+  }
   if (!format.column_major) return tensor;
   for (int axis = 0; axis < tensor.rank / 2; ++axis) tensor = tensor.Transposed(axis, tensor.rank - 1 - axis);
   return tensor.As(dtype);
@@ -99,7 +108,7 @@ void Arrays::Add(std::string_view name, const ArrayFormat& format, std::string_v
     unreadable[plain] = fmt::format("has {} axes, and the most is {}", format.shape.size(), kMaxRank);
   } else {
     CheckRoom(static_cast<double>(ByteCount(format.shape, SizeOf(*dtype))) * (format.column_major ? 2 : 1));
-    const Tensor tensor = Decode(format, *dtype, data);
+    const Tensor tensor = Decode(format, *dtype, data, borrows);
     if (format.shape.empty())
       return AddText(name, *dtype == DType::kBool ? fmt::to_string(tensor.Get(0) != 0) : fmt::to_string(tensor.Get(0)));
     if (!tensors.emplace(plain, tensor).second) throw InputError("two arrays are named '{}'", plain);

@@ -33,6 +33,8 @@ struct Arrays {
   Metadata metadata;
   // Why an entry could not be read. That is an error only if its name turns out to matter.
   std::map<std::string, std::string> unreadable;
+  // Whether tensors may be views of the data given to Add, which must then outlive them.
+  bool borrows = false;
 
   // Decodes an array into a row-major tensor, or one with no axes into metadata. Integer types that DType lacks are
   // widened. Throws InputError, before it allocates, if `data` has the wrong size.

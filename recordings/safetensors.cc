@@ -86,7 +86,7 @@ std::string Header(const Arrays& arrays, std::vector<Tensor>& tensors) {
 
 }  // namespace
 
-Arrays ParseSafetensors(std::string_view bytes) {
+Arrays ParseSafetensors(std::string_view bytes, bool borrows) {
   if (bytes.size() <= kLengthBytes || bytes[kLengthBytes] != '{')
     throw InputError(bytes.empty() ? "the file is empty" : "this is neither a safetensors file nor an .npz");
   uint64_t length = 0;
@@ -98,7 +98,7 @@ Arrays ParseSafetensors(std::string_view bytes) {
   const json header = ParseJson(bytes.substr(0, length));
   const std::string_view data = bytes.substr(length);
   int64_t unclaimed = std::ssize(data);
-  Arrays arrays;
+  Arrays arrays{.borrows = borrows};
   for (auto entry = header.begin(); entry != header.end(); ++entry) {
     if (entry.key() != "__metadata__") {
       Within(fmt::format("tensor '{}'", entry.key()), [&] { AddTensor(arrays, entry.key(), *entry, data, unclaimed); });

@@ -8,8 +8,8 @@
 
 namespace attnfuzz {
 
-// Throws InputError.
-Arrays ParseSafetensors(std::string_view bytes);
+// Throws InputError. See Arrays for `borrows`.
+Arrays ParseSafetensors(std::string_view bytes, bool borrows = false);
 
 void WriteSafetensors(const fs::path& path, const Arrays& arrays);
 std::string SafetensorsBytes(const Arrays& arrays);

@@ -11,6 +11,8 @@ namespace {
 constexpr int64_t kRound = 4000;
 constexpr double kMaxExcess = 4;  // Of a case's cost over the limit.
 constexpr int kProjectionRounds = 6;
+// When so many choices in a row had the classes of earlier ones, the domain is too narrow to leave a choice.
+constexpr int64_t kRepeatsToSettle = 4;
 
 size_t Pairs(size_t n) { return n * (n - 1) / 2; }
 size_t Triples(size_t n) { return Pairs(n) * (n - 2) / 3; }
@@ -101,7 +103,11 @@ Case Combiner::Spread(const Domain& domain, Form form, Random& random, double li
 
 std::optional<Case> Combiner::Next(const Domain& domain, Form form, Random& random, double limit, const Cost& cost,
                                    int candidates) {
-  if (chosen_++ % kRound == 0) seen_.assign(Triples(Classes().size()), {});
+  if (chosen_++ % kRound == 0) {
+    seen_.assign(Triples(Classes().size()), {});
+    chosen_sets_.clear();
+  }
+  if (repeats_ >= kRepeatsToSettle) candidates = 1;
   std::optional<Case> best;
   ClassSet classes;
   double best_score = -1;
@@ -121,14 +127,20 @@ std::optional<Case> Combiner::Next(const Domain& domain, Form form, Random& rand
     if (c.q_len == 0 || c.kv_len == 0) continue;  // It would use up its combinations and show nothing.
     const ClassSet met = ClassesOf(c);
     double news = 1;
-    ForEachTriple(met, [&](const ClassSet& seen, const ClassSet& later) {
-      news += static_cast<double>((later & ~seen).count());
-    });
+    if (candidates > 1 && !chosen_sets_.contains(met)) {
+      ForEachTriple(met, [&](const ClassSet& seen, const ClassSet& later) {
+        const ClassSet unseen = later & ~seen;
+        if (unseen.any()) news += static_cast<double>(unseen.count());
+      });
+    }
     const double score = news / (cost(c) + 2 * kMaxExcess * limit);
     if (score > best_score) std::tie(best, classes, best_score) = std::tuple(std::move(c), met, score);
   }
-  ForEachTriple(classes, [](ClassSet& seen, const ClassSet& later) { seen |= later; });
-  if (best) RedrawAmounts(*best, random);
+  if (!best) return best;
+  const bool is_new = chosen_sets_.insert(classes).second;
+  repeats_ = is_new ? 0 : repeats_ + 1;
+  if (is_new) ForEachTriple(classes, [](ClassSet& seen, const ClassSet& later) { seen |= later; });
+  RedrawAmounts(*best, random);
   return best;
 }
 

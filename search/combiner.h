@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <optional>
+#include <unordered_set>
 #include <vector>
 
 #include "search/classes.h"
@@ -35,7 +36,8 @@ class Combiner {
   bool crowded_;
   ClassSet combined_;
   std::vector<ClassSet> seen_;  // For each triple, the later classes that it has met.
-  int64_t chosen_ = 0;
+  std::unordered_set<ClassSet> chosen_sets_;
+  int64_t chosen_ = 0, repeats_ = 0;
 };
 
 // A small, ordinary case with more than one of everything.

@@ -33,6 +33,24 @@ Allowances Idle(const Attention& attention, const Outputs& output) {
 // The outputs that an allowance must loosen to explain a failure.
 OutputSet ToLoosen(OutputSet failed) { return (failed & kEveryGradient).any() ? failed : OutputSet().set(); }
 
+// False if the worst element of the forward pass stays beyond its budget. That takes one query, and not the whole call.
+bool MayCover(const Attention& attention, const Outputs& output, const Judgement& judgement,
+              const OutputAllowances& allow) {
+  const Worst& worst = judgement.worst.value();
+  if (IsGradient(worst.output)) return true;
+  const auto [batch, head, query, channel] = worst.index;
+  const int64_t group = attention.q_heads() / attention.kv_heads();
+  Expected expected{.allow = allow[worst.output]};
+  for (int64_t n = 0; n < group; ++n)
+    expected.rows.push_back({.batch = batch, .head = head - head % group + n, .query = query});
+  expected = ExpectRows(attention, std::move(expected));
+  const size_t row = head % group;
+  if (!expected.rows[row].decided) return true;
+  if (worst.whole_row) return worst.got <= expected.rows[row].row_budget;
+  return std::fabs(output[worst.output].Get(batch, head, query, channel) - worst.want) <=
+         expected[worst.output].Budget(row)[channel];
+}
+
 // A reading, and how it has fared on the failing neighbours.
 struct Candidate {
   // One error may be of another size by chance, and one that needs next to no rounding is smaller.
@@ -205,22 +223,30 @@ Fits FindFits(Kernel& kernel, const Case& c, const Result& failure, std::optiona
   return {};
 }
 
-std::vector<OutputAllowances> FittingAllowances(Trial& trial, const Outputs& output, const Criteria& criteria) {
+std::optional<std::vector<OutputAllowances>> FittingAllowances(Trial& trial, const Outputs& output, const Judgement& judgement, const Criteria& criteria, double max_work) {
   const Attention& attention = trial.calls()[0].attention;
-  const Judgement judgement = trial.Check(0, output, criteria);
   const OutputAllowances& declared = criteria.rules.allow;
   const OutputSet outputs = ToLoosen(judgement.failed);
-  const auto size = [&](Allowances added) {
+  const auto size = [&](Allowances added) -> std::optional<ErrorSize> {
+    if ((max_work -= RoundingWork(attention)) < 0) return std::nullopt;
     return CompareWithRounding(attention, trial.Answer(0, criteria), output, judgement, declared | added);
   };
-  if (!IsBeyondBudget(judgement.verdict) || size(kEveryAllowance) == ErrorSize::kLarger) return {};
+  std::vector<OutputAllowances> sets;
+  if (!IsBeyondBudget(judgement.verdict) || !MayCover(attention, output, judgement, declared | kEveryAllowance))
+    return sets;
+  const std::optional<ErrorSize> largest = size(kEveryAllowance);
+  if (!largest) return std::nullopt;
+  if (largest == ErrorSize::kLarger) return sets;
   Outputs judged = output;  // Gradients do not count against what explains the forward pass.
   for (const Output& gradient : kGradients)
     if (!judgement.failed[gradient.id]) judged[gradient.id] = {};
   std::vector<std::pair<double, OutputAllowances>> fitting;  // The tightest budget gives the highest ratio.
   for (int names = 1; names <= kMaxNames && fitting.empty(); ++names) {
     for (const Allowances set : SetsBeside(declared[judgement.worst->output] | Idle(attention, output), names)) {
-      if (size(set) != ErrorSize::kAlike) continue;
+      if (!MayCover(attention, output, judgement, declared | set)) continue;
+      const std::optional<ErrorSize> seen = size(set);
+      if (!seen) return std::nullopt;
+      if (seen != ErrorSize::kAlike) continue;
       const OutputAllowances added(set, outputs);
       const Judgement again =
           Judge(attention, Expect(attention, declared | added, OracleOptionsOf(criteria)), judged, EmptyRows::kAny);
@@ -228,7 +254,6 @@ std::vector<OutputAllowances> FittingAllowances(Trial& trial, const Outputs& out
     }
   }
   std::ranges::sort(fitting);
-  std::vector<OutputAllowances> sets;
   for (const auto& [ratio, added] : fitting) sets.push_back(added);
   return sets;
 }

@@ -14,8 +14,7 @@
 #include "cli/flags/case_source.h"
 #include "cli/flags/kernel_flags.h"
 #include "cli/output/text.h"
-#include "harness/answer.h"
-#include "oracles/oracle.h"
+#include "cli/recorded.h"
 #include "recordings/cann.h"
 #include "recordings/numpy.h"
 #include "recordings/recording.h"
@@ -37,49 +36,6 @@ struct Exports {
   std::map<std::string, int64_t> skipped;  // By reason.
 };
 
-struct Answer {
-  Outputs exact, budget;
-  Tensor row_budget;  // Shaped like the LSE.
-};
-
-Tensor Filled(const std::vector<int64_t>& shape, double value) {
-  const Tensor tensor = Tensor::Uninitialized(DType::kF64, shape);
-  std::fill_n(reinterpret_cast<double*>(tensor.data), tensor.Count(), value);
-  return tensor;
-}
-
-// The budget is infinite wherever nothing is asked: in padding, in undecided rows and in the LSE of an empty row.
-Answer AnswerOf(const Attention& attention, const Settings& settings) {
-  OracleOptions options = OracleOptionsOf({settings, {}});
-  options.all_rows = true;
-  const Expected expected = Expect(attention, settings.allow, options);
-  Answer answer{.row_budget = Filled(attention.Shape(kOutputs[kLse]), kInfinity)};
-  for (const Output& output : kGradients) {
-    if (!attention.Has(output)) continue;
-    answer.exact[output.id] = expected.gradients[output.id].exact;
-    answer.budget[output.id] = expected.gradients[output.id].budget.As(DType::kF64);
-  }
-  for (const Output& output : kForwardOutputs) {
-    const OutputId id = output.id;
-    answer.exact[id] = Filled(attention.Shape(output), 0);
-    answer.budget[id] = Filled(attention.Shape(output), kInfinity);
-    for (size_t n = 0; n < expected.rows.size(); ++n) {
-      const ExpectedRow& row = expected.rows[n];
-      const auto at = [&](const Tensor& tensor) {
-        return reinterpret_cast<double*>(tensor.At(row.batch, row.head, row.query));
-      };
-      for (int64_t d = 0; d < expected[id].width; ++d) {
-        at(answer.exact[id])[d] = row.empty && output.is_logarithm ? -kInfinity
-                                  : row.nan                        ? kNan
-                                                                   : expected[id].Exact(n)[d];
-        if (row.decided || (row.empty && id == kOut)) at(answer.budget[id])[d] = expected[id].Budget(n)[d];
-      }
-      if (row.decided) *at(answer.row_budget) = row.row_budget;
-    }
-  }
-  return answer;
-}
-
 void Write(const Case& c, const fs::path& path, const Flags& flags, const Settings& settings) {
   std::error_code error;
   if (const fs::path folder = flags.IsFolder() ? path : path.parent_path(); !folder.empty())
@@ -89,13 +45,7 @@ void Write(const Case& c, const fs::path& path, const Flags& flags, const Settin
   const Answer answer = AnswerOf(call.attention, settings);
   if (flags.IsCann()) return WriteCannFolder(path, c, call.attention, answer.exact);
   Arrays arrays = ToArrays(c, call);
-  for (const Output& output : kOutputs) {
-    if (!call.attention.Has(output)) continue;
-    const std::string suffix = output.id == kOut ? "" : fmt::format("_{}", output.name);
-    arrays.tensors["answer" + suffix] = AsRecorded(call, output, answer.exact[output.id]);
-    arrays.tensors["budget" + suffix] = AsRecorded(call, output, answer.budget[output.id], kInfinity);
-  }
-  arrays.tensors["budget_row"] = AsRecorded(call, kOutputs[kLse], answer.row_budget);
+  AddAnswer(call, answer, arrays);
   if (settings.allow) arrays.metadata["allow"] = Join(AllowanceNames(settings.allow), ",");
   (flags.IsFolder() ? WriteNpyFolder : WriteSafetensors)(path, arrays);
 }

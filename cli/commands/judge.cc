@@ -12,12 +12,10 @@
 #include "cli/output/finding_text.h"
 #include "cli/output/summary.h"
 #include "cli/output/text.h"
+#include "cli/recorded.h"
 #include "db/run_writer.h"
-#include "harness/answer.h"
 #include "harness/provenance.h"
-#include "harness/trial.h"
 #include "recordings/reader.h"
-#include "triage/fits.h"
 
 namespace attnfuzz {
 namespace {
@@ -63,15 +61,6 @@ ReadOptions ReadOptionsOf(const Flags& flags) {
   return options;
 }
 
-Rules RulesOf(const Recording& recording, const Settings& settings) {
-  Rules rules{settings.texts.contains("allow") ? settings.allow : ParseAllowances(recording.allow)};
-  if (settings.empty_rows || !recording.empty_rows.empty()) {
-    rules.empty_rows = settings.empty_rows ? *settings.empty_rows : ParseEmptyRows(recording.empty_rows);
-  }
-  rules.padded_rows = settings.padded_rows.value_or(EmptyRows::kAny);
-  return rules;
-}
-
 // A kernel's entry lists every allowance that one of its recordings has.
 size_t AddToEntry(std::vector<EntryInfo>& entries, const std::string& kernel, const OutputAllowances& allow) {
   const size_t index = std::ranges::find(entries, kernel, &EntryInfo::kernel) - entries.begin();
@@ -111,55 +100,6 @@ Checked CheckRecordings(const Flags& flags, const Settings& settings) {
     entry.subject = commit.subject;
   }
   return checked;
-}
-
-struct Judged {
-  Result result;
-  std::vector<std::vector<std::string>> fits;  // Each smallest set of further allowances that explains its error.
-  bool zeros_are_right = true;                 // Or else an undecided verdict is one that cannot tell.
-};
-
-Judged JudgeRecording(const Recording& recording, const Rules& rules, const Settings& settings) {
-  const Attention& attention = recording.call.attention;
-  const Criteria criteria(settings, rules);
-  Trial trial(std::vector{recording.call});
-  Judged judged{{{.output_hash = HashOutput(attention, recording.outputs)}}};
-  trial.Check(0, recording.outputs, criteria, &judged.result);
-  const Expected& expected = trial.Answer(0, criteria);
-  if (IsFailure(judged.result.verdict)) trial.Confirm(criteria, judged.result);
-  if (recording.damage)
-    std::tie(judged.result.verdict, judged.result.message) = std::pair(Verdict::kMemory, *recording.damage);
-  if (judged.result.IsBeyondBudget()) {
-    for (const OutputAllowances& added : FittingAllowances(trial, recording.outputs, criteria))
-      judged.fits.push_back(AllowanceNames(added));
-  }
-  const auto is_judged = [](const ExpectedRow& row) { return row.live || row.empty || row.nan; };
-  judged.zeros_are_right =
-      std::ranges::all_of(expected.rows, is_judged) && std::ranges::all_of(expected[kOut].exact, std::logical_not());
-  for (const Output& output : kGradients) {
-    const Tensor& exact = expected.gradients[output.id].exact;
-    const std::span values(reinterpret_cast<const double*>(exact.data),
-                           recording.outputs[output.id] ? exact.Count() : 0);
-    judged.zeros_are_right &= std::ranges::all_of(values, std::logical_not());
-  }
-  return judged;
-}
-
-json ResultJson(const Item& item, const Recording& recording, const Case& shape, const Judged& judged) {
-  const Result& result = judged.result;
-  const std::optional<OutputId> output = OutputOf(result.Detail());
-  json object = OutcomeJson(result);
-  object.update({{"file", item.file},
-                 {"kernel", item.kernel},
-                 {"case", CaseJson(shape)},
-                 {"description", Describe(shape)},
-                 {"output", IsFailure(result.verdict) && output ? json(kOutputs[*output].name) : json()},
-                 {"sampled", result.sampled},
-                 {"detail", result.Detail()},
-                 {"fit_sets", judged.fits},
-                 {"zeros_are_right", judged.zeros_are_right},
-                 {"ignored", recording.ignored}});
-  return object;
 }
 
 Check CheckOf(const Item& item, const Recording& recording, const Case& shape, const Judged& judged) {
@@ -203,14 +143,16 @@ ExitCode Run(const Flags& flags, const Context& context) {
   int64_t failed = 0, undecided = 0;
   for (const Item& item : checked.items) {
     const Recording recording = ReadRecording(item.file, checked.read);
-    const Judged judged = JudgeRecording(recording, item.rules, settings);
-    const Result& result = judged.result;
+    Judged judged = JudgeRecording(recording, item.rules, settings, Depth::kThorough);
+    Result& result = judged.result;
+    result.output_hash = HashOutput(recording.call.attention, recording.outputs);
     const Case shape = CaseOf(recording);
     run.AddJudged(item.entry, shape, HashInputs(recording.call.attention), item.file, result);
     run.FlushIfDue();
     failed += IsFailure(result.verdict);
     undecided += result.verdict == Verdict::kUndecided;
-    results.push_back(ResultJson(item, recording, shape, judged));
+    results.push_back(JudgedJson(recording, shape, judged));
+    results.back().update({{"file", item.file}, {"kernel", item.kernel}});
     const Check check = CheckOf(item, recording, shape, judged);
     if (!context.json) fmt::print("{}", check.text);
     if (context.checks != nullptr) context.checks->items.push_back(check);

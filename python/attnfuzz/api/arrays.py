@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import mmap
 import struct
 import sys
 from collections.abc import Mapping
@@ -105,3 +106,24 @@ def write_new(path: Path, tensors: Mapping[str, Array], metadata: Mapping[str, s
     except BaseException:
         path.unlink()
         raise
+
+
+def write_into(memory: mmap.mmap, header: bytes, tensors: Mapping[str, Array]) -> None:
+    """Lays out the same file in memory. `header` is that of header_of."""
+    memory[: len(header)] = header
+    at = len(header)
+    for name in _in_file_order(tensors):
+        array = tensors[name]
+        numpy.ndarray(array.shape, array.dtype, memory, at)[...] = array
+        at += array.nbytes
+
+
+def read_arrays(memory: mmap.mmap) -> dict[str, Array]:
+    """Copies of the f64 tensors of such a file."""
+    (length,) = struct.unpack_from("<Q", memory)
+    entries = json.loads(memory[8 : 8 + length])
+    return {
+        name: numpy.ndarray(entry["shape"], "<f8", memory, 8 + length + entry["data_offsets"][0]).copy()
+        for name, entry in entries.items()
+        if name != "__metadata__"
+    }

@@ -31,6 +31,13 @@ def flags(settings: Mapping[str, Any]) -> list[str]:
     return words
 
 
+def texts_of(settings: Mapping[str, Any]) -> dict[str, list[str]]:
+    """What those flags come to, for settings that are switches, values or lists."""
+    given = {name.replace("_", "-"): value for name, value in settings.items() if value is not None and value is not False}
+    texts = {name: ["true"] if value is True else [*filter(None, _texts(value))] for name, value in given.items()}
+    return {name: values for name, values in texts.items() if values}
+
+
 def _texts(value: object) -> list[str]:
     several = isinstance(value, Iterable) and not isinstance(value, (str, bytes))
     return [str(item) for item in value] if several else [str(value)]  # type: ignore[attr-defined]
@@ -57,8 +64,7 @@ def run(command: str, *arguments: str | os.PathLike[str]) -> Any:
             process.terminate()
             process.communicate()
             raise
-    # `judge` exits 2 where it decided nothing, and its results say why.
-    if process.returncode in (0, 1) or (command == "judge" and process.returncode == 2 and output):
+    if process.returncode in (0, 1):
         return json.loads(output)
     message = errors[max(("\n" + errors).find("\nattnfuzz: "), 0) :].strip()
     if process.returncode == 2:

@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import copy
-import tempfile
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-import numpy
-
-from attnfuzz.api import command
-from attnfuzz.api.arrays import Array, is_torch, like, on_host, type_name, write_new
+from attnfuzz.api import server
+from attnfuzz.api.arrays import Array, is_torch, like, on_host, type_name
 from attnfuzz.api.autocast import autocast_type, rounded
 from attnfuzz.api.call import Call
 from attnfuzz.vocabulary import GRADIENTS
@@ -38,15 +34,6 @@ class Reference(_Results):
     row_budget: Any
     grads: tuple[Any, ...] = ()  # With dout: dq, dk and dv, and then the gradient of any sinks.
     grad_budgets: tuple[Any, ...] = ()  # Infinite where nothing is asked.
-
-
-def _on_recording(name: str, call: Call, folder: Path, settings: Mapping[str, Any]) -> Any:
-    file = folder / "call.safetensors"
-    write_new(file, call.tensors, call.metadata)
-    try:
-        return command.run(name, file, f"--db={folder / 'scratch.db'}", *command.flags(settings))
-    except ValueError as error:
-        raise ValueError(str(error).replace(f"{file}: ", "")) from None
 
 
 def _wrong_form(call: Call, name: str, result: Array) -> str | None:
@@ -98,9 +85,8 @@ class _Question:
         pairs = zip([*self.inputs, *self.keywords.values()], [*other.inputs, *other.keywords.values()])
         return other if any(given is not cast for given, cast in pairs) else None
 
-    def result(self, settings: Mapping[str, Any], **changed: Any) -> dict[str, Any]:
+    def result(self, question: str, settings: Mapping[str, Any], call: Call) -> dict[str, Any]:
         __tracebackhide__ = True
-        call = self.call(**changed)
         if "dsinks" in self.gradients and "sinks" not in call.shapes:
             raise ValueError("grads has a fourth gradient, but the call has no sinks")
         if self.dout is not None:
@@ -110,13 +96,11 @@ class _Question:
                 raise AssertionError(f"FAIL {problem}")
         call.add_results(self.out, self.lse)
         call.add_gradients(self.gradients)
-        with tempfile.TemporaryDirectory(prefix="attnfuzz-") as folder:
-            (result,) = _on_recording("judge", call, Path(folder), settings)["results"]
-        return dict(result)
+        return dict(server.ask(question, call.tensors, call.metadata, settings))
 
     def passes(self, settings: Mapping[str, Any], **changed: Any) -> bool:
         try:
-            return bool(self.result(settings, **changed)["verdict"] == "pass")
+            return bool(self.result("verdict", settings, self.call(**changed))["verdict"] == "pass")
         except (AssertionError, ValueError):  # The tensors cannot be read that way.
             return False
 
@@ -156,6 +140,8 @@ def _failure_text(result: Mapping[str, Any], fits: Iterable[str], call: Call) ->
     lines = [f"FAIL {kind}{factor}", f"  case    {result['description']}"]
     lines.append(f"  why     rms {result['rms']:.4g}" if past_rms else f"  worst   {result['detail']}{order}")
     lines += [] if past_rms else [f"  fits    {fit}" for fit in fits]
+    if result["fits_untried"]:
+        lines.append("  hint    an allowance may explain this: a call with up to 2,048 keys would tell which")
     if kind == "empty-row":
         lines.append('  hint    if the kernel is meant to do that, declare it: empty_rows="nan" or "any"')
     return "\n".join(lines)
@@ -194,7 +180,7 @@ def assert_close(
     if attn_mask is not None:
         keywords["attn_mask"] = attn_mask
     allow = [allow] if isinstance(allow, str) else list(allow)
-    settings = {"allow": allow, "empty_rows": empty_rows, "max_rms": max_rms, "sample": not all_rows}
+    settings = {"allow": allow, "empty_rows": empty_rows, "max_rms": max_rms, "all_rows": all_rows}
     question = _Question((q, k, v), out, lse, dout, grads, keywords)
     # Autocast rounds for PyTorch's own operators, but a custom kernel may have got its inputs as they are.
     if question.half == autocast_type(q) and (cast := question.under_autocast()) and not question.passes(settings):
@@ -203,7 +189,7 @@ def assert_close(
 
     prefix = "" if msg is None else f"{msg}\n"
     try:
-        result = question.result(settings)
+        result = question.result("explained", settings, call)
     except (AssertionError, ValueError) as error:
         fits = [f"  fits    {fit}" for fit in question.forms(settings, call)]
         if not fits and isinstance(error, ValueError):
@@ -240,21 +226,15 @@ def reference(
     call = Call(q, k, v, keywords)
     if dout is not None:
         call.add_dout(on_host("dout", dout))
-    with tempfile.TemporaryDirectory(prefix="attnfuzz-") as name:
-        folder = Path(name, "exported")
-        _on_recording("export", call, Path(name), {"format": "npy", "output": folder, "allow": allow})
-        answer, budget, lse, lse_budget, row_budget = (
-            numpy.load(folder / f"{part}.npy")
-            for part in ("answer", "budget", "answer_lse", "budget_lse", "budget_row")
-        )
-        grads, grad_budgets = (
-            tuple(
-                like(numpy.load(folder / f"{part}_d{name}.npy").reshape(own), q)
-                for name, own in call.shapes.items()
-                if dout is not None
-            )
-            for part in ("answer", "budget")
-        )
+    found = server.ask("answer", call.tensors, call.metadata, {"allow": allow})
+    answer, budget, lse, lse_budget, row_budget = (
+        found[part] for part in ("answer", "budget", "answer_lse", "budget_lse", "budget_row")
+    )
+    shapes = {} if dout is None else call.shapes
+    grads, grad_budgets = (
+        tuple(like(found[f"{part}_d{name}"].reshape(own), q) for name, own in shapes.items())
+        for part in ("answer", "budget")
+    )
     shape = call.out_shape
     result = Reference(like(answer.reshape(shape), q), like(call.restore_lse(lse), q), like(budget.reshape(shape), q))
     result.lse_budget = like(call.restore_lse(lse_budget), q)
