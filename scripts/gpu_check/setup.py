@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import os
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .commands import Broken, Commands, Finished, NotRun
+from .commands import GRACE_SECONDS, Broken, Commands, Finished, NotRun
+
+LEAST_SECONDS = GRACE_SECONDS + 3  # With less, a command would be stopped as it starts.
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,12 @@ class Setup:
     @property
     def rehearsal(self) -> bool:
         return self.sizes is REHEARSAL
+
+    def require_time(self) -> None:
+        if self.commands.cancelled.is_set():
+            raise NotRun("interrupted")
+        if self.deadline - time.monotonic() < LEAST_SECONDS:
+            raise NotRun("skipped, since no time was left")
 
     def built(self, *places: str) -> Path:
         """The first of the files that is in build/. A bundle and a checkout keep some in different places."""

@@ -15,6 +15,7 @@ TARGETS = {
     3: "The speed of cuda.flash",
     4: "The pace of one job",
     5: "A campaign on PyTorch",
+    6: "What each kernel declares",
     0: "The tests",
 }
 
@@ -24,6 +25,7 @@ class Outcome:
     measured: str = ""
     problems: list[str] = field(default_factory=list)  # What went wrong. These fail a rehearsal too.
     shortfall: str = ""  # How it missed a target that only a GPU can meet.
+    skipped: str = ""  # Why some or all of it did not run. It then does not pass.
     notes: list[str] = field(default_factory=list)  # For a person to read, under the table.
     data: Any = None  # For results.json.
 
@@ -32,6 +34,8 @@ class Outcome:
         reasons = self.problems + ([self.shortfall] if self.shortfall and not rehearsal else [])
         if reasons:
             return FAIL, "; ".join(reasons)
+        if self.skipped:
+            return NOT_RUN, self.skipped
         return (REHEARSED, "no GPU") if rehearsal else (PASS, "")
 
 
