@@ -1,5 +1,6 @@
 """scripts/gpu-check and scripts/gpu-bundle, and the install rules behind them. None of this needs a GPU."""
 
+import dataclasses
 import json
 import os
 import re
@@ -12,11 +13,24 @@ import time
 from pathlib import Path
 
 import pytest
-from conftest import EMULATED, PROGRAM, ROOT, has_gpu
+from conftest import EMULATED, PROGRAM, ROOT, has_gpu, numpy_kernel
 
 sys.path.insert(0, str(ROOT / "scripts"))
 
-from gpu_check import commands, faults, kernels, main, programs, pytorch, steps  # noqa: E402
+from gpu_check import (
+    adapters,
+    commands,
+    coverage,
+    faults,
+    feature_cases,
+    features,
+    kernels,
+    main,
+    programs,
+    pytorch,
+    steps,
+)  # noqa: E402
+from gpu_check.setup import REHEARSAL, Setup  # noqa: E402
 
 SYSTEM_LIBRARY = re.compile(r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.so")
 without_gpu = pytest.mark.skipif(has_gpu(), reason="is about a machine without a GPU")
@@ -105,6 +119,7 @@ def test_a_rehearsal_goes_on_after_a_failed_step_and_meets_no_target(tmp_path):
         ("3", "not run"),
         ("4", "FAIL"),
         ("5", "not run"),
+        ("6", "not run"),
     ]
     assert "--sanitize=racecheck" in (tmp_path / "log.txt").read_text()
 
@@ -114,7 +129,7 @@ def test_no_step_passes_where_the_gpu_goes_missing(tmp_path):
     script = tmp_path / "check.py"
     script.write_text("from gpu_check import host, main\nhost.gpu_name = lambda: 'Gone'\nexit(main.main())")
     environment = {**os.environ, "PYTHONPATH": str(ROOT / "scripts")}
-    chosen = ["agreement", "oracle", "suites", "sanitizer", "zoo", "speed"]
+    chosen = ["agreement", "oracle", "suites", "sanitizer", "zoo", "speed", "features"]
     check("--bundle", ROOT, "-o", tmp_path / "out", *chosen, code=1, script=script, env=environment)
     for row in rows(tmp_path / "out").values():
         assert row["result"] in ("FAIL", "not run") and row["reason"] and "itself failed" not in row["reason"]
@@ -139,6 +154,12 @@ def test_the_stages_fit_into_eight_minutes_and_pass_on_what_they_leave():
         (["oracle"], 470 - steps.STAGES[-1].seconds),
         (["suites", "zoo"], 470),
     ]
+
+
+def test_the_campaign_keeps_most_of_the_cores_of_its_stage():
+    assert main.share_cores([steps.CAMPAIGN, steps.FEATURES], 16) == [12, 4]
+    assert main.share_cores([steps.CAMPAIGN, steps.FEATURES], 1) == [1, 1]
+    assert main.share_cores([steps.FEATURES], 16) == [16]
 
 
 def test_a_command_that_ignores_the_interrupt_is_killed_with_its_children(tmp_path, monkeypatch):
@@ -274,6 +295,179 @@ def test_a_skipped_test_is_no_pass(tmp_path, inside, result):
     file.write_text(f'<testsuite><testcase name="a"/><testcase name="b">{inside}</testcase></testsuite>')
     outcome = programs.read_junit(file, commands.Finished(0, "", "", False))
     assert (outcome.measured, outcome.result(rehearsal=False)) == ("1 of 2 tests passed", result)
+
+
+@pytest.fixture
+def rehearsal(tmp_path):
+    """A step's setup, with time to spare."""
+    runner = commands.Commands(tmp_path, {**os.environ, "ATTNFUZZ_PYTHON": sys.executable}, tmp_path / "log.txt")
+    return Setup(ROOT, tmp_path, runner, REHEARSAL, sys.executable, 1, None, deadline=time.monotonic() + 36_000)
+
+
+def exercise(setup, kernel):
+    """The step's outcome on one kernel, and the kernel's entries in the two grids."""
+    outcome = coverage.summarize(adapters.check_kernels(setup, [kernel]), {}, rehearsal=True)
+    return outcome, outcome.data[kernel]["options"], outcome.data[kernel]["invariants"]
+
+
+def exercised(entry):
+    return {column for column, cell in entry["cells"].items() if re.fullmatch(r"([1-9]\d*)/\1", cell)}
+
+
+QUICK_DECLARED = {
+    "cuda.split": "",
+    "flash_attn3.fp8": "softcap chunk quantized",
+    "torch.flex": "softcap ALiBi chunk gradients",
+}
+SLOW_DECLARED = {
+    "cuda.flash": "",
+    "flash_attn.cache": "softcap ALiBi",
+    "flash_attn.dense": "softcap ALiBi gradients",
+    "flash_attn.packed": "softcap ALiBi gradients",
+    "flash_mla.decode": "latent",
+    "flash_mla.sparse": "sinks top-k latent",
+    "flashinfer.dense": "softcap ALiBi",
+    "flashinfer.latent": "latent",
+    "flashinfer.packed": "softcap ALiBi",
+    "flashinfer.paged": "softcap ALiBi sinks quantized",
+    **dict.fromkeys(["torch.cudnn", "torch.efficient", "torch.flash", "torch.math"], "gradients"),
+}
+
+
+@pytest.mark.parametrize(
+    "kernel", [*QUICK_DECLARED, *(pytest.param(one, marks=pytest.mark.slow) for one in SLOW_DECLARED)]
+)
+def test_all_that_a_kernel_declares_is_exercised_and_nothing_else(rehearsal, kernel):
+    outcome, options, invariants = exercise(rehearsal, kernel)
+    assert outcome.result(rehearsal=True)[0] == "rehearsed", "\n".join(outcome.notes)
+    declared = {*(QUICK_DECLARED | SLOW_DECLARED)[kernel].split()}
+    assert exercised(options) == declared == {column for column, cell in options["cells"].items() if cell != "-"}
+    assert invariants["cells"]["repeat"].startswith("held") and invariants["cells"]["batch"] != "no pairs"
+
+
+def test_every_adapter_that_names_cuda_is_checked_or_said_to_be_missing(rehearsal):
+    folder = ROOT / "python/attnfuzz/adapters"
+    modules = {file.stem for file in folder.glob("*.py") if re.search(r'devices"?[=:] ?"[\w,]*cuda', file.read_text())}
+    index = json.loads((folder / "index.json").read_text())
+    expected = {name for name, entry in index.items() if re.split("[.:]", entry["target"])[2] in modules}
+    names, absent = adapters.list_kernels(rehearsal)
+    assert {*names, *absent} - {"cuda.flash", "cuda.split"} == expected
+    assert {name for name in expected if not name.startswith(("vllm.", "sglang."))} <= {*QUICK_DECLARED, *SLOW_DECLARED}
+
+
+def plant(setup, monkeypatch, line, parameters="", declared=""):
+    """The name of a kernel for the CPU that is right but for `line`, which may change `out`."""
+    source = f"""
+import torch
+import attnfuzz
+
+@attnfuzz.kernel(layout="BHSD", dtypes="bf16", causal="bottom_right", grouped=True, lse=False, {declared})
+def attend(q, k, v, causal=False, {parameters}):
+    k, v = (x.double().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    seen = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(k.shape[2] - q.shape[2]) | (not causal)
+    out = (q.double() @ k.transpose(2, 3) / q.shape[3] ** 0.5).masked_fill(~seen, -torch.inf).softmax(3) @ v
+    {line}
+    return out.to(q.dtype)
+"""
+    (setup.commands.folder / "planted.py").write_text(source)
+    monkeypatch.setattr(adapters, "_ON_THE_CPU", ("planted.py",))
+    return "planted.py:attend"
+
+
+@pytest.mark.parametrize(
+    ("line", "cell", "reason"),
+    [
+        ("pass", "0/3", "found "),
+        ("if softcap: raise attnfuzz.Refused('no caps today')", "MISSED", "no decided case had softcap"),
+    ],
+    ids=["ignored", "refused"],
+)
+def test_a_declared_option_that_is_ignored_or_refused_fails(rehearsal, monkeypatch, line, cell, reason):
+    kernel = plant(rehearsal, monkeypatch, line, parameters="softcap=0.0", declared="domain='softcap=any'")
+    outcome, options, _ = exercise(rehearsal, kernel)
+    assert (options["cells"]["softcap"], options["result"]) == (cell, "FAIL") and reason in options["reason"]
+    assert outcome.result(rehearsal=True) == ("FAIL", f"{kernel}; see below")
+    assert any(re.match(rf"{kernel} +{cell} .* FAIL: ", note) for note in outcome.notes)
+
+
+@pytest.mark.parametrize(("promise", "cell", "result"), [("repeat", "broke", "rehearsed"), ("batch", "BROKE", "FAIL")])
+def test_a_broken_invariant_fails_only_if_it_was_promised(rehearsal, monkeypatch, promise, cell, result):
+    line = "if len(q) == 1: out = out * (1 + 2**-11)"
+    _, options, invariants = exercise(rehearsal, plant(rehearsal, monkeypatch, line, declared=f"invariant={promise!r}"))
+    assert (options["result"], invariants["result"]) == (result, result)  # A promise holds in every replay.
+    assert invariants["cells"]["batch"].startswith(cell)
+    assert ("it breaks its promise of batch" in invariants["reason"]) == (result == "FAIL")
+
+
+@pytest.mark.parametrize(("known", "result"), [("reported upstream", "pass"), (coverage.NOT_PROMISED, "FAIL")])
+def test_only_a_confirmed_finding_excuses_a_broken_promise(known, result):
+    run = report({**finding("torch.flash", "bits-differ", known), "invariant": "batch"})
+    run["kernels"][0]["covered"] = {"invariants": {"batch": {"pairs": 4, "differ": 1, "in_gradients": 0}}}
+    line = coverage.judge_invariants({"batch": True}, run)
+    assert (line.cells, line.outcome.result(rehearsal=False)[0]) == ({"batch": "BROKE 1/4"}, result)
+
+
+def test_a_promise_that_no_pair_tested_fails():
+    tallies = {name: {"pairs": pairs, "differ": 0, "in_gradients": 0} for name, pairs in (("repeat", 3), ("chunks", 0))}
+    run = report()
+    run["kernels"][0]["covered"] = {"invariants": tallies}
+    for promised, cell, result in [(False, "no pairs", "pass"), (True, "NO PAIRS", "FAIL")]:
+        line = coverage.judge_invariants({"repeat": False, "chunks": promised}, run)
+        assert (line.cells, line.outcome.result(False)[0]) == ({"repeat": "held 3", "chunks": cell}, result)
+
+
+@pytest.mark.parametrize("verdict", ["undecided", "refused", None])
+def test_one_encoding_does_not_stand_for_another(verdict):
+    declared = {feature for feature in features.FEATURES if feature.name in ("kv_dtype=e4m3", "kv_dtype=i8")}
+    results = [({"kv_dtype": "e4m3"}, "pass")] + ([({"kv_dtype": "i8"}, verdict)] if verdict else [])
+    line = coverage.judge_options(declared, report(), results)
+    assert line.cells["quantized"] == "MISSED"
+    assert line.outcome.result(rehearsal=False) == ("FAIL", "no decided case had kv_dtype=i8")
+
+
+def test_every_feature_has_a_case_that_a_kernel_with_all_of_them_passes(cli):
+    declared = features.read_declaration(cli.fuzz("cpu.flash", "--backward", runs=1)["kernels"][0])
+    assert declared.features == {*features.FEATURES}
+    cases = feature_cases.for_options(declared, 1)
+    run = cli.json("replay", cli.write("cases.jsonl", "\n".join(map(json.dumps, cases))), "-k", "cpu.flash")
+    found = cli.sql("SELECT case_line, verdict FROM results WHERE run = ?", run["run"])
+    results = [(json.loads(row["case_line"]), row["verdict"]) for row in found]
+    assert len(results) == len(cases)
+    assert exercised({"cells": coverage.judge_options(declared.features, run, results).cells}) == {
+        *coverage.OPTION_COLUMNS
+    }
+
+
+def test_a_kernel_without_bf16_gets_its_cases_in_f16(cli):
+    run = cli.fuzz(f"{cli.write('half.py', numpy_kernel())}:attend", "--backward", runs=1)
+    declared = features.read_declaration(run["kernels"][0])
+    assert declared.features == set()
+    assert {case["dtype"] for case in feature_cases.for_invariants(declared, 1)} == {"f16"}
+
+
+def test_kernels_share_the_time_and_none_gets_more_than_is_left():
+    assert adapters.share_of_time(100, 340, waiting=21, lanes=4) == 140
+    assert adapters.share_of_time(100, 340, waiting=4, lanes=4) == 340
+    assert adapters.share_of_time(100, 340, waiting=21, lanes=1) == 100 + adapters.USEFUL_SECONDS
+    assert adapters.share_of_time(330, 340, waiting=21, lanes=1) == 340
+
+
+def test_what_gets_no_time_is_skipped_with_the_reason_and_starts_nothing(rehearsal):
+    late, skipped = dataclasses.replace(rehearsal, deadline=0), ("not run", "skipped, since no time was left")
+    row = main.run_step(steps.FEATURES, late)
+    assert (row.result, row.reason) == skipped
+    outcome, *entries = exercise(late, "torch.flash")
+    assert [(entry["result"], entry["reason"], entry["cells"]) for entry in entries] == [(*skipped, {})] * 2
+    assert (outcome.measured, outcome.result(rehearsal=False)[0]) == ("0 of 1 kernels passed", "not run")
+    assert not rehearsal.commands.log.exists()
+
+
+def test_a_missing_library_is_shown_as_not_run_and_fails_nothing():
+    passed, absent = coverage.judge_options(set(), report(), []), {"vllm.fp8": "it is not installed"}
+    outcome = coverage.summarize({"torch.flash": (passed, passed)}, absent, rehearsal=False)
+    assert (outcome.measured, outcome.result(False)) == ("1 of 1 kernels passed; 1 not installed", ("pass", ""))
+    assert any(re.fullmatch("vllm.fp8 +not run: it is not installed", note) for note in outcome.notes)
+    assert coverage.summarize({}, absent, rehearsal=False).result(False)[0] == "not run"
 
 
 @pytest.mark.slow

@@ -41,7 +41,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--bundle", type=Path, help="an archive, an unpacked one or a built checkout. Default: dist/gpu-bundle.tar.gz")
     add("--python", metavar="EXE", help="an interpreter with PyTorch. Default: $ATTNFUZZ_PYTHON, or else this one")
     add("--confirmed", type=Path, metavar="FILE", help="findings confirmed as real, in the format of --known")
-    add("--seed", type=int, default=1, help="of every search. Default: 1")
+    add("--seed", type=int, default=1, help="of every search, and of the values in the step features. Default: 1")
     add("--rehearse", action="store_true", help="use no GPU: small cases, emulated CUDA and PyTorch on the CPU")
     arguments = parser.parse_args()
     names = [step.name for step in STEPS]
@@ -75,9 +75,8 @@ def make_folder(named: Path | None) -> Path:
 
 def run_step(step: Step, setup: Setup) -> Row:
     start = time.monotonic()
-    if setup.commands.cancelled.is_set():
-        return step.row(table.NOT_RUN, "interrupted")
     try:
+        setup.require_time()
         outcome = step.run(setup)
     except NotRun as reason:
         return step.row(table.NOT_RUN, str(reason))
@@ -100,6 +99,10 @@ def schedule(chosen: list[str], end: float) -> list[tuple[list[Step], float]]:
     stages = [Stage(stage.seconds, [step for step in stage.steps if step.name in chosen]) for stage in STAGES]
     stages = [stage for stage in stages if stage.steps]
     return [(stage.steps, end - sum(later.seconds for later in stages[n + 1 :])) for n, stage in enumerate(stages)]
+
+
+def share_cores(steps: list[Step], cores: int) -> list[int]:
+    return [max(1, cores * step.weight // sum(other.weight for other in steps)) for step in steps]
 
 
 def save(folder: Path, heading: list[str], facts: dict[str, object], rows: dict[str, Row]) -> str:
@@ -140,7 +143,7 @@ def check(arguments: argparse.Namespace, scratch: Path) -> int:
     }
     for steps, deadline in schedule(arguments.steps, start + SECONDS):
         with ThreadPoolExecutor(len(steps)) as pool:
-            setups = [dataclasses.replace(setup, deadline=deadline, cores=max(1, cores // len(steps)))] * len(steps)
+            setups = [dataclasses.replace(setup, deadline=deadline, cores=own) for own in share_cores(steps, cores)]
             rows.update({row.step: row for row in pool.map(run_step, steps, setups)})
         facts["seconds"] = round(time.monotonic() - start, 1)
         text = save(out, heading, facts, rows)  # After each stage, in case the host is taken away.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from . import kernels, programs, pytorch
+from . import adapters, kernels, programs, pytorch
 from .setup import Setup
 from .table import Outcome, Row
 
@@ -16,6 +16,7 @@ class Step(NamedTuple):
     what: str
     target: str
     run: Callable[[Setup], Outcome]
+    weight: int = 1  # Its share of the cores, against the steps beside it.
 
     def row(self, result: str, reason: str) -> Row:
         return Row(self.name, self.number, self.what, self.target, result, reason)
@@ -40,7 +41,19 @@ PACE = Step(
     "pace", 4, "torch.flash and torch.efficient, lengths up to 256", f"{pytorch.PACE} cases/s on each", pytorch.pace
 )
 CAMPAIGN = Step(
-    "campaign", 5, "three minutes on four back ends", "each known fault found, and the rest confirmed", pytorch.campaign
+    "campaign",
+    5,
+    "three minutes on four back ends",
+    "each known fault found, and the rest confirmed",
+    pytorch.campaign,
+    3,
+)
+FEATURES = Step(
+    "features",
+    6,
+    "options, encodings, gradients and invariants",
+    "each that is declared is exercised and passes",
+    adapters.check_all,
 )
 TESTS = Step("tests", 0, "the end-to-end tests marked gpu", "all pass", programs.marked_tests)
 
@@ -49,7 +62,7 @@ STAGES = (
     Stage(15, [ORACLE]),
     Stage(30, [SPEED]),
     Stage(45, [PACE]),
-    Stage(230, [CAMPAIGN]),
+    Stage(230, [CAMPAIGN, FEATURES]),  # The longest stage, since most adapters compile.
     Stage(130, [AGREEMENT, SUITES, SANITIZER, ZOO, TESTS]),
 )
-STEPS = (AGREEMENT, ORACLE, SUITES, SANITIZER, ZOO, SPEED, PACE, CAMPAIGN, TESTS)
+STEPS = (AGREEMENT, ORACLE, SUITES, SANITIZER, ZOO, SPEED, PACE, CAMPAIGN, FEATURES, TESTS)
