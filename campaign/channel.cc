@@ -38,11 +38,17 @@ bool Channel::TakeSaveRequest() const {
 
 void Channel::Release() const { send(wakeup(), "", 1, MSG_DONTWAIT | MSG_NOSIGNAL); }
 
-void Channel::Send(Message type, std::string_view text) {
+void Channel::Send(Message type, std::string_view text) { Write(type, "", text); }
+
+void Channel::Send(Message type, const ResultHeader& header, std::string_view text) {
+  Write(type, {reinterpret_cast<const char*>(&header), sizeof header}, text);
+}
+
+void Channel::Write(Message type, std::string_view header, std::string_view text) {
   buffer_.clear();
-  AppendBytes(buffer_, text.size());
+  AppendBytes(buffer_, header.size() + text.size());
   AppendBytes(buffer_, type);
-  buffer_ += text;
+  buffer_.append(header).append(text);
   for (std::string_view rest = buffer_; !rest.empty();) {
     const ssize_t count = write(writer_.get(), rest.data(), rest.size());
     if (count < 0 && errno != EINTR) DieWithDescendants();  // The supervisor has gone.
@@ -50,20 +56,12 @@ void Channel::Send(Message type, std::string_view text) {
   }
 }
 
-void Channel::Send(Message type, const ResultHeader& header, std::string_view text) {
-  std::string message;
-  AppendBytes(message, header);
-  Send(type, message.append(text));
-}
-
 size_t Channel::Receive(const std::function<void(Message, std::string_view)>& handle) {
-  size_t received = 0;
-  char block[1 << 16];
-  for (ssize_t count; received < kPipeBytes && (count = read(reader_.get(), block, sizeof block)) > 0;
-       received += count) {
-    buffer_.append(block, count);
-  }
-  std::string_view done = buffer_;
+  static std::string block(kPipeBytes, '\0');  // One for all the channels stays in the cache.
+  const ssize_t received = read(reader_.get(), block.data(), block.size());
+  if (received <= 0) return 0;
+  const std::string_view fresh(block.data(), received);
+  std::string_view done = buffer_.empty() ? fresh : buffer_.append(fresh);
   size_t size = 0;
   Message type{};
   for (std::string_view rest = done; TakeBytes(rest, size) && TakeBytes(rest, type) && rest.size() >= size;
@@ -71,7 +69,7 @@ size_t Channel::Receive(const std::function<void(Message, std::string_view)>& ha
     handle(type, rest.substr(0, size));
     rest.remove_prefix(size);
   }
-  buffer_.erase(0, buffer_.size() - done.size());
+  buffer_ = std::string(done);
   return received;
 }
 

@@ -61,6 +61,8 @@ class Channel {
   size_t Receive(const std::function<void(Message, std::string_view)>& handle);
 
  private:
+  void Write(Message type, std::string_view header, std::string_view text);
+
   FileDescriptor reader_, writer_, readers_wakeup_, writers_wakeup_;
   std::string buffer_;
 };

@@ -30,7 +30,7 @@ struct JobShare {
 inline constexpr int kJobInterrupted = 10, kJobFoundFirst = 11;
 
 // Between the reports of one job. Reading one takes the supervisor as long as logging a thousand results.
-inline double ReportSeconds(const RunPlan& plan) { return std::max(1.0, plan.jobs / 16.0); }
+inline double ReportSeconds(const RunPlan& plan) { return std::max(1.0, plan.jobs / 8.0); }
 
 class Job {
  public:

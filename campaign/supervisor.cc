@@ -26,6 +26,7 @@ constexpr double kBriefLockSeconds = 0.02;     // While the jobs run, the superv
 constexpr size_t kMaxUnsavedRows = 1'000'000;  // Then the jobs wait too.
 constexpr double kProgressSeconds = 0.25;
 constexpr int64_t kLeastBarrenCases = 2000;  // With no new triple, before more time is said to add none.
+constexpr int kJobsForLargePages = 32;
 constexpr int kMaxReplacements = 20, kSleepMs = 10;
 
 // How long the database may stay locked. Merging or pruning a night takes minutes.
@@ -196,6 +197,7 @@ class Campaign {
       const bool ended = waitpid(job.pid, &status, WNOHANG) == job.pid, asked = job.channel.TakeSaveRequest();
       const auto handle = [&](Message type, std::string_view text) { Handle(job, type, text); };
       if (has_room || ended || asked) received += job.channel.Receive(handle);
+      if (writer_ && writer_->IsFull() && !locked_since_) Save([&] { writer_->Flush(); });
       while (ended && job.channel.Receive(handle) > 0) {
       }
       if (asked) waiting.push_back(&job.channel);
@@ -277,7 +279,7 @@ class Campaign {
       stale_ = true;
     }
     if (type == Message::kPinned && !plan_.shrink) tally.results.emplace_back(header.plain.id, header.outcome);
-    if (type == Message::kFuzzed) writer_->AddFuzzed(header.kernel, {header.plain, std::string(text)}, header.outcome);
+    if (type == Message::kFuzzed) writer_->AddFuzzed(header.kernel, header.plain, text, header.outcome);
     if (type == Message::kPinned)
       writer_->AddPinned(header.kernel, plan_.pinned[(header.replayed - 1) / plan_.kernels.size()], header.outcome);
     if (type == Message::kCorpus) writer_->AddToCorpus(header.kernel, std::string(text));
@@ -288,7 +290,7 @@ class Campaign {
     for (const KernelReport& report : reports) entries.push_back(report.entry);
     const std::optional<int64_t> seed = plan_.search ? std::optional(plan_.seed) : std::nullopt;
     const RunInfo info{plan_.command, seed, plan_.jobs, MachineKind(), std::string(ProgramVersion()), plan_.room};
-    database_.emplace(plan_.database, Database::kCreate, [this](double waited) { return WaitsForLock(waited); });
+    database_.emplace(plan_.database, Database::kCreate, [this](double waited) { return WaitsForLock(waited); }, plan_.jobs >= kJobsForLargePages && !plan_.room.max_file_bytes && !plan_.room.shipped_bytes ? kLargePage : kSmallPage);
     writer_.emplace(*database_, info, entries);
     if (!plan_.pinned.empty()) writer_->SetSuite(plan_.pinned);
     waits_briefly_ = true;

@@ -1,7 +1,7 @@
 // How many results a second the supervisor logs. Its jobs are stand-ins that run no kernel: they send the cases of a
 // real generator with made-up figures as fast as they are taken, and reports of a real size as often as a real job.
 //
-//   supervisor_benchmark DATABASE JOBS SECONDS
+//   supervisor_benchmark DATABASE JOBS SECONDS [MAX_DB_BYTES]
 #include <fmt/format.h>
 #include <unistd.h>
 
@@ -45,7 +45,7 @@ std::vector<Sample> DrawSamples(Coverage& coverage) {
 
 double OwnCpuSeconds() { return static_cast<double>(std::clock()) / CLOCKS_PER_SEC; }
 
-void Measure(const std::string& path, int jobs, double seconds) {
+void Measure(const std::string& path, int jobs, double seconds, std::optional<int64_t> max_bytes) {
   Coverage coverage;
   const std::vector<Sample> samples = DrawSamples(coverage);
   const std::string reports = EncodeReports({{.entry = {.kernel = "stand-in"}, .covered = {.coverage = coverage}}});
@@ -53,6 +53,7 @@ void Measure(const std::string& path, int jobs, double seconds) {
                      .database = path,
                      .kernels = {Settings::Parse("stand-in", {})},
                      .jobs = jobs,
+.room = {max_bytes},
                      .search = true,
                      .seconds = seconds};
   const double end = Now() + seconds;
@@ -75,9 +76,9 @@ void Measure(const std::string& path, int jobs, double seconds) {
   const Summary summary = Supervise(plan, stand_in, [](const Summary&) {});
   const double wall = Now() - start, cpu = OwnCpuSeconds() - cpu_start;
   const int64_t logged = Database(path, Database::kExisting).QueryInt("SELECT count(*) FROM _fuzzed").value();
-  if (!summary.error.empty() || logged != summary.Cases())
-    throw InternalError("{} of {} results were logged. {}", logged, summary.Cases(), summary.error);
-  fmt::print("{}\n", json{{"results", logged}, {"seconds", wall}, {"cpu_seconds", cpu}}.dump());
+  if (!summary.error.empty()) throw std::runtime_error(summary.error);
+  const json figures = {{"results", summary.Cases()}, {"logged", logged}, {"seconds", wall}, {"cpu_seconds", cpu}};
+  fmt::print("{}\n", figures.dump());
 }
 
 }  // namespace
@@ -85,8 +86,8 @@ void Measure(const std::string& path, int jobs, double seconds) {
 
 int main(int argc, char** argv) {
   try {
-    if (argc != 4) throw std::invalid_argument("usage: supervisor_benchmark DATABASE JOBS SECONDS");
-    attnfuzz::Measure(argv[1], std::stoi(argv[2]), std::stod(argv[3]));
+    if (argc != 4 && argc != 5) throw std::invalid_argument("usage: supervisor_benchmark DATABASE JOBS SECONDS [MAX_DB_BYTES]");
+    attnfuzz::Measure(argv[1], std::stoi(argv[2]), std::stod(argv[3]), argc == 5 ? std::optional(std::stoll(argv[4])) : std::nullopt);
   } catch (const std::exception& error) {
     std::fprintf(stderr, "%s\n", error.what());
     return 2;

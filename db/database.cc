@@ -120,9 +120,10 @@ bool Database::Exists(const std::string& path) {
   return true;
 }
 
-Database::Database(const std::string& path, Mode mode, const LockPatience& patience)
+Database::Database(const std::string& path, Mode mode, const LockPatience& patience, int page_bytes)
     : Connection(path, PrepareFile(path, mode, patience), patience) {
   const int64_t version = *QueryInt("PRAGMA user_version");
+  if (version == 0) ExecuteScript(fmt::format("PRAGMA page_size = {}", page_bytes));
   // So that prune can give space back. Preparing it is enough, and running it would write a header that is not ours.
   if (version == 0) Query("PRAGMA auto_vacuum = INCREMENTAL");
   if (version == 0 || (version < kSchemaVersion && mode == kCreate)) {

@@ -7,13 +7,16 @@
 
 namespace attnfuzz {
 
+// The pages of a new file. Large ones take results 1.4 times as fast, but make even a short run's file megabytes long.
+inline constexpr int kSmallPage = 1 << 12, kLargePage = 1 << 16;
+
 class Database : public Connection {
  public:
   enum Mode { kExisting, kCreate, kAlone /* Existing, and with every other program kept out. */ };
 
   // Throws InputError, having changed nothing, for a file that is missing, is not ours, or is from a newer release.
   // Only kCreate, which is for adding runs, upgrades the file of an older one.
-  Database(const std::string& path, Mode mode, const LockPatience& patience = {});
+  Database(const std::string& path, Mode mode, const LockPatience& patience = {}, int page_bytes = kSmallPage);
 
   // Whether there is a database to open. Throws as the constructor would for a file that is something else.
   static bool Exists(const std::string& path);

@@ -22,10 +22,25 @@ namespace {
 
 constexpr double kFlushSeconds = 0.5;
 constexpr double kThinSeconds = 0.1, kLastThinSeconds = 2;  // That a flush may spend beyond its need.
-constexpr size_t kMaxCachedTerms = 8192;                    // A search keeps drawing new ones, all night.
+constexpr size_t kFlushRows = 1 << 15;                      // More would outgrow the processor's cache.
+constexpr size_t kCachedTerms = 1 << 15;
+constexpr int kPlacesForTerm = 8;
 
-std::optional<std::string_view> UnlessEmpty(std::string_view text) {
-  return text.empty() ? std::nullopt : std::optional(text);
+std::optional<BorrowedText> UnlessEmpty(std::string_view text) {
+  return text.empty() ? std::nullopt : std::optional(BorrowedText{text});
+}
+
+// Whether many cases share it. Lists, reals and large numbers would each get a row of _term for one use.
+bool IsTerm(std::string_view member) {
+  const std::string_view value = member.substr(member.find(':') + 1);
+  return value.starts_with('"') || (value.size() <= 3 && !value.starts_with('['));
+}
+
+bool HasGradients(const Figures& figures) {
+  return std::ranges::any_of(kGradients, [&](const Output& output) {
+    const OutputFigures& own = figures[output.id];
+    return !std::isnan(own.ratio) || !std::isnan(own.rms) || !std::isnan(own.bias) || !std::isnan(own.max_error);
+  });
 }
 
 }  // namespace
@@ -35,12 +50,18 @@ CaseRow CaseRow::Of(const Case& c) {
       {0, static_cast<int64_t>(c.dtype), c.batch, c.q_heads, c.kv_heads, c.q_len, c.kv_len, c.head_dim,
        static_cast<int64_t>(c.options.causal), c.seed,
        c.options.scale ? *ParseNumber(fmt::to_string(*c.options.scale)) : std::nan("")}};  // 0.1, not 0.10000000149.
-  std::string line = "{";
+  std::string line = "{", others;
   for (const std::string& member : CaseMembers(c)) {
     line.append(line.size() > 1 ? "," : "").append(member);
     const Field* field = FindField(std::string_view(member).substr(1, member.find('"', 1) - 1));
-    if (field == nullptr || !field->Is(Field::kPlain)) row.members.append(member).push_back('\n');
+    if (field != nullptr && field->Is(Field::kPlain)) continue;
+    if (IsTerm(member)) {
+      row.members.append(member).push_back('\n');
+    } else {
+      others.append(others.empty() ? "" : ",").append(member);
+    }
   }
+  row.members += others;
   line.push_back('}');
   row.plain.id = HashBytes(line.data(), line.size());
   return row;
@@ -76,18 +97,19 @@ RunWriter::RunWriter(const Database& database, const RunInfo& info, const std::v
   transaction.Commit();
 }
 
-void RunWriter::Add(Row row) {
+void RunWriter::Add(const Row& row) {
   Totals& totals = entries_[row.entry].totals;
   const int verdict = static_cast<int>(row.outcome.verdict);
   ++totals.counts[verdict];
   totals.max_ratios[verdict] = std::max(totals.max_ratios[verdict], row.outcome.figures.ratio);
-  rows_.push_back(std::move(row));
+  rows_.push_back(row);
 }
 
-void RunWriter::AddFuzzed(size_t entry, CaseRow row, const Outcome& outcome) {
-  sampler_->Add({entry, sequence_ + std::ssize(rows_), row.plain.id, outcome.verdict, outcome.figures.ratio,
-                 kResultBytes + std::ssize(row.members) / 2});
-  Add({entry, std::move(row), outcome});
+void RunWriter::AddFuzzed(size_t entry, const CaseRow::Plain& plain, std::string_view members, const Outcome& outcome) {
+  sampler_->Add({entry, sequence_ + std::ssize(rows_), plain.id, outcome.verdict, outcome.figures.ratio,
+                 kResultBytes + std::ssize(members) / 2});
+  texts_ += members;
+  Add({entry, plain, outcome, members.size(), Row::kFuzzed});
 }
 
 void RunWriter::AddToCorpus(size_t entry, std::string line) {
@@ -98,14 +120,18 @@ void RunWriter::AddToCorpus(size_t entry, std::string line) {
 
 void RunWriter::AddPinned(size_t entry, const Case& c, const Outcome& outcome) {
   for (const uint64_t hash : RecordingsOf(c)) recordings_.insert(hash);
-  Add({entry, CaseRow::Of(c), outcome, CaseLine(c)});
+  const std::string line = CaseLine(c);
+  texts_ += line;
+  Add({entry, CaseRow::Of(c).plain, outcome, line.size(), Row::kPinned, line.size()});
 }
 
 void RunWriter::AddJudged(size_t entry, const Case& shape, uint64_t content, const std::string& file,
                           const Outcome& outcome) {
-  Row row{entry, CaseRow::Of(shape), outcome, CaseLine(shape), file};
-  row.c.plain.id = content;
-  Add(std::move(row));
+  const std::string line = CaseLine(shape);
+  texts_ += line + file;
+  Row row{entry, CaseRow::Of(shape).plain, outcome, line.size() + file.size(), Row::kJudged, line.size()};
+  row.plain.id = content;
+  Add(row);
 }
 
 void RunWriter::SetSuite(const std::vector<Case>& cases) {
@@ -122,50 +148,60 @@ void RunWriter::MarkFixed(const std::string& finding_id) {
 }
 
 int64_t RunWriter::TermId(std::string_view text) {
-  if (terms_.size() >= kMaxCachedTerms) terms_.clear();
-  const auto [term, added] = terms_.try_emplace(std::string(text));
-  if (added) {
+  if (terms_.empty()) terms_.resize(kCachedTerms);
+  const uint64_t hash = HashBytes(text.data(), text.size());
+  size_t at = hash % kCachedTerms;
+  for (int tries = 0; tries < kPlacesForTerm && terms_[at].first != hash && terms_[at].first != 0; ++tries)
+    at = (at + 1) % kCachedTerms;
+  if (terms_[at].first != hash) {
     database_.Execute("INSERT OR IGNORE INTO _term (text) VALUES (?)", text);
-    term->second = *database_.QueryInt("SELECT id FROM _term WHERE text = ?", text);
+    terms_[at] = {hash, *database_.QueryInt("SELECT id FROM _term WHERE text = ?", text)};
   }
-  return term->second;
+  return terms_[at].second;
 }
 
 void RunWriter::WriteRows() {
   Statement fuzzed = database_.Insert("_fuzzed", kFuzzedColumns + OutcomeColumns());
+  Statement forward = database_.Insert("_fuzzed", kFuzzedColumns + OutcomeColumns(false));
   Statement known = database_.Query("INSERT OR IGNORE INTO _case VALUES (?,?, ?,?,?,?,?,?,?,?,?,?)");
   Statement pinned = database_.Insert("_pinned", kPinnedColumns + OutcomeColumns());
   for (const uint64_t hash : recordings_) NoteRecording(database_, hash);
-  const auto add_case = [&](const CaseRow::Plain& c, const std::string& line) {
+  const auto add_case = [&](const CaseRow::Plain& c, std::string_view line) {
     known
         .With(c.id, line, c.dtype, c.batch, c.q_heads, c.kv_heads, c.q_len, c.kv_len, c.head_dim, c.causal, c.scale,
               c.seed)
         .Run();
   };
   for (const Case& c : suite_) add_case(CaseRow::Of(c).plain, CaseLine(c));
-  std::string terms, lists;
+  std::string terms;
   const std::vector<int64_t> kept = sampler_->Kept();
+  auto next_kept = kept.begin();
   int64_t next = sequence_;
+  std::string_view texts = texts_;
   for (const Row& row : rows_) {
-    const CaseRow::Plain& c = row.c.plain;
+    const CaseRow::Plain& c = row.plain;
     const int64_t entry = entries_[row.entry].id, sequence = next++;
-    if (!row.line.empty()) {
-      add_case(c, row.line);
-      BindOutcome(pinned.With(entry, sequence, c.id, row.file), row.outcome).Run();
+    std::string_view text = texts.substr(0, row.text_size);
+    texts.remove_prefix(row.text_size);
+    if (row.kind != Row::kFuzzed) {
+      add_case(c, text.substr(0, row.line_size));
+      const auto file = row.kind == Row::kJudged ? std::optional(text.substr(row.line_size)) : std::nullopt;
+      BindOutcome(pinned.With(entry, sequence, c.id, file), row.outcome).Run();
       continue;
     }
-    if (!std::ranges::binary_search(kept, sequence)) continue;
+    if (next_kept == kept.end() || *next_kept != sequence) continue;
+    ++next_kept;
     terms.clear();
-    lists.clear();
-    for (std::string_view rest = row.c.members; !rest.empty(); rest.remove_prefix(rest.find('\n') + 1)) {
-      const std::string_view member = rest.substr(0, rest.find('\n'));
-      std::string& text = member.ends_with(']') ? lists : terms;
-      text.append(text.empty() ? "" : ",")
-          .append(member.ends_with(']') ? std::string(member) : std::to_string(TermId(member)));
+    for (size_t end = 0; (end = text.find('\n')) != std::string_view::npos; text.remove_prefix(end + 1)) {
+      if (!terms.empty()) terms.push_back(',');
+      const fmt::format_int id(TermId(text.substr(0, end)));
+      terms.append(id.data(), id.size());
     }
-    fuzzed.With(number_ << kSequenceBits | sequence, entry, UnlessEmpty(terms), UnlessEmpty(lists), c.id, c.dtype,
+    const bool has_gradients = HasGradients(row.outcome.figures);  // Each column that is left out saves time.
+    Statement& insert = has_gradients ? fuzzed : forward;
+    insert.With(number_ << kSequenceBits | sequence, entry, UnlessEmpty(terms), UnlessEmpty(text), c.id, c.dtype,
                 c.batch, c.q_heads, c.kv_heads, c.q_len, c.kv_len, c.head_dim, c.causal, c.scale, c.seed);
-    BindOutcome(fuzzed, row.outcome).Run();
+    BindOutcome(insert, row.outcome, has_gradients).Run();
   }
 }
 
@@ -240,6 +276,7 @@ void RunWriter::Flush(const std::string& status) {
   last_flush_ = start;
   sequence_ += std::ssize(rows_);
   rows_.clear();
+  texts_.clear();
   suite_.clear();
   recordings_.clear();
   fixed_.clear();
@@ -256,6 +293,8 @@ void RunWriter::Abandon() {
   WriteStatus("failed");
   transaction.Commit();
 }
+
+bool RunWriter::IsFull() const { return rows_.size() >= kFlushRows; }
 
 void RunWriter::FlushIfDue() {
   if (std::abs(UnixTime() - last_flush_) >= kFlushSeconds) Flush();

@@ -7,7 +7,6 @@
 #include <optional>
 #include <set>
 #include <string>
-#include <unordered_map>
 #include <vector>
 
 #include "cases/recipe/case.h"
@@ -33,7 +32,7 @@ struct CaseRow {
     int64_t dtype, batch, q_heads, kv_heads, q_len, kv_len, head_dim, causal, seed;
     double scale;  // NaN if absent.
   } plain;
-  std::string members;  // Of the other fields, each ended by a newline.
+  std::string members;  // Of the other fields: the terms, each ended by a newline, and then the rest between commas.
 
   static CaseRow Of(const Case& c);
 };
@@ -63,7 +62,7 @@ class RunWriter {
   const Sampling& sampling() const { return sampler_->sampling(); }
   void SetProgress(double share) { sampler_->SetProgress(share); }
 
-  void AddFuzzed(size_t entry, CaseRow row, const Outcome& outcome);
+  void AddFuzzed(size_t entry, const CaseRow::Plain& plain, std::string_view members, const Outcome& outcome);
   void AddPinned(size_t entry, const Case& c, const Outcome& outcome);
   // `shape` has the recording's plain fields and options, and `content` is a hash of its inputs.
   void AddJudged(size_t entry, const Case& shape, uint64_t content, const std::string& file, const Outcome& outcome);
@@ -86,6 +85,7 @@ class RunWriter {
   void MarkFixed(const std::string& finding_id);
 
   size_t unsaved_rows() const { return rows_.size(); }
+  bool IsFull() const;  // Then it is best flushed at once.
 
   // These throw DatabaseError, having written nothing and lost nothing.
   void Flush(const std::string& status = "running");
@@ -105,13 +105,14 @@ class RunWriter {
   };
   struct Row {
     size_t entry;
-    CaseRow c;
+    CaseRow::Plain plain;
     Outcome outcome;
-    std::string line;  // Empty for a fuzzed case.
-    std::optional<std::string> file;
+    size_t text_size;  // Of its part of `texts_`: the members of a fuzzed case, or else the line and the file.
+    enum Kind { kFuzzed, kPinned, kJudged } kind;
+    size_t line_size = 0;
   };
 
-  void Add(Row row);
+  void Add(const Row& row);
   void WriteRows();
 
   void WriteFindings();
@@ -127,13 +128,14 @@ class RunWriter {
   std::vector<Entry> entries_;
   std::optional<Sampler> sampler_;  // From when the run has its number.
   std::vector<Row> rows_;
+  std::string texts_;
   std::vector<Case> suite_;  // Until they are written.
   std::optional<std::string> suite_id_;
   std::set<uint64_t> recordings_;  // Those that the rows name.
   std::optional<std::vector<Finding>> findings_;
   std::vector<std::string> fixed_;
   std::set<std::string> ever_fixed_;
-  std::unordered_map<std::string, int64_t> terms_;
+  std::vector<std::pair<uint64_t, int64_t>> terms_;  // Hashes of texts with their ids, each at the place that its hash gives.
 };
 
 }  // namespace attnfuzz

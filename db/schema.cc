@@ -23,6 +23,10 @@ constexpr char kGradientRows[] = R"(
          {output}_error AS max_error, source, case_line
   FROM _shown WHERE {output}_ratio IS NOT NULL)";
 
+// In a FigureList.
+constexpr size_t kFirstOfGradients = kDq * sizeof(OutputFigures) / sizeof(double);
+constexpr size_t kPastGradients = kOutputCount * sizeof(OutputFigures) / sizeof(double);
+
 std::vector<std::string> MissingFigures(const Connection& database) {
   std::vector<std::string> names = FigureNames();
   for (Statement column = database.Query("PRAGMA table_info(_fuzzed)"); column.Next();)
@@ -81,16 +85,18 @@ void ShowAsPresentSchema(const Connection& database) {
   database.ExecuteScript(boost::replace_all_copy(ResultViews(), "CREATE VIEW", "CREATE TEMP VIEW"));
 }
 
-const std::string& OutcomeColumns() {
-  static const std::string kColumns =
-      fmt::format("verdict, output_hash, ns, sampled, {}", fmt::join(FigureNames(), ", "));
-  return kColumns;
+std::string OutcomeColumns(bool with_gradients) {
+  std::vector<std::string> names = FigureNames();
+  if (!with_gradients) names.erase(names.begin() + kFirstOfGradients, names.begin() + kPastGradients);
+  return fmt::format("verdict, output_hash, ns, sampled, {}", fmt::join(names, ", "));
 }
 
-Statement& BindOutcome(Statement& statement, const Outcome& outcome) {
+Statement& BindOutcome(Statement& statement, const Outcome& outcome, bool with_gradients) {
   statement.And(static_cast<int>(outcome.verdict), outcome.output_hash,
                 outcome.ns < 0 ? std::nullopt : std::optional(outcome.ns), int{outcome.sampled});
-  for (const double figure : std::bit_cast<FigureList>(outcome.figures)) statement.And(figure);
+  const auto figures = std::bit_cast<FigureList>(outcome.figures);
+  for (size_t n = 0; n < figures.size(); ++n)
+    if (with_gradients || n < kFirstOfGradients || n >= kPastGradients) statement.And(figures[n]);
   return statement;
 }
 

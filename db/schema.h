@@ -18,8 +18,8 @@ void UpgradeSchema(const Connection& database);
 void ShowAsPresentSchema(const Connection& database);
 
 // The columns of an Outcome in _fuzzed and _pinned, separated by commas, and its way into and out of them.
-const std::string& OutcomeColumns();
-Statement& BindOutcome(Statement& statement, const Outcome& outcome);
+std::string OutcomeColumns(bool with_gradients = true);
+Statement& BindOutcome(Statement& statement, const Outcome& outcome, bool with_gradients = true);
 Outcome ReadOutcome(const Statement& row, int first);
 
 // The columns that stand before those.

@@ -17,7 +17,6 @@ namespace {
 
 constexpr double kLockSeconds = 15;
 constexpr int kLockPollMs = 5, kCheckpointWaitMs = 20;
-constexpr int64_t kPageBytes = 4096;
 
 double Seconds() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
 
@@ -76,6 +75,10 @@ void Statement::Bind(int index, double value) { sqlite3_bind_double(statement_.g
 void Statement::Bind(int index, std::string_view text) {
   sqlite3_bind_text64(statement_.get(), index, text.empty() ? "" : text.data(), text.size(), SQLITE_TRANSIENT,
                       SQLITE_UTF8);
+}
+
+void Statement::Bind(int index, BorrowedText borrowed) {
+  sqlite3_bind_text64(statement_.get(), index, borrowed.text.data(), borrowed.text.size(), SQLITE_STATIC, SQLITE_UTF8);
 }
 
 void Statement::Bind(int index, Blob blob) {
@@ -177,7 +180,9 @@ void Connection::Checkpoint() const {
     Throw(path_, status, sqlite3_errstr(status));
 }
 
-void Connection::LimitLog(int64_t bytes) const { max_log_pages_ = std::min(max_log_pages_, bytes / kPageBytes); }
+void Connection::LimitLog(int64_t bytes) const {
+  max_log_pages_ = std::min(max_log_pages_, bytes / *QueryInt("PRAGMA page_size"));
+}
 
 void Connection::Persist(const LockPatience& patience, const std::function<void()>& step) {
   for (const double start = Seconds();;) {

@@ -41,6 +41,11 @@ struct Blob {
   std::string_view bytes;
 };
 
+// Is not copied, and so must last until the statement has run.
+struct BorrowedText {
+  std::string_view text;
+};
+
 class Connection;
 
 class Statement {
@@ -87,6 +92,7 @@ class Statement {
   void Bind(int index, uint64_t bits) { Bind(index, static_cast<int64_t>(bits)); }
   void Bind(int index, double value);
   void Bind(int index, std::string_view text);
+  void Bind(int index, BorrowedText borrowed);
   void Bind(int index, Blob blob);
   template <typename T>
   void Bind(int index, const std::optional<T>& value) {
@@ -155,7 +161,7 @@ class Connection {
   void FoldLogOnClose() const;
 
   // Copies the write-ahead log into the file, unless another program is writing. A commit does that too once the log
-  // has 4 MB, or the less that LimitLog asks for.
+  // has 1,000 pages, or the less that LimitLog asks for.
   void Checkpoint() const;
   void LimitLog(int64_t bytes) const;
 
