@@ -1,0 +1,1 @@
+"""The parts of scripts/figures. They need nothing but the standard library."""
