@@ -11,12 +11,14 @@ from .bench import Bench
 from .host import Failure
 from .report import row, table_head
 
+WARM_UP = 20  # Seconds. No scale cuts a library's search below this, since its first case may wait for a compiler.
+
 
 def script(bench: Bench, name: str, flags: str = "", seeds: int = 0, limit: float = 0, runs: int = 0) -> str:
     flags += f" --seeds {bench.count(seeds)}" if seeds else ""
     flags += f" --limit {bench.time(limit)}" if limit else ""
     flags += f" --runs {bench.count(runs)}" if runs else ""
-    return bench.run(f"scripts/{name} {flags} --build build").output
+    return bench.run(f"scripts/{name} --build build {flags}".strip()).output
 
 
 def flash(bench: Bench, name: str) -> str:
@@ -86,7 +88,7 @@ def gradient_alarms(bench: Bench, label: str, flags: str, runs: int = 0, seconds
 
 
 def adapter(bench: Bench, label: str, flags: str, seconds: float) -> str:
-    summary = bench.fuzz(f"{flags} --time {bench.time(seconds)}s --jobs 1 --threads 1 --seed 1")
+    summary = bench.fuzz(f"{flags} --time {bench.time(seconds, WARM_UP)}s --jobs 1 --threads 1 --seed 1")
     (kernel,) = summary["kernels"]
     if kernel["kernel"].startswith("ggml."):
         bench.libraries.append(f"ggml {kernel['commit_id']}")
@@ -115,5 +117,5 @@ def replay(bench: Bench, suites: str) -> str:
 
 
 def pace(bench: Bench, flags: str, seconds: float) -> str:
-    summary = bench.fuzz(f"{flags} --time {bench.time(seconds)}s")
+    summary = bench.fuzz(f"{flags} --time {bench.time(seconds, WARM_UP)}s")
     return f"It gets {summary['cases']:,} cases, in {summary['seconds']:.1f} s."
