@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstring>
+#include <bitset>
 #include <utility>
 
 #include "base/words.h"
@@ -20,11 +20,11 @@ extern "C" int LLVMFuzzerRunDriver(int* argc, char*** argv, int (*callback)(cons
 namespace attnfuzz {
 namespace {
 
-constexpr size_t kCounters = 1 << 15, kMaxLine = 1 << 16, kKeptParents = 16;
+constexpr size_t kMaxLine = 1 << 16, kKeptParents = 16;
 constexpr int kMaxBarrenDraws = 10'000;
 constexpr double kInheritedShare = 0.5, kInheritedWork = 5e6;
 
-__attribute__((used, section("__libfuzzer_extra_counters"))) uint8_t counters[kCounters];
+__attribute__((used, section("__libfuzzer_extra_counters"))) uint8_t counters[Feedback::kCounters];
 
 class Searcher {
  public:
@@ -64,17 +64,16 @@ class Searcher {
       if (result.verdict > Verdict::kUndecided) return;
       sound = true;
       if (!result.coverage.empty() && job_.plan().feedback.edges) lanes_[kernel].planner.SawEdges();
-      job_.plan().feedback.Reward(counters, kernel, drawn.trial.c(), result);
+      job_.plan().feedback.Reward(earned_, kernel, drawn.trial.c(), result);
     });
     const double spent = std::max(owner.effort() - effort, owner.kernel().CallOverhead());
     // By Work alone, the sizes on which some kernel of the run is slow would take most of the night.
     const double taken = job_.plan().runs || triaged ? spent : (Now() - start_) * kWorkPerSecond;
     lane.planner.Spent(drawn.planned, taken, sound);
     lane.effort += (owner.pace().IsSlow() ? taken : spent) - drawn.planned.estimate;
-    const bool is_news = sound && TakeNews();
+    const bool is_news = TakeNews();
     if (is_news) job_.KeepInCorpus(drawn.owner, drawn.line);
     lookahead_.Pop(disturbed);
-    if (!is_news) std::ranges::fill(counters, 0);  // Or libFuzzer would weigh each of them, for nothing.
     return is_news ? 0 : -1;
   }
 
@@ -86,15 +85,16 @@ class Searcher {
     double effort = 0;
   };
 
+  // libFuzzer is shown only a case that has earned a new counter. Weighing the others would take as long as a small
+  // call.
   bool TakeNews() {
-    uint64_t news = 0;
-    for (size_t n = 0; n < kCounters; n += sizeof(uint64_t)) {
-      uint64_t now = 0;
-      std::memcpy(&now, counters + n, sizeof now);
-      news |= now & ~seen_[n / sizeof now];
-      seen_[n / sizeof now] |= now;
+    const bool is_news = std::ranges::any_of(earned_, [&](uint16_t counter) { return !seen_[counter]; });
+    for (size_t n = 0; is_news && n < earned_.size(); ++n) {
+      seen_.set(earned_[n]);
+      counters[earned_[n]] = 1;
     }
-    return news != 0;
+    earned_.clear();
+    return is_news;
   }
 
   std::unique_ptr<Drawn> Draw() {
@@ -126,17 +126,18 @@ class Searcher {
       const std::optional<Case> next = fits ? c : generator.Mutate(c, random_, kInheritedWork);
       return next ? std::optional(Planned{.c = *next, .estimate = Work(*next)}) : std::nullopt;
     }
-    std::optional<Planned> next = lane.planner.Next(
-        {.kernel = kernel,
-         .generator = generator,
-         .pace = subject.pace(),
-         .seconds_spent = job_.SecondsSpent(),
-         .seconds_left = job_.SecondsLeft(),
-         .parent = [&] { return TakeParent(); },
-         .missing = [&](double limit) { return subject.AimAtMissing(random_, limit); }},
-        random_);
+    std::optional<Planned> next =
+        lane.planner.Next({.kernel = kernel,
+                           .generator = generator,
+                           .pace = subject.pace(),
+                           .seconds_spent = job_.SecondsSpent(),
+                           .seconds_left = job_.SecondsLeft(),
+                           .parent = [&] { return TakeParent(); },
+                           .missing = [&](double limit) { return subject.AimAtMissing(random_, limit); }},
+                          random_);
     if (!next) return next;
-    const bool tests_promise = kernel.invariants().any() && (subject.InvariantsFor(next->c) & kernel.invariants()).any();
+    const bool tests_promise =
+        kernel.invariants().any() && (subject.InvariantsFor(next->c) & kernel.invariants()).any();
     Pairing::Sharpen(next->c, tests_promise, generator.domain(), random_);
     return next;
   }
@@ -144,7 +145,8 @@ class Searcher {
   Job& job_;
   Random& random_;
   std::vector<Lane> lanes_;
-  uint64_t seen_[kCounters / sizeof(uint64_t)] = {};
+  std::vector<uint16_t> earned_;  // By the present case.
+  std::bitset<Feedback::kCounters> seen_;
   Lookahead lookahead_{job_};
   std::deque<std::string> parents_;
   double start_ = 0;  // Of the work on the present case.

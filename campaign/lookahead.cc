@@ -6,7 +6,7 @@ namespace attnfuzz {
 namespace {
 
 constexpr size_t kLargestBatch = 16;
-constexpr double kBatchWork = 1e7;  // Beside this, waking another process costs nothing.
+constexpr double kBatchWork = 2e6;  // The tensors of larger batches would push each other out of the cache.
 // Cases that were drawn before a crash or a hang know nothing of it. So batches start from none after each, and grow
 // too slowly for many such cases to meet the same fault.
 constexpr size_t kCalmCasesToGrow = 32;
@@ -15,7 +15,8 @@ constexpr size_t kCalmCasesToGrow = 32;
 
 // A slow kernel's cases are sized by the time that is left, which must not be stale.
 size_t Lookahead::BatchSize() const {
-  const bool is_slow = std::ranges::any_of(job_.subjects(), [](const auto& subject) { return subject->pace().IsSlow(); });
+  const bool is_slow =
+      std::ranges::any_of(job_.subjects(), [](const auto& subject) { return subject->pace().IsSlow(); });
   return is_slow ? 0 : std::min(calm_cases_ / kCalmCasesToGrow, kLargestBatch);
 }
 

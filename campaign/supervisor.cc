@@ -51,7 +51,8 @@ struct Tally {
 
 class Campaign {
  public:
-  Campaign(const RunPlan& plan, StandIn stand_in) : plan_(plan), stand_in_(std::move(stand_in)), stalls_(plan.kernels.size()), tallies_(plan.kernels.size()) {
+  Campaign(const RunPlan& plan, StandIn stand_in)
+      : plan_(plan), stand_in_(std::move(stand_in)), stalls_(plan.kernels.size()), tallies_(plan.kernels.size()) {
     for (const Settings& settings : plan.kernels) {
       known_.push_back(KnownFindings::Of(settings));
       if (!plan.shrink) known_.back() = {};  // A rerun fails whenever its case does.
@@ -290,7 +291,10 @@ class Campaign {
     for (const KernelReport& report : reports) entries.push_back(report.entry);
     const std::optional<int64_t> seed = plan_.search ? std::optional(plan_.seed) : std::nullopt;
     const RunInfo info{plan_.command, seed, plan_.jobs, MachineKind(), std::string(ProgramVersion()), plan_.room};
-    database_.emplace(plan_.database, Database::kCreate, [this](double waited) { return WaitsForLock(waited); }, plan_.jobs >= kJobsForLargePages && !plan_.room.max_file_bytes && !plan_.room.shipped_bytes ? kLargePage : kSmallPage);
+    database_.emplace(
+        plan_.database, Database::kCreate, [this](double waited) { return WaitsForLock(waited); },
+        plan_.jobs >= kJobsForLargePages && !plan_.room.max_file_bytes && !plan_.room.shipped_bytes ? kLargePage
+                                                                                                    : kSmallPage);
     writer_.emplace(*database_, info, entries);
     if (!plan_.pinned.empty()) writer_->SetSuite(plan_.pinned);
     waits_briefly_ = true;

@@ -53,7 +53,7 @@ void Measure(const std::string& path, int jobs, double seconds, std::optional<in
                      .database = path,
                      .kernels = {Settings::Parse("stand-in", {})},
                      .jobs = jobs,
-.room = {max_bytes},
+                     .room = {max_bytes},
                      .search = true,
                      .seconds = seconds};
   const double end = Now() + seconds;
@@ -86,8 +86,10 @@ void Measure(const std::string& path, int jobs, double seconds, std::optional<in
 
 int main(int argc, char** argv) {
   try {
-    if (argc != 4 && argc != 5) throw std::invalid_argument("usage: supervisor_benchmark DATABASE JOBS SECONDS [MAX_DB_BYTES]");
-    attnfuzz::Measure(argv[1], std::stoi(argv[2]), std::stod(argv[3]), argc == 5 ? std::optional(std::stoll(argv[4])) : std::nullopt);
+    if (argc != 4 && argc != 5)
+      throw std::invalid_argument("usage: supervisor_benchmark DATABASE JOBS SECONDS [MAX_DB_BYTES]");
+    attnfuzz::Measure(argv[1], std::stoi(argv[2]), std::stod(argv[3]),
+                      argc == 5 ? std::optional(std::stoll(argv[4])) : std::nullopt);
   } catch (const std::exception& error) {
     std::fprintf(stderr, "%s\n", error.what());
     return 2;

@@ -8,6 +8,13 @@
 #include <optional>
 #include <string_view>
 
+// Before a loop over the channels of one row. Several vectors at a time would leave a short row to scalar code.
+#ifdef __clang__
+#define ATTNFUZZ_SHORT_LOOP _Pragma("clang loop interleave(disable)")
+#else
+#define ATTNFUZZ_SHORT_LOOP
+#endif
+
 namespace attnfuzz {
 
 inline constexpr double kInfinity = std::numeric_limits<double>::infinity();

@@ -8,9 +8,6 @@
 #include <cstring>
 #include <utility>
 
-#define XXH_INLINE_ALL
-#include <xxhash.h>
-
 #include "base/errors.h"
 #include "base/limits.h"
 
@@ -141,7 +138,5 @@ uint64_t HashElements(const Tensor& tensor, uint64_t seed) {
   const Tensor dense = IsRowMajor(tensor) ? tensor : tensor.As(tensor.dtype);
   return HashBytes(dense.data, dense.Count() * SizeOf(dense.dtype), seed);
 }
-
-uint64_t HashBytes(const void* data, size_t size, uint64_t seed) { return XXH3_64bits_withSeed(data, size, seed); }
 
 }  // namespace attnfuzz

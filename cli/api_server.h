@@ -1,6 +1,7 @@
 // The process that answers assert_close and reference, so that neither starts one or writes a file.
 //
-// Private to one release: python/attnfuzz/api/server.py is the other end. A request is a line of JSON on standard input:
+// Private to one release: python/attnfuzz/api/server.py is the other end. A request is a line of JSON on standard
+// input:
 //   ask       "verdict", "explained" or "answer"
 //   bytes     The size of a safetensors recording, which lies at the start of the shared memory
 //   settings  {name: [texts]}, as flags would give them

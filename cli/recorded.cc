@@ -6,8 +6,8 @@
 #include <nlohmann/json.hpp>
 
 #include "cases/recipe/case_text.h"
-#include "cli/output/summary.h"
 #include "cli/output/finding_text.h"
+#include "cli/output/summary.h"
 #include "harness/answer.h"
 #include "oracles/sample.h"
 #include "triage/fits.h"
@@ -15,7 +15,8 @@
 namespace attnfuzz {
 namespace {
 
-constexpr double kLongRow = 0x1p20;  // Multiply-adds. Explaining a shorter one takes no time that a person would notice.
+constexpr double kLongRow =
+    0x1p20;  // Multiply-adds. Explaining a shorter one takes no time that a person would notice.
 
 Tensor Filled(const std::vector<int64_t>& shape, double value) {
   const Tensor tensor = Tensor::Uninitialized(DType::kF64, shape);
@@ -30,8 +31,8 @@ bool AreZerosRight(const Expected& expected, const Outputs& outputs) {
     const std::span values(reinterpret_cast<const double*>(exact.data), outputs[output.id] ? exact.Count() : 0);
     return std::ranges::all_of(values, std::logical_not());
   };
-  return std::ranges::all_of(expected[kOut].exact, std::logical_not()) && std::ranges::all_of(expected.rows, is_judged) &&
-         std::ranges::all_of(kGradients, is_zero);
+  return std::ranges::all_of(expected[kOut].exact, std::logical_not()) &&
+         std::ranges::all_of(expected.rows, is_judged) && std::ranges::all_of(kGradients, is_zero);
 }
 
 }  // namespace
@@ -50,7 +51,8 @@ Judged JudgeRecording(const Recording& recording, const Rules& rules, const Sett
   if (depth == Depth::kVerdict && settings.all_rows && DenseWork(attention) > 4 * kSampleAbove) {
     Settings sampled = settings;
     sampled.all_rows = false;
-    if (Judged judged = JudgeRecording(recording, rules, sampled, depth); IsFailure(judged.result.verdict)) return judged;
+    if (Judged judged = JudgeRecording(recording, rules, sampled, depth); IsFailure(judged.result.verdict))
+      return judged;
   }
   const Criteria criteria(settings, rules);
   Trial trial(std::vector{recording.call});

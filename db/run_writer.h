@@ -135,7 +135,8 @@ class RunWriter {
   std::optional<std::vector<Finding>> findings_;
   std::vector<std::string> fixed_;
   std::set<std::string> ever_fixed_;
-  std::vector<std::pair<uint64_t, int64_t>> terms_;  // Hashes of texts with their ids, each at the place that its hash gives.
+  std::vector<std::pair<uint64_t, int64_t>>
+      terms_;  // Hashes of texts with their ids, each at the place that its hash gives.
 };
 
 }  // namespace attnfuzz

@@ -40,8 +40,8 @@ void ThrowIfInterrupted() {
 void ShareCores(int jobs) { OracleThreads() = std::max(1, UsableCores() / std::max(jobs, 1)); }
 
 OracleOptions OracleOptionsOf(const Criteria& criteria) {
-  return {criteria.settings.exact, criteria.settings.all_rows, std::max(OracleThreads() - criteria.busy_cores, 1), ThrowIfInterrupted,
-          criteria.rules.empty_rows != EmptyRows::kZero};
+  return {criteria.settings.exact, criteria.settings.all_rows, std::max(OracleThreads() - criteria.busy_cores, 1),
+          ThrowIfInterrupted, criteria.rules.empty_rows != EmptyRows::kZero};
 }
 
 Expected ExpectFor(const Criteria& criteria, const Attention& attention) {

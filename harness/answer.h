@@ -12,7 +12,10 @@ namespace attnfuzz {
 struct Criteria {
   Criteria(const Settings& settings, Rules rules) : settings(settings), rules(rules) {}
   Criteria(const Kernel& kernel)
-      : settings(kernel.settings()), rules(kernel.rules()), device(kernel.descriptor().device), busy_cores(kernel.BusyCores()) {}
+      : settings(kernel.settings()),
+        rules(kernel.rules()),
+        device(kernel.descriptor().device),
+        busy_cores(kernel.BusyCores()) {}
 
   const Settings& settings;
   Rules rules;

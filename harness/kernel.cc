@@ -363,7 +363,8 @@ void Kernel::Proceed() {
 
 void Kernel::Collect(double cutoff) {
   const std::shared_ptr<QueuedCall> first = queue_.Take(*worker_, !overlaps_, cutoff);
-  first->response = Interpret({.frame = first->frame, .limit = first->limit, .cutoff = cutoff}, first->received.value());
+  first->response =
+      Interpret({.frame = first->frame, .limit = first->limit, .cutoff = cutoff}, first->received.value());
 }
 
 void Kernel::Drain(double cutoff) {

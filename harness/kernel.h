@@ -159,7 +159,7 @@ class Kernel {
   std::unique_ptr<Worker> template_, worker_;  // The first, if there is one, forks the second.
   CallQueue queue_;
   bool overlaps_ = false;
-  std::unordered_set<uint64_t> shapes_;        // That this worker has run.
+  std::unordered_set<uint64_t> shapes_;  // That this worker has run.
   int64_t calls_ = 0, next_leak_call_ = 0, slow_first_calls_ = 0;
   std::optional<Holdings> settled_;  // After this worker's first call.
   GpuMemory gpu_memory_;

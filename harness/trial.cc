@@ -182,8 +182,12 @@ const std::optional<Case>& Trial::RestatedFor(const Kernel& kernel) {
 }
 
 std::optional<std::string> Trial::Objection(const Kernel& kernel) {
+  if (taken_by_ == kernel.id()) return std::nullopt;
   if (const Clause* clause = kernel.settings().only.Broken(case_)) return "--only " + clause->text;
-  if (RestatedFor(kernel)) return std::nullopt;
+  if (RestatedFor(kernel)) {
+    taken_by_ = kernel.id();
+    return std::nullopt;
+  }
   // Name a clause that restating could not have met, if there is one.
   const Domain &native = kernel.descriptor().domain, rigid = native.Without({"causal", "window", "layout", "v_in_k"});
   return "it needs " + (rigid.Contains(case_) ? native : rigid).Broken(case_)->text;

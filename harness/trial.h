@@ -122,8 +122,8 @@ class Trial {
   Case case_;
   Domain within_;
   double work_ = 0;
-  std::vector<Call> calls_, earlier_calls_;  // The latter of one case in `before`.
-  uint64_t restated_for_ = 0;                // A Kernel::id.
+  std::vector<Call> calls_, earlier_calls_;   // The latter of one case in `before`.
+  uint64_t restated_for_ = 0, taken_by_ = 0;  // Each a Kernel::id.
   std::optional<Case> restated_;
   struct Cached {
     size_t step;
@@ -133,7 +133,7 @@ class Trial {
   };
   std::list<Cached> answers_;
   std::map<uint64_t, std::vector<std::shared_ptr<QueuedCall>>> queued_;  // By Kernel::id.
-  std::map<size_t, uint64_t> adopted_;  // By step, a hash of the appended codes.
+  std::map<size_t, uint64_t> adopted_;                                   // By step, a hash of the appended codes.
 };
 
 // The verdict on a call that has no output to judge, or whose output does not matter, with its message.

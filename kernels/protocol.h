@@ -41,8 +41,8 @@
 // A Python worker whose kernel declares a domain first sends {"parse": its text}, and gets Domain::Equalities as JSON.
 // Ahead of the hello, it sends {"probing": its best descriptor so far} before each call of its probe. If
 // it then dies or stalls, the harness restarts it with that descriptor as `known`, so that the fault becomes a finding.
-// Then it answers each Request with one Reply until the socket closes. Further requests may be waiting, and each reply goes out
-// before the next call begins. A message is a u32 length and that many bytes.
+// Then it answers each Request with one Reply until the socket closes. Further requests may be waiting, and each reply
+// goes out before the next call begins. A message is a u32 length and that many bytes.
 #pragma once
 
 #include <cstdint>

@@ -18,7 +18,8 @@ std::vector<attnfuzz_option> OptionsOf(const Call& call);
 // Takes those that the struct has a member for out of the list.
 attnfuzz_options TakeFixedOptions(std::vector<attnfuzz_option>& options);
 
-std::string EncodeRequest(const Frame& frame, protocol::Action action = protocol::Action::kRun, int32_t repeats = 1, int64_t arena_start = 0);
+std::string EncodeRequest(const Frame& frame, protocol::Action action = protocol::Action::kRun, int32_t repeats = 1,
+                          int64_t arena_start = 0);
 
 // A request as a call of the C ABI. It points into the message, which must outlive it.
 class DecodedRequest {

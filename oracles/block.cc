@@ -104,6 +104,7 @@ class BlockOracle {
       const int64_t count = attention_.head_dim();
       ReadRow(attention_.q, attention_.q_scales, row.batch, row.head, row.query, query);
       int64_t tame = 0;
+      ATTNFUZZ_SHORT_LOOP
       for (int64_t d = 0; d < count; ++d) tame += std::fabs(query[d]) <= c_.limit ? 1 : 0;
       if (tame < count) {
         facts_[r].tame = false;

@@ -131,11 +131,13 @@ class BlockProducts {
   void WriteRow(int64_t row, const RowBudget& row_budget, double lost, double* HWY_RESTRICT out,
                 double* HWY_RESTRICT budget) const {
     const int64_t first = narrow_ ? row * v_pitch_ : row, step = narrow_ ? 1 : width_;
-    for (int64_t d = 0; d < v_dim_; ++d) {
-      out[d] = out_[first + d * step];
-      budget[d] = spread_[first + d * step];
+    const double *outs = out_ + first, *spreads = spread_ + first;
+    for (int64_t d = 0, count = v_dim_; d < count; ++d) {
+      out[d] = outs[d * step];
+      budget[d] = spreads[d * step];
     }
     const RowBudget formula = row_budget;
+    ATTNFUZZ_SHORT_LOOP
     for (int64_t d = 0; d < v_dim_; ++d) budget[d] = formula.Out(out[d], budget[d] + lost);
   }
 
@@ -170,7 +172,7 @@ class BlockProducts {
   HWY_INLINE void SetRow(int64_t row, U* q, Element element) const {
     const int64_t step = narrow_ ? 1 : PanelWidth<U>(width_), column = row & (step - 1);
     q += narrow_ ? row * k_pitch_ : (row - column) * head_dim_ + column;
-    for (int64_t d = 0; d < head_dim_; ++d) q[d * step] = element(d);
+    for (int64_t d = 0, count = head_dim_; d < count; ++d) q[d * step] = element(d);
   }
 
   T* SpreadInT() const {

@@ -50,6 +50,7 @@ HWY_INLINE void CompareVectors(D d, const double* got, const double* want, const
 
 bool AllFiniteImpl(const double* values, int64_t count) {
   int64_t finite = 0;
+  ATTNFUZZ_SHORT_LOOP
   for (int64_t i = 0; i < count; ++i) finite += std::fabs(values[i]) < kInfinity ? 1 : 0;
   return finite == count;
 }

@@ -14,8 +14,8 @@ using namespace exact;
 
 // Each weight's error. Completes `sums`.
 template <typename N>
-std::vector<double> WeightErrors(const Arithmetic& c, const std::vector<KeyOf<N>>& keys, const KeyOf<N>& top, double reach,
-                                 RowSums& sums) {
+std::vector<double> WeightErrors(const Arithmetic& c, const std::vector<KeyOf<N>>& keys, const KeyOf<N>& top,
+                                 double reach, RowSums& sums) {
   using Formula = plain::KeyBudget<ScalarMath>;
   const auto score_error = [&](const KeyOf<N>& key) {
     return plain::ScoreRule<ScalarMath>::Error(c.scoring, key.dot, key.size, key.inputs, static_cast<double>(key.score),
@@ -47,7 +47,7 @@ std::vector<double> WeightErrors(const Arithmetic& c, const std::vector<KeyOf<N>
 
 template <typename N>
 double RowIn(const Attention& attention, const Arithmetic& arithmetic, HeadFacts head, Expected& expected,
-                size_t index) {
+             size_t index) {
   ExpectedRow& row = expected.rows[index];
   double *out = expected[kOut].Exact(index), *budget = expected[kOut].Budget(index);
   const std::vector<VisibleKey> visible = InspectRow(attention, head.tame, row);

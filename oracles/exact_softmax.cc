@@ -7,7 +7,7 @@ namespace attnfuzz::exact {
 
 template <typename N>
 std::vector<KeyOf<N>> Score(const Attention& a, const Scoring& scoring, const ExpectedRow& row,
-                       const std::vector<VisibleKey>& visible) {
+                            const std::vector<VisibleKey>& visible) {
   std::vector<double> q(a.head_dim()), k(a.head_dim());
   ReadRow(a.q, a.q_scales, row.batch, row.head, row.query, q.data());
   double query_sum = 0, query_peak = 0;
@@ -58,7 +58,8 @@ double Softmax(std::vector<KeyOf<N>>& keys, const N& max) {
 }
 
 template std::vector<Key> Score(const Attention&, const Scoring&, const ExpectedRow&, const std::vector<VisibleKey>&);
-template std::vector<KeyOf<long double>> Score(const Attention&, const Scoring&, const ExpectedRow&, const std::vector<VisibleKey>&);
+template std::vector<KeyOf<long double>> Score(const Attention&, const Scoring&, const ExpectedRow&,
+                                               const std::vector<VisibleKey>&);
 template double Softmax(std::vector<Key>&, const Exact&);
 template double Softmax(std::vector<KeyOf<long double>>&, const long double&);
 

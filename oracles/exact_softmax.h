@@ -42,7 +42,7 @@ using Key = KeyOf<Exact>;
 // The given keys, and then the row's sink if it has one. They have no weights yet.
 template <typename N = Exact>
 std::vector<KeyOf<N>> Score(const Attention& a, const Scoring& scoring, const ExpectedRow& row,
-                       const std::vector<VisibleKey>& visible);
+                            const std::vector<VisibleKey>& visible);
 
 template <typename N>
 const KeyOf<N>& TopOf(const std::vector<KeyOf<N>>& keys) {

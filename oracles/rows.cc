@@ -38,6 +38,7 @@ HWY_INLINE double Read(const std::byte* from, int64_t index) {
 template <DType kType>
 void ReadAll(const std::byte* HWY_RESTRICT from, int64_t stride, int64_t count, double* HWY_RESTRICT to) {
   if (stride == 1) {
+    ATTNFUZZ_SHORT_LOOP
     for (int64_t i = 0; i < count; ++i) to[i] = Read<kType>(from, i);
   } else {
     for (int64_t i = 0; i < count; ++i) to[i] = Read<kType>(from, i * stride);

@@ -1,6 +1,7 @@
 #include "search/classes.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "base/errors.h"
 #include "base/words.h"
@@ -140,8 +141,10 @@ ClassSet ClassesOf(const Case& c) {
 std::vector<size_t> Members(const ClassSet& classes) {
   std::vector<size_t> members;
   members.reserve(classes.count());
-  for (size_t n = 0; n < kMaxClasses; ++n)
-    if (classes[n]) members.push_back(n);
+  for (size_t first = 0; first < kMaxClasses; first += 64) {
+    for (uint64_t word = (classes >> first & ClassSet(UINT64_MAX)).to_ullong(); word != 0; word &= word - 1)
+      members.push_back(first + std::countr_zero(word));
+  }
   return members;
 }
 

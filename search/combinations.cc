@@ -11,9 +11,9 @@ namespace {
 
 constexpr int kAttempts = 4, kProjectionRounds = 5;
 constexpr size_t kMostChecks = 256, kTriesToAim = 16;
-constexpr double kMaxExcess = 4;  // Of an aimed case's Work over the limit.
+constexpr double kMaxExcess = 4;       // Of an aimed case's Work over the limit.
 constexpr int64_t kAsksPerCount = 32;  // Counting the triples takes as long as a small case.
-constexpr double kAimFrom = 0.9;  // The share of the triples that is met.
+constexpr double kAimFrom = 0.9;       // The share of the triples that is met.
 
 ClassSet Of(std::initializer_list<size_t> members) {
   ClassSet classes;

@@ -69,7 +69,7 @@ struct Coverage {
   Combinations met, ruled_out;  // No case of the domain seems to have one that is ruled out, or any that holds it.
   std::vector<ClassSet> aims;   // Those that Aim has yet to try.
   std::optional<Case> costly;   // One of its cases, which waits for a higher `max_work`.
-  int64_t asked = 0;  // Whether aiming is worth it.
+  int64_t asked = 0;            // Whether aiming is worth it.
 };
 
 }  // namespace attnfuzz

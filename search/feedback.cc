@@ -37,9 +37,9 @@ Feedback Feedback::Parse(const std::string& text) {
   return feedback;
 }
 
-void Feedback::Reward(std::span<uint8_t> counters, size_t kernel, const Case& c, const Result& result) const {
-  const std::span<uint8_t> own = counters.first(counters.size() / 2), paths = counters.last(counters.size() / 2);
-  const auto mark = [&](uint64_t key) { own[key % own.size()] = 1; };
+void Feedback::Reward(std::vector<uint16_t>& earned, size_t kernel, const Case& c, const Result& result) const {
+  constexpr size_t kHalf = kCounters / 2;
+  const auto mark = [&](uint64_t key) { earned.push_back(key % kHalf); };
   if (error && result.verdict == Verdict::kPass) {
     // All the steps below count as reached too, so only a higher one is news.
     const uint64_t kind =
@@ -56,7 +56,7 @@ void Feedback::Reward(std::span<uint8_t> counters, size_t kernel, const Case& c,
   }
   // A loop's count only repeats what the sizes say, so an edge is either hit or not.
   for (const uint32_t hit : edges ? std::span(result.coverage) : std::span<const uint32_t>()) {
-    paths[((hit >> 8) + kernel * 7919) % paths.size()] = 1;
+    earned.push_back(kHalf + ((hit >> 8) + kernel * 7919) % kHalf);
   }
 }
 

@@ -2,8 +2,8 @@
 #pragma once
 
 #include <cstdint>
-#include <span>
 #include <string>
+#include <vector>
 
 #include "harness/trial.h"
 
@@ -19,9 +19,11 @@ struct Feedback {
   // "none", or names separated by commas. Throws InputError.
   static Feedback Parse(const std::string& text);
 
-  // Sets the counters that a result earns, those of edges in the second half. `kernel` keeps the kernels of one run
+  static constexpr size_t kCounters = 1 << 15;
+
+  // Adds the counters that a result earns, those of edges in the second half. `kernel` keeps the kernels of one run
   // apart.
-  void Reward(std::span<uint8_t> counters, size_t kernel, const Case& c, const Result& result) const;
+  void Reward(std::vector<uint16_t>& earned, size_t kernel, const Case& c, const Result& result) const;
 };
 
 }  // namespace attnfuzz

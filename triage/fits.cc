@@ -223,7 +223,9 @@ Fits FindFits(Kernel& kernel, const Case& c, const Result& failure, std::optiona
   return {};
 }
 
-std::optional<std::vector<OutputAllowances>> FittingAllowances(Trial& trial, const Outputs& output, const Judgement& judgement, const Criteria& criteria, double max_work) {
+std::optional<std::vector<OutputAllowances>> FittingAllowances(Trial& trial, const Outputs& output,
+                                                               const Judgement& judgement, const Criteria& criteria,
+                                                               double max_work) {
   const Attention& attention = trial.calls()[0].attention;
   const OutputAllowances& declared = criteria.rules.allow;
   const OutputSet outputs = ToLoosen(judgement.failed);

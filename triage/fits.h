@@ -23,6 +23,8 @@ Fits FindFits(Kernel& kernel, const Case& c, const Result& failure, std::optiona
 // Likewise for one output that cannot be made again: every smallest set of allowances to add to the criteria. They are
 // limited to the gradients that fail, if those do. `judgement` is its own. Nothing comes back if comparing the sizes of
 // errors would take more than `max_work`.
-std::optional<std::vector<OutputAllowances>> FittingAllowances(Trial& trial, const Outputs& output, const Judgement& judgement, const Criteria& criteria, double max_work);
+std::optional<std::vector<OutputAllowances>> FittingAllowances(Trial& trial, const Outputs& output,
+                                                               const Judgement& judgement, const Criteria& criteria,
+                                                               double max_work);
 
 }  // namespace attnfuzz

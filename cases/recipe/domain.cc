@@ -176,6 +176,10 @@ void CheckSmallestCase(const std::vector<Clause>& clauses) {
 
 bool Term::Holds(const Case& c) const {
   if (!field->AppliesTo(c)) return true;
+  if (other == nullptr && modulus == 0 && ranges.size() == 1) {  // Most are, and a case meets hundreds on its way.
+    if (const double value = field->get(c); !std::isnan(value))
+      return (ranges[0].low <= value && value <= ranges[0].high) != negated;
+  }
   const double value = field->get(c) - (other != nullptr ? other->get(c) : 0);
   // An absent scale counts as the default that it stands for, too.
   const bool by_default =

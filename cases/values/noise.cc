@@ -62,6 +62,7 @@ void NoiseRowsImpl(Noise noise, uint64_t key, int64_t first_row, int64_t rows, i
     for (int64_t at = 0; at < count;) {
       const uint64_t row_key = SubKey(key, first_row + row);
       const auto run = static_cast<uint32_t>(std::min(count - at, width - column));
+      ATTNFUZZ_SHORT_LOOP
       for (uint32_t i = 0; i < run; ++i) bits[at + i] = RandomBits(row_key, static_cast<uint32_t>(column) + i);
       at += run;
       column += run;

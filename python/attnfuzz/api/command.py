@@ -33,7 +33,9 @@ def flags(settings: Mapping[str, Any]) -> list[str]:
 
 def texts_of(settings: Mapping[str, Any]) -> dict[str, list[str]]:
     """What those flags come to, for settings that are switches, values or lists."""
-    given = {name.replace("_", "-"): value for name, value in settings.items() if value is not None and value is not False}
+    given = {
+        name.replace("_", "-"): value for name, value in settings.items() if value is not None and value is not False
+    }
     texts = {name: ["true"] if value is True else [*filter(None, _texts(value))] for name, value in given.items()}
     return {name: values for name, values in texts.items() if values}
 

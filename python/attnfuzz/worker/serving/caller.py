@@ -22,13 +22,18 @@ class Caller:
         self.function, self.roles, self.conventions, self.arrays = function, roles, conventions, arrays
         self._compiled: dict[Variant, Compiled] = {}
         self.clock, self.section_clock = arrays.clock(), arrays.clock()
+        self._last: tuple[Any, Compiled | None] = (None, None)
 
     def prepare(self, t: Tensors, options: Options, params: dict[str, Any]) -> Call:
         shapes = {name: tensor.shape for name, tensor in t.items()}
-        variant = variant_of(options, shapes, params)
-        if variant not in self._compiled:
-            self._compiled[variant] = Binding(self.roles, self.conventions, variant).compile()
-        return Call(self, self._compiled[variant], t, options, shapes, params)
+        asked, code = self._last
+        if code is None or asked != (options, shapes, params):
+            variant = variant_of(options, shapes, params)
+            if variant not in self._compiled:
+                self._compiled[variant] = Binding(self.roles, self.conventions, variant).compile()
+            code = self._compiled[variant]
+            self._last = (dict(options), shapes, dict(params)), code
+        return Call(self, code, t, options, shapes, params)
 
 
 class Call:
@@ -136,7 +141,10 @@ class Call:
         expected = self._code.expected_lse(self._options, self._shapes)
         if lse.shape != expected and not self.lse_fits():
             raise BadResult(f"lse has shape {list(lse.shape)}, but the call needs {list(expected)}")
-        self._caller.arrays.copy(self._t["lse"], self._code.restore_lse(lse, self._options, self._shapes))
+        target = self._t["lse"]
+        if not self._code.lse_is_plain or lse.shape != target.shape:
+            lse = self._code.restore_lse(lse, self._options, self._shapes)
+        self._caller.arrays.copy(target, lse)
         return True
 
     def _array(self, name: str, result: object) -> Array:

@@ -256,7 +256,7 @@ class Kernel:
         call = self._caller.prepare(t, request.options, request.params)
         poisoned = request.repeats <= 1  # Repeats are for timing, which filling memory would disturb.
         if poisoned:
-            self._poisoner.begin(*(t[name] for name in ("out", *GRADIENTS) if name in t))
+            self._poisoner.begin(t["out"], *([t[name] for name in GRADIENTS if name in t] if "dout" in t else ()))
         try:
             ns = call.run(request.repeats)
         finally:

@@ -30,9 +30,9 @@ class Poisoner:
             self._mallopt(_M_TRIM_THRESHOLD, 2 * _LARGEST_HEAP_BLOCK)
 
     def begin(self, *outputs: Array) -> None:
-        sizes = [x.nbytes for x in outputs if x.nbytes <= _LARGEST_CACHED_BYTES or self._mallopt is None]
-        blocks = [self._arrays.filled(size // 2, _POISON_BITS) for size in sizes for _ in range(2)]
-        del blocks
+        if sizes := [x.nbytes for x in outputs if x.nbytes <= _LARGEST_CACHED_BYTES or self._mallopt is None]:
+            blocks = [self._arrays.filled(size // 2, _POISON_BITS) for size in sizes for _ in range(2)]
+            del blocks
         self._arrays.fill_freed(_POISON_BITS)
         if self._mallopt is not None:
             self._mallopt(_M_PERTURB, FRESH_BYTE ^ 0xFF)

@@ -81,6 +81,7 @@ def _parse_params(data: bytes) -> dict[str, Any]:
     return {name: json.loads(value) for name, value in zip(words[::2], words[1::2])}
 
 
+@functools.lru_cache(maxsize=256)  # A shape comes back at each of the places in the arena.
 def parse_request(data: bytes) -> Request:
     action, tensor_count, extent_count, repeats, arena_bytes, option_count, arena_start = HEAD.unpack_from(data)
     extents_at = HEAD.size + tensor_count * TENSOR.size

@@ -202,6 +202,7 @@ class Compiled(NamedTuple):
     # For a function that returns gradients. Of (t, o, s), the inputs as it gets them, and of (gradients, t, o, s).
     inputs: Callable[..., tuple[Any, ...]]
     restore_gradients: Callable[..., dict[str, Any]]
+    lse_is_plain: bool  # In the ABI's order already.
 
 
 class Binding:
@@ -450,7 +451,7 @@ class Binding:
             [eval(text.format_map(names), scope) for text in texts] for texts in (sources, of_gradients)
         )
         parts: list[Any] = [*forward, self.leaves, scope["as_leaves"], scope["gradients_of"], *backward]
-        return Compiled(*parts)
+        return Compiled(*parts, not self._reorders_lse())
 
 
 def _default_text(parameter: Parameter) -> str:
