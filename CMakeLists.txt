@@ -1,6 +1,6 @@
 cmake_minimum_required(VERSION 3.25)
 include(cmake/Compiler.cmake)
-project(attnfuzz VERSION 1.0.0 LANGUAGES C CXX)
+project(attnfuzz VERSION 2.0.0 LANGUAGES C CXX)
 
 option(ATTNFUZZ_TESTS "Build the unit tests and the benchmark programs" ON)
 option(ATTNFUZZ_SANITIZE "Build everything under ASan and UBSan" OFF)

@@ -50,7 +50,7 @@ class Job {
 
   // Gives a drawn case to its own kernel and to every other that wants it. Each result is `seen` ahead of triage.
   void Fuzz(size_t owner, Trial& trial, const std::function<void(size_t, const Result&)>& seen);
-  // Gives its calls to those kernels ahead of that. False unless all took them.
+  // Gives its call to those kernels ahead of that. False unless all took it.
   bool Queue(size_t owner, Trial& trial);
 
   void KeepInCorpus(size_t kernel, std::string_view line);

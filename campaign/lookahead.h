@@ -40,7 +40,7 @@ class Lookahead {
   Job& job_;
   std::deque<std::unique_ptr<Drawn>> cases_;
   size_t batch_left_ = 0, offered_ = 0;  // Both count from the front.
-  bool is_blocked_ = false;              // The last one offered was not taken whole, and none may overtake it.
+  bool is_blocked_ = false;              // The last one offered must wait for its turn, and none may overtake it.
   size_t calm_cases_ = 0;
 };
 

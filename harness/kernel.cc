@@ -12,7 +12,6 @@
 #include "base/errors.h"
 #include "base/json_text.h"
 #include "base/machine.h"
-#include "cases/recipe/case_text.h"
 #include "harness/interrupt.h"
 #include "kernels/wire.h"
 
@@ -41,47 +40,7 @@ Holdings LeakLimits() {
   return {.bytes = std::clamp(share, int64_t{1} << 29, int64_t{1} << 31), .descriptors = 256, .tasks = 256};
 }
 
-bool OnGpu(const Descriptor& descriptor) { return descriptor.device.starts_with("cuda"); }
-
 Response NoWorker() { return {Response::kNoRoom, NotCalled("a worker")}; }
-
-Descriptor ParseDescriptor(const json& hello) {
-  std::string domain = hello.value("domain", ""), promised;
-  for (const Domain declared = Domain::Parse(domain); const json& pair : hello.value("tentative", json::array())) {
-    const auto [wider, narrower] = pair.get<std::pair<std::string, std::string>>();
-    if (declared.Names(*Domain::Parse(wider).clauses()[0].terms[0].field)) continue;
-    domain += " " + wider;
-    promised += " " + narrower;
-  }
-  Descriptor descriptor{.domain = Domain::ParseDeclared(domain),
-                        .promised = Domain::Parse(promised),
-                        .rules = {.empty_rows = ParseEmptyRows(hello.value("empty_rows", "zero")),
-                                  .padded_rows = ParseEmptyRows(hello.value("padded_rows", "any"))},
-                        .outputs = hello.at("outputs").get<unsigned>(),
-                        .compiles = hello.value("compiles", false)};
-  const auto read = [&](const char* key, auto& member) {
-    if (hello.contains(key) && !hello[key].is_null()) hello[key].get_to(member);
-  };
-  read("device", descriptor.device);
-  read("interpreter", descriptor.interpreter);
-  read("file", descriptor.file);
-  read("version", descriptor.version);
-  read("versions", descriptor.versions);
-  read("unused", descriptor.unused);
-  read("notes", descriptor.notes);
-  read("sources", descriptor.sources);
-  read("unvaried", descriptor.unvaried);
-  read("backward", descriptor.backward);
-  read("tests_backward", descriptor.tests_backward);
-  read("no_gradients", descriptor.no_gradients);
-  for (const json& name : hello.value("allow", json::array()))
-    descriptor.rules.allow |= ParseAllowances(name.get<std::string>());
-  descriptor.invariants = ParseInvariants(hello.value("invariant", ""));
-  if (const json example = hello.value("example", json()); !example.is_null()) {
-    descriptor.example = ParseCase(example.is_string() ? example.get<std::string>() : example.dump());
-  }
-  return descriptor;
-}
 
 json StartRequest(const Settings& settings, const Target& target, const std::string& known, bool sanitized) {
   json request = {{"target", target.target},     {"name", target.name},
@@ -121,7 +80,7 @@ Kernel::Kernel(Settings settings) : settings_(std::move(settings)), target_(Find
     Start();
     descriptor_ = ParseDescriptor(json::parse(known_));
     if (settings_.sanitizer) {
-      if (!OnGpu(descriptor_))
+      if (!descriptor_.OnGpu())
         throw InputError("--sanitize checks CUDA kernels, but the device is {}", descriptor_.device);
       EndWorker();
       template_.reset();
@@ -137,7 +96,7 @@ Kernel::Kernel(Settings settings) : settings_(std::move(settings)), target_(Find
 
 void Kernel::Start(int kills) {
   // The first worker runs bare, since the wrong guesses of a probe do not belong in the sanitizer's report.
-  const bool sanitized = settings_.sanitizer && OnGpu(descriptor_);
+  const bool sanitized = settings_.sanitizer && descriptor_.OnGpu();
   std::optional<double> probe_start;
   const std::string request = DumpJson(StartRequest(settings_, target_, known_, sanitized));
   worker_ = template_ != nullptr ? template_->Fork(request) : nullptr;
@@ -200,6 +159,12 @@ void Kernel::EndWorker() {
   queue_.Clear();
 }
 
+void Kernel::SetAside() {
+  ++unjudged_;
+  Drain();
+  EndWorker();  // Its own leaks may have filled the GPU.
+}
+
 void Kernel::Restart() {
   Drain();
   if (!IsFresh()) EndWorker();
@@ -211,7 +176,7 @@ double Kernel::CompileOverhead() const { return compiles() ? kCompileEffort : 0;
 
 double Kernel::RestartOverhead(bool after_hang) const {
   const Efforts& efforts = target_.python ? kPythonEfforts : kNativeEfforts;
-  const double context = !OnGpu(descriptor_) ? 0 : kContextEffort * (settings_.sanitizer ? kSanitizerSlowdown : 1);
+  const double context = !descriptor_.OnGpu() ? 0 : kContextEffort * (settings_.sanitizer ? kSanitizerSlowdown : 1);
   return (template_ != nullptr ? kForkEffort : efforts.restart) + context + (after_hang ? efforts.time_limit : 0);
 }
 
@@ -222,7 +187,7 @@ double Kernel::TimeLimit(double work, bool new_shape, Patience patience) const {
   const double base = settings_.timeout.value_or(target_.python ? 5 : 2);
   const double compile = !new_shape ? 0 : descriptor_.compiles ? kCompileSeconds : 10 * slowest_first_seconds_;
   if (patience == Patience::kShort)
-    return std::min(base, target_.python || OnGpu(descriptor_) ? 1 : 0.1) + size + compile;
+    return std::min(base, target_.python || descriptor_.OnGpu() ? 1 : 0.1) + size + compile;
   const double usual = base + size + compile + (new_shape ? 2 * base + 5 * probe_seconds_ : 0);
   return patience == Patience::kLong ? 2 * usual + 8 * size : usual;
 }
@@ -342,12 +307,12 @@ void Kernel::CheckForLeak() {
 // CUDA loads, and may compile, each function at its first launch.
 bool Kernel::IsNewShape(const Frame& frame) {
   if (shapes_.size() >= kMaxShapes) shapes_.clear();
-  return (target_.python || OnGpu(descriptor_)) && shapes_.insert(ShapeHash(frame)).second;
+  return (target_.python || descriptor_.OnGpu()) && shapes_.insert(ShapeHash(frame)).second;
 }
 
-std::shared_ptr<QueuedCall> Kernel::Queue(Call call, double work) {
+std::shared_ptr<QueuedCall> Kernel::Queue(const Call& call, double work) {
   if (IsFresh() || settings_.sanitizer) return nullptr;
-  auto queued = std::make_shared<QueuedCall>(std::move(call));
+  auto queued = std::make_shared<QueuedCall>(call);
   if (!queue_.Add(queued, arena_, *worker_)) return nullptr;
   ++calls_;
   queued->new_shape = IsNewShape(queued->frame);
@@ -355,7 +320,7 @@ std::shared_ptr<QueuedCall> Kernel::Queue(Call call, double work) {
   return queued;
 }
 
-void Kernel::SetSpareCore(bool has_one) { overlaps_ = has_one || OnGpu(descriptor_); }
+void Kernel::SetSpareCore(bool has_one) { overlaps_ = has_one || descriptor_.OnGpu(); }
 
 void Kernel::Proceed() {
   if (overlaps_ && worker_ != nullptr) worker_->Flush();

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <functional>
-#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -11,6 +10,7 @@
 
 #include "cases/layout/frame.h"
 #include "harness/catalog.h"
+#include "harness/descriptor.h"
 #include "harness/gpu_memory.h"
 #include "harness/queue.h"
 #include "harness/response.h"
@@ -18,21 +18,6 @@
 #include "harness/worker.h"
 
 namespace attnfuzz {
-
-// What a kernel says of itself. kernels/protocol.h explains each member.
-struct Descriptor {
-  Domain domain;
-  Domain promised;  // Outside it lie the tentative layouts.
-  Rules rules;
-  Invariants invariants;
-  OutputSet outputs;
-  bool compiles = false, tests_backward = false;
-  std::string device, interpreter, file, version, sources;
-  std::map<std::string, std::string> versions, unused;
-  std::optional<Case> example;
-  std::vector<std::string> notes, unvaried;
-  std::string backward, no_gradients;
-};
 
 // How long to wait for a call, as against its usual limit.
 enum class Patience {
@@ -91,17 +76,13 @@ class Kernel {
   // The calls that a lack of GPU memory left open, and that keep a run from being clean: failures on a full GPU, and
   // under --strict any.
   int64_t unjudged() const { return unjudged_; }
-  void SetAside() {
-    ++unjudged_;
-    Drain();
-    EndWorker();  // Its own leaks may have filled the GPU.
-  }
+  void SetAside();
 
   // `work` is the Work of the call, which stretches its time limit.
   Response Invoke(const Call& call, double work, const CallOptions& options = {});
   // Gives the worker a call ahead of its turn, if it can take one now, and otherwise returns null. Calls run in the
   // order in which they are queued or invoked.
-  std::shared_ptr<QueuedCall> Queue(Call call, double work);
+  std::shared_ptr<QueuedCall> Queue(const Call& call, double work);
   // Its turn has come. It is made now if the worker ended before getting to it.
   Response Invoke(QueuedCall& queued, double work, const CallOptions& options);
 

@@ -257,26 +257,19 @@ bool Trial::BlamesLayout(const Step& step, Kernel& kernel, const CallOptions& op
 }
 
 bool Trial::Queue(Kernel& kernel) {
-  // Each step's cache must hold the codes that the kernel appended in the one before.
-  if (work_ > kMostQueuedWork || (case_.IsQuantized() && !case_.steps.empty()) || !RestatedFor(kernel)) return false;
-  for (const Step& step : StepsOf(case_)) {
-    std::shared_ptr<QueuedCall> call = kernel.Queue(CallFor(step, kernel), work_);
-    if (call == nullptr) return false;
-    queued_[kernel.id()].push_back(std::move(call));
-  }
-  return true;
+  // Calls in a sequence must find their tensors at the same addresses, or a cache keyed by those would go untested.
+  if (work_ > kMostQueuedWork || !case_.steps.empty() || !case_.before.empty() || !RestatedFor(kernel)) return false;
+  return (queued_[kernel.id()] = kernel.Queue(CallFor(StepsOf(case_).front(), kernel), work_)) != nullptr;
 }
 
 std::optional<Result> Trial::Run(Kernel& kernel, const CallOptions& options, Invariants invariants) {
   if (!RestatedFor(kernel)) return std::nullopt;
   CheckMemory(case_, kernel.settings().all_rows ? Answered::kAll : Answered::kSample);
   Result result{{.ns = 0}};
-  const auto queued = std::exchange(queued_[kernel.id()], {});
-  const std::vector<Step> steps = StepsOf(case_);
-  for (size_t n = 0; n < steps.size(); ++n) {
-    const Step& step = steps[n];
-    Response response = n < queued.size() ? kernel.Invoke(*queued[n], work_, options)
-                                          : kernel.Invoke(CallFor(step, kernel), work_, options);
+  const std::shared_ptr<QueuedCall> queued = std::exchange(queued_[kernel.id()], nullptr);
+  for (const Step& step : StepsOf(case_)) {
+    Response response =
+        queued ? kernel.Invoke(*queued, work_, options) : kernel.Invoke(CallFor(step, kernel), work_, options);
     result.tentative = BlamesLayout(step, kernel, options, response);
     const auto behavior = VerdictByBehavior(response, step.check);
     if (!behavior && step.check == Step::kNothing) continue;

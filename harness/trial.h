@@ -96,7 +96,7 @@ class Trial {
   // The calls that must agree with the last one, as the kernel gets them.
   std::vector<Relative> RelativesFor(InvariantId id, const Kernel& kernel);
 
-  // Gives the kernel the case's calls ahead of the next Run on it. False unless it took them all.
+  // Gives the kernel the case's call ahead of the next Run on it. False if that must wait for its turn.
   bool Queue(Kernel& kernel);
 
   // Empty where RestatedFor is. Ignores --only. A case that does not fail is then held against its relatives under each
@@ -132,8 +132,8 @@ class Trial {
     Expected expected;
   };
   std::list<Cached> answers_;
-  std::map<uint64_t, std::vector<std::shared_ptr<QueuedCall>>> queued_;  // By Kernel::id.
-  std::map<size_t, uint64_t> adopted_;                                   // By step, a hash of the appended codes.
+  std::map<uint64_t, std::shared_ptr<QueuedCall>> queued_;  // By Kernel::id.
+  std::map<size_t, uint64_t> adopted_;                      // By step, a hash of the appended codes.
 };
 
 // The verdict on a call that has no output to judge, or whose output does not matter, with its message.

@@ -106,6 +106,14 @@ Response Kernel::Invoke(const Call& call, double /*work*/, const CallOptions& /*
   return response;
 }
 
+std::shared_ptr<QueuedCall> Kernel::Queue(const Call& /*call*/, double /*work*/) { return nullptr; }
+
+Response Kernel::Invoke(QueuedCall& queued, double work, const CallOptions& options) {
+  return Invoke(queued.call, work, options);
+}
+
+void Kernel::SetAside() { ++unjudged_; }
+
 Response Kernel::InvokeFresh(const Call& /*call*/, double /*work*/, const CallOptions& /*options*/) {
   return {Response::kRefused, "a libFuzzer target has only one process"};
 }

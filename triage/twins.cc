@@ -21,8 +21,8 @@ std::vector<Case> WithGainMoved(const Case& c) {
     if (gain == 0 || (in_dout != 0 && !c.backward)) break;
     Case& moved = cases.emplace_back(c);
     if (is_mirrored) moved.values = Values::kNormal;
-    moved.value_gain = std::clamp<int64_t>(gain - in_dout, -40, 30);
-    moved.dout_gain = std::clamp<int64_t>(in_dout, -40, 30);
+    Steer(moved, GetField("value_gain"), static_cast<double>(gain - in_dout));
+    Steer(moved, GetField("dout_gain"), static_cast<double>(in_dout));
   }
   return cases;
 }
@@ -34,19 +34,14 @@ std::vector<Case> Respelled(const Case& c) {
     same_width.head_dim = c.VDim();
     same_width.v_dim = -1;
   }
-  if (c.mask == MaskKind::kAdditive &&
-      c.mask_hidden != MaskHidden::kInfinity) {  // As low by the product as by the bias.
+  const auto by_product = [&](Scores scores, int64_t gain) {  // As low or as high as the bias makes them.
     Case& unmasked = cases.emplace_back(c);
-    unmasked.mask = MaskKind::kNone;
-    unmasked.scores = Scores::kNegative;
-    unmasked.score_gain = c.mask_hidden == MaskHidden::kMinus1e4 ? kGainPast1e4 : kGainPastF16;
-  }
-  if (c.mask == MaskKind::kAdditive && c.mask_pattern == MaskPattern::kConstant) {  // Or as high.
-    Case& unmasked = cases.emplace_back(c);
-    unmasked.mask = MaskKind::kNone;
-    unmasked.scores = Scores::kNeedleFirst;
-    unmasked.score_gain = kGainNear100;
-  }
+    std::tie(unmasked.mask, unmasked.scores, unmasked.score_gain) = std::tuple(MaskKind::kNone, scores, gain);
+  };
+  if (c.mask == MaskKind::kAdditive && c.mask_hidden != MaskHidden::kInfinity)
+    by_product(Scores::kNegative, c.mask_hidden == MaskHidden::kMinus1e4 ? kGainPast1e4 : kGainPastF16);
+  if (c.mask == MaskKind::kAdditive && c.mask_pattern == MaskPattern::kConstant)
+    by_product(Scores::kNeedleFirst, kGainNear100);
   if (c.options.scale.value_or(0) > 0) {  // The same products of a needle, or the same scores of normal values.
     const auto octaves = static_cast<int64_t>(std::round(std::log2(*c.options.scale * std::sqrt(c.head_dim + 0.01))));
     Case& unscaled = cases.emplace_back(c);

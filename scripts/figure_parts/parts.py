@@ -183,7 +183,7 @@ PARTS = [
     Part("oracle", "The oracle", [timing(3, "bench-oracle", "oracles/oracle_benchmark")]),
     Part("campaign", "A campaign", [timing(5, "bench-campaign")]),
     Part("assert-close", "assert_close", [timing(2, "bench-assert-close")]),
-    Part("supervisor", "The supervisor", [timing(3, "bench-supervisor")]),
+    Part("supervisor", "The supervisor", [timing(1, "bench-supervisor", "campaign/supervisor_benchmark")]),
     Part("flash", "cpu.flash", [timing(1.5, "bench-flash", "kernels/cpu/flash_benchmark", measure=measures.flash)]),
     Part(
         "long-run",
