@@ -222,10 +222,9 @@ void Job::Fuzz(size_t owner, Trial& trial, const std::function<void(size_t, cons
   }
 }
 
-bool Job::IsDone() const {
-  return WasInterrupted() || (share_.runs && drawn_ >= *share_.runs) ||
-         (share_.deadline && Now() >= *share_.deadline) || (plan_.first && found_);
-}
+bool Job::MustStop() const { return WasInterrupted() || (plan_.first && found_); }
+
+bool Job::IsDone() const { return MustStop() || RunsLeft() <= 0 || (share_.deadline && Now() >= *share_.deadline); }
 
 void Job::Guarded(const std::function<void()>& work) {
   try {

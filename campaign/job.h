@@ -54,6 +54,7 @@ class Job {
   bool Queue(size_t owner, Trial& trial);
 
   void KeepInCorpus(size_t kernel, std::string_view line);
+  bool MustStop() const;  // At once, and not only for want of time or runs.
   bool IsDone() const;
   int64_t RunsLeft() const { return share_.runs ? *share_.runs - drawn_ : INT64_MAX; }
   double SecondsSpent() const;

@@ -38,11 +38,11 @@ class Searcher {
 
   // libFuzzer's pick becomes the parent of a later case, and it is handed the case whose turn it is.
   size_t Mutate(uint8_t* data, size_t size) {
-    if (job_.IsDone()) job_.Finish();
     start_ = Now();
     parents_.emplace_back(data, data + size);
     if (parents_.size() > kKeptParents) parents_.pop_front();
-    next_ = &lookahead_.Front([this] { return Draw(); });
+    next_ = lookahead_.Front([this] { return Draw(); });
+    if (next_ == nullptr) job_.Finish();
     std::ranges::copy(next_->line, data);
     return next_->line.size();
   }

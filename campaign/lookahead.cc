@@ -26,7 +26,9 @@ void Lookahead::DrawBatch(size_t size, const std::function<std::unique_ptr<Drawn
     work += cases_.emplace_back(draw())->trial.work();
 }
 
-Drawn& Lookahead::Front(const std::function<std::unique_ptr<Drawn>()>& draw) {
+Drawn* Lookahead::Front(const std::function<std::unique_ptr<Drawn>()>& draw) {
+  // What a kernel has been given is judged even after the time is up.
+  if (job_.IsDone()) return offered_ > (is_blocked_ ? 1 : 0) && !job_.MustStop() ? cases_.front().get() : nullptr;
   if (batch_left_ == 0) {
     if (cases_.empty()) DrawBatch(1, draw);
     batch_left_ = cases_.size();
@@ -35,12 +37,12 @@ Drawn& Lookahead::Front(const std::function<std::unique_ptr<Drawn>()>& draw) {
   for (; cases_.size() > 1 && offered_ < cases_.size() && !is_blocked_; ++offered_)
     is_blocked_ = !job_.Queue(cases_[offered_]->owner, cases_[offered_]->trial);
   for (const auto& subject : job_.subjects()) subject->kernel().Proceed();
-  return *cases_.front();
+  return cases_.front().get();
 }
 
 void Lookahead::Pop(bool disturbed) {
   cases_.pop_front();
-  --batch_left_;
+  batch_left_ -= std::min<size_t>(batch_left_, 1);
   offered_ -= std::min<size_t>(offered_, 1);
   is_blocked_ &= offered_ > 0;
   calm_cases_ = disturbed ? 0 : calm_cases_ + 1;

@@ -27,8 +27,8 @@ class Lookahead {
  public:
   explicit Lookahead(Job& job) : job_(job) {}
 
-  // The case whose turn it is. It draws and queues as many as are due first.
-  Drawn& Front(const std::function<std::unique_ptr<Drawn>()>& draw);
+  // The case whose turn it is, or null if the job is done. It draws and queues as many as are due first.
+  Drawn* Front(const std::function<std::unique_ptr<Drawn>()>& draw);
 
   // That case is done. `disturbed` says that it cost a worker its life.
   void Pop(bool disturbed);

@@ -7,7 +7,7 @@ import sqlite3
 import subprocess
 import time
 import uuid
-from collections import namedtuple
+from collections import defaultdict, deque, namedtuple
 from contextlib import suppress
 from pathlib import Path
 
@@ -117,6 +117,13 @@ class Night:
         """Those of the cases that the kernel logged, which are in no row."""
         rows = {tuple(row.values()) for row in self.cli.sql("SELECT q_len, kv_len, head_dim FROM results")}
         return {call.shape for call in self.calls() if call.time < until and 37 <= call.shape[2] <= 47} - rows
+
+    def shapes_in_flight(self):
+        """What each worker was given last: two batches of 16, and the calls that are related to one case."""
+        last = defaultdict(lambda: deque(maxlen=40))
+        for call in self.calls():
+            last[call.pid].append(call.shape)
+        return set().union(*last.values())
 
     def close(self):
         for pid in self.processes():

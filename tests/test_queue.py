@@ -45,6 +45,12 @@ def test_calls_run_in_the_order_of_their_results_and_under_the_usual_scheduling(
     assert {int(policy) for _, _, policy, _ in made} == {os.sched_getscheduler(0)}
 
 
+def test_every_call_is_judged_when_the_time_runs_out(cli, plugin, cores):
+    cli("fuzz", "-k", f"{plugin}:behaves", "--only", f"plain {SMALL}", "--time", "0.5s", "--jobs", 1)
+    last = {row["shape"] for row in cli.sql(f"SELECT {SHAPE} FROM results ORDER BY sequence DESC LIMIT 33")}
+    assert calls(cli)[-1][0] in last
+
+
 def test_an_earlier_call_has_the_addresses_of_its_case(cli, plugin):
     cli.fuzz(f"{plugin}:behaves", "--only", f"{SMALL} earlier_calls=yes", runs=300)
     assert {waiting for _, waiting, *_ in calls(cli)} == {"0"}

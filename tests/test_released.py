@@ -3,14 +3,12 @@
 If one of these fails, mend the code and not the fixture.
 """
 
-import hashlib
 import json
 import shutil
 
 import pytest
 from conftest import ROOT, compile_plugin
-from released import interface
-from safetensors.numpy import load_file
+from released import interface, tensor_hashes
 
 
 @pytest.fixture(params=sorted((ROOT / "tests/fixtures/released").glob("*.*/")), ids=lambda folder: folder.name)
@@ -39,13 +37,14 @@ def test_every_view_shows_what_it_did(cli, release, merged):
 
 def test_work_goes_on_from_its_database(cli, release):
     findings = cli.json("findings")["findings"]
-    assert len(findings) == 2
+    assert len(findings) == len(release["views"]["findings"]) >= 2
     for finding in findings:
         assert cli.json("repro", finding["id"], code=1)["findings"][0]["id"] == finding["id"]
-    cli("replay", "cases.jsonl", "-k", "cpu.flash", "--commit", "2.0")
+    cli("replay", "cases.jsonl", "-k", "cpu.flash", "--commit", "next")
+    cases = len((cli.folder / "cases.jsonl").read_text().splitlines())
     for mark in ([], ["--baseline", "attnfuzz.baseline"]):
         comparisons = cli.json("drift", "-k", "cpu.flash", "--threshold", "100%", *mark)["comparisons"]
-        assert any(step["since"] != "previous" and step["paired"] == 3 for step in comparisons)
+        assert any(step["since"] != "previous" and step["paired"] == cases for step in comparisons)
     cli.fuzz("cpu.flash", runs=50)
     cli("report", "-o", "report.html")
 
@@ -53,11 +52,8 @@ def test_work_goes_on_from_its_database(cli, release):
 def test_a_recorded_case_has_the_same_id_and_bits(cli, release):
     for number, entry in enumerate(release["recorded"]):
         (exported,) = cli.json("export", json.dumps(entry["case"]), "-o", f"{number}.safetensors")["files"]
-        arrays = load_file(cli.folder / exported["file"])
         assert exported["case_id"] == entry["case_id"]
-        assert {name: hashlib.sha256(arrays[name].tobytes()).hexdigest()[:16] for name in entry["sha256"]} == entry[
-            "sha256"
-        ]
+        assert entry["sha256"] and entry["sha256"].items() <= tensor_hashes(cli.folder / exported["file"]).items()
 
 
 def test_a_plugin_built_against_its_header_runs(cli, release):

@@ -70,7 +70,7 @@ def test_kill_9_at_a_seeded_moment(cli, night, unruly, seed):
         run = night.stop()
         assert run["findings"] == [] and set(run["kernels"][0]["verdicts"]) <= {"pass", "undecided"}
         assert night.check_database("interrupted") == run["cases"]
-        assert night.unsaved_shapes() <= last_shapes(night)
+        assert night.unsaved_shapes() <= night.shapes_in_flight()
         return
 
     moment = time.time()
@@ -78,14 +78,9 @@ def test_kill_9_at_a_seeded_moment(cli, night, unruly, seed):
     night.finish(-signal.SIGKILL)
     if cli.db.exists() and cli("runs", code=None).returncode == 0 and cli.json("runs"):
         night.check_database("interrupted")
-        assert night.unsaved_shapes(until=moment - 2) <= last_shapes(night)
+        assert night.unsaved_shapes(until=moment - 2) <= night.shapes_in_flight()
         assert cli.json("findings")["findings"] == []
     cli.fuzz(f"{unruly}:behaves", runs=5)  # Whatever was left is fit for the next run.
-
-
-def last_shapes(night):
-    """What each worker was given last."""
-    return set({call.pid: call.shape for call in night.calls()}.values())
 
 
 @pytest.mark.parametrize("language", LANGUAGES)
@@ -171,7 +166,7 @@ def test_a_run_that_loses_its_output_loses_nothing_else(night, unruly, stream):
     night.wait_for(lambda: night.saved() > before)
     night.stop()
     night.check_database("interrupted")
-    assert night.unsaved_shapes() <= {night.calls()[-1].shape}
+    assert night.unsaved_shapes() <= night.shapes_in_flight()
 
 
 def test_the_children_that_a_shell_leaves_to_it_are_not_its_to_kill(cli, night):

@@ -89,7 +89,7 @@ def test_a_passing_lock_loses_nothing(cli, night, unruly, network, holder):
         night.go_on()
     run = night.stop()
     assert night.check_database("interrupted") == run["cases"]
-    assert night.unsaved_shapes() <= {night.calls()[-1].shape}
+    assert night.unsaved_shapes() <= night.shapes_in_flight()
 
 
 def check_reproducible(cli, run):

@@ -2,7 +2,6 @@
    shape, which it writes to the file `doomed`. They also log each call to `calls`. */
 #define _GNU_SOURCE
 #include <attnfuzz_plugin.h>
-#include <math.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
@@ -10,19 +9,7 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
-static void attend(const float* q, const float* k, const float* v, float* out, int64_t keys, int64_t dim) {
-  double peak = -INFINITY, sum = 0, *weighted = calloc(dim, sizeof(double));
-  for (int64_t j = 0; j < keys; ++j) {
-    double score = 0;
-    for (int64_t c = 0; c < dim; ++c) score += (double)q[c] * k[j * dim + c] / sqrt((double)dim);
-    const double next = fmax(peak, score), keep = exp(peak - next), weight = exp(score - next);
-    for (int64_t c = 0; c < dim; ++c) weighted[c] = weighted[c] * keep + weight * v[j * dim + c];
-    sum = sum * keep + weight;
-    peak = next;
-  }
-  for (int64_t c = 0; c < dim; ++c) out[c] = (float)(weighted[c] / sum);
-  free(weighted);
-}
+#include "attend_row.h"
 
 /* The bytes of requests that wait in the worker's socket. */
 static int waiting(void) {

@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <fenv.h>
 #include <float.h>
-#include <math.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
@@ -17,25 +16,13 @@
 #include <omp.h>
 #endif
 
+#include "attend_row.h"
+
 #ifndef MAJOR
 #define MAJOR ATTNFUZZ_ABI_MAJOR
 #endif
 
 static int is(const attnfuzz_call* call, const char* name) { return strcmp(call->user, name) == 0; }
-
-static void attend(const float* q, const float* k, const float* v, float* out, int64_t keys, int64_t dim) {
-  double peak = -INFINITY, sum = 0, *weighted = calloc(dim, sizeof(double));
-  for (int64_t j = 0; j < keys; ++j) {
-    double score = 0;
-    for (int64_t c = 0; c < dim; ++c) score += (double)q[c] * k[j * dim + c] / sqrt((double)dim);
-    const double next = fmax(peak, score), keep = exp(peak - next), weight = exp(score - next);
-    for (int64_t c = 0; c < dim; ++c) weighted[c] = weighted[c] * keep + weight * v[j * dim + c];
-    sum = sum * keep + weight;
-    peak = next;
-  }
-  for (int64_t c = 0; c < dim; ++c) out[c] = (float)(weighted[c] / sum);
-  free(weighted);
-}
 
 /* Appends the process, the time and shape to the file $UNRULY_LOG: evidence of what ran that owes nothing to attnfuzz.
  */

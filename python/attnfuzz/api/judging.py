@@ -141,7 +141,7 @@ def _failure_text(result: Mapping[str, Any], fits: Iterable[str], call: Call) ->
     lines.append(f"  why     rms {result['rms']:.4g}" if past_rms else f"  worst   {result['detail']}{order}")
     lines += [] if past_rms else [f"  fits    {fit}" for fit in fits]
     if result["fits_untried"]:
-        lines.append("  hint    an allowance may explain this: a call with up to 2,048 keys would tell which")
+        lines.append("  hint    an allowance may explain this: a call with fewer keys would tell which")
     if kind == "empty-row":
         lines.append('  hint    if the kernel is meant to do that, declare it: empty_rows="nan" or "any"')
     return "\n".join(lines)
