@@ -142,6 +142,7 @@ def store(cli, version):
     cli("bench", CASE, "-k", "cpu.math", "--repetitions", 3, *commit)
     cli("replay", "cases.jsonl", "-k", "cpu.flash", *commit)
     cli("drift", "-k", "cpu.flash", "--accept", "--baseline", "attnfuzz.baseline")
+    cli("replay", "cases.jsonl", "-k", "cpu.flash", "--commit", f"{version}.1")
 
     recorded = []
     findings = [finding["case"] for finding in cli.json("findings")["findings"]]

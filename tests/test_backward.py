@@ -78,6 +78,19 @@ def test_a_backward_pass_of_its_own_is_tested_unless_that_is_turned_off(cli):
     assert_passes(run_script(cli))
 
 
+@pytest.mark.parametrize("layout", ["BSHD", "BSH"])
+def test_a_backward_pass_is_found_in_every_layout(cli, layout):
+    arrange = "x.transpose(1, 2)" if layout == "BSHD" else "x.unflatten(2, (num_heads, -1)).transpose(1, 2)"
+    call = f"Fused.apply(*({arrange} for x in (q, k, v))).transpose(1, 2)" + ".flatten(2)" * (layout == "BSH")
+    source = autograd_kernel("dk = dk * 0.9", call).replace("BHSD", layout)
+    cli.write("mine.py", source.replace("attend(q, k, v)", "attend(q, k, v, num_heads)") if layout == "BSH" else source)
+    run = cli.fuzz(MINE, *SMALL, "--effort", 0, "--first", runs=40, code=1)
+    assert run["findings"][0]["output"] == "dk"
+    cli("repro", run["findings"][0]["id"], "--emit", "python", "-o", "bug.py")
+    code, printed = run_script(cli)
+    assert code == 1 and "FAIL dk[" in printed
+
+
 def test_plain_operators_are_differentiated_on_request(cli):
     cli.write("mine.py", autograd_kernel(call="eager(q, k, v)"))
     cli.fuzz(MINE, *SMALL, runs=20)

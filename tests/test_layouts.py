@@ -20,6 +20,11 @@ def test_an_exception_on_a_view_is_a_refusal_even_under_strict(cli):
     assert kernel["verdicts"]["refused"] > 0 and "view" in kernel["refusals"][0]["message"]
 
 
+def test_vllms_names_for_the_lengths_of_a_paged_call_need_no_wrapper(cli):
+    (kernel,) = search(cli, "in_vllms_words")["kernels"]
+    assert kernel["covered"]["counts"]["form"]["paged"] > 50 and kernel["refused"] == 0
+
+
 def test_an_exception_that_the_plain_call_raises_too_is_a_finding(cli):
     case = '{"layout":"BSHD","q_heads":2,"kv_len":201,"k_strides":"transposed"}'
     (finding,) = cli.json("repro", case, "-k", f"{KERNELS}:raises_on_any_long_call", code=1)["findings"]

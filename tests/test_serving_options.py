@@ -221,3 +221,9 @@ def test_hugging_faces_functions_need_no_wrapper(cli, function, option):
     run = cli.fuzz(f"transformers.{function}", *SMALL, *flags, runs=300)  # In f16, eager q.k overflows unscaled.
     cases, seen = passed_with(cli)
     assert run["findings"] == [] and len(cases) > 200 and {option, "mask=additive"} <= seen
+
+
+def test_the_summary_names_the_options_that_were_judged(cli):
+    text = cli.fuzz("cpu.flash", "--only", "form=paged sinks=near kv_dtype=e4m3 alibi=none kv_len<=64", runs=20)["text"]
+    (covered,) = (line for line in text.splitlines() if line.startswith("  covered"))
+    assert " sinks=near" in covered and " kv_dtype=e4m3" in covered and "alibi" not in covered

@@ -32,14 +32,19 @@ std::string FiguresText(const Figures& figures) {
 
 std::string CoveredText(const Covered& covered) {
   std::vector<std::string> parts;
-  for (const char* field : {"dtype", "form", "causal", "mask"}) {
-    if (!covered.counts.contains(field)) return "";
+  const auto add = [&](const char* field) {
     std::vector<std::string> words;
     for (const auto& [word, count] : covered.counts.at(field)) words.push_back(word);
     parts.push_back(fmt::format("{}={}", field, fmt::join(words, ",")));
+  };
+  for (const char* field : {"dtype", "form", "causal", "mask"}) {
+    if (!covered.counts.contains(field)) return "";
+    add(field);
   }
-  if (covered.counts.contains("backward") && covered.counts.at("backward").contains("yes"))
-    parts.emplace_back(covered.counts.at("backward").contains("no") ? "backward=no,yes" : "backward=yes");
+  for (const char* name : {"backward", "kv_dtype", "q_dtype", "alibi", "sinks", "indices", "v_in_k"}) {
+    const auto is_on = [&](const auto& entry) { return entry.first != GetField(name).words.front(); };
+    if (covered.counts.contains(name) && std::ranges::any_of(covered.counts.at(name), is_on)) add(name);
+  }
   for (const char* size : {"batch", "q_heads", "q_len", "kv_len", "head_dim"})
     parts.push_back(fmt::format("{}<={}", size, covered.largest.at(size)));
   return Join(parts, " ");

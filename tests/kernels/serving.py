@@ -42,6 +42,14 @@ def paged(q, k_cache, v_cache, block_table, cache_seqlens):
 
 
 @plain
+def in_vllms_words(query, key_cache, value_cache, block_tables, query_start_loc, seq_lens):
+    sequences = zip(query.split(query_start_loc.diff().tolist()), block_tables, seq_lens)
+    return torch.cat(
+        [paged(q[None], key_cache, value_cache, pages[None], keys[None])[0] for q, pages, keys in sequences]
+    )
+
+
+@plain
 def copies_the_pool(q, k_cache, v_cache, block_table, cache_seqlens):
     return paged(q, k_cache.clone(), v_cache.clone(), block_table, cache_seqlens)
 

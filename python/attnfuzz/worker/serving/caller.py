@@ -92,7 +92,8 @@ class Call:
         if self.out is None and "out" in self._caller.roles:
             return self._t["out"]
         expected = self._code.expected_out(self._t, self._options, self._shapes)
-        return self._code.restore_out(self._checked("out", self.out, expected), self._options, self._shapes)
+        with self._graph():  # Or a view in another order would be cut off from the function's graph.
+            return self._code.restore_out(self._checked("out", self.out, expected), self._options, self._shapes)
 
     def _checked(self, name: str, result: object, like: Array) -> Array:
         array = self._array(name, result)

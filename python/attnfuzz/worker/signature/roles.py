@@ -13,6 +13,7 @@ from attnfuzz.worker import StartError
 _ROLES = {name: role for role, names in ALIASES.items() for name in (role, *names)}
 _SPLIT_LATENT = {"q_nope": "q", "ckv_cache": "k"}  # Q and K then come in two parts, of which K's first is V.
 _HUGGING_FACE = {"module": "module", "attention_mask": "mask", "scaling": "scale", "dropout": "dropout_p"}
+_BESIDE_PAGES = {"seq_lens": "kv_lens", "query_start_loc": "cu_seqlens_q"}  # vLLM's. Elsewhere they may mean more.
 _AMBIGUOUS = ("chunk", "chunk_size", "indices")  # As likely a tile's size, or a list of pages.
 _LENGTHS = "kv_lens|cache_seqlens"
 
@@ -112,6 +113,8 @@ def _roles(parameters: list[Parameter], declared: Declaration) -> list[str | Non
     if set(_SPLIT_LATENT) <= set(names):
         return [_SPLIT_LATENT.get(name, role) for name, role in zip(names, named)]
     named = [None if role in (*_SPLIT_LATENT, "q_pe", "kpe_cache") else role for role in named]
+    if "block_table" in named:
+        named = [_BESIDE_PAGES.get(name, role) for name, role in zip(names, named)]
     leading = ["q", "k", "v"]
     if names[:1] == ["module"] and len(names) > len(leading):
         leading.insert(0, "module")
