@@ -12,12 +12,14 @@ namespace attnfuzz {
 namespace {
 
 constexpr int kPipeBytes = 1 << 20, kPollMs = 50;
+// Linux rounds each up to a power of two, and gives a user who has 64 MiB of pipes only tiny ones from then on.
+constexpr int kAllPipesBytes = 1 << 24;
 
 }  // namespace
 
-Channel::Channel() {
+Channel::Channel(int jobs) {
   std::tie(reader_, writer_) = Pipe();
-  fcntl(reader_.get(), F_SETPIPE_SZ, kPipeBytes);
+  fcntl(reader_.get(), F_SETPIPE_SZ, std::min(kPipeBytes, kAllPipesBytes / jobs));
   std::tie(readers_wakeup_, writers_wakeup_) = SocketPair();
 }
 

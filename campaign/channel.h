@@ -31,7 +31,7 @@ struct ResultHeader {
 
 class Channel {
  public:
-  Channel();
+  explicit Channel(int jobs);
 
   // After the fork, each side closes the other's end.
   void BecomeWriter() {

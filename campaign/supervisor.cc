@@ -113,7 +113,7 @@ class Campaign {
   }
 
   void Start(const JobShare& share) {
-    RunningJob& job = jobs_.emplace_back(RunningJob{share});
+    RunningJob& job = jobs_.emplace_back(RunningJob{share, Channel(plan_.jobs)});
     if ((job.pid = ForkBoundChild()) == 0) {
       job.channel.BecomeWriter();
       if (stand_in_) stand_in_(share, job.channel);

@@ -2,12 +2,14 @@
 
 #include <algorithm>
 
+#include "harness/interrupt.h"
 #include "kernels/wire.h"
 
 namespace attnfuzz {
 namespace {
 
 constexpr int64_t kParts = 64, kPartBytes = 1 << 19;
+constexpr double kBatchSeconds = 0.1;  // No result waits longer for those behind it, one of which may hang.
 
 // As much again lies unused after a frame, so that a kernel which overruns its own is unlikely to reach the next.
 int64_t PartsFor(const Frame& frame) { return (2 * frame.bytes() + kPartBytes / 2) / kPartBytes + 1; }
@@ -37,10 +39,14 @@ bool CallQueue::Add(const std::shared_ptr<QueuedCall>& call, Arena& arena, Worke
 
 std::shared_ptr<QueuedCall> CallQueue::Take(Worker& worker, bool awaits_all, double cutoff) {
   const std::shared_ptr<QueuedCall> first = calls_.front();
-  for (size_t n = 0, count = first->received ? 0 : awaits_all ? calls_.size() : 1; n < count; ++n) {
-    QueuedCall& call = *calls_[n];
-    call.received = worker.Receive(call.limit, cutoff);
-    if (!call.received->message) break;
+  if (!first->received) {
+    first->received = worker.Receive(first->limit, cutoff);
+    const double end = Now() + kBatchSeconds;
+    for (size_t n = 1; awaits_all && n < calls_.size() && calls_[n - 1]->received->message; ++n) {
+      Worker::Received received = worker.Receive(calls_[n]->limit, end);
+      if (received.is_cut_off) break;
+      calls_[n]->received = std::move(received);
+    }
   }
   calls_.pop_front();
   return first;

@@ -34,8 +34,8 @@ class CallQueue {
   // Writes the call into the arena, and leaves its request with the worker to send. False if there is no room for it.
   bool Add(const std::shared_ptr<QueuedCall>& call, Arena& arena, Worker& worker);
 
-  // Takes the first call, with what was `received` for it. Its frame lasts until the next Add. With `awaits_all`, the
-  // worker is idle afterwards, unless it had begun on these calls earlier. No wait goes past the time `cutoff`.
+  // Takes the first call, with what was `received` for it. Its frame lasts until the next Add. With `awaits_all`, a
+  // wait for it is also one for the others, so that the worker is idle afterwards. `cutoff` is as in Worker::Receive.
   std::shared_ptr<QueuedCall> Take(Worker& worker, bool awaits_all, double cutoff);
 
   void Clear() { calls_.clear(); }
