@@ -5,6 +5,8 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <algorithm>
+
 #include "harness/interrupt.h"
 #include "kernels/wire.h"
 

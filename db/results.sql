@@ -1,6 +1,6 @@
 -- The views that have grown since version 1. schema.cc puts the names of the later figures in place of the marks.
 
--- Both kinds of result in one shape, still in their stored encoding.
+-- Both kinds of result in one shape, still in their stored encoding. The terms must keep their order: see case_row.cc.
 CREATE VIEW _result AS
 SELECT e.run, f.key & 1099511627775 AS sequence, f.entry, 'fuzzed' AS source, f.case_id,
        dtype, batch, q_heads, kv_heads, q_len, kv_len, head_dim, causal, scale, seed, NULL AS file,
@@ -9,7 +9,7 @@ SELECT e.run, f.key & 1099511627775 AS sequence, f.entry, 'fuzzed' AS source, f.
                    batch, q_heads, kv_heads, q_len, kv_len, head_dim, seed)
          || CASE causal WHEN 0 THEN '' WHEN 1 THEN ',"causal":"top_left"' ELSE ',"causal":"bottom_right"' END
          || coalesce(',"scale":' || scale, '')
-         || coalesce((SELECT ',' || group_concat(t.text) FROM json_each('[' || f.terms || ']') j JOIN _term t ON t.id = j.value), '')
+         || coalesce((SELECT ',' || group_concat(t.text) FROM json_each('[' || f.terms || ']') j CROSS JOIN _term t ON t.id = j.value), '')
          || coalesce(',' || lists, '') || '}' AS line,
        verdict, ratio, rms, bias, max_error, lse_error, output_hash, ns, sampled, @later, @of_gradients
 FROM _entry e CROSS JOIN _fuzzed f ON f.key BETWEEN e.run << 40 AND (e.run + 1 << 40) - 1 AND f.entry = e.id

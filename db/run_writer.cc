@@ -8,9 +8,7 @@
 #include <numeric>
 #include <random>
 
-#include "base/words.h"
 #include "cases/recipe/case_text.h"
-#include "cases/recipe/fields.h"
 #include "db/combinations.h"
 #include "db/corpus.h"
 #include "db/recordings.h"
@@ -30,12 +28,6 @@ std::optional<BorrowedText> UnlessEmpty(std::string_view text) {
   return text.empty() ? std::nullopt : std::optional(BorrowedText{text});
 }
 
-// Whether many cases share it. Lists, reals and large numbers would each get a row of _term for one use.
-bool IsTerm(std::string_view member) {
-  const std::string_view value = member.substr(member.find(':') + 1);
-  return value.starts_with('"') || (value.size() <= 3 && !value.starts_with('['));
-}
-
 bool HasGradients(const Figures& figures) {
   return std::ranges::any_of(kGradients, [&](const Output& output) {
     const OutputFigures& own = figures[output.id];
@@ -44,28 +36,6 @@ bool HasGradients(const Figures& figures) {
 }
 
 }  // namespace
-
-CaseRow CaseRow::Of(const Case& c) {
-  CaseRow row{
-      {0, static_cast<int64_t>(c.dtype), c.batch, c.q_heads, c.kv_heads, c.q_len, c.kv_len, c.head_dim,
-       static_cast<int64_t>(c.options.causal), c.seed,
-       c.options.scale ? *ParseNumber(fmt::to_string(*c.options.scale)) : std::nan("")}};  // 0.1, not 0.10000000149.
-  std::string line = "{", others;
-  for (const std::string& member : CaseMembers(c)) {
-    line.append(line.size() > 1 ? "," : "").append(member);
-    const Field* field = FindField(std::string_view(member).substr(1, member.find('"', 1) - 1));
-    if (field != nullptr && field->Is(Field::kPlain)) continue;
-    if (IsTerm(member)) {
-      row.members.append(member).push_back('\n');
-    } else {
-      others.append(others.empty() ? "" : ",").append(member);
-    }
-  }
-  row.members += others;
-  line.push_back('}');
-  row.plain.id = HashBytes(line.data(), line.size());
-  return row;
-}
 
 int64_t Totals::Cases() const { return std::accumulate(counts.begin(), counts.end(), int64_t{0}); }
 int64_t Totals::Failed() const {

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "cases/recipe/case.h"
+#include "db/case_row.h"
 #include "db/database.h"
 #include "db/finding.h"
 #include "db/sampler.h"
@@ -23,18 +24,6 @@ struct RunInfo {
   int jobs = 1;
   std::string machine, version;
   Room room;
-};
-
-// A case in the encoding of the tables. A job makes it, so that the one writer has little left to do.
-struct CaseRow {
-  struct Plain {
-    uint64_t id;
-    int64_t dtype, batch, q_heads, kv_heads, q_len, kv_len, head_dim, causal, seed;
-    double scale;  // NaN if absent.
-  } plain;
-  std::string members;  // Of the other fields: the terms, each ended by a newline, and then the rest between commas.
-
-  static CaseRow Of(const Case& c);
 };
 
 struct Totals {

@@ -55,7 +55,7 @@ CREATE TABLE _fuzzed (
   dtype INTEGER, batch INTEGER, q_heads INTEGER, kv_heads INTEGER, q_len INTEGER, kv_len INTEGER, head_dim INTEGER,
   causal INTEGER, scale REAL, seed INTEGER,
   terms TEXT,                  -- The case's other fields: ids in _term, separated by commas.
-  lists TEXT,                  -- The rest, such as lists and reals, as members of a JSON object.
+  lists TEXT,                  -- The text that follows theirs in the case's line, such as lists and reals.
   verdict INTEGER NOT NULL, ratio REAL, rms REAL, bias REAL, max_error REAL, lse_error REAL,
   output_hash INTEGER, ns INTEGER, sampled INTEGER
 );
