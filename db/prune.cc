@@ -1,5 +1,7 @@
 #include "db/prune.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cstdlib>
 
@@ -12,6 +14,7 @@ namespace {
 
 constexpr int64_t kBatchRows = 20'000;
 constexpr double kSilentSeconds = 60;  // After which a run on another host counts as dead, as in the view `runs`.
+constexpr int kBatchPages = 256;
 constexpr int kPasses = static_cast<int>(Verdict::kPass), kAllVerdicts = kVerdictCount;
 
 // It can be given the database again after a failure, and goes on from there.
@@ -75,6 +78,14 @@ class Pruner {
     for (Run& run : runs_) {
       const bool too_large = options_.max_bytes && BytesLeft(database) > *options_.max_bytes;
       if ((too_large || run.last_verdict == kAllVerdicts) && !Drop(database, run, kAllVerdicts, briefly)) return false;
+    }
+    // A run that thinned its log has left pages spare, which may be all that the file has too much.
+    while (options_.max_bytes && !options_.dry_run && database.Bytes() > *options_.max_bytes) {
+      const int64_t before = database.Bytes();
+      if (database.SpareBytes() > 0) database.ExecuteScript(fmt::format("PRAGMA incremental_vacuum({})", kBatchPages));
+      if (database.Bytes() == before) break;
+      if (briefly) return false;
+      pacer_.Yield();
     }
     return true;
   }

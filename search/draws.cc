@@ -272,7 +272,9 @@ void DrawCorner(Case& c, Random& random) {
       break;
     case 2: c.nan_q = random.OneOf({NanQuery::kOne, NanQuery::kAll}); break;
     case 3: DrawZeroSize(c, random); break;
-    case 4:
+    // A kernel may hide a key by a large finite number. That shows where a hidden needle scores past f16's range, and
+    // yet so low that f32 resolves the other scores.
+    case 4: std::tie(c.scores, c.score_gain) = std::pair(Scores::kNeedleRandom, random.Between(12, 14)); break;
     case 5: c.score_gain = random.Between(9, random.OneOf({14, 36})); break;
     default:
       if (random.Chance(0.5)) c.storage.form = random.OneOf({Form::kDecode, Form::kCache});

@@ -20,8 +20,8 @@ UNLIKE_PROBES = [*SMALL, "--only", "head_dim=37..47"]  # So that the log tells c
 Call = namedtuple("Call", "pid time shape")
 
 
-def wait_for(condition):
-    end = time.monotonic() + PATIENCE
+def wait_for(condition, seconds=PATIENCE):
+    end = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < end, "it never happened"
         time.sleep(0.01)

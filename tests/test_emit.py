@@ -15,8 +15,8 @@ CPU_PLUGIN = PROGRAM.parent / "lib/attnfuzz/kernels/cpu.so"
 
 # What each program must print, by verdict.
 SIGNS = {
-    "over-budget": r"FAIL (out|lse)\[.*exact.*budget",
-    "nonfinite": r"FAIL (out|lse)\[.*= -?(nan|inf)",
+    "over-budget": r"FAIL (out|lse|dq|dk|dv|dsinks)\[.*exact.*budget",
+    "nonfinite": r"FAIL (out|lse|dq|dk|dv|dsinks)\[.*= -?(nan|inf)",
     "empty-row": r"FAIL out\[.*exact 0, budget 0",
     "nan-hidden": r"FAIL .*NaN",
     "memory": r"FAIL (memory is wrong|.* was left unwritten|.* is wrong after the append)",
