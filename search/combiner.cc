@@ -141,6 +141,8 @@ std::optional<Case> Combiner::Next(const Domain& domain, Form form, Random& rand
   repeats_ = is_new ? 0 : repeats_ + 1;
   if (is_new) ForEachTriple(classes, [](ClassSet& seen, const ClassSet& later) { seen |= later; });
   RedrawAmounts(*best, random);
+  // A mask that a case has only because the domain insists on one hides nothing so far.
+  if (best->mask_pattern == MaskPattern::kOpen && !domain.Allows(GetField("mask"), 0)) DrawMaskValues(*best, random);
   return best;
 }
 
