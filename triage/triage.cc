@@ -319,6 +319,13 @@ bool Triage::AddShrunk(Rerunner& rerunner, const Case& first, const Shrunk& shru
       return false;
     }
   }
+  if (!finding.fits.empty() && reading_) {  // Once shrunk, it may fit one of an earlier finding's tied readings.
+    Trial trial(shrunk.c);
+    const Result own = trial.Run(kernel_).value();
+    const std::optional<Finding> announced = std::exchange(pending_, std::nullopt);
+    if (Rejudge(trial, kernel_, own, reading_).result.IsBeyondBudget() && SwitchReading(trial, own)) return false;
+    pending_ = announced;
+  }
   SetId(finding);
   options_.ask_others(finding);
   if (Trial trial(first); rerunner.failure().message.empty())
