@@ -451,7 +451,7 @@ class Binding:
             [eval(text.format_map(names), scope) for text in texts] for texts in (sources, of_gradients)
         )
         parts: list[Any] = [*forward, self.leaves, scope["as_leaves"], scope["gradients_of"], *backward]
-        return Compiled(*parts, not self._reorders_lse())
+        return Compiled._make([*parts, not self._reorders_lse()])
 
 
 def _default_text(parameter: Parameter) -> str:
