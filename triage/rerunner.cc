@@ -1,6 +1,7 @@
 #include "triage/rerunner.h"
 
 #include <algorithm>
+#include <boost/algorithm/string/replace.hpp>
 #include <csignal>
 #include <utility>
 
@@ -65,7 +66,9 @@ std::optional<Result> Rerunner::RunOnce(const Case& c, Patience patience) {
   // The text of a hang holds only its time, and that of a crash may hold anything after the signal.
   const auto cause = [](const Result& r) {
     if (r.invariant) return std::string();
-    if (r.verdict == Verdict::kMemory) return Signature(r.message.substr(0, r.message.find(':')));  // Where, not how.
+    // Where, not how. A misplaced token shows in its scale alone if the codes happen to be equal.
+    if (r.verdict == Verdict::kMemory)
+      return boost::replace_first_copy(Signature(r.message.substr(0, r.message.find(':'))), "descale", "cache");
     return Signature(r.verdict == Verdict::kCrash ? r.message.substr(0, r.message.find(" after")) : r.message);
   };
   // Which output shows unwritten first depends on the sizes.
