@@ -116,13 +116,12 @@ def test_a_search_of_ten_times_its_disk_runs_to_its_end(cli, disk, size, limit):
     assert len(counts) == 4 and max(counts) < 2.5 * min(counts)
 
 
-def test_a_search_makes_way_when_others_fill_the_disk(cli, disk):
-    small = disk("8m")
-    process = cli.start("fuzz", "-k", "cpu.flash", *TINY, "--runs", 25_000, "-j", 1, "--json")
-    wait_for(
-        lambda: (small.path / "attnfuzz.db-wal").exists() and (small.path / "attnfuzz.db-wal").stat().st_size > 2e5
-    )
-    (small.path / "filler").write_bytes(bytes(4_500_000))
+def test_a_search_makes_way_when_others_fill_the_disk(cli, disk, unruly):
+    small = disk("32m")
+    process = cli.start("fuzz", "-k", f"{unruly}:waits", *TINY, "--runs", 25_000, "-j", 1, "--timeout", "5m", "--json")
+    wait_for((cli.folder / "waiting").exists)  # The run has seen the empty disk, and has logged no result.
+    (small.path / "filler").write_bytes(bytes(27_500_000))
+    (cli.folder / "go").touch()
     output, errors = process.communicate()
     assert process.returncode == 0 and "what is left of the disk" in errors and json.loads(output)["cases"] == 25_000
 

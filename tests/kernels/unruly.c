@@ -73,6 +73,8 @@ static int32_t run(const attnfuzz_call* call) {
 
   if (leak(call, calls)) return attnfuzz_decline(call, ATTNFUZZ_ERROR, "nothing left");
   if (is(call, "breeds") && calls == 1) breed();
+  if (is(call, "waits") && calls == 1) close(creat("waiting", 0600));
+  while (is(call, "waits") && access("go", F_OK) != 0) usleep(1000);
   /* Once it has failed, it hangs in every call, which keeps its finding in the minimizer. */
   if (is(call, "sticks") && access("stuck", F_OK) == 0) close(creat("shrinking", 0600)), idle(NULL);
   if (is(call, "sticks") && kv_len > 40) close(creat("stuck", 0600)), keys = 1;
@@ -110,10 +112,10 @@ static int32_t run(const attnfuzz_call* call) {
 
 const attnfuzz_plugin* attnfuzz_get_plugin(void) {
   static const attnfuzz_kernel kernels[] = {
-      KERNEL(behaves),       KERNEL(crashes),      KERNEL(exits),      KERNEL(hangs),     KERNEL(refuses),
-      KERNEL(picky),         KERNEL(floods),       KERNEL(forks),      KERNEL(rounds_up), KERNEL(two_faults),
-      KERNEL(splits),        KERNEL(flushes),      KERNEL(breeds),     KERNEL(sticks),    KERNEL(leaks_files),
-      KERNEL(leaks_threads), KERNEL(leaks_memory), KERNEL(hangs_later)};
+      KERNEL(behaves),       KERNEL(crashes),      KERNEL(exits),       KERNEL(hangs),     KERNEL(refuses),
+      KERNEL(picky),         KERNEL(floods),       KERNEL(forks),       KERNEL(rounds_up), KERNEL(two_faults),
+      KERNEL(splits),        KERNEL(flushes),      KERNEL(breeds),      KERNEL(sticks),    KERNEL(leaks_files),
+      KERNEL(leaks_threads), KERNEL(leaks_memory), KERNEL(hangs_later), KERNEL(waits)};
   static const attnfuzz_plugin plugin = {MAJOR, ATTNFUZZ_ABI_MINOR, sizeof kernels / sizeof kernels[0], kernels};
   return &plugin;
 }
