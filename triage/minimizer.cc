@@ -217,6 +217,12 @@ class Minimizer {
       if (field.Is(Field::kSize) && !IsOptionalSize(field)) continue;
       if (!Try([&](Case& c) { field.set(c, field.Default(c)); }, true)) TryEarlierWords(field, true);
     }
+    // The default scale of one channel is 1, which hides a scale that is left out or applied twice.
+    Try([](Case& c) {
+      if (c.head_dim != 1 || c.recording != 0) return;
+      c.options.scale.reset();
+      c.head_dim = 2;
+    });
     // Where two tensors must differ, either may be the odd one.
     for (const auto other : {&Storage::q, &Storage::k}) Try([&](Case& c) { std::swap(c.storage.*other, c.storage.v); });
     Try([](Case& c) { c.options.window_left = -1; }, true);

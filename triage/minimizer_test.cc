@@ -48,6 +48,12 @@ TEST(Minimize, ReachesTheSameMinimumFromAnyStart) {
   }
 }
 
+TEST(Minimize, DropsAScaleThatOnlyASingleChannelNeeds) {
+  const Case first = ParseCase(R"({"head_dim":1,"kv_len":9,"scale":0.3})");
+  EXPECT_EQ(CaseLine(Minimize(first, FailingOn("scale!=1")).c), R"({"head_dim":2})");
+  EXPECT_EQ(CaseLine(Minimize(first, FailingOn("scale=0.25..0.5")).c), R"({"scale":0.5})");
+}
+
 TEST(Minimize, SaysWhenItsEffortRanOut) {
   ShrinkProblem problem = FailingOn("kv_len>1000");
   int asked = 0;
