@@ -9,9 +9,14 @@
 namespace attnfuzz {
 namespace {
 
-bool IsPlacement(const Field& field) {
+std::vector<const Field*> PlacementFields() {
   constexpr std::string_view kOthers[] = {"capacity", "spare_keys", "page_size", "page_order", "freed_pages"};
-  return field.Feature() == "strides" || field.Feature() == "offset" || std::ranges::count(kOthers, field.name) > 0;
+  std::vector<const Field*> fields;
+  for (const Field& field : Fields()) {
+    if (field.Feature() == "strides" || field.Feature() == "offset" || std::ranges::count(kOthers, field.name) > 0)
+      fields.push_back(&field);
+  }
+  return fields;
 }
 
 // The plainest first. A kernel may take neither the default layout nor the default page, nor a cache of just any size.
@@ -25,10 +30,12 @@ std::vector<double> PlainValues(const Field& field, const Case& c) {
 }  // namespace
 
 std::vector<Relative> PlainlyPlaced(const Original& original) {
+  static const std::vector<const Field*> kFields = PlacementFields();
   Relative plain = Again(original, "");
   std::vector<std::string> changes;
-  for (const Field& field : Fields()) {
-    if (!IsPlacement(field) || !field.AppliesTo(plain.c)) continue;
+  for (const Field* placement : kFields) {
+    const Field& field = *placement;
+    if (!field.AppliesTo(plain.c)) continue;
     for (const double value : PlainValues(field, plain.c)) {
       if (value == field.get(plain.c)) break;
       Case moved = plain.c;

@@ -198,6 +198,13 @@ def test_params_are_passed_as_given():
     assert """workspace='{x}"\\n',""" in kernel.source(staged.request)
 
 
+def test_a_shape_that_a_kernel_changes_in_place_does_not_reach_the_next_call():
+    staged, arrays = Staged(PLAIN), start("torch.math")._arrays
+    arrays.load(staged.arena, staged.request)["q"].transpose_(1, 2).unsqueeze_(0).requires_grad_()
+    q = arrays.load(staged.arena, staged.request)["q"]
+    assert q.stride() == staged.t["q"].stride() and q.equal(staged.t["q"]) and not q.requires_grad
+
+
 @pytest.mark.parametrize("head_dim", [2, 64, 8192])
 @pytest.mark.parametrize("dtype", ["f32", "bf16"])
 def test_an_unwritten_row_holds_the_poison(head_dim, dtype):

@@ -122,28 +122,28 @@ class TorchArrays(Arrays):
         super().__init__([getattr(torch, name, None) for name in DTYPES])
         self.device = torch.device("cpu")
         # Of the last call at each place in the arena, for the next one there of the same shape.
-        self._last: dict[int, tuple[memoryview, dict[str, WireTensor], dict[str, tuple[Array, tuple[Any, ...]]]]] = {}
+        self._last: dict[int, tuple[memoryview, dict[str, WireTensor], Tensors]] = {}
         torch.set_grad_enabled(False)
         if threads > 0:
             torch.set_num_threads(threads)
 
     def load(self, arena: memoryview, request: Request) -> Tensors:
-        last_arena, wires, storages = self._last.get(request.arena_start, (None, None, {}))
+        last_arena, wires, views = self._last.get(request.arena_start, (None, None, {}))
         if arena is not last_arena or request.tensors != wires:
-            storages = {name: self._storage(arena, wire) for name, wire in request.tensors.items()}
+            views = {name: self._view(arena, wire) for name, wire in request.tensors.items()}
             if self.on_host and len(arena) <= KEPT_ARENA_BYTES:
-                self._last[request.arena_start] = arena, request.tensors, storages
-        # The views are always new, since a kernel may have changed the last ones.
-        return {name: flat.as_strided(*place) for name, (flat, place) in storages.items()}
+                self._last[request.arena_start] = arena, request.tensors, views
+        # A kernel gets new tensors, since it may change their shapes in place.
+        return {name: view.detach() for name, view in views.items()}
 
-    def _storage(self, arena: memoryview, wire: WireTensor) -> tuple[Array, tuple[Any, ...]]:
-        """Each tensor gets its own, so that storage_offset() is the case's and not a place in the arena."""
+    def _view(self, arena: memoryview, wire: WireTensor) -> Array:
+        """Each has a storage of its own, so that storage_offset() is the case's and not a place in the arena."""
         dtype, size = self._by_code[wire.dtype], _ITEM_BYTES[wire.dtype]
         if 0 in wire.shape:
-            return self.library.empty(0, dtype=dtype, device=self.device), (wire.shape, wire.strides)
+            return self.library.empty(0, dtype=dtype, device=self.device).as_strided(wire.shape, wire.strides)
         lead = wire.offset % _ALIGNMENT
         flat = self._flat(arena, dtype, wire.offset - lead, lead // size + _span(wire))
-        return flat, (wire.shape, wire.strides, lead // size)
+        return flat.as_strided(wire.shape, wire.strides, lead // size)
 
     def _flat(self, arena: memoryview, dtype: Any, offset: int, count: int) -> Array:
         return self.library.frombuffer(arena, dtype=dtype, count=count, offset=offset)
