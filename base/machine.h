@@ -14,4 +14,7 @@ const Memory& UsableMemory();
 // By the affinity and the cgroup's quota.
 int UsableCores();
 
+// Keeps freed blocks of up to 32 MiB for the next case. Asking the system for them again costs a fault for every page.
+void KeepFreedMemory();
+
 }  // namespace attnfuzz

@@ -26,10 +26,7 @@ constexpr size_t kMaxOthers = 8;
 }  // namespace
 
 void Job::Run() {
-  // Tensors of a few megabytes come and go with every case. Returning them to the system each time costs more than the
-  // rest.
-  mallopt(M_MMAP_THRESHOLD, 32 << 20);
-  mallopt(M_TRIM_THRESHOLD, 256 << 20);
+  KeepFreedMemory();
   ShareCores(plan_.jobs);
   YieldOnWaking();
   OwnDescendants();

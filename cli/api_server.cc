@@ -1,22 +1,18 @@
 #include "cli/api_server.h"
 
-#include <malloc.h>
 #include <unistd.h>
 
 #include <iostream>
 #include <nlohmann/json.hpp>
 
-#include "base/limits.h"
+#include "base/machine.h"
 #include "cases/recipe/footprint.h"
-#include "cli/output/text.h"
 #include "cli/recorded.h"
 #include "kernels/worker/arena_mapping.h"
 #include "recordings/safetensors.h"
 
 namespace attnfuzz {
 namespace {
-
-constexpr int kKeptHeapBytes = 32 << 20;  // Asking the system for it again would cost a fault for every page.
 
 json WriteAnswer(const Recording& recording, const Settings& settings, int memory) {
   const Call& call = recording.call;
@@ -53,19 +49,15 @@ json Reply(const json& request, int memory, ArenaMapping& mapping) {
 }  // namespace
 
 ExitCode ServeApi(int memory) {
-  mallopt(M_MMAP_THRESHOLD, kKeptHeapBytes);
-  mallopt(M_TRIM_THRESHOLD, 4 * kKeptHeapBytes);
+  KeepFreedMemory();
   ArenaMapping mapping;
   for (std::string line; std::getline(std::cin, line); FinishOutput()) {
     json reply;
     try {
       reply = Reply(json::parse(line), memory, mapping);
-    } catch (const InputError& error) {
-      reply = {{"error", Printable(error.what(), true)}, {"is_ours", false}};
-    } catch (const std::bad_alloc&) {
-      reply = {{"error", OutOfMemoryText()}, {"is_ours", false}};
     } catch (const std::exception& error) {
-      reply = {{"error", "internal error: " + Printable(error.what(), true)}, {"is_ours", true}};
+      const Complaint complaint = ComplaintOf(error);
+      reply = {{"error", complaint.text}, {"is_ours", complaint.code == kExitInternal}};
     }
     mapping.Release();
     PrintJson(reply);

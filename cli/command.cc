@@ -186,32 +186,29 @@ ExitCode RunCommandLine(std::span<const CommandInfo> commands, int argc, char** 
   return files ? RunWithChecks(action, context, chosen->get_name(), files) : action(context);
 }
 
+Complaint ComplaintOf(const std::exception& error) {
+  if (dynamic_cast<const InputError*>(&error) != nullptr) return {Printable(error.what(), true), kExitBadInput};
+  if (dynamic_cast<const std::bad_alloc*>(&error) != nullptr) return {OutOfMemoryText(), kExitBadInput};
+  if (const auto* failure = dynamic_cast<const std::system_error*>(&error);
+      failure != nullptr && std::ferror(stdout) != 0)
+    return {"cannot write to standard output: " + failure->code().message(), kExitBadInput};
+  return {"internal error: " + Printable(error.what(), true), kExitInternal};
+}
+
 ExitCode ReportingErrors(const std::function<ExitCode()>& work) {
-  // fmt::print would throw if the terminal has gone.
-  const auto complain = [](const std::string& text) {
-    std::fputs(fmt::format("attnfuzz: {}\n", text).c_str(), stderr);
+  const auto complain = [](const Complaint& complaint) {
+    // fmt::print would throw if the terminal has gone.
+    std::fputs(fmt::format("attnfuzz: {}\n", complaint.text).c_str(), stderr);
+    return complaint.code;
   };
   try {
     const ExitCode code = work();
     FinishOutput();
     return code;
   } catch (const Interrupted&) {
-    complain("interrupted");
-    return kExitBadInput;
-  } catch (const InputError& error) {
-    complain(Printable(error.what(), true));
-    return kExitBadInput;
-  } catch (const std::bad_alloc&) {
-    complain(OutOfMemoryText());
-    return kExitBadInput;
+    return complain({"interrupted", kExitBadInput});
   } catch (const std::exception& error) {
-    if (const auto* failure = dynamic_cast<const std::system_error*>(&error);
-        failure != nullptr && std::ferror(stdout) != 0) {
-      complain("cannot write to standard output: " + failure->code().message());
-      return kExitBadInput;
-    }
-    complain("internal error: " + Printable(error.what(), true));
-    return kExitInternal;
+    return complain(ComplaintOf(error));
   }
 }
 

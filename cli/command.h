@@ -87,6 +87,13 @@ struct CommandInfo {
 // Parses the command line and runs the command that it names.
 ExitCode RunCommandLine(std::span<const CommandInfo> commands, int argc, char** argv);
 
+// What to tell the user of an exception.
+struct Complaint {
+  std::string text;
+  ExitCode code;
+};
+Complaint ComplaintOf(const std::exception& error);
+
 // Turns what `work` throws into a line on standard error and an exit code.
 ExitCode ReportingErrors(const std::function<ExitCode()>& work);
 
