@@ -1,4 +1,4 @@
-// XXH3 as compiled for AVX2, which checks a frame twice as fast. It includes nothing that other files could share.
+// XXH3 as compiled for AVX2, which checks a frame faster. It includes nothing that other files could share.
 #ifdef __x86_64__
 #define XXH_INLINE_ALL
 #include <xxhash.h>

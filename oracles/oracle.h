@@ -76,7 +76,7 @@ Expected ExpectRows(const Attention& attention, Expected expected, OracleOptions
 
 inline constexpr double kAuditShare = 1e-6;
 
-// Of the second oracle's numbers. On x86, long double has 64 bits and is some twenty times as fast.
+// Of the second oracle's numbers. On x86, long double has 64 bits and is computed in hardware.
 enum class Mantissa { k113, kLongDouble };
 // Recomputes `expected.rows[row]` in multiprecision. Throws InternalError if a decided value differs from it by more
 // than that share of its budget.
