@@ -49,11 +49,10 @@ void NoteUnwritten(Result& result, DType dtype) {
 
 void AddJudgement(Result& result, size_t step, const Judgement& judgement, const Expected& expected,
                   const Settings& settings) {
-  const bool tracked = settings.track_only && IsBeyondBudget(judgement.verdict);
-  const Verdict judged = tracked ? Verdict::kPass : judgement.verdict;
+  const Verdict judged = judgement.verdict;
   result.sampled |= expected.sampled;
   result.max_score = std::max(result.max_score, expected.max_score);
-  if (!tracked) result.error.Raise(judgement.error);
+  result.error.Raise(judgement.error);
   if (IsFailure(result.verdict)) return;
 
   const bool past_rms = judged == Verdict::kPass && ExceedsMaxRms(judgement, expected, settings);
@@ -213,7 +212,8 @@ Judgement Trial::Check(size_t step, const Outputs& outputs, const Criteria& crit
   Adopt(step, outputs);
   const Expected& expected = Answer(step, criteria);
   const EmptyRows padded_rows = IsPacked(calls()[step].storage.form) ? EmptyRows::kAny : criteria.rules.padded_rows;
-  Judgement judgement = Judge(calls()[step].attention, expected, outputs, criteria.rules.empty_rows, padded_rows);
+  Judgement judgement = Judge(calls()[step].attention, expected, outputs, criteria.rules.empty_rows, padded_rows,
+                              criteria.settings.track_only);
   if (result != nullptr) AddJudgement(*result, step, judgement, expected, criteria.settings);
   return judgement;
 }

@@ -18,8 +18,13 @@ constexpr std::array<std::string_view, kVerdictCount> kVerdictNames = {
 // about `out` alone.
 class Referee {
  public:
-  Referee(const Attention& attention, const Expected& expected, const Outputs& outputs, EmptyRows empty_rows)
-      : attention_(attention), expected_(expected), outputs_(outputs), empty_rows_(empty_rows) {
+  Referee(const Attention& attention, const Expected& expected, const Outputs& outputs, EmptyRows empty_rows,
+          bool track_only)
+      : attention_(attention),
+        expected_(expected),
+        outputs_(outputs),
+        empty_rows_(empty_rows),
+        track_only_(track_only) {
     for (const Output& output : kForwardOutputs)
       tallies_[output.id].got.resize(outputs[output.id] ? attention.Width(output) : 0);
   }
@@ -79,11 +84,13 @@ class Referee {
       judgement_.figures.ratio = judgement_.figures[nonfinite_->output].ratio = kInfinity;
       return conclude(Verdict::kNonfinite, nonfinite_);
     }
-    if (judgement_.figures.ratio > 1) return conclude(Verdict::kOverBudget, HighestRatio());
+    const bool is_over = judgement_.figures.ratio > 1;
+    if (is_over && !track_only_) return conclude(Verdict::kOverBudget, HighestRatio());
     if (empty_row_) return conclude(Verdict::kEmptyRow, empty_row_);
     if (nan_hidden_) return conclude(Verdict::kNanHidden, nan_hidden_);
-    if (inaccurate_) return conclude(Verdict::kInaccurate, inaccurate_);
-    return conclude(tallies_[kOut].total.sharp ? Verdict::kPass : Verdict::kUndecided, HighestRatio());
+    if (inaccurate_ && !track_only_) return conclude(Verdict::kInaccurate, inaccurate_);
+    return conclude(tallies_[kOut].total.sharp || is_over || inaccurate_ ? Verdict::kPass : Verdict::kUndecided,
+                    HighestRatio());
   }
 
  private:
@@ -160,7 +167,7 @@ class Referee {
       fine &= errors.ratio <= 1;
       if (output.id == kOut) fine &= CheckLength(index, std::sqrt(errors.squares));
     }
-    return fine;
+    return fine || track_only_;
   }
 
   bool CheckLength(size_t index, double error) {
@@ -213,6 +220,7 @@ class Referee {
   const Expected& expected_;
   const Outputs& outputs_;
   const EmptyRows empty_rows_;
+  const bool track_only_;
   std::array<Tally, kForwardOutputs.size()> tallies_;
   const std::vector<double>& out_ = tallies_[kOut].got;
 
@@ -246,15 +254,15 @@ EmptyRows EmptyRowsFor(const Attention& attention, EmptyRows declared) {
 }
 
 Judgement Judge(const Attention& attention, const Expected& expected, const Outputs& outputs, EmptyRows empty_rows,
-                EmptyRows padded_rows) {
+                EmptyRows padded_rows, bool track_only) {
   for (const Output& output : kOutputs) CheckShape(outputs[output.id], attention, output);
-  Referee referee(attention, expected, outputs, EmptyRowsFor(attention, empty_rows));
+  Referee referee(attention, expected, outputs, EmptyRowsFor(attention, empty_rows), track_only);
   for (size_t row = 0; row < expected.rows.size(); ++row) referee.JudgeRow(row);
   if (expected.sampled) referee.JudgeRowsOutsideSample();
   if (padded_rows != EmptyRows::kAny) referee.JudgePaddedRows(padded_rows);
   Judgement judgement = std::move(referee).Finish();
   if (IsFailure(judgement.verdict)) judgement.failed.set(judgement.worst->output);
-  JudgeGradients(attention, expected, outputs, padded_rows, judgement);
+  JudgeGradients(attention, expected, outputs, padded_rows, track_only, judgement);
   return judgement;
 }
 

@@ -83,8 +83,9 @@ struct Judgement {
 // A sink gives a row with no key a sum, so a kernel that otherwise divides by zero there may well give zeros.
 EmptyRows EmptyRowsFor(const Attention& attention, EmptyRows declared);
 
-// Where `expected` is sampled, every other row that sees a key and has tame inputs must still be finite.
+// Where `expected` is sampled, every other row that sees a key and has tame inputs must still be finite. With
+// `track_only`, a budget fails nothing, and so hides no other rule that is broken.
 Judgement Judge(const Attention& attention, const Expected& expected, const Outputs& outputs, EmptyRows empty_rows,
-                EmptyRows padded_rows = EmptyRows::kAny);
+                EmptyRows padded_rows = EmptyRows::kAny, bool track_only = false);
 
 }  // namespace attnfuzz

@@ -164,6 +164,15 @@ def test_max_rms_fails_on_accuracy_and_track_only_on_no_finite_error(cli):
     assert cli.sql("SELECT ratio > 1 AS logged FROM results WHERE run = ?", run) == [{"logged": 1}]
 
 
+def test_under_track_only_a_finite_error_hides_no_other_fault(cli):
+    hidden = {"before": "q = np.nan_to_num(q)", "after": "out *= 2", "declared": "domain='nan_q=any'"}
+    cli.write("hides.py", numpy_kernel(**hidden))
+    flags = ["--track-only", "-k", "hides.py:attend"]
+    cli("repro", '{"q_len":3,"kv_len":5,"head_dim":4}', *flags)
+    (finding,) = cli.json("repro", '{"q_len":3,"kv_len":5,"head_dim":4,"nan_q":"one"}', *flags, code=1)["findings"]
+    assert finding["kind"] == "nan-hidden"
+
+
 def test_the_exact_oracle_gives_the_same_ratio(cli):
     ratios = [
         cli.json("repro", '{"kv_len":65,"head_dim":4}', "-k", "zoo.lone_key_dropped", "--oracle", oracle, code=1)[

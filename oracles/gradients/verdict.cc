@@ -17,11 +17,13 @@ constexpr double kZeroShare = 1e-3;
 
 class GradientReferee {
  public:
-  GradientReferee(const Attention& attention, const Expected& expected, const Output& output, const Tensor& got)
+  GradientReferee(const Attention& attention, const Expected& expected, const Output& output, const Tensor& got,
+                  bool track_only)
       : attention_(attention),
         expected_(expected.gradients[output.id]),
         output_(output),
         got_(got),
+        track_only_(track_only),
         no_row_(expected.rows.size()),
         exact_(attention.Width(output)),
         budget_(exact_.size()) {
@@ -83,7 +85,7 @@ class GradientReferee {
     for (int64_t d = 0; is_zero_ && d < asked; ++d) is_zero_ = std::fabs(exact[d]) <= kZeroShare * budget_[d];
     if (verdict == Verdict::kNonfinite) return;
     if (is_worst) worst = Element(b, h, token, WorstChannel(b, h, token));
-    if (errors.ratio <= 1) return;
+    if (errors.ratio <= 1 || track_only_) return;
     verdict = Verdict::kOverBudget;
     double excess = 0;
     for (int64_t d = 0; d < asked; ++d) excess += std::pow(std::max(std::fabs(got[d] - exact[d]) - budget_[d], 0.0), 2);
@@ -118,6 +120,7 @@ class GradientReferee {
   const ExpectedGradient& expected_;
   const Output& output_;
   const Tensor& got_;
+  const bool track_only_;
   const size_t no_row_;
   std::vector<double> exact_, budget_;  // Of the elements of one row that have a budget.
   Tally tally_;
@@ -134,12 +137,12 @@ double GradientRatio(const ExpectedGradient& expected, const Tensor& got, const 
 }
 
 void JudgeGradients(const Attention& attention, const Expected& expected, const Outputs& outputs, EmptyRows padded_rows,
-                    Judgement& judgement) {
+                    bool track_only, Judgement& judgement) {
   const bool decides = !IsFailure(judgement.verdict);
   bool given = false, sharp = false, blunt = false;
   for (const OutputId id : kBlameOrder) {
     if (!outputs[id]) continue;
-    GradientReferee referee(attention, expected, kOutputs[id], outputs[id]);
+    GradientReferee referee(attention, expected, kOutputs[id], outputs[id], track_only);
     if (padded_rows == EmptyRows::kZero) referee.JudgePaddedRows();
     const double ratio = (judgement.figures[id] = referee.Summary()).ratio;
     if (!decides) continue;

@@ -9,7 +9,7 @@ namespace attnfuzz {
 // then decide the verdict. It is a pass only if zeros would fail for one of them, and for each whose answer is not
 // zero.
 void JudgeGradients(const Attention& attention, const Expected& expected, const Outputs& outputs, EmptyRows padded_rows,
-                    Judgement& judgement);
+                    bool track_only, Judgement& judgement);
 
 // Calls `visit` with the batch, head and token of each row of a gradient that lies within its sequence.
 template <typename Visit>
