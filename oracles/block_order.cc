@@ -23,13 +23,18 @@ bool LiesApart(const Attention& a, const ExpectedRow& first, const ExpectedRow& 
 
 }  // namespace
 
+size_t RowsOfHead(const std::vector<ExpectedRow>& rows, size_t first) {
+  size_t past = first;
+  while (past < rows.size() && rows[past].batch == rows[first].batch && rows[past].head == rows[first].head) ++past;
+  return past - first;
+}
+
 void ForEachBlock(const Attention& a, const std::vector<ExpectedRow>& rows, int most_rows,
                   const std::function<void(const Block&)>& visit) {
   const auto heads = static_cast<size_t>(a.q_heads() / a.kv_heads());
   for (size_t first = 0, queries = 0; first < rows.size(); first += heads * queries) {
     Block block{.batch = rows[first].batch, .kv_head = a.KvHead(rows[first].head)};
-    queries = 1;
-    while (first + queries < rows.size() && rows[first + queries].query > rows[first + queries - 1].query) ++queries;
+    queries = RowsOfHead(rows, first);
     int64_t keys = a.KvLen(block.batch);
     if (a.options.window_left >= 0 && a.options.causal != Causal::kNone) keys = std::min(keys, a.options.window_left);
     const auto capacity = static_cast<int>(std::bit_floor(

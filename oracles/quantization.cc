@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "oracles/block_order.h"
+
 namespace attnfuzz {
 namespace {
 
@@ -13,8 +15,7 @@ std::vector<size_t> SampleRows(const Attention& a, const std::vector<ExpectedRow
   std::vector<size_t> sample;
   for (size_t first = 0, heads = 0; first < rows.size();) {
     const auto group = static_cast<size_t>(a.q_heads() / a.kv_heads());
-    size_t queries = 1;
-    while (first + queries < rows.size() && rows[first + queries].query > rows[first + queries - 1].query) ++queries;
+    const size_t queries = RowsOfHead(rows, first);
     const bool has_live = std::ranges::any_of(std::span(rows).subspan(first, group * queries), &ExpectedRow::live);
     const size_t count = has_live && heads++ % kHeadStep == 0 ? std::clamp<size_t>(kRowsOfHead / group, 1, queries) : 0;
     for (size_t n = 0; n < group * count; ++n)

@@ -264,3 +264,9 @@ def test_a_numpy_function_gets_the_types_of_ml_dtypes(cli):
     assert {row["kv_dtype"] for row in passed} == {"same", "e4m3", "e5m2", "i8"}
     assert emit(cli, {"kv_len": 5, "head_dim": 8, "kv_dtype": "e4m3"}, "mine.py:attend", "python", "--python", python)
     assert_passes(run_script(cli, python))
+
+
+def test_the_error_of_quantization_takes_each_sequence_with_its_own_keys(cli):
+    lengths = {"form": "padded", "batch": 2, "q_heads": 8, "q_len": 64, "q_lens": [1, 64], "kv_len": 64}
+    cli("repro", json.dumps({**lengths, "dtype": "f16", "head_dim": 16, "kv_dtype": "int8"}), "-k", "cpu.flash")
+    assert 0 < cli.sql("SELECT quantization_error AS error FROM results")[0]["error"] < 0.05

@@ -16,7 +16,7 @@ class Oracle;
 inline constexpr double kCudaAbove = 0x1p25;
 inline constexpr double kCudaSampleAbove = 0x1p40;
 
-// It leaves ALiBi, sinks and key lists to the CPU, and what FastOraclesTake declines.
+// It leaves ALiBi, sinks, key lists, codes, a capped bias and gradients to the CPU, and what FastOraclesTake declines.
 bool CudaOracleTakes(const Attention& attention);
 
 class CudaOracle {
