@@ -64,6 +64,13 @@ def test_the_report_is_shown_and_decides_the_exit_code(cli, launches, tool, repo
     assert [launch["options"]["--tool"] for launch in launches()] == [tool]
 
 
+@pytest.mark.parametrize("shares", [{"shared_buffer": "kv"}, {"v_in_k": "yes", "v_dim": 4}])
+def test_an_append_lasts_in_caches_that_share_memory(cli, launches, shares):
+    append = case(form="cache", dtype="f16", q_len=1, kv_len=4, **shares)
+    run = cli.json("repro", "--sanitize", append, "-k", f"{EMULATED}/kernels/cuda.so:flash")
+    assert run["kernels"][0]["verdicts"] == {"pass": 1}
+
+
 @pytest.mark.parametrize(
     ("fields", "placement"),
     [({}, [0, 8, 96]), ({"q_offset": 3}, [12, 8, 96]), ({"q_strides": "padded"}, [0, 16, 160])],

@@ -12,7 +12,8 @@ class ArenaMapping {
  public:
   static constexpr int64_t kKeptBytes = int64_t{1} << 26;
 
-  // The first `bytes` of the file, or null with errno set. An earlier result is no longer valid.
+  // The first `bytes` of the file, or null with errno set. An earlier result stays valid only if it was for the same
+  // size, of at most kKeptBytes.
   std::byte* Cover(int fd, int64_t bytes);
 
   // Ends a call. Returns whether it had a mapping of its own.

@@ -112,16 +112,26 @@ void Device::PlaceTogether(DecodedRequest& request, std::byte* arena) {
 }
 
 void Device::PlaceApart(DecodedRequest& request, std::byte* arena) {
-  for (attnfuzz_tensor& tensor : request.tensors()) {
-    // An allocation starts ahead of a misaligned tensor by just enough to keep it misaligned.
-    const int64_t first = static_cast<std::byte*>(tensor.data) - arena;
-    const int64_t begin = first - first % kFrameAlignment, end = first + SpanBytes(tensor);
+  const auto first_of = [&](const attnfuzz_tensor* tensor) { return static_cast<std::byte*>(tensor->data) - arena; };
+  // An allocation starts ahead of a misaligned tensor by just enough to keep it misaligned.
+  const auto begin_of = [&](const attnfuzz_tensor* tensor) {
+    return first_of(tensor) / kFrameAlignment * kFrameAlignment;
+  };
+  std::vector<attnfuzz_tensor*> tensors;
+  for (attnfuzz_tensor& tensor : request.tensors()) tensors.push_back(&tensor);
+  std::ranges::sort(tensors, {}, first_of);
+  // Tensors that overlap stay together, or the stale copy of one would undo what is written to another.
+  for (size_t next = 0, past = 0; next < tensors.size();) {
+    const int64_t begin = begin_of(tensors[next]);
+    int64_t end = begin;
+    for (; past == next || (past < tensors.size() && begin_of(tensors[past]) < end); ++past)
+      end = std::max(end, first_of(tensors[past]) + SpanBytes(*tensors[past]));
     const CUdeviceptr base = temporary_.emplace_back(Memory::Whole(end - begin))->address();
     for (const Extent& extent : request.extents()) {
       const int64_t from = std::max(extent.begin, begin), to = std::min(extent.begin + extent.size, end);
       if (from < to) transfers_.push_back({arena + from, base + (from - begin), to - from});
     }
-    tensor.data = AsPointer(base + (first - begin));
+    for (; next < past; ++next) tensors[next]->data = AsPointer(base + (first_of(tensors[next]) - begin));
   }
 }
 

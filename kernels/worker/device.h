@@ -16,7 +16,8 @@ namespace attnfuzz::cuda {
 class Device {
  public:
   // `name` is "cuda" or "cuda:N". With `exact_allocations`, each tensor gets an allocation that ends where it does, so
-  // that compute-sanitizer sees an overrun. Throws InputError, which says what is missing.
+  // that compute-sanitizer sees an overrun. Tensors that overlap share one. Throws InputError, which says what is
+  // missing.
   Device(const std::string& name, bool exact_allocations);
 
   // The GPU's name and the driver's versions.
