@@ -204,6 +204,7 @@ void Job::Fuzz(size_t owner, Trial& trial, const std::function<void(size_t, cons
       result = subject.Run(trial, subject.InvariantsFor(trial.c()), random_, true, Cutoff(subject, trial.c()));
     } catch (const CutOff&) {
       subject.Note("the time ran out during a call, which was not judged: " + Describe(trial.c()));
+      was_cut_off_ = true;  // Its worker has gone, with the calls that were queued behind it.
       break;
     }
     Log(kernel, trial, result, false);
@@ -219,7 +220,7 @@ void Job::Fuzz(size_t owner, Trial& trial, const std::function<void(size_t, cons
   }
 }
 
-bool Job::MustStop() const { return WasInterrupted() || (plan_.first && found_); }
+bool Job::MustStop() const { return WasInterrupted() || was_cut_off_ || (plan_.first && found_); }
 
 bool Job::IsDone() const { return MustStop() || RunsLeft() <= 0 || (share_.deadline && Now() >= *share_.deadline); }
 

@@ -82,7 +82,7 @@ class Job {
   Channel& channel_;
   Random random_;
   std::vector<std::unique_ptr<Subject>> subjects_;
-  bool loaded_ = false, found_ = false;
+  bool loaded_ = false, found_ = false, was_cut_off_ = false;
   int64_t drawn_ = 0;
   double start_ = 0, next_report_ = 0, next_trim_ = 0;
 };

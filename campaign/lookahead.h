@@ -21,8 +21,8 @@ struct Drawn {
   Trial trial;
 };
 
-// It holds two batches: the one being judged, and the next. Their size follows from the cases and their results alone,
-// never from the clock or the cores, so that a seeded run repeats.
+// It holds two batches: the one being judged, and the next. Under --runs, their size follows from the cases and
+// their results alone, never from the clock or the cores, so that a seeded run repeats.
 class Lookahead {
  public:
   explicit Lookahead(Job& job) : job_(job) {}

@@ -253,8 +253,11 @@ Response Kernel::Interpret(Attempt attempt, const Worker::Received& received) {
   }
   response.damage = frame.FindDamage(reply.status == ATTNFUZZ_OK ? &response.outputs : nullptr);
   response.lost_device = reply.needs_restart != 0;
+  const bool is_among_others = response.damage && !response.damage->is_unwritten && !queue_.empty();
+  // The damage may be the work of a later call, which wrote on until it crashed.
+  if (is_among_others && !queue_.AllReturn(*worker_, attempt.cutoff)) return in_fresh_worker();
   // A kernel that writes where it must not may have reached the frames of the calls after it.
-  if (response.lost_device || (response.damage && !response.damage->is_unwritten && !queue_.empty())) EndWorker();
+  if (response.lost_device || is_among_others) EndWorker();
   return response;
 }
 
@@ -311,7 +314,7 @@ bool Kernel::IsNewShape(const Frame& frame) {
 }
 
 std::shared_ptr<QueuedCall> Kernel::Queue(const Call& call, double work) {
-  if (IsFresh() || settings_.sanitizer) return nullptr;
+  if (IsFresh() || settings_.sanitizer || gpu_memory_.IsFull()) return nullptr;
   auto queued = std::make_shared<QueuedCall>(call);
   if (!queue_.Add(queued, arena_, *worker_)) return nullptr;
   ++calls_;
@@ -330,6 +333,8 @@ void Kernel::Collect(double cutoff) {
   const std::shared_ptr<QueuedCall> first = queue_.Take(*worker_, !overlaps_, cutoff);
   first->response =
       Interpret({.frame = first->frame, .limit = first->limit, .cutoff = cutoff}, first->received.value());
+  // By its turn a fresh worker may have room, and a failure for want of it would look like the kernel's own.
+  if (gpu_memory_.IsFull()) first->response.reset();
 }
 
 void Kernel::Drain(double cutoff) {

@@ -52,4 +52,11 @@ std::shared_ptr<QueuedCall> CallQueue::Take(Worker& worker, bool awaits_all, dou
   return first;
 }
 
+bool CallQueue::AllReturn(Worker& worker, double cutoff) {
+  return std::ranges::all_of(calls_, [&](const std::shared_ptr<QueuedCall>& call) {
+    if (!call->received) call->received = worker.Receive(call->limit, cutoff);
+    return call->received->message || call->received->is_cut_off;
+  });
+}
+
 }  // namespace attnfuzz

@@ -38,6 +38,9 @@ class CallQueue {
   // wait for it is also one for the others, so that the worker is idle afterwards. `cutoff` is as in Worker::Receive.
   std::shared_ptr<QueuedCall> Take(Worker& worker, bool awaits_all, double cutoff);
 
+  // Waits for every answer, up to `cutoff`. False if a call crashes or hangs.
+  bool AllReturn(Worker& worker, double cutoff);
+
   void Clear() { calls_.clear(); }
 
  private:

@@ -27,7 +27,9 @@ def calls(cli):
     return [line.split(",") for line in (cli.folder / "calls").read_text().splitlines()]
 
 
-@pytest.mark.parametrize(("name", "verdict"), [("crashes", "crash"), ("hangs", "hang"), ("overruns", "memory")])
+@pytest.mark.parametrize(
+    ("name", "verdict"), [("crashes", "crash"), ("hangs", "hang"), ("overruns", "memory"), ("runs_away", "crash")]
+)
 def test_a_fault_in_a_batch_names_its_own_case(cli, plugin, cores, name, verdict):
     flags = ["--only", f"plain {SMALL}", "--timeout", "0.2", "--effort", 0]
     summary = cli.fuzz(f"{plugin}:{name}", *flags, runs=1500, code=1)
@@ -49,6 +51,15 @@ def test_every_call_is_judged_when_the_time_runs_out(cli, plugin, cores):
     cli("fuzz", "-k", f"{plugin}:behaves", "--only", f"plain {SMALL}", "--time", "0.5s", "--jobs", 1)
     last = {row["shape"] for row in cli.sql(f"SELECT {SHAPE} FROM results ORDER BY sequence DESC LIMIT 33")}
     assert calls(cli)[-1][0] in last
+
+
+def test_the_calls_behind_one_that_is_cut_off_start_no_worker(cli):
+    again = "if os.path.exists('late'): open('again', 'w')"
+    cli.write(
+        "mine.py", numpy_kernel(again, "if len(calls) > 500: open('late', 'w'); time.sleep(600)", "", "compiles=True")
+    )
+    cli("fuzz", "-k", "mine.py:attend", "--only", f"plain {SMALL}", "--time", 4, "-j", 1, "--timeout", 900, "--seed", 1)
+    assert (cli.folder / "late").exists() and not (cli.folder / "again").exists()
 
 
 def test_an_earlier_call_has_the_addresses_of_its_case(cli, plugin):

@@ -45,9 +45,14 @@ static int32_t run(const attnfuzz_call* call) {
   FILE* log = fopen("calls", "a");
   fprintf(log, "%s,%d,%d,%p\n", shape, now_waiting, sched_getscheduler(0), q->data);
   fclose(log);
+  static float* last_q = NULL;
+  float* earlier_q = last_q;
+  last_q = q->data;
   if (strcmp(call->user, "behaves") == 0 || !is_doomed(shape, is_middle)) return ATTNFUZZ_OK;
 
-  if (strcmp(call->user, "crashes") == 0) raise(SIGSEGV);
+  const int runs_away = strcmp(call->user, "runs_away") == 0;
+  if (runs_away && is_middle) earlier_q[0] = 1e4F;
+  if (runs_away || strcmp(call->user, "crashes") == 0) raise(SIGSEGV);
   while (strcmp(call->user, "hangs") == 0) pause();
   out[rows * dim] = 0;
   if (is_middle) ((float*)q->data)[1 << 17] = 1e4F; /* Into the Q of the next frame. */
@@ -57,7 +62,8 @@ static int32_t run(const attnfuzz_call* call) {
 #define KERNEL(text) {.size = sizeof(attnfuzz_kernel), .name = #text, .run = run, .domain = "dtype=f32", .user = #text}
 
 const attnfuzz_plugin* attnfuzz_get_plugin(void) {
-  static const attnfuzz_kernel kernels[] = {KERNEL(behaves), KERNEL(crashes), KERNEL(hangs), KERNEL(overruns)};
+  static const attnfuzz_kernel kernels[] = {KERNEL(behaves), KERNEL(crashes), KERNEL(hangs), KERNEL(overruns),
+                                            KERNEL(runs_away)};
   static const attnfuzz_plugin plugin = {ATTNFUZZ_ABI_MAJOR, ATTNFUZZ_ABI_MINOR, sizeof kernels / sizeof kernels[0],
                                          kernels};
   return &plugin;
