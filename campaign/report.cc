@@ -1,5 +1,7 @@
 #include "campaign/report.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <boost/algorithm/hex.hpp>
 #include <nlohmann/json.hpp>
@@ -107,6 +109,19 @@ bool KernelReport::Decided() const {
   const int64_t passed = totals.Count(Verdict::kPass), decided = passed + totals.Failed();
   return passed > rejected || !std::ranges::all_of(findings, &Finding::corner) ||
          (decided > 0 && decided == totals.Cases());
+}
+
+std::optional<std::string> KernelReport::Gap(Invariants asked) const {
+  if (totals.Failed() > 0 && findings.empty())
+    return fmt::format("{} failed a case, but its job ended before it saved the finding", entry.kernel);
+  std::vector<std::string> reasons;
+  for (const Invariant& invariant : kInvariants) {
+    if (!asked[invariant.id]) continue;
+    if (covered.invariants[invariant.id].pairs > 0) return std::nullopt;
+    reasons.push_back(fmt::format("{} needs a case that does not fail, with {}", invariant.name, invariant.takes));
+  }
+  if (reasons.empty()) return std::nullopt;
+  return fmt::format("no pair of calls tested --invariant on {}: {}", entry.kernel, Join(reasons, "; "));
 }
 
 std::string EncodeReports(const std::vector<KernelReport>& reports) {

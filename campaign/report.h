@@ -53,6 +53,9 @@ struct KernelReport {
   // Whether any case showed the kernel to be right or wrong.
   bool Decided() const;
 
+  // Why decided cases and no failing finding still make no pass: a finding was lost, or none of `asked` had a pair.
+  std::optional<std::string> Gap(Invariants asked) const;
+
   void Add(const KernelReport& other);
 };
 

@@ -339,6 +339,7 @@ class Campaign {
       for (const Refusal& refusal : report.refusals)
         covered["refusals"].push_back({{"message", refusal.message}, {"count", refusal.count}});
       if (!tallies_[n].deferred.empty()) covered["deferred"] = tallies_[n].deferred;
+      if (report.rejected > 0) covered["rejected"] = report.rejected;
       if (report.unjudged > 0) covered["unjudged"] = report.unjudged;
       writer_->SetCovered(n, DumpJson(covered));
       for (const std::string& id : report.fixed) writer_->MarkFixed(id);

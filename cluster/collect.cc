@@ -7,10 +7,12 @@
 
 #include <algorithm>
 #include <fstream>
+#include <nlohmann/json.hpp>
 
 #include "base/paths.h"
 #include "base/words.h"
 #include "campaign/inheritance.h"
+#include "campaign/report.h"
 #include "db/pacer.h"
 #include "harness/process.h"
 #include "triage/known.h"
@@ -52,7 +54,7 @@ std::vector<int64_t> MergeTask(const Array& array, int64_t task, const Database&
 }
 
 // `runs` is a JSON array of their numbers, here and below.
-void SumKernels(const Array& array, const Database& database, const std::string& runs, Collected& collected) {
+void SumKernels(const Database& database, const std::string& runs, Collected& collected) {
   Statement row = database.Query(R"(
       SELECT kernel, commit_id, sum(count * (verdict = 0)), sum(count * (verdict = 1)), sum(count * (verdict = 2)),
              sum(count * (verdict > 2))
@@ -61,12 +63,23 @@ void SumKernels(const Array& array, const Database& database, const std::string&
                                  runs);
   while (row.Next())
     collected.kernels.push_back({row.Text(0), row.Text(1), row.Int(2), row.Int(3), row.Int(4), row.Int(5)});
-  for (const Settings& settings : array.plan.kernels) {
-    const auto judged = [&](const Collected::KernelTotals& totals) {
-      return totals.kernel == settings.kernel && totals.passed + totals.failed > 0;
-    };
-    if (std::ranges::none_of(collected.kernels, judged)) collected.untested.push_back(settings.kernel);
+}
+
+// All but its findings.
+KernelReport SumReport(const Database& database, const std::string& runs, const std::string& kernel) {
+  KernelReport report{.entry = {.kernel = kernel}};
+  const std::string ours = " WHERE run IN (SELECT value FROM json_each(?)) AND kernel = ?";
+  for (Statement row =
+           database.Query("SELECT verdict, count FROM _entry e JOIN _total ON entry = e.id" + ours, runs, kernel);
+       row.Next();)
+    report.totals.counts.at(row.Int(0)) += row.Int(1);
+  for (const std::string& text :
+       database.QueryTexts("SELECT coalesce(covered, '{}') FROM _entry" + ours, runs, kernel)) {
+    const json covered = json::parse(text);
+    report.rejected += covered.value("rejected", int64_t{0});
+    if (covered.contains("invariants")) report.covered.invariants.Add(covered["invariants"].get<PairTallies>());
   }
+  return report;
 }
 
 void SumCovered(const Database& database, const std::string& runs, Collected& collected) {
@@ -83,6 +96,7 @@ void SumCovered(const Database& database, const std::string& runs, Collected& co
 void SumFindings(const Array& array, const Database& database, const std::string& runs, Collected& collected) {
   for (const Settings& settings : array.plan.kernels) {
     const KnownFindings known = KnownFindings::Of(settings);
+    KernelReport report = SumReport(database, runs, settings.kernel);
     for (Finding& finding : LoadPast(database, settings).findings) {
       Statement row = database.Query(R"(
           WITH ours AS (SELECT value FROM json_each(?2))
@@ -96,10 +110,14 @@ void SumFindings(const Array& array, const Database& database, const std::string
       }
       finding.count = row.Int(0);
       finding.known = known.Reason(finding.id);
+      report.findings.push_back(finding);
       const bool fails = FailsRun(finding, settings);
       collected.findings.insert(fails ? collected.findings.begin() + collected.failing++ : collected.findings.end(),
                                 std::move(finding));
     }
+    if (const auto doubt =
+            report.Decided() ? report.Gap(settings.invariants) : "nothing was judged on " + settings.kernel)
+      collected.doubts[settings.kernel] = *doubt;
   }
 }
 
@@ -128,7 +146,7 @@ Collected Collect(const Array& array, const std::string& database) {
   transaction.Commit();
 
   const std::string runs = fmt::format("[{}]", fmt::join(all_runs, ","));
-  SumKernels(array, target, runs, collected);
+  SumKernels(target, runs, collected);
   SumFindings(array, target, runs, collected);
   SumCovered(target, runs, collected);
   return collected;

@@ -1,6 +1,7 @@
 // Merging what the tasks of an array have saved so far, and summing it up.
 #pragma once
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -24,11 +25,11 @@ struct Collected {
   std::vector<KernelTotals> kernels;
   std::vector<Finding> findings;  // With the counts of this array alone, those that fail it first.
   int64_t failing = 0;
-  bool has_unjudged = false;            // See Kernel::unjudged.
-  Sampling sampling;                    // The thinnest of any task.
-  std::vector<std::string> fixed;       // Ids.
-  std::vector<std::string> unreadable;  // A message for each part that was left out.
-  std::vector<std::string> untested;    // Kernels on which nothing was judged.
+  bool has_unjudged = false;                  // See Kernel::unjudged.
+  Sampling sampling;                          // The thinnest of any task.
+  std::vector<std::string> fixed;             // Ids.
+  std::vector<std::string> unreadable;        // A message for each part that was left out.
+  std::map<std::string, std::string> doubts;  // By kernel: why it has not passed, even with no failing finding.
 };
 
 // Each part is a transaction of its own, so this can run beside a search, be killed, and be repeated.

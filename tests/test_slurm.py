@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import real_slurm
-from conftest import EMULATED, has_gpu
+from conftest import EMULATED, has_gpu, numpy_kernel
 from test_merge import FAULTY, edit, rows, wait_for
 
 SMALL = ["--only", "q_len<=64 kv_len<=200", "--jobs", 1, "--seed", 100]
@@ -244,6 +244,21 @@ def test_an_array_shares_the_room_among_its_tasks(cli, array):
     assert collected["cases"] == 80_000 and collected["one_in"] > 1 and cli.db.stat().st_size < 1_500_000
     assert "the database keeps 1 in " in cli("slurm", "--collect", array.folder).stdout
     assert len(rows(cli.db, "SELECT DISTINCT run, sequence / 10000 FROM results")) == 8
+
+
+def test_an_array_is_not_green_where_no_pair_tested_its_promise(array):
+    array.submit(*SMALL, "--runs", 30, "--invariant", "chunks", "--only", "causal=none")
+    finish(array.start_task(0), code=2)
+    (problem,) = array.collect(code=2)["problems"]
+    assert problem.startswith("no pair of calls tested --invariant on cpu.flash")
+
+
+def test_an_array_is_not_green_on_a_kernel_that_only_rejects_invalid_calls(cli, array):
+    kernel = cli.write("mine.py", numpy_kernel("raise attnfuzz.Refused('no')", declared="invalid=True"))
+    array.submit(*SMALL, "--runs", 300, kernel=f"{kernel}:attend")
+    finish(array.start_task(0), code=2)
+    collected = array.collect(code=2)
+    assert collected["kernels"][0]["passed"] > 0 and collected["problems"][0].startswith("nothing was judged")
 
 
 def test_an_array_is_not_green_where_a_full_gpu_left_a_failure_open(cli, array, mock_driver):

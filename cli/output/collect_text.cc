@@ -43,7 +43,7 @@ std::vector<std::string> Problems(const Collected& collected) {
     if (const auto numbers = TasksThat(collected, state); !numbers.empty())
       problems.push_back(fmt::format("{} {}", TaskList(numbers), state));
   }
-  for (const std::string& kernel : collected.untested) problems.push_back("nothing was judged on " + kernel);
+  for (const auto& [kernel, doubt] : collected.doubts) problems.push_back(doubt);
   if (collected.has_unjudged) problems.emplace_back("a GPU had too little free memory to judge some calls");
   return problems;
 }
@@ -82,7 +82,7 @@ void AddChecks(const Collected& collected, const Context& context) {
   const std::span failing(collected.findings.data(), collected.failing);
   for (const Collected::KernelTotals& totals : collected.kernels) {
     if (std::ranges::count(failing, totals.kernel, &Finding::kernel) > 0) continue;
-    if (std::ranges::count(collected.untested, totals.kernel) > 0) continue;
+    if (collected.doubts.contains(totals.kernel)) continue;
     checks.items.push_back({totals.kernel, "fuzz", Check::kPassed, CountsText(totals)});
   }
   for (const std::string& problem : Problems(collected))

@@ -6,8 +6,8 @@
 
 namespace attnfuzz {
 
-// Prints the summary as text or JSON. Findings make the exit code 1. Without any, a task that saved nothing or failed,
-// a part that cannot be read and a kernel that was never judged each make it 2.
+// Prints the summary as text or JSON. Findings make the exit code 1. Without any, it is 2 for a task that did not
+// finish or saved nothing, for a part that cannot be read, and where `fuzz` would give that.
 ExitCode ConcludeArray(const Array& array, const Collected& collected, const Context& context);
 
 }  // namespace attnfuzz

@@ -83,17 +83,6 @@ bool HasHungUp() {
   return poll(&output, 1, 0) == 1 && (output.revents & POLLHUP) != 0;
 }
 
-// Empty if one of the invariants that the settings ask for has had a pair, or they ask for none.
-std::string WhyNoPairs(const Settings& settings, const KernelReport& kernel) {
-  std::vector<std::string> reasons;
-  for (const Invariant& invariant : kInvariants) {
-    if (!settings.invariants[invariant.id]) continue;
-    if (kernel.covered.invariants[invariant.id].pairs > 0) return "";
-    reasons.push_back(fmt::format("{} needs a case that does not fail, with {}", invariant.name, invariant.takes));
-  }
-  return Join(reasons, "; ");
-}
-
 // Why a run with no failing finding still says nothing good of a kernel.
 std::optional<std::string> Doubt(const RunPlan& plan, const Summary& summary, const KernelReport& kernel) {
   const Totals& totals = kernel.totals;
@@ -115,11 +104,8 @@ std::optional<std::string> Doubt(const RunPlan& plan, const Summary& summary, co
                                                                           : "no case was run";
     return fmt::format("nothing was judged on {}: {}", name, reason);
   }
-  if (totals.Failed() > 0 && kernel.findings.empty())
-    return fmt::format("{} failed a case, but its job ended before it saved the finding", name);
-  if (const std::string why = plan.search ? WhyNoPairs(plan.kernels[&kernel - summary.kernels.data()], kernel) : "";
-      !why.empty())
-    return fmt::format("no pair of calls tested --invariant on {}: {}", name, why);
+  if (auto gap = kernel.Gap(plan.search ? plan.kernels[&kernel - summary.kernels.data()].invariants : Invariants()))
+    return gap;
   // Ctrl-C is how a person ends a search. Nobody chose what another signal leaves untested.
   if (!summary.interrupted || (plan.search && summary.signal == SIGINT)) return std::nullopt;
   return summary.signal == SIGINT
