@@ -3,7 +3,11 @@
 #include <sys/vfs.h>
 
 #include <algorithm>
+#include <array>
+#include <fstream>
 #include <optional>
+
+#include "base/errors.h"
 
 namespace attnfuzz {
 namespace {
@@ -14,6 +18,14 @@ std::optional<struct statfs> FileSystemOf(const fs::path& path) {
     if (!place.has_relative_path()) return std::nullopt;
   }
   return system;
+}
+
+bool IsSqliteFile(const fs::path& path) {
+  constexpr std::string_view kMagic = "SQLite format 3";
+  std::string start(kMagic.size(), '\0');
+  if (std::error_code missing; fs::is_regular_file(path, missing))  // To read a pipe would wait for its writer.
+    std::ifstream(path, std::ios::binary).read(start.data(), std::ssize(start));
+  return start == kMagic;
 }
 
 }  // namespace
@@ -49,6 +61,13 @@ int64_t FreeBytes(const fs::path& path) {
   if (!system || system->f_blocks == 0) return kHuge;
   return static_cast<int64_t>(
       std::min(kHuge, static_cast<double>(system->f_bavail) * static_cast<double>(system->f_frsize)));
+}
+
+void CheckNotDatabase(const fs::path& path, const fs::path& database) {
+  if (path.empty()) return;
+  const auto is_ours = [&](const char* suffix) { return Resolved(path) == Resolved(database).string() + suffix; };
+  if (std::ranges::any_of(std::array{"", "-wal", "-shm", "-journal"}, is_ours) || IsSqliteFile(path))
+    throw InputError("{} is a database's file; name another", path.string());
 }
 
 }  // namespace attnfuzz

@@ -19,4 +19,7 @@ int64_t FileBytes(const fs::path& path);
 // Where `path` lies, or would. Huge if the file system does not tell.
 int64_t FreeBytes(const fs::path& path);
 
+// Throws InputError if writing `path` would destroy `database`, a file that belongs to it, or any other database.
+void CheckNotDatabase(const fs::path& path, const fs::path& database);
+
 }  // namespace attnfuzz

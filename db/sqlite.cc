@@ -194,9 +194,9 @@ void Connection::Persist(const LockPatience& patience, const std::function<void(
   }
 }
 
-Statement Connection::Prepare(std::string_view sql, const char** rest) const {
+Statement Connection::Prepare(std::string_view sql) const {
   sqlite3_stmt* statement = nullptr;
-  if (sqlite3_prepare_v2(handle_.get(), sql.data(), static_cast<int>(sql.size()), &statement, rest) != SQLITE_OK)
+  if (sqlite3_prepare_v2(handle_.get(), sql.data(), static_cast<int>(sql.size()), &statement, nullptr) != SQLITE_OK)
     Fail();
   return {*this, statement};
 }

@@ -172,7 +172,7 @@ class Connection {
 
  private:
   friend class Transaction;
-  Statement Prepare(std::string_view sql, const char** rest = nullptr) const;
+  Statement Prepare(std::string_view sql) const;
 
   int TryCheckpoint() const;
 

@@ -89,7 +89,7 @@ def test_bad_input(cli):
     assert "-k" in cli.error("bench")
     assert "--repetition-time" in cli.error("bench", "-k", "cpu.flash", "--repetition-time", "soon")
     assert "cannot write" in cli.error("bench", "-k", "cpu.flash", "-o", "missing/b.json")
-    assert "is the database" in cli.error("bench", "-k", "cpu.flash", "-o", "attnfuzz.db")
+    assert "is a database's file" in cli.error("bench", "-k", "cpu.flash", "-o", "attnfuzz.db")
 
 
 def test_a_python_kernel_is_called_at_least_twice_a_repetition(cli):

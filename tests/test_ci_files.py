@@ -59,7 +59,7 @@ def test_a_killed_run_leaves_an_error(cli):
 
 def test_a_file_that_must_not_or_cannot_be_written_is_refused_first(cli):
     assert "cannot write" in cli.error("fuzz", "--time", "1h", "--junit", cli.folder)
-    assert "is the database" in cli.error("fuzz", "--time", "1h", "--markdown", "./attnfuzz.db")
+    assert "is a database's file" in cli.error("fuzz", "--time", "1h", "--markdown", "./attnfuzz.db")
     assert "the same file" in cli.error("fuzz", "--time", "1h", "--junit", "a", "--markdown", "a")
     assert "go with --collect" in cli.error("slurm", "--tasks", 1, "--junit", "a")
     assert not cli.db.exists()

@@ -276,3 +276,9 @@ def test_json_holds_the_program_and_no_run_is_logged(cli):
 )
 def test_bad_usage(cli, arguments, message):
     assert message in cli.error("repro", *arguments)
+
+
+def test_a_program_is_not_written_over_the_database(cli):
+    cli.fuzz("cpu.math", runs=5)
+    assert "is a database's file" in cli.error("repro", "{}", "-k", "cpu.flash", "--emit", "cpp", "-o", "attnfuzz.db")
+    assert cli.sql("SELECT cases FROM runs") == [{"cases": 5}]

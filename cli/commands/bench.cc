@@ -17,6 +17,7 @@
 #include "cli/flags/case_source.h"
 #include "cli/flags/kernel_flags.h"
 #include "cli/output/text.h"
+#include "db/disk.h"
 #include "harness/entry.h"
 #include "harness/interrupt.h"
 #include "harness/provenance.h"
@@ -114,8 +115,8 @@ BenchOptions OptionsOf(const Arguments& arguments) {
 
 // A file that cannot be written should be known before the time is spent.
 void CheckOutput(const std::string& path, const std::string& database) {
+  CheckNotDatabase(path, database);
   std::error_code missing;
-  if (fs::equivalent(path, database, missing)) throw InputError("-o {} is the database", path);
   const bool existed = fs::exists(fs::symlink_status(path, missing));
   if (!std::ofstream(path, std::ios::app)) throw InputError("cannot write {}: {}", path, std::strerror(errno));
   if (!existed) fs::remove(path);

@@ -9,6 +9,7 @@
 #include "cli/flags/sanitize.h"
 #include "cli/output/progress.h"
 #include "cli/output/summary.h"
+#include "db/disk.h"
 #include "emit/emit.h"
 #include "harness/identity.h"
 #include "harness/interrupt.h"
@@ -78,6 +79,7 @@ ExitCode EmitProgram(const Arguments& arguments, const Context& context) {
   if (named.cases.size() != 1)
     throw InputError("--emit takes one case, but {} holds {}", arguments.source, named.cases.size());
   if (kernels.size() != 1) throw InputError("--emit takes one kernel: name it with -k");
+  CheckNotDatabase(arguments.output, context.db);
   const std::string& kernel = kernels.front().kernel;
   const std::optional<Finding> stored =
       named.finding && IsSameKernel(named.kernel, named.settings, kernels.front()) ? named.finding : std::nullopt;

@@ -7,6 +7,7 @@
 #include "base/json_text.h"
 #include "base/paths.h"
 #include "cli/output/text.h"
+#include "db/disk.h"
 #include "db/finding.h"
 #include "recordings/disk.h"
 
@@ -31,7 +32,7 @@ int64_t Checks::Count(Check::State state) const { return std::ranges::count(item
 void CheckFiles::Begin(const std::string& command, const std::string& database) const {
   if (IsSameFile(junit, markdown)) throw InputError("--junit and --markdown name the same file");
   for (const std::string& path : {junit, markdown}) {
-    if (IsSameFile(path, database)) throw InputError("{} is the database; name another file", path);
+    CheckNotDatabase(path, database);
     std::error_code reported_on_writing;
     if (fs::path(path).has_parent_path()) fs::create_directories(fs::path(path).parent_path(), reported_on_writing);
   }

@@ -3,11 +3,11 @@
 #include <fmt/format.h>
 
 #include <boost/algorithm/string/replace.hpp>
-#include <fstream>
 #include <random>
 
 #include "base/errors.h"
 #include "base/paths.h"
+#include "db/disk.h"
 #include "recordings/disk.h"
 
 namespace attnfuzz {
@@ -55,15 +55,8 @@ std::string ForScriptElement(std::string_view json) {
   return boost::replace_all_copy(std::string(json), "<", "\\u003c");
 }
 
-bool IsSqliteFile(const fs::path& path) {
-  constexpr std::string_view kMagic = "SQLite format 3";
-  std::string start(kMagic.size(), '\0');
-  std::ifstream(path, std::ios::binary).read(start.data(), std::ssize(start));
-  return start == kMagic;
-}
-
 // With its links followed, so that a link to a report stays one.
-fs::path Resolved(const std::string& path) {
+fs::path TargetOf(const std::string& path) {
   std::error_code error;
   const fs::path resolved = fs::weakly_canonical(fs::absolute(path), error);
   if (error) throw InputError("cannot use {}: {}", path, error.message());
@@ -74,17 +67,14 @@ fs::path Resolved(const std::string& path) {
 
 void CheckPagePath(const std::string& path, const std::string& database) {
   if (path.empty()) throw InputError("-o needs the name of a file, such as report.html");
-  const fs::path target = Resolved(path);
+  const fs::path target = TargetOf(path);
   if (fs::exists(target) && !fs::is_regular_file(target))
     throw InputError("cannot write {}: it is not a plain file", path);
-  bool ours = false;
-  for (const char* suffix : {"", "-wal", "-shm", "-journal"}) ours |= target == Resolved(database).string() + suffix;
-  if (ours || IsSqliteFile(target))
-    throw InputError("{} is a database's file; give -o another name, such as report.html", path);
+  CheckNotDatabase(path, database);
 }
 
 void WritePage(const std::string& path, std::string_view data) {
-  ReplaceTextFile(Resolved(path), fmt::format(kPage, fmt::arg("nonce", RandomHex()), fmt::arg("style", kStyle),
+  ReplaceTextFile(TargetOf(path), fmt::format(kPage, fmt::arg("nonce", RandomHex()), fmt::arg("style", kStyle),
                                               fmt::arg("charts", kCharts), fmt::arg("sections", kSections),
                                               fmt::arg("data", ForScriptElement(data))));
 }
