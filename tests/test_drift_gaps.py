@@ -153,3 +153,31 @@ def test_the_repro_of_an_rms_alert_shows_the_rms(cli):
     shown = re.search(r"figures +rms ([\d.]+)", cli(*change["rerun"].split()[1:]).stdout)
     logged = cli.sql("SELECT rms FROM results WHERE case_id = ? AND commit_id = '2'", change["case_id"])[0]["rms"]
     assert float(shown[1]) == pytest.approx(logged, rel=1e-3)
+
+
+def test_accepting_one_suite_keeps_the_baseline_of_another(cli):
+    replay(cli, "1", cases=SUITE[:10])
+    cli("drift", "--accept", "--baseline", "mark")
+    replay(cli, "2", cases=SUITE[10:])
+    cli("drift", "--accept", "--baseline", "mark")
+    cli.db.unlink()
+    replay(cli, "3", cases=SUITE[10:])
+    assert "did not run 10 of the 10 cases" in cli.error("drift", "--baseline", "mark")
+    replay(cli, "3", cases=SUITE[:10])
+    cli("drift", "--baseline", "mark")
+
+
+def test_only_a_repeat_of_the_same_calls_shows_that_bits_change_by_themselves(cli):
+    def is_noise():
+        replay(cli, "last", cases=SUITE[:10], after="out *= 1 + 2e-7")
+        return "count as noise" in cli("drift", code=None).stdout
+
+    nudged = {"cases": SUITE[:10], "parameters": "nudge=0", "after": "out *= 1 + nudge * 1e-7"}
+    replay(cli, "1", "--param", "nudge=1", **nudged)
+    replay(cli, "1", **nudged)
+    assert not is_noise()
+    cli.db.unlink()
+    for after in ("out *= 1 + 1e-7", "pass"):
+        replay(cli, "1", cases=SUITE[:10], after=after)
+        replay(cli, "1", cases=SUITE[10:])
+    assert is_noise()

@@ -52,7 +52,7 @@ Settings DriftingKernel(const KernelFlags& flags, const std::string& database) {
   std::map<std::string, Entry> tracked;
   if (Database::Exists(database)) {
     for (const Entry& entry : LoadEntries(Database(database, Database::kExisting))) {
-      if (IsTracked(entry) && !entry.info.repo.empty()) tracked[entry.info.kernel] = entry;
+      if (IsTracked(entry) && !entry.info.repo.empty() && entry.command != "judge") tracked[entry.info.kernel] = entry;
     }
   }
   const auto recalled = [&](const Entry& entry) {

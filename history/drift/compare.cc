@@ -4,11 +4,13 @@
 
 #include <algorithm>
 #include <cmath>
-#include <functional>
+#include <map>
 #include <nlohmann/json.hpp>
+#include <ranges>
 
 #include "base/json_text.h"
 #include "cases/recipe/case_text.h"
+#include "harness/settings.h"
 #include "history/drift/ancestry.h"
 #include "history/drift/shifts.h"
 
@@ -269,7 +271,8 @@ class Comparer {
       const Case& c = *pairs_[i].after->c;
       const bool by_key = metric.starts_with("dk") || metric.starts_with("dv");
       const int64_t heads = by_key ? c.kv_heads : c.q_heads, tokens = by_key ? c.kv_len : c.q_len;
-      const bool steady = static_cast<double>(c.batch * heads) * static_cast<double>(tokens * c.VDim()) >= 1024;
+      const int64_t width = metric.starts_with("dq") || metric.starts_with("dk") ? c.head_dim : c.VDim();
+      const bool steady = static_cast<double>(c.batch * heads) * static_cast<double>(tokens * width) >= 1024;
       if (steady && measurements_[i] && measurements_[i]->move.size * direction > std::log(3)) jumped.Add(i);
     }
     for (const Shift& shift : shifts) {
@@ -288,6 +291,25 @@ class Comparer {
   std::vector<std::optional<FigurePair>> measurements_;  // Of the metric in hand.
   std::vector<Change> changes_;
 };
+
+// A --param changes the calls, but not their cases. A baseline keeps no settings.
+bool IsRepeat(const Entry& a, const Entry& b) {
+  const auto params = [](const Entry& entry) { return Settings::ParseStored(entry.info.settings)["param"]; };
+  return SameCode(a, b) && (a.run.empty() || b.run.empty() || params(a) == params(b));
+}
+
+// On any case that passes in both. Nothing if there is none.
+std::optional<bool> BitsDiffer(const Snapshot& a, const Snapshot& b) {
+  const auto passes = [](const Sample& sample) { return sample.outcome && sample.outcome->verdict == Verdict::kPass; };
+  std::optional<bool> differ;
+  for (const auto& [id, sample] : a.samples) {
+    const auto other = b.samples.find(id);
+    if (other == b.samples.end() || !passes(sample) || !passes(other->second)) continue;
+    if (sample.outcome->output_hash != other->second.outcome->output_hash) return true;
+    differ = false;
+  }
+  return differ;
+}
 
 }  // namespace
 
@@ -320,6 +342,24 @@ bool SameCode(const Entry& a, const Entry& b) {
          CleanCommit(a.info.commit_id) == a.info.commit_id && a.info.versions == b.info.versions && TimesCompare(a, b);
 }
 
+bool IsUnsteady(std::span<const Entry> runs, const std::function<const Snapshot&(const Entry&)>& read) {
+  std::map<std::string, std::vector<const Entry*>> later;  // By commit.
+  const std::string* repeated = nullptr;
+  for (const Entry& run : runs | std::views::reverse) {
+    if (repeated != nullptr && run.info.commit_id != *repeated) continue;
+    std::vector<const Entry*>& twins = later[run.info.commit_id];
+    for (const Entry* twin : twins | std::views::reverse) {
+      const std::optional<bool> differ = IsRepeat(run, *twin) ? BitsDiffer(read(run), read(*twin)) : std::nullopt;
+      if (!differ) continue;
+      if (*differ) return true;
+      repeated = &run.info.commit_id;
+      break;
+    }
+    twins.push_back(&run);
+  }
+  return false;
+}
+
 Comparison Compare(const Snapshot& before, const Snapshot& after, Metrics metrics) {
   Comparer comparer(before, after);
   const std::vector<Pair>& pairs = comparer.pairs();
@@ -330,7 +370,7 @@ Comparison Compare(const Snapshot& before, const Snapshot& after, Metrics metric
     const bool other_bits = std::ranges::any_of(pairs, [](const Pair& pair) {
       return pair.Judged() && !pair.Identical() && std::isfinite(pair.after->outcome->figures[kOut].rms);
     });
-    const bool unsteady = other_bits && (metrics.unsteady || SameCode(before.entry, after.entry));
+    const bool unsteady = other_bits && (metrics.unsteady || IsRepeat(before.entry, after.entry));
     if (unsteady) {
       comparison.notes.emplace_back(
           "one commit gave other bits on another start, so changes of error below 2.5% (f32: 50%) count as noise");

@@ -1,6 +1,8 @@
 // What changed between two runs of a kernel. docs/drift.md gives the method.
 #pragma once
 
+#include <functional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -59,6 +61,10 @@ bool MayPair(const Entry& a, const Entry& b);
 
 // Whether both ran the same committed code in the same surroundings.
 bool SameCode(const Entry& a, const Entry& b);
+
+// Whether the latest commit that ran some cases twice gave other bits on them. `runs` are in the order in which they
+// ran.
+bool IsUnsteady(std::span<const Entry> runs, const std::function<const Snapshot&(const Entry&)>& read);
 
 // What differs between two runs besides the kernel's code and results, a sentence each.
 std::vector<std::string> Differences(const Snapshot& before, const Snapshot& after);

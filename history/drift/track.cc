@@ -108,23 +108,9 @@ class Tracker {
     return runs;
   }
 
-  // Whether the last two runs of one commit gave different bits.
-  bool IsUnsteady(const Entry& entry) {
+  bool HasBeenUnsteady(const Entry& entry) {
     const auto series = series_.find(KeyOf(entry));
-    if (series == series_.end()) return false;
-    std::map<std::string, const Entry*> later;
-    for (const Entry& run : series->second | std::views::reverse) {
-      const Entry* twin = std::exchange(later[run.info.commit_id], &run);
-      if (twin == nullptr || !SameCode(run, *twin)) continue;
-      const auto& samples = Read(*twin).samples;
-      return std::ranges::any_of(Read(run).samples, [&](const auto& item) {
-        const auto other = samples.find(item.first);
-        if (other == samples.end() || !item.second.outcome || !other->second.outcome) return false;
-        const Outcome &a = *item.second.outcome, &b = *other->second.outcome;
-        return a.verdict == Verdict::kPass && b.verdict == Verdict::kPass && a.output_hash != b.output_hash;
-      });
-    }
-    return false;
+    return series != series_.end() && IsUnsteady(series->second, std::bind_front(&Tracker::Read, this));
   }
 
   // Compares what they share, and notes a gap if `after` lacks much of `before`.
@@ -143,7 +129,7 @@ class Tracker {
                       before.entry.run.empty() ? request_.baseline : "run " + before.entry.run, CommandFor(after),
                       finished ? " on them, or narrow the comparison with --only" : " to its end"));
     }
-    Comparison comparison = Compare(before, Read(after), {.unsteady = IsUnsteady(after)});
+    Comparison comparison = Compare(before, Read(after), {.unsteady = HasBeenUnsteady(after)});
     if (comparison.paired > 0) drift_.steps.push_back({since, before.entry, after, accepted, std::move(comparison)});
   }
 
@@ -307,8 +293,12 @@ class Tracker {
     drift_.accepted = newest_;
     drift_.gaps.clear();
     if (!request_.baseline.empty()) {
-      for (const Entry& entry : newest_)
-        std::erase_if(baseline_, [&](const Snapshot& mark) { return Replaces(entry, mark.entry); });
+      for (const Entry& entry : newest_) {
+        std::erase_if(baseline_, [&](const Snapshot& mark) {
+          const auto is_marked = [&](uint64_t id) { return mark.samples.contains(id); };
+          return Replaces(entry, mark.entry) && std::ranges::any_of(suites_.Ids(entry), is_marked);
+        });
+      }
       for (const Entry& entry : newest_) baseline_.emplace_back(Read(entry)).entry.name = entry.Place().PortableName();
       return WriteBaseline(request_.baseline, baseline_);
     }

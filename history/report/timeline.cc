@@ -101,6 +101,13 @@ json ChangeJson(const Change& change, const Snapshot& after) {
           {"text", ChangeText(change)}, {"cases", change.cases},  {"dtypes", dtypes}};
 }
 
+bool HasBeenUnsteady(const std::vector<Tracked>& runs) {
+  std::map<int64_t, const Snapshot*> snapshots;
+  std::vector<Entry> entries;
+  for (const Tracked& run : runs) snapshots[entries.emplace_back(run.snapshot.entry).id] = &run.snapshot;
+  return IsUnsteady(entries, [&](const Entry& entry) -> const Snapshot& { return *snapshots.at(entry.id); });
+}
+
 void AddSteps(const std::vector<Tracked>& runs, Metrics metrics, std::vector<json>& steps) {
   for (size_t n = 1; n < runs.size(); ++n) {
     const Tracked* before = Predecessor(runs[n].snapshot, std::span(runs).first(n), metrics);
@@ -120,7 +127,7 @@ json TimelineJson(SnapshotReader& reader, const std::vector<Entry>& entries) {
   for (size_t n = 0; n < entries.size(); ++n)
     if (IsTracked(entries[n])) (entries[n].has_timings ? benched : pinned).push_back({n, reader.Read(entries[n])});
   std::vector<json> steps;
-  AddSteps(pinned, {.error = true, .time = true}, steps);
+  AddSteps(pinned, {.error = true, .time = true, .unsteady = HasBeenUnsteady(pinned)}, steps);
   AddSteps(benched, {.error = false, .time = true}, steps);
   std::ranges::sort(steps, {}, [](const json& step) { return step.at("after").get<size_t>(); });
 
