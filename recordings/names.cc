@@ -87,7 +87,8 @@ void RefuseUnmodelled(const Arrays& arrays) {
   for (const auto& [name, text] : arrays.metadata) {
     const std::string word = Lowercase(Trim(text));
     const Unmodelled* option = UnmodelledOption(name);
-    if (option != nullptr && !SaysOff(word) && ParseNumber(word) != option->neutral) Refuse(name, *option);
+    const std::optional<double> value = word == "-inf" ? -HUGE_VAL : ParseNumber(word);
+    if (option != nullptr && !SaysOff(word) && value != option->neutral) Refuse(name, *option);
   }
   for (const auto& [name, tensor] : arrays.tensors) {
     const Unmodelled* option = UnmodelledOption(name);

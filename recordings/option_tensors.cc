@@ -87,11 +87,10 @@ Tensor ReadKeyLists(Contents& contents, const Attention& a, Form form) {
 
 }  // namespace
 
-void AddLatentValues(Arrays& arrays) {
+bool AddLatentValues(Arrays& arrays) {
   const auto text = arrays.metadata.find("head_dim_v");
   const std::optional<int64_t> width = text == arrays.metadata.end() ? std::nullopt : LatentWidth(text->second);
-  if (!width || arrays.tensors.contains("v") || arrays.tensors.contains("v_cache")) return;
-  if (arrays.metadata.contains("q_heads")) throw InputError("layout BSH cannot hold head_dim_v without the tensor v");
+  if (!width || arrays.tensors.contains("v") || arrays.tensors.contains("v_cache")) return false;
   for (const std::string ending : {"", "_cache", "_cache_after"}) {
     const auto k = arrays.tensors.find("k" + ending);
     if (k == arrays.tensors.end()) continue;
@@ -101,7 +100,7 @@ void AddLatentValues(Arrays& arrays) {
     arrays.tensors["v" + ending] = k->second.Slice(axis, 0, *width).As(k->second.dtype);
   }
   const auto encoded = static_cast<Encoded>(GetField("kv_dtype").Parse(arrays.metadata.at("kv_dtype")));
-  if (encoded == Encoded::kNo) return;
+  if (encoded == Encoded::kNo) return true;
   for (const std::string ending : {"_descale", "_descale_after", "_global_scale"}) {
     const auto k = arrays.tensors.find("k" + ending);
     if (k == arrays.tensors.end()) continue;
@@ -109,6 +108,7 @@ void AddLatentValues(Arrays& arrays) {
     const int64_t all = k->second.shape[axis], block = ending == "_global_scale" ? 1 : BlockOf(encoded);
     arrays.tensors.emplace("v" + ending, k->second.Slice(axis, 0, block > 1 ? std::min(*width / block, all) : all));
   }
+  return true;
 }
 
 void ReadOptionTensors(Contents& contents, Call& call) {

@@ -50,7 +50,8 @@ void CheckSizes(const Attention& a, const Outputs& outputs) {
 void CheckBackward(const Call& call) {
   CheckInputType("dout", call.attention.dout, call.attention);
   if (!HasBackward(call.storage.form) || call.attention.k_scales || call.storage.v_in_k) {
-    throw InputError("a call with a cache, pages or codes has no backward pass; --ignore dout judges its forward pass");
+    throw InputError(
+        "a call with a cache, pages, codes or V inside K has no backward pass; --ignore dout judges its forward pass");
   }
 }
 
@@ -194,7 +195,7 @@ Recording ToRecording(Arrays arrays, const Metadata& overrides, Parts parts) {
   NameScales(arrays, ignored);
   Arrays known = KnownArrays(arrays, ignored);
   if (parts == Parts::kAll) RefuseUnmodelled(arrays);
-  const bool had_dropout = is_captured && !known.tensors.contains("out") && !known.unreadable.contains("out");
+  const bool had_dropout = is_captured && !known.tensors.contains("out");
   arrays = std::move(known);
   UnpackArrays(arrays);
   if (parts == Parts::kInputs)
@@ -203,7 +204,7 @@ Recording ToRecording(Arrays arrays, const Metadata& overrides, Parts parts) {
   const bool is_whole = arrays.tensors.contains("dout") && (parts == Parts::kInputs || HasGradient(arrays));
   for (const char* name : {"dout", "dq", "dk", "dv", "dsinks"})
     if (!is_whole && arrays.tensors.erase(name) > 0) ignored.emplace_back(name);
-  AddLatentValues(arrays);
+  const bool is_latent = AddLatentValues(arrays);
   Contents contents(std::move(arrays));
   Recording recording{.kernel = contents.Text("kernel").value_or(""),
                       .allow = contents.Text("allow").value_or(""),
@@ -213,16 +214,20 @@ Recording ToRecording(Arrays arrays, const Metadata& overrides, Parts parts) {
   Attention& a = recording.call.attention;
   Storage& storage = recording.call.storage;
   storage.layout = static_cast<Layout>(contents.Setting("layout").value_or(0));
+  if (is_latent && storage.layout == Layout::kBSH)
+    throw InputError("layout BSH cannot hold head_dim_v without the tensor v");
   storage.form = FormOf(contents, storage.layout);
+  if (storage.form != Form::kDecode && storage.form != Form::kCache && contents.Text("start_pos"))
+    recording.ignored.emplace_back("start_pos");
   const bool packed = IsPacked(storage.form);
   (packed ? ReadPacked : ReadBatched)(contents, recording);
   if (parts == Parts::kAll && !had_dropout) contents.Get("out");  // Throws if it is missing.
   CheckSizes(a, recording.outputs);
-  if (a.dout) CheckBackward(recording.call);
   if (std::ranges::count(a.q_lens, a.q.shape[2]) == a.batch()) a.q_lens.clear();
   if (std::ranges::count(a.kv_lens, a.k.shape[2]) == a.batch()) a.kv_lens.clear();
 
   ReadOptionTensors(contents, recording.call);
+  if (a.dout) CheckBackward(recording.call);
   if (a.sinks && contents.Has("dsinks")) recording.outputs[kDsinks] = contents.Shaped("dsinks", {a.q_heads()}, "[H]");
   if (!IsFloat(recording.outputs[kDsinks].dtype))
     throw InputError("dsinks holds {}, not floats", Name(recording.outputs[kDsinks].dtype));

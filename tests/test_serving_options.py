@@ -169,6 +169,15 @@ def test_bad_input_is_refused_by_name(call, changed, message):
         attnfuzz.reference(q, k, None, **keywords | changed)
 
 
+def test_latent_attention_takes_a_count_of_heads_but_no_gradients(cli, call):
+    q, k, _, _ = call
+    out = (q @ k.mT / 8**0.5).softmax(-1) @ k[..., :6]
+    np.savez(cli.folder / "heads.npz", q=q, k=k, out=out, head_dim_v=6, q_heads=4, start_pos=1, sink="-inf")
+    assert "start_pos" in cli("judge", "heads.npz").stdout
+    np.savez(cli.folder / "dk.npz", q=q, k=k, out=out, head_dim_v=6, dout=out, dk=k)
+    assert "V inside K has no backward pass" in cli.error("judge", "dk.npz")
+
+
 def test_a_recording_keeps_them_through_judge_replay_and_shrinking(cli, call):
     q, k, keywords, out = call
     keywords["chunk"] = keywords.pop("attention_chunk")
