@@ -168,8 +168,12 @@ std::optional<Case> Restate(const Case& c, const Domain& domain) {
     return domain.Contains(*restated) ? restated : std::nullopt;
   }
   for (const auto restate : {SameVisibility, Folded}) {
-    for (const Case& candidate : restate(c))
+    for (const Case& candidate : restate(c)) {
+      // Whatever its recipe says, an additive mask hides what is folded into it with -inf.
+      const bool has_infinities = restate == Folded && candidate.mask == MaskKind::kAdditive;
+      if (has_infinities && !domain.Allows(GetField("mask_hidden"), 0)) continue;
       if (auto restated = InSomeForm(candidate, domain)) return restated;
+    }
   }
   return std::nullopt;
 }

@@ -63,6 +63,12 @@ void ExpectSameMeaning(const Call& call, const Case& c, const Case& restated) {
   }
 }
 
+TEST(Restate, FoldsNothingIntoAMaskThatMayNotHoldInfinities) {
+  const Case c = ParseCase(R"({"q_len":3,"kv_len":5,"causal":"top_left"})");
+  EXPECT_TRUE(Restate(c, Domain::ParseDeclared("mask=none,additive")));
+  EXPECT_FALSE(Restate(c, Domain::ParseDeclared("mask=none,additive mask_hidden=-1e4")));
+}
+
 TEST(Restate, KeepsTheMeaningOfEveryRow) {
   const std::string any =
       "scale=any grouped=any own_v_dim=any strides=any offsets=any empty=any kv_shared=any sinks=any ";
