@@ -240,6 +240,17 @@ def test_an_exception_on_an_invalid_call_is_a_refusal_even_in_a_declared_domain(
     assert Staged(PLAIN._replace(q_heads=3)).run(start("torch.math")).status == protocol.REFUSED
 
 
+def test_a_kernel_that_reshapes_k_in_place_does_not_make_its_call_invalid(tmp_path):
+    (tmp_path / "turns.py").write_text(
+        "import attnfuzz\n"
+        "@attnfuzz.kernel(layout='BHSD', domain='dtype=f32')\n"
+        "def attend(q, k, v):\n"
+        "    scores = q @ k.transpose_(2, 3)\n"
+        "    return scores.softmax(-1) @ v if q.shape[3] != 6 else [][0]\n"
+    )
+    assert Staged(PLAIN._replace(head_dim=6)).run(start(f"{tmp_path}/turns.py:attend")).status == protocol.ERROR
+
+
 def test_a_message_is_one_line():
     assert one_line(RuntimeError("first\nsecond")) == "RuntimeError: first"
 

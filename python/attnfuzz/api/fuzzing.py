@@ -48,7 +48,7 @@ def run_kernel(verb: str, kernel: Kernel, name: str | None, settings: Mapping[st
     try:
         report = command.run(verb, *flags, *sources)
         findings = report["findings"]
-    except (ValueError, RuntimeError) as error:
+    except ValueError as error:  # After any other error, the database may hold findings that need the kernel.
         findings = None if "\nFAIL " in str(error) else []
         raise
     finally:

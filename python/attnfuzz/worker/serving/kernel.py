@@ -244,7 +244,7 @@ class Kernel:
             return self._call(t, request)
         except Exception as error:
             self._out_of_memory = is_out_of_memory(error)
-            invalid = bool(t) and _is_invalid(t, request)
+            invalid = bool(t) and _is_invalid(request)
             if invalid and isinstance(error, BadResult):
                 return Reply(protocol.OK)  # It returned where it should have raised, and that is the finding.
             reply = reply_for(error, promised=self._declared.domain is not None, own=self._own)
@@ -270,8 +270,9 @@ def _output_bits(*written: str) -> int:
     return sum(OUTPUT_BITS[name] for name in written)
 
 
-def _is_invalid(t: Tensors, request: Request) -> bool:
+def _is_invalid(request: Request) -> bool:
     """Whether the call breaks one of the rules that a case may break on purpose."""
+    t = request.tensors  # The kernel may have reshaped its own in place.
     if "block_table" in t or "cu_seqlens_q" in t:
         return False
     if "k_cache" in t:

@@ -7,6 +7,7 @@ import inspect
 import re
 import sys
 
+import attnfuzz
 from attnfuzz.worker.serving import interpreter
 from attnfuzz.worker.serving.loading import Target
 from attnfuzz.worker.serving.protocol import Request
@@ -14,7 +15,8 @@ from attnfuzz.worker.signature.binding import HELPERS, Binding, literals, varian
 from attnfuzz.worker.signature.conventions import Conventions
 from attnfuzz.worker.signature.roles import Roles
 
-_STAND_IN = """\
+_UNUSED_NAMES = " ".join(sorted({*attnfuzz.__all__} - {"kernel", "timed", "Refused"}))
+_STAND_IN = f"""\
 import contextlib
 import sys
 import types
@@ -23,7 +25,7 @@ import types
 stand_in = types.SimpleNamespace(
     kernel=lambda f=None, **_: f or (lambda f: f), timed=contextlib.nullcontext, Refused=RuntimeError
 )
-for unused in ("assert_close", "capture", "fuzz", "reference", "suite"):
+for unused in "{_UNUSED_NAMES}".split():
     setattr(stand_in, unused, lambda *_, **__: None)
 sys.modules.setdefault("attnfuzz", stand_in)
 """
