@@ -104,6 +104,7 @@ class Night:
     def saved(self):
         with suppress(sqlite3.OperationalError):
             return self.cli.db.exists() and self.cli.sql("SELECT total(cases) AS n FROM totals")[0]["n"]
+        return 0  # The file has no tables yet.
 
     def check_database(self, *statuses):
         assert [run["status"] for run in self.cli.json("runs")] == list(statuses)

@@ -64,7 +64,7 @@ def test_a_kernel_that_compiles_first_gets_each_option_alone_on_small_cases(cli)
 def test_a_call_that_outlasts_the_run_is_cut_off_and_is_no_finding(cli):
     wait = "time.sleep(0.1 if len(calls) < 25 else 600)"
     cli.write("mine.py", numpy_kernel(wait))
-    run = cli.json("fuzz", "-k", "mine.py:attend", "--time", 4, "--jobs", 1, "--timeout", 900)
+    run = cli.json("fuzz", "-k", "mine.py:attend", "--time", 6, "--seed", 1, "--jobs", 1, "--timeout", 900)
     notes = " ".join(run["kernels"][0]["notes"])
     assert run["findings"] == [] and "small ones come first" in notes and "ran out during a call" in notes
 

@@ -125,7 +125,7 @@ def test_refusals_are_learned_and_shown_and_fail_only_under_strict(cli, unruly):
     kernel = cli.fuzz(f"{unruly}:picky", runs=500)["kernels"][0]
     assert kernel["passes_only"] == "head_dim%8=0"
     assert kernel["verdicts"]["refused"] < 25
-    assert "\033" not in cli("fuzz", "-k", f"{unruly}:picky", "--runs", 50, "--seed", 1).stdout
+    assert "\033" not in cli("fuzz", "-k", f"{unruly}:picky", "--runs", 50, "--seed", 1, "--jobs", 1).stdout
     assert [finding["kind"] for finding in cli.fuzz(f"{unruly}:picky", "--strict", runs=100, code=1)["findings"]] == [
         "refused"
     ]

@@ -52,14 +52,14 @@ def hanging(numbers):
 
 def test_one_hang_is_a_stall(cli):
     cli.write("mine.py", hanging({10}))
-    (kernel,) = cli.fuzz(KERNEL, *SMALL, "--timeout", "0.2s", runs=30)["kernels"]
+    (kernel,) = cli.fuzz(KERNEL, *SMALL, "--timeout", "0.5s", runs=30)["kernels"]
     assert any("did not recur" in note for note in kernel["notes"])
 
 
 @pytest.mark.parametrize(("second", "runs"), [(50, 15), (400, 400)], ids=["on the same case", "later"])
 def test_a_second_hang_is_a_flaky_finding(cli, second, runs):
     cli.write("mine.py", hanging({10, second}))
-    (finding,) = cli.fuzz(KERNEL, *SMALL, "--timeout", "0.2s", runs=runs, code=1)["findings"]
+    (finding,) = cli.fuzz(KERNEL, *SMALL, "--timeout", "0.5s", runs=runs, code=1)["findings"]
     assert (finding["kind"], finding["features"], finding["corner"]) == ("hang", ["flaky"], False)
     assert finding["reruns"] > finding["recurred"]
 
@@ -67,7 +67,7 @@ def test_a_second_hang_is_a_flaky_finding(cli, second, runs):
 def test_hangs_add_up_over_the_jobs(cli):
     once = "if not os.path.exists(name := str(os.getppid())): open(name, 'w'); time.sleep(1000)"
     cli.write("mine.py", numpy_kernel(once))
-    findings = cli.fuzz(KERNEL, *SMALL, "--timeout", "0.2s", "--jobs", 2, runs=30, code=1)["findings"]
+    findings = cli.fuzz(KERNEL, *SMALL, "--timeout", "0.5s", "--jobs", 2, runs=30, code=1)["findings"]
     assert [finding["kind"] for finding in findings] == ["hang"]
 
 

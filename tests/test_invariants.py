@@ -153,7 +153,7 @@ def test_a_promise_that_no_pair_tests_is_no_pass(cli):
 
 
 def test_a_kernel_that_does_not_repeat_has_one_finding(cli):
-    kernel = write_kernel(cli, "random.random() < 0.5")
+    kernel = write_kernel(cli, "random.Random(len(calls)).random() < 0.5")
     [finding] = cli.fuzz(kernel, "--invariant", "all", *SMALL, runs=100, code=1)["findings"]
     assert finding["invariant"] == "repeat" and 0 < finding["recurred"] < finding["reruns"]
 

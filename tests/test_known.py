@@ -73,7 +73,7 @@ def test_an_entry_of_a_fault_that_varies_with_the_values_holds_on_other_seeds(cl
 def test_a_bare_id_gets_the_line_that_replaces_it(cli, listed, database):
     cli.write("known.txt", f"{listed['id'][:6]} slightly off\n")
     message = cli.error(
-        "fuzz", "-k", KERNEL, *SMALL, "--known", "known.txt", "--runs", 300, "--seed", 1, "--db", database
+        "fuzz", "-k", KERNEL, *SMALL, "--known", "known.txt", "--runs", 300, "--seed", 1, "--jobs", 1, "--db", database
     )
     assert "known.txt, line 1: " in message and message.endswith("} slightly off\n")
     cli.write("known.txt", message.splitlines()[-1])

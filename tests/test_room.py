@@ -101,7 +101,7 @@ def test_a_size_must_have_a_unit(cli):
 )
 def test_a_search_of_ten_times_its_disk_runs_to_its_end(cli, disk, size, limit):
     small = disk(size)
-    run = cli.json("fuzz", "-k", FAULTY, "-k", "cpu.flash", *TINY, *limit, "-j", 2, code=1)
+    run = cli.json("fuzz", "-k", FAULTY, "-k", "cpu.flash", *TINY, *limit, "--seed", 1, "-j", 2, code=1)
     assert run["cases"] * RESULT_BYTES > 10 * size and run["error"] is None and run["one_in"] > 1
     assert limit[0] == "--runs" or run["seconds"] >= 90
     small.copy_out()
