@@ -212,7 +212,8 @@ std::string OutputNames(const ScriptCall& call) {
 }
 
 bool CountsFromZero(const std::vector<int64_t>& rows) {
-  return rows.empty() || (std::ranges::is_sorted(rows) && rows.back() == std::ssize(rows) - 1);
+  const bool rises = std::ranges::adjacent_find(rows, std::greater_equal()) == rows.end();
+  return rows.empty() || (rises && rows.back() == std::ssize(rows) - 1);
 }
 
 }  // namespace attnfuzz

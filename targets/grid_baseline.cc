@@ -54,7 +54,7 @@ json RunGrid(const std::vector<std::string>& names) {
       const std::optional<Result> result = trials[n].Run(kernel);
       if (!result || result->verdict == Verdict::kRefused) continue;
       // Such a suite has no guards, but it does notice a crash, an error or an element that was never written.
-      const bool silent_damage = result->verdict == Verdict::kMemory && !result->message.ends_with("unwritten");
+      const bool silent_damage = result->verdict == Verdict::kMemory && !result->is_unwritten;
       if (silent_damage) continue;
       const bool broken = result->outputs.empty() || result->verdict == Verdict::kNonfinite;
       allclose |= broken || !AllClose(trials[n].Answer(0, kernel), result->outputs[0][kOut]);

@@ -24,7 +24,7 @@ RowFormat FormatOf(const Arguments& arguments, const Context& context) {
 Action DefineQuery(Command& command) {
   auto& arguments = command.Make<Arguments>();
   command.Positional("SQL", arguments.sql, Command::kRequired,
-                     "One statement, on the views results, runs, totals, timings and findings");
+                     "One statement, on the views results, gradients, runs, totals, timings and findings");
   command.Option("--format", arguments.format, "F", "table (the default), csv or json");
   command.Flag("--csv", arguments.csv, "The same as --format csv");
   command.Examples({R"(attnfuzz query "SELECT kernel, dtype, max(ratio) FROM results GROUP BY 1, 2")"});

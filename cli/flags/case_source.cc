@@ -104,8 +104,8 @@ std::vector<Case> InEach(std::vector<Case> cases, std::string name, const std::v
 void CaseSources::Define(Command& command) {
   command.Positionals(
       "SUITE|FILE|DIR", sources, Command::kOptional,
-      "sdpa, decode, cache, sparse, paged, models, serving, quantized, training, huge, drift (the default), a "
-      "file of cases, or recordings");
+      "sdpa, decode, cache, sparse, paged, models, models-gpu, serving, quantized, training, huge, bench, "
+      "drift (the default), a file of cases, or recordings");
   DefineTypes(command);
 }
 

@@ -20,7 +20,9 @@ void SearchFlags::Define(Command& command) {
   command.Option("--runs", runs, 1, "How many cases to draw");
   command.Option("-j,--jobs", jobs, 1,
                  "Searches side by side. Default: the usable cores, or as many as fit a GPU's memory");
-  command.Option("--seed", seed, 0, "With --runs, one job and an empty database, a seed repeats exactly");
+  command.Option(
+      "--seed", seed, 0,
+      "With --runs, one job and an empty database, a seed repeats, unless the kernel hangs or is seen to compile");
   command.Flag("--first", first, "Stop at the first finding that is no corner");
   command.Option("--effort", effort, 0, "Multiplies the limit on shrinking one failure. 0 only confirms it");
   command.Option("--feedback", feedback, "A,B",
