@@ -173,6 +173,14 @@ def test_under_track_only_a_finite_error_hides_no_other_fault(cli):
     assert finding["kind"] == "nan-hidden"
 
 
+def test_a_fault_that_shows_in_two_ways_is_not_shrunk_again_for_each(cli):
+    fault = "if keys > 20: (k if v.flat[0] > 0 else out).flat[0] += 9"
+    cli.write("mine.py", numpy_kernel("open('calls', 'a').write('.')", fault))
+    only = "plain batch=1 q_heads=1 q_len<=4 kv_len<=64 head_dim<=8"
+    (finding,) = cli.fuzz("mine.py:attend", "--only", only, runs=1000, code=1)["findings"]
+    assert finding["kind"] == "memory" and (cli.folder / "calls").stat().st_size < 2000
+
+
 def test_the_exact_oracle_gives_the_same_ratio(cli):
     ratios = [
         cli.json("repro", '{"kv_len":65,"head_dim":4}', "-k", "zoo.lone_key_dropped", "--oracle", oracle, code=1)[

@@ -73,7 +73,9 @@ Triage::Cause* Triage::Explaining(const Case& c, const Result& result) {
   for (const bool same_kind : {true, false}) {
     for (Cause& cause : causes_) {
       const Finding& finding = cause.finding;
-      if ((same_kind && finding.kind != result.verdict) || !IsAlike(finding, result)) continue;
+      const auto is_alike = [&](Verdict kind) { return IsAlike(kind, finding.invariant, finding.detail, result); };
+      if (same_kind && finding.kind != result.verdict) continue;
+      if (!is_alike(finding.kind) && std::ranges::none_of(cause.kinds, is_alike)) continue;
       if (!finding.fits.empty() || finding.known || IsUnconfirmed(finding)) continue;
       if (finding.corner && !IsCornerFailure(c, result)) continue;
       if (finding.spoils.any() && !finding.spoils[result.FailedGradient().value()]) continue;
@@ -351,6 +353,8 @@ bool Triage::Add(Finding finding) {
       continue;
     }
     is_new = false;
+    cause.kinds.insert({cause.finding.kind, other->finding.kind});
+    cause.kinds.merge(other->kinds);
     cause.finding = joined.front();
     cause.effort += other->effort;
     cause.regions.insert(cause.regions.end(), other->regions.begin(), other->regions.end());

@@ -3,6 +3,7 @@
 
 #include <deque>
 #include <functional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -65,6 +66,7 @@ class Triage {
     std::string outside;
     double effort = 0;  // Spent on its failures.
     bool avoided = false;
+    std::set<Verdict> kinds;  // Of the findings that were joined into it. It shows in those ways too.
   };
 
   Cause* Explaining(const Case& c, const Result& result);
