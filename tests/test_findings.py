@@ -111,8 +111,9 @@ def test_shrinking_does_not_lose_a_fault_by_sliding_to_another(cli, unruly):
 
 
 def test_a_flaky_failure_says_how_often_it_recurs(cli):
-    (name,) = (entry["name"] for entry in ZOO if entry.get("flaky"))
-    finding = first_finding(cli, f"zoo.{name}")
+    """Its chance is seeded. One time in 64, a true coin fails six times in a row, and so counts as steady."""
+    cli.write("mine.py", numpy_kernel(after="if keys > 20 and random.Random(len(calls)).random() < 0.5: out *= 2"))
+    (finding,) = cli.fuzz("mine.py:attend", "--first", "--only", "plain q_len<=4 kv_len<=64", code=1)["findings"]
     assert 0 < finding["recurred"] < finding["reruns"]
     cli("repro", finding["id"], code=1)
 

@@ -28,7 +28,13 @@ def calls(cli):
 
 
 @pytest.mark.parametrize(
-    ("name", "verdict"), [("crashes", "crash"), ("hangs", "hang"), ("overruns", "memory"), ("runs_away", "crash")]
+    ("name", "verdict"),
+    [
+        ("crashes", "crash"),
+        pytest.param("hangs", "hang", marks=pytest.mark.slow),
+        ("overruns", "memory"),
+        ("runs_away", "crash"),
+    ],
 )
 def test_a_fault_in_a_batch_names_its_own_case(cli, plugin, cores, name, verdict):
     flags = ["--only", f"plain {SMALL}", "--timeout", "0.2", "--effort", 0]

@@ -148,7 +148,8 @@ def test_a_full_disk_stops_the_run_with_its_findings(cli, night, limit):
     run = night.finish(2)
     assert "full" in night.errors and "the latest results were not saved" in night.errors
     finding = run["findings"][0]
-    assert night.check_database("interrupted" if "rerun" in finding else "failed") < run["cases"]
+    # The save that fails may hold nothing but a finding, for which the job waits.
+    assert night.check_database("interrupted" if "rerun" in finding else "failed") <= run["cases"]
     if "rerun" in finding:
         check_reproducible(cli, run)
     else:
