@@ -138,7 +138,7 @@ def test_memory_that_the_kernel_leaked_is_won_back(cli, mock_driver):
 
 def test_calls_that_were_queued_when_a_leak_filled_the_gpu_are_made_again(cli, mock_driver):
     cli.env["MOCK_CUDA_MEMORY"] = str(128 << 20)
-    run = cli.fuzz(f"{PLUGIN}:loses_workspace", "--only", "plain q_len<=4 kv_len<=8 batch=1 q_heads=1", runs=800)
+    run = cli.fuzz(f"{PLUGIN}:leaks", "--only", "plain q_len<=4 kv_len<=8 batch=1 q_heads=1", runs=800)
     assert run["findings"] == [] and set(verdicts(cli)) <= {"pass", "undecided"}
 
 

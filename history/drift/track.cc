@@ -110,7 +110,10 @@ class Tracker {
 
   bool HasBeenUnsteady(const Entry& entry) {
     const auto series = series_.find(KeyOf(entry));
-    return series != series_.end() && IsUnsteady(series->second, std::bind_front(&Tracker::Read, this));
+    if (series == series_.end()) return false;
+    const auto [known, is_new] = unsteady_.try_emplace(series->first);
+    if (is_new) known->second = IsUnsteady(series->second, std::bind_front(&Tracker::Read, this));
+    return known->second;
   }
 
   // Compares what they share, and notes a gap if `after` lacks much of `before`.
@@ -318,6 +321,7 @@ class Tracker {
   const Entries all_ = LoadEntries(database_), chosen_ = OfKernels(all_, request_.kernels);
   Entries newest_;
   std::map<SeriesKey, Entries> series_;
+  std::map<SeriesKey, bool> unsteady_;
   std::map<int64_t, Snapshot> snapshots_;
   std::vector<Snapshot> baseline_;
   Drift drift_;

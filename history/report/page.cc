@@ -55,26 +55,21 @@ std::string ForScriptElement(std::string_view json) {
   return boost::replace_all_copy(std::string(json), "<", "\\u003c");
 }
 
-// With its links followed, so that a link to a report stays one.
-fs::path TargetOf(const std::string& path) {
-  std::error_code error;
-  const fs::path resolved = fs::weakly_canonical(fs::absolute(path), error);
-  if (error) throw InputError("cannot use {}: {}", path, error.message());
-  return resolved;
-}
-
 }  // namespace
 
 void CheckPagePath(const std::string& path, const std::string& database) {
   if (path.empty()) throw InputError("-o needs the name of a file, such as report.html");
-  const fs::path target = TargetOf(path);
-  if (fs::exists(target) && !fs::is_regular_file(target))
+  std::error_code error;
+  const fs::file_status status = fs::status(path, error);
+  if (!fs::status_known(status)) throw InputError("cannot use {}: {}", path, error.message());
+  if (fs::exists(status) && !fs::is_regular_file(status))
     throw InputError("cannot write {}: it is not a plain file", path);
   CheckNotDatabase(path, database);
 }
 
 void WritePage(const std::string& path, std::string_view data) {
-  ReplaceTextFile(TargetOf(path), fmt::format(kPage, fmt::arg("nonce", RandomHex()), fmt::arg("style", kStyle),
+  // A link to a report stays one.
+  ReplaceTextFile(Resolved(path), fmt::format(kPage, fmt::arg("nonce", RandomHex()), fmt::arg("style", kStyle),
                                               fmt::arg("charts", kCharts), fmt::arg("sections", kSections),
                                               fmt::arg("data", ForScriptElement(data))));
 }

@@ -107,14 +107,7 @@ int32_t Serve(const attnfuzz_call& call) {
   }
   if (name == "forgets" && triggered) return ATTNFUZZ_OK;
 
-  if (name == "loses_workspace") {
-    void* lost = nullptr;
-    try {
-      Driver("cuMemAlloc_v2", &lost, size_t{1} << 20);
-    } catch (const std::runtime_error&) {
-      return attnfuzz_decline(&call, ATTNFUZZ_ERROR, "failed");
-    }
-  } else if (name.ends_with("workspace")) {
+  if (name.ends_with("workspace")) {
     void* workspace = nullptr;
     try {
       Driver("cuMemAlloc_v2", &workspace, size_t{32} << 20);
@@ -175,7 +168,6 @@ const attnfuzz_plugin* attnfuzz_get_plugin() {
                                                  Kernel("overruns"),
                                                  Kernel("scribbles"),
                                                  Kernel("leaks"),
-                                                 Kernel("loses_workspace"),
                                                  Kernel("names_workspace"),
                                                  Kernel("needs_workspace"),
                                                  Kernel("assumes_workspace"),
