@@ -44,9 +44,10 @@ OracleOptions OracleOptionsOf(const Criteria& criteria) {
           ThrowIfInterrupted, criteria.rules.empty_rows != EmptyRows::kZero};
 }
 
-Expected ExpectFor(const Criteria& criteria, const Attention& attention) {
+Expected ExpectFor(const Criteria& criteria, const Attention& attention, std::optional<int64_t> suspect) {
   const OutputAllowances& allow = criteria.rules.allow;
-  const OracleOptions options = OracleOptionsOf(criteria);
+  OracleOptions options = OracleOptionsOf(criteria);
+  options.suspect = suspect;
   int ordinal = 0;
   Gpu* gpu =
       !options.exact && DenseWork(attention) > kCudaAbove && CudaOracleTakes(attention) && allow[kOut] == allow[kLse]

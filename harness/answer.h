@@ -32,7 +32,7 @@ OracleOptions OracleOptionsOf(const Criteria& criteria);
 
 // The CUDA oracle answers the large calls of a kernel on a GPU, on that GPU but in this process. The CPU answers all
 // others, and every call once the CUDA oracle has failed.
-Expected ExpectFor(const Criteria& criteria, const Attention& attention);
+Expected ExpectFor(const Criteria& criteria, const Attention& attention, std::optional<int64_t> suspect);
 
 // Why the CUDA oracle has failed this kernel, or "".
 std::string CudaOracleFailure(const Kernel& kernel);

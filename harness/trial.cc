@@ -13,6 +13,7 @@
 #include "harness/pairs.h"
 #include "oracles/gradients/gradients.h"
 #include "oracles/quantization.h"
+#include "oracles/sample.h"
 
 namespace attnfuzz {
 namespace {
@@ -49,19 +50,19 @@ void NoteUnwritten(Result& result, DType dtype) {
 
 void AddJudgement(Result& result, size_t step, const Judgement& judgement, const Expected& expected,
                   const Settings& settings) {
-  const Verdict judged = judgement.verdict;
   result.sampled |= expected.sampled;
   result.max_score = std::max(result.max_score, expected.max_score);
   result.error.Raise(judgement.error);
   if (IsFailure(result.verdict)) return;
 
-  const bool past_rms = judged == Verdict::kPass && ExceedsMaxRms(judgement, expected, settings);
+  const bool fails = IsFailure(judgement.verdict);
+  const bool past_rms = !fails && judgement.forward == Verdict::kPass && ExceedsMaxRms(judgement, expected, settings);
   const double row_ratio = std::max(result.figures.row_ratio, judgement.figures.row_ratio);
-  if (step == 0 || IsFailure(judged) || past_rms || judgement.figures.ratio > result.figures.ratio)
+  if (step == 0 || fails || past_rms || judgement.figures.ratio > result.figures.ratio)
     std::tie(result.figures, result.worst, result.step) = std::tie(judgement.figures, judgement.worst, step);
   result.figures.row_ratio = row_ratio;
-  result.failed = IsFailure(judged) ? judgement.failed : OutputSet();
-  if (judged != Verdict::kUndecided) result.verdict = judged;
+  result.failed = fails ? judgement.failed : OutputSet();
+  if (judgement.verdict != Verdict::kUndecided) result.verdict = judgement.verdict;
   if (!past_rms) return;
   const double rms = result.figures[kOut].rms;
   result.verdict = Verdict::kInaccurate;
@@ -152,22 +153,24 @@ const std::vector<Call>& Trial::calls() {
 
 const Expected& Trial::Answer(size_t step, const Criteria& criteria) {
   const Settings& settings = criteria.settings;
+  const std::optional<int64_t> suspect = settings.all_rows ? std::nullopt : suspect_;
   for (const Cached& cached : answers_) {
-    const bool same_options = cached.exact == settings.exact && cached.all_rows == settings.all_rows;
+    const bool same_options =
+        cached.exact == settings.exact && cached.all_rows == settings.all_rows && cached.suspect == suspect;
     if (cached.step == step && cached.rules == criteria.rules && same_options) return cached.expected;
   }
-  answers_.push_back(
-      {step, settings.exact, settings.all_rows, criteria.rules, ExpectFor(criteria, calls()[step].attention)});
+  answers_.push_back({step, settings.exact, settings.all_rows, suspect, criteria.rules,
+                      ExpectFor(criteria, calls()[step].attention, suspect)});
   return answers_.back().expected;
 }
 
 void Trial::Adopt(size_t step, const Outputs& outputs) {
+  suspect_ = SuspectKeyHead(calls()[step].attention, outputs);
   if (!outputs.appended) return;
   uint64_t hash = 0;
   for (const Operand* tokens : {&outputs.appended->k, &outputs.appended->v})
     hash = HashScales(tokens->scales, HashElements(tokens->values, hash));
   if (std::exchange(adopted_[step], hash) == hash) return;
-  calls();
   ReplaceLastTokens(calls_[step].attention, *outputs.appended);
   answers_.remove_if([step](const Cached& cached) { return cached.step == step; });
 }

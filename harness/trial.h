@@ -81,7 +81,7 @@ class Trial {
   const Expected& Answer(size_t step, const Criteria& criteria);
 
   // If the kernel appended codes of its own, they take the place of that call's. Its earlier answers are then gone.
-  // Check and Confirm begin with this.
+  // If the outputs have a SuspectKeyHead, answers include it. Check and Confirm begin with this.
   void Adopt(size_t step, const Outputs& outputs);
 
   // The case as the kernel gets it. Empty if it lies outside the kernel's domain even when restated.
@@ -128,10 +128,12 @@ class Trial {
   struct Cached {
     size_t step;
     bool exact, all_rows;
+    std::optional<int64_t> suspect;
     Rules rules;
     Expected expected;
   };
   std::list<Cached> answers_;
+  std::optional<int64_t> suspect_;                          // In the outputs last adopted.
   std::map<uint64_t, std::shared_ptr<QueuedCall>> queued_;  // By Kernel::id.
   std::map<size_t, uint64_t> adopted_;                      // By step, a hash of the appended codes.
 };

@@ -122,7 +122,7 @@ Expected Expect(const Attention& attention, const OutputAllowances& allow, Oracl
   options.exact |= !FastOraclesTake(attention);
   const auto forward = [&](Allowances under) {
     Expected expected{.allow = under};
-    ChooseRows(attention, options.all_rows ? kInfinity : kSampleAbove, expected);
+    ChooseRows(attention, options.all_rows ? kInfinity : kSampleAbove, expected, options.suspect);
     return ExpectRows(attention, std::move(expected), options);
   };
   // Each output gets the budget that it would have if all of them had its allowances.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "cases/attention.h"
@@ -57,6 +58,7 @@ struct OracleOptions {
   void (*poll)() = [] {};
   // The kernel need not give zeros in a row that sees no key, so nothing is asked of the gradients that it reaches.
   bool wild_empty_rows = false;
+  std::optional<int64_t> suspect;  // A key head that a sample must have. See SuspectKeyHead.
 };
 
 // Above this many multiply-adds on visible keys, each key's exponential and budget counting as 64, Expect judges a

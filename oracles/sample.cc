@@ -1,6 +1,7 @@
 #include "oracles/sample.h"
 
 #include <algorithm>
+#include <cmath>
 #include <set>
 
 #include "base/random.h"
@@ -9,7 +10,8 @@
 namespace attnfuzz {
 namespace {
 
-constexpr int64_t kFewestQueries = 4;  // The first, the last, and both sides of one tile edge.
+constexpr int64_t kFewestQueries = 4;         // The first, the last, and both sides of one tile edge.
+constexpr double kLargestGradient = 0x1p120;  // No budget is given beyond it.
 
 // With a block list, the middle query of each block stands for the others.
 double VisibleKeys(const Attention& a) {
@@ -54,15 +56,36 @@ std::vector<int64_t> SampleQueries(int64_t length, int64_t count, uint64_t seed)
   return {queries.begin(), queries.end()};
 }
 
-void ChooseKeyHeads(const Attention& a, double share, Expected& expected) {
-  const int64_t heads = a.batch() * a.kv_heads(), group = a.q_heads() / a.kv_heads();
+std::set<int64_t> SampleKeyHeads(const Attention& a, double share) {
+  const int64_t heads = a.batch() * a.kv_heads();
   const int64_t count = std::min(heads, std::max<int64_t>(2, static_cast<int64_t>(share * static_cast<double>(heads))));
-  expected.sampled = count < heads;
-  for (int64_t n = 0; n < count; ++n) {
-    const int64_t head = n * (heads - 1) / std::max<int64_t>(count - 1, 1), b = head / a.kv_heads();
+  std::set<int64_t> sample;
+  for (int64_t n = 0; n < count; ++n) sample.insert(sample.end(), n * (heads - 1) / std::max<int64_t>(count - 1, 1));
+  return sample;
+}
+
+void ChooseKeyHeads(const Attention& a, double share, std::optional<int64_t> suspect, Expected& expected) {
+  const int64_t group = a.q_heads() / a.kv_heads();
+  std::set<int64_t> sample = SampleKeyHeads(a, share);
+  if (suspect) sample.insert(*suspect);
+  expected.sampled = std::ssize(sample) < a.batch() * a.kv_heads();
+  for (const int64_t head : sample) {
+    const int64_t b = head / a.kv_heads();
     for (int64_t h = head % a.kv_heads() * group, end = h + group; h < end; ++h)
       for (int64_t i = 0; i < a.QLen(b); ++i) expected.rows.push_back({.batch = b, .head = h, .query = i});
   }
+}
+
+bool HasWildElement(const Attention& a, const Output& output, const Tensor& got, int64_t batch, int64_t kv_head) {
+  const int64_t heads = output.rows == Output::kByKey ? 1 : a.q_heads() / a.kv_heads();
+  std::vector<double> row(a.Width(output));
+  for (int64_t h = kv_head * heads; !row.empty() && h < (kv_head + 1) * heads; ++h) {
+    for (int64_t token = 0; token < a.Length(output, batch); ++token) {
+      ReadElements(got.dtype, got.At(batch, h, token), got.strides[3], std::ssize(row), row.data());
+      if (!std::ranges::all_of(row, [](double x) { return std::fabs(x) <= kLargestGradient; })) return true;
+    }
+  }
+  return false;
 }
 
 }  // namespace
@@ -72,10 +95,10 @@ double DenseWork(const Attention& a) {
   return rows * static_cast<double>(a.k.shape[2]) * KeyWork(a);
 }
 
-void ChooseRows(const Attention& a, double work, Expected& expected) {
+void ChooseRows(const Attention& a, double work, Expected& expected, std::optional<int64_t> suspect) {
   if (a.q_heads() == 0) return;
   const double share = ShareWithin(a, work);
-  if (a.dout) return ChooseKeyHeads(a, share, expected);
+  if (a.dout) return ChooseKeyHeads(a, share, suspect, expected);
   const auto count_of = [&](int64_t b) {
     return std::min(a.QLen(b), std::max(kFewestQueries, static_cast<int64_t>(share * static_cast<double>(a.QLen(b)))));
   };
@@ -96,6 +119,18 @@ void ChooseRows(const Attention& a, double work, Expected& expected) {
       }
     }
   }
+}
+
+std::optional<int64_t> SuspectKeyHead(const Attention& a, const Outputs& outputs) {
+  if (!a.dout || DenseWork(a) <= kSampleAbove) return std::nullopt;
+  const std::set<int64_t> sample = SampleKeyHeads(a, ShareWithin(a, kSampleAbove));
+  for (int64_t head = 0; head < a.batch() * a.kv_heads(); ++head) {
+    if (sample.contains(head)) continue;
+    for (const OutputId id : {kDq, kDk, kDv})
+      if (outputs[id] && HasWildElement(a, kOutputs[id], outputs[id], head / a.kv_heads(), head % a.kv_heads()))
+        return head;
+  }
+  return std::nullopt;
 }
 
 }  // namespace attnfuzz

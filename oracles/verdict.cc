@@ -75,7 +75,7 @@ class Referee {
   Judgement Finish() && {
     for (const Output& output : kForwardOutputs) judgement_.figures[output.id] = tallies_[output.id].Summary();
     const auto conclude = [&](Verdict verdict, const std::optional<Worst>& worst) {
-      judgement_.verdict = verdict;
+      judgement_.verdict = judgement_.forward = verdict;
       judgement_.worst = worst;
       return std::move(judgement_);
     };

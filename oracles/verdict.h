@@ -73,6 +73,7 @@ inline constexpr RelativeError kWhollyWrong = {RelativeError::kWhole, RelativeEr
 
 struct Judgement {
   Verdict verdict = Verdict::kUndecided;  // kPass, kUndecided or a numeric one.
+  Verdict forward = Verdict::kUndecided;  // As it would be without gradients.
   Figures figures;
   std::optional<Worst> worst;
   std::vector<size_t> failed_rows;  // In Expected::rows: each row that breaks any rule.

@@ -283,3 +283,49 @@ def test_bench_times_both_passes(cli):
     cli.write("cases.jsonl", "\n".join(json.dumps(CASE | {"backward": word}) for word in ("no", "yes")))
     forward, both = cli.json("bench", "cases.jsonl", "-k", "cpu.flash", "--repetitions", 5)["timings"]
     assert both["flops"] == 3.5 * forward["flops"]
+
+
+SPOILS_ONE_HEAD = """
+import torch
+import attnfuzz
+
+@attnfuzz.kernel(layout="BHSD", dtypes="f32", grouped=False, lse=False)
+def attend(q, k, v, dout=None):
+    inputs = [x.detach().requires_grad_() for x in (q, k, v)]
+    with torch.enable_grad():
+        out = torch.nn.functional.scaled_dot_product_attention(*inputs)
+    if dout is None:
+        return out.detach()
+    dq, dk, dv = torch.autograd.grad(out, inputs, dout)
+    if q.shape[1] == 16:
+        {fault}
+    return out.detach(), (dq, dk, dv)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "kind"), [("dk[0, 1, 7] = torch.nan", "nonfinite"), ("dq[0, 1].view(torch.uint8).fill_(0xFE)", "memory")]
+)
+def test_a_wild_gradient_fails_a_head_that_the_sample_leaves_out(cli, fault, kind):
+    case = json.dumps({"q_heads": 16, "q_len": 3000, "kv_len": 3000, "head_dim": 8, "backward": "yes"})
+    cli.write("mine.py", SPOILS_ONE_HEAD.format(fault="dk[0, 1, 7] += 1"))  # It passes, so that head is left out.
+    cli("repro", case, "-k", MINE)
+    cli.write("mine.py", SPOILS_ONE_HEAD.format(fault=fault))
+    (finding,) = cli.json("repro", case, "-k", MINE, code=1)["findings"]
+    assert finding["kind"] == kind
+
+
+def test_max_rms_holds_where_a_gradient_is_undecided(cli):
+    case = {"dtype": "bf16", "q_len": 32, "kv_len": 40, "head_dim": 4, "v_dim": 128, "backward": "yes"}
+    command = [
+        "repro",
+        json.dumps({**case, "scores": "needle_last", "score_gain": -2}),
+        "-k",
+        "cpu.flash",
+        "--allow",
+        "low-scores",
+    ]
+    cli(*command, code=None)
+    assert cli.sql("SELECT verdict FROM results") == [{"verdict": "undecided"}]
+    assert cli.json(*command, "--max-rms", 0.01, code=1)["findings"][0]["kind"] == "inaccurate"

@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "cases/recipe/case_text.h"
+#include "oracles/sample.h"
 #include "triage/needs.h"
 
 namespace attnfuzz {
@@ -242,6 +243,8 @@ std::optional<std::vector<OutputAllowances>> FittingAllowances(Trial& trial, con
   Outputs judged = output;  // Gradients do not count against what explains the forward pass.
   for (const Output& gradient : kGradients)
     if (!judgement.failed[gradient.id]) judged[gradient.id] = {};
+  OracleOptions options = OracleOptionsOf(criteria);
+  options.suspect = SuspectKeyHead(attention, output);
   std::vector<std::pair<double, OutputAllowances>> fitting;  // The tightest budget gives the highest ratio.
   for (int names = 1; names <= kMaxNames && fitting.empty(); ++names) {
     for (const Allowances set : SetsBeside(declared[judgement.worst->output] | Idle(attention, output), names)) {
@@ -250,8 +253,7 @@ std::optional<std::vector<OutputAllowances>> FittingAllowances(Trial& trial, con
       if (!seen) return std::nullopt;
       if (seen != ErrorSize::kAlike) continue;
       const OutputAllowances added(set, outputs);
-      const Judgement again =
-          Judge(attention, Expect(attention, declared | added, OracleOptionsOf(criteria)), judged, EmptyRows::kAny);
+      const Judgement again = Judge(attention, Expect(attention, declared | added, options), judged, EmptyRows::kAny);
       if (!IsBeyondBudget(again.verdict)) fitting.emplace_back(-again.figures.ratio, added);
     }
   }

@@ -6,6 +6,7 @@
 #include "base/errors.h"
 #include "cases/recipe/case_text.h"
 #include "cases/values/expand.h"
+#include "oracles/sample.h"
 #include "oracles/test_agreement.h"
 #include "oracles/test_cases.h"
 #include "oracles/verdict.h"
@@ -187,6 +188,25 @@ TEST_F(Gradients, AWrongForwardPassTakesAllTheBlame) {
   Store(DType::kF64, outputs[kOut].data, 9);
   judgement = Judge(a, expected, outputs, EmptyRows::kZero);
   EXPECT_EQ(std::pair(judgement.worst->output, judgement.failed), std::pair(kOut, OutputSet().set(kOut)));
+}
+
+TEST_F(Gradients, AHeadThatIsNotFiniteJoinsTheSample) {
+  const Attention a = Training(R"("batch":2,"q_heads":4,"kv_heads":2,"q_len":4000,"kv_len":4000,"head_dim":1)");
+  Outputs outputs;
+  for (const OutputId id : {kDq, kDk, kDv}) outputs[id] = Tensor::Zeros(a.dtype(), a.Shape(kOutputs[id]));
+  Store(a.dtype(), outputs[kDv].At(0, 0, 5), kNan);  // That head is in the sample.
+  EXPECT_EQ(SuspectKeyHead(a, outputs), std::nullopt);
+  Store(a.dtype(), outputs[kDq].At(1, 1, 3999), -1.7e38);
+  EXPECT_EQ(SuspectKeyHead(a, outputs), 2);
+  Store(a.dtype(), outputs[kDk].At(0, 1, 0), kNan);
+  EXPECT_EQ(SuspectKeyHead(a, outputs), 1);
+
+  Expected expected;
+  ChooseRows(a, kSampleAbove, expected, 2);
+  EXPECT_TRUE(expected.sampled);
+  ASSERT_EQ(expected.rows.size(), 3 * 2 * 4000);
+  EXPECT_EQ(std::pair(expected.rows[2 * 4000].batch, expected.rows[2 * 4000].head),
+            (std::pair<int64_t, int64_t>(1, 0)));
 }
 
 TEST_F(Gradients, ACaseIsUndecidedIfZerosWouldPassForOne) {
