@@ -7,6 +7,7 @@ import signal
 import subprocess
 import time
 
+import numpy as np
 import pytest
 from conftest import ROOT
 
@@ -154,6 +155,18 @@ def test_a_signal_leaves_nothing_behind(cli, repo, sent):
     else:
         assert process.returncode == 2 and "interrupted" in errors
     assert repo.state() == before
+
+
+def test_a_judged_recording_is_not_taken_for_the_kernel_that_drifts(cli, repo):
+    repo.history(3, fault=2)
+    repo.build_at(2)
+    suite = cli.write("suite.jsonl", LONG)
+    cli("replay", suite, "-k", "my repo/out/k.so", code=1)
+    ones = np.ones((1, 1, 2, 4), np.float32)
+    np.savez(cli.folder / "call.npz", q=ones, k=ones, v=ones, out=ones)
+    cli("judge", "call.npz", "--repo", repo.folder)
+    blame = cli.json("bisect", "--drift", "--cases", suite, "--good", repo.commits[0], "--build", BUILD)
+    assert blame["commit_id"] == repo.commits[2]
 
 
 def test_skips_can_leave_several_candidates(cli, repo):

@@ -56,6 +56,17 @@ def test_a_name_keeps_findings_together_while_the_code_changes():
     assert mended.json["kernels"][0]["fixed"] == [finding["id"] for finding in wrong.findings]
 
 
+@pytest.mark.parametrize(("error", "kept"), [(RuntimeError, 1), (ValueError, 0)])
+def test_a_pickled_kernel_outlives_an_error_that_may_have_come_after_findings(cli, monkeypatch, error, kept):
+    def fail(*_):
+        raise error("attnfuzz: stopped")
+
+    monkeypatch.setattr("attnfuzz.api.command.run", fail)
+    with pytest.raises(error, match="stopped"):
+        attnfuzz.fuzz(lambda q, k, v: sdpa(q, k, v), **QUICK)
+    assert len(list((cli.folder / "attnfuzz.db.kernels").iterdir())) == kept
+
+
 def test_partials_parameters_and_names_of_kernels(cli):
     def attend(q, k, v, gain, tile=1):
         return sdpa(q, k, v) * (gain if tile < 8 else 2)

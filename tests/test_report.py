@@ -96,6 +96,16 @@ def test_a_small_step_is_marked_on_its_kernel_and_dtype(cli):
     assert [step["changes"] for step in page.kernels["cpu.math"]["steps"]] == [[], []]
 
 
+def test_a_small_step_is_noise_once_a_commit_has_given_other_bits(cli):
+    log_a_step(cli)
+    replay(cli, "1.8")
+    edit(cli, "UPDATE _pinned SET ns = 1000")
+    edit(cli, "UPDATE _pinned SET output_hash = ~output_hash WHERE entry = (SELECT max(id) FROM _entry)")
+    steps = report(cli).kernels["cpu.flash"]["steps"]
+    assert [step["changes"] for step in steps] == [[], [], []]
+    assert "count as noise" in steps[-1]["notes"][0]
+
+
 def test_other_cases_do_not_move_the_line(cli):
     replay(cli, "1.0", cases=SUITE[:16])
     replay(cli, "1.1", cases=[{**SUITE[0], "seed": 99}])
