@@ -66,6 +66,20 @@ def attend(q, k_cache, v_cache, k, v, cache_seqlens):
     return out
 """
 
+PADDED_KERNEL = """
+import numpy as np
+import attnfuzz
+
+@attnfuzz.kernel(arrays="numpy", layout="BHSD", dtypes="f32", empty_rows="any", padded_rows="zero")
+def attend(q, k, v, q_lens, causal=False):
+    out = np.full_like(q, {padding})
+    for b, length in enumerate(q_lens):
+        weights = np.exp(q[b, :, :length].astype("f8") @ k[b].swapaxes(1, 2) / q.shape[-1] ** 0.5)
+        weights = np.tril(weights, k.shape[2] - length) if causal else weights
+        out[b, :, :length] = weights @ v[b] / (weights.sum(2, keepdims=True) + 1e-300)
+    return out
+"""
+
 SMALL = {"dtype": "f16", "q_heads": 2, "q_len": 3, "kv_len": 4, "head_dim": 5}
 HIDDEN_ROW = {"mask": "bool", "mask_pattern": "hidden_row"}
 
@@ -147,6 +161,16 @@ def test_script_replays_cache_steps_and_checks_the_cache(cli):
     assert_fails(result, "memory")
     assert "from the start of v_cache" in result[1]
     cli.write("mine.py", CACHE_KERNEL.format(after="pass"))
+    assert_passes(run_script(cli))
+
+
+def test_script_checks_the_right_rows_when_their_list_has_repeats(cli):
+    """It checks rows 1, 2, 3, 4, 5 and 5, which end and count as 0 to 5 do."""
+    case = {"form": "padded", "batch": 2, "q_len": 3, "q_lens": [3, 2], "kv_len": 2, "head_dim": 5}
+    cli.write("mine.py", PADDED_KERNEL.format(padding="q.shape[-1] == 5"))
+    assert emit(cli, {**case, "causal": "bottom_right"}, "mine.py:attend", "python") == "empty-row"
+    assert_fails(run_script(cli), "empty-row")
+    cli.write("mine.py", PADDED_KERNEL.format(padding=0))
     assert_passes(run_script(cli))
 
 
