@@ -106,6 +106,14 @@ def test_a_row_of_false_alarms_fits_its_table(tmp_path, name, cells):
     assert line.count("|") == part.head.splitlines()[0].count("|") == cells + 1
 
 
+def test_a_counted_finding_is_shown_with_a_case_that_reproduces_it(cli, tmp_path_factory):
+    bench = Bench(tmp_path_factory.mktemp("bench"), PROGRAM.parent, None, 1)
+    measures.false_alarms(bench, "faulty", "-k zoo.lse_base2 --jobs 1 --seed 1", runs=30)
+    heading, _, case = bench.commands[1].partition(": ")
+    assert heading == "# zoo.lse_base2 over-budget"
+    cli("repro", case, "-k", "zoo.lse_base2", code=1)
+
+
 def test_an_interrupted_table_continues_from_its_last_row(figures, out, monkeypatch):
     calls = []
     stand_in(monkeypatch, noted("a", calls), raising("b", KeyboardInterrupt()))
