@@ -1,10 +1,14 @@
 #include "oracles/noise.h"
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
+#include <optional>
 #include <vector>
 
+#include "base/random.h"
 #include "oracles/rows.h"
+#include "oracles/score.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "oracles/noise.cc"
@@ -46,11 +50,44 @@ HWY_INLINE void AddChannels(D d, const double* tile, int64_t keys, int64_t chann
   }
 }
 
-bool IsNoise(const Tensor& v, const Scales& scales, int64_t batch, int64_t head, KeyRange range) {
+// Tells whether a channel holds each value about as often as its negative. A rounding's relative error depends on the
+// mantissa alone, so it sums the values that share a channel and a mantissa. Sums that a hash puts in one bin still
+// have the size of a random walk if each of them has.
+class Symmetry {
+ public:
+  explicit Symmetry(int64_t channels) : multipliers_(channels) {
+    for (int64_t c = 0; c < channels; ++c) multipliers_[c] = SubKey(0, c) | 1;
+  }
+
+  // `tile` is [key][channel].
+  void Add(const double* tile, int64_t keys) {
+    constexpr uint64_t kSignAndExponent = ~uint64_t{0} << 52;
+    for (int64_t key = 0; key < keys; ++key) {
+      for (const uint64_t multiplier : multipliers_) {
+        const double value = *tile++;
+        bins_[(std::bit_cast<uint64_t>(value) | kSignAndExponent) * multiplier >> (64 - kBinBits)] += value;
+      }
+    }
+  }
+
+  // `squares` is the sum of the squares of all values.
+  bool Holds(double squares) const {
+    return std::inner_product(bins_.begin(), bins_.end(), bins_.begin(), 0.0) < kMostImbalance * squares;
+  }
+
+ private:
+  static constexpr int kBinBits = 10;
+
+  std::vector<uint64_t> multipliers_;
+  std::vector<double> bins_ = std::vector<double>(1 << kBinBits);
+};
+
+bool IsNoise(const Tensor& v, const Scales& scales, int64_t batch, int64_t head, KeyRange range, bool rounded) {
   const int64_t keys = range.end - range.begin;
   const hn::ScalableTag<double> d;
   const int64_t channels = v.shape[3], lanes = static_cast<int64_t>(hn::Lanes(d));
   std::vector<double> tile(kTileKeys * channels + 1), sums(kSumCount * channels), last_signs(channels);
+  auto symmetry = rounded ? std::make_optional<Symmetry>(channels) : std::nullopt;
   for (int64_t first = 0; first < keys; first += kTileKeys) {
     const int64_t count = std::min(kTileKeys, keys - first), run = v.strides[2] == channels ? count : 1;
     for (int64_t key = 0; scales && key < count; ++key)
@@ -61,6 +98,7 @@ bool IsNoise(const Tensor& v, const Scales& scales, int64_t batch, int64_t head,
     for (; c + lanes <= channels; c += lanes) AddChannels(d, &tile[c], count, channels, &sums[c], &last_signs[c]);
     for (; c < channels; ++c)
       AddChannels(hn::CappedTag<double, 1>(), &tile[c], count, channels, &sums[c], &last_signs[c]);
+    if (symmetry) symmetry->Add(tile.data(), count);
   }
 
   const auto of = [&](Sum sum) { return sums.data() + sum * channels; };
@@ -73,7 +111,8 @@ bool IsNoise(const Tensor& v, const Scales& scales, int64_t batch, int64_t head,
   };
   return mean(kNonzero) / static_cast<double>(keys) > kLeastNonzero && is_balanced(kSigns, keys, channels) &&
          is_balanced(kWithLastKey, keys - 1, channels) && is_balanced(kWithNextChannel, keys, channels - 1) &&
-         *std::max_element(of(kSquares), of(kSquares) + channels) <= kMostChannelSize * mean(kSquares);
+         *std::max_element(of(kSquares), of(kSquares) + channels) <= kMostChannelSize * mean(kSquares) &&
+         (!symmetry || symmetry->Holds(mean(kSquares) * static_cast<double>(channels)));
 }
 
 }  // namespace
@@ -92,8 +131,11 @@ bool MayHaveRowBudgets(const Attention& attention, int64_t batch, Allowances all
 }
 
 bool HasRowBudgets(const Attention& attention, int64_t batch, int64_t kv_head, Allowances allow) {
+  // A part of `split` with one heavy key is that key's V.
+  const Allowances round_v = kDequant | kSplit | (attention.dtype() == DType::kF32 ? kTf32 : 0);
   return MayHaveRowBudgets(attention, batch, allow) &&
-         HWY_DYNAMIC_DISPATCH(IsNoise)(attention.v, attention.v_scales, batch, kv_head, attention.Reach(batch));
+         HWY_DYNAMIC_DISPATCH(IsNoise)(attention.v, attention.v_scales, batch, kv_head, attention.Reach(batch),
+                                       (InEffect(attention, allow) & round_v) != 0);
 }
 
 }  // namespace attnfuzz

@@ -40,6 +40,10 @@ FAULTS = {
 }
 
 
+def tf32(x):
+    return (x.float().view(torch.int32) & -(1 << 13)).view(torch.float32).double()
+
+
 def test_a_gain_or_dropped_keys_fail_among_32768_keys():
     q, k, v = inputs(32768)
     out = exact(q, k, v)
@@ -83,6 +87,43 @@ def test_only_noise_has_row_budgets(why, spoil):
 def test_few_keys_and_low_sums_have_none():
     assert attnfuzz.reference(*inputs(63)).row_budget.isinf().all()
     assert attnfuzz.reference(*inputs(256), allow="low-sums").row_budget.isinf().all()
+
+
+def mean_of_rounded_values(allow, lowest, seed):
+    """A correct call whose weights are all alike, and whose V piles up on `lowest` and 127 times a scale."""
+    generator = torch.Generator().manual_seed(seed)
+    codes = (200 * torch.randn(1, 1, 8192, 64, generator=generator)).round().clamp(lowest, 127)
+    scale = (1 + torch.rand(1, generator=generator)).item() / 128
+    q, v = torch.zeros(1, 1, 1, 64), codes * scale
+    if allow == "tf32":
+        return (tf32(v).mean(2, keepdim=True).float(), q, v, v), {"allow": allow}
+    out = v.half().double().mean(2, keepdim=True).half()  # Under `split`, each key is a part of its own.
+    return (out, q.half(), codes.char(), codes.char()), {"allow": allow, "k_descale": 1, "v_descale": scale}
+
+
+@pytest.mark.parametrize("allow", ["dequant", "split", "tf32"])
+def test_roundings_of_v_that_do_not_cancel_are_no_fault(allow):
+    for seed in range(10):
+        arrays, options = mean_of_rounded_values(allow, -128, seed)
+        attnfuzz.assert_close(*arrays, **options)
+        assert attnfuzz.reference(*arrays[1:], **options).row_budget.isinf().all()
+        assert attnfuzz.reference(*arrays[1:], **options | {"allow": ""}).row_budget.isfinite().all()
+
+
+@pytest.mark.parametrize("allow", ["dequant", "split", "tf32"])
+def test_a_symmetric_v_keeps_its_row_budget_when_it_is_rounded(allow):
+    for seed in range(10):
+        (out, *arrays), options = mean_of_rounded_values(allow, -127, seed)
+        attnfuzz.assert_close(out, *arrays, **options)
+        assert failure(out * 1.02, *arrays, **options).startswith("FAIL inaccurate")
+    assert attnfuzz.reference(*inputs(32768), allow=allow).row_budget.isfinite().all()
+
+
+def test_clipped_int8_codes_pass_in_both_oracles(cli):
+    shape = '"dtype":"f16","q_heads":3,"q_len":1,"kv_len":2383,"head_dim":8'
+    case = f'{{{shape},"kv_dtype":"i8","scales_per":"head","codes":"clipped","values":"uniform_wide","seed":32030}}'
+    for oracle in ([], ["--oracle", "exact"]):
+        assert cli.json("replay", case, "-k", "zoo.ok_dequant", *oracle)["kernels"][0]["passed"] == 1
 
 
 def test_row_budgets_have_the_shape_of_the_rows():
@@ -146,10 +187,6 @@ def test_inputs_under_which_zeros_would_pass_fail():
         attnfuzz.assert_close(zeros, q, k, 0 * v)  # Here they are right.
     with pytest.raises(ValueError, match="undecided is"):
         attnfuzz.assert_close(zeros, q, k, v, undecided="ignore")
-
-
-def tf32(x):
-    return (x.float().view(torch.int32) & -(1 << 13)).view(torch.float32).double()
 
 
 @pytest.mark.parametrize("keys", [16, 512, 2048])
