@@ -68,13 +68,18 @@ class Bench:
             return Done(output.read(), usage)
 
     def fuzz(self, flags: str, show: bool = True) -> Any:
-        """The summary of a search from an empty database. A finding is a figure here, and no failure."""
+        """The summary of a search from an empty database. A finding is a figure here, and no failure.
+
+        The database is not kept, so each finding is shown below the command, with its case.
+        """
         for path in self.folder.glob("attnfuzz.db*"):
             if path.is_file():
                 path.unlink()
         summary = json.loads(self.run(f"attnfuzz fuzz {flags} --json", codes=(0, 1), show=show).output)
         if summary["interrupted"] or summary["error"]:
             raise Failure(f"`attnfuzz fuzz {flags}` ended early: {summary['error'] or 'it was interrupted'}")
+        if show:
+            self.commands += [f"# {f['kernel']} {f['kind']}: {json.dumps(f['case'])}" for f in summary["findings"]]
         return summary
 
     def query(self, sql: str) -> Any:

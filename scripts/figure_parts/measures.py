@@ -48,7 +48,7 @@ def barely_over(bench: Bench, steps: int, seeds: int, runs: int) -> str:
     for feedback in ("shape,edges,error", "shape,edges"):
         flags = f"-k ./barely.so --feedback {feedback} --first --effort 0 --runs {bench.count(runs)} --jobs 1"
         searches = [bench.fuzz(f"{flags} --seed {seed}", show=seed == 1) for seed in range(1, seeds + 1)]
-        bench.commands[-1] += f"  # And so on, to seed {seeds}." if seeds > 1 else ""
+        bench.commands += [f"# And so on, to seed {seeds}."] if seeds > 1 else []
         found = sum(bool(search["findings"]) for search in searches)
         cases = round(statistics.mean(search["cases"] for search in searches))
         lines.append(row(f"`{feedback}`", f"{found} of {seeds}", cases))
@@ -74,28 +74,21 @@ def _findings(summary: Any) -> tuple[int, int]:
     return len(summary["findings"]) - corners, corners
 
 
-def _search(bench: Bench, flags: str) -> Any:
-    """Its database is not kept, so each finding is written below the command, with its case."""
-    summary = bench.fuzz(flags)
-    bench.commands += [f"# {f['kernel']} {f['kind']}: {json.dumps(f['case'])}" for f in summary["findings"]]
-    return summary
-
-
 def false_alarms(bench: Bench, label: str, flags: str, runs: int) -> str:
-    summary = _search(bench, f"{flags} --runs {bench.count(runs)}")
+    summary = bench.fuzz(f"{flags} --runs {bench.count(runs)}")
     quantized = bench.query("SELECT avg(kv_dtype != 'same') AS share FROM results")["share"]
     figures = _fewest_decided(summary), _highest(summary, "ratio"), _highest(summary, "row_ratio")
     return row(label, summary["cases"], *figures, len(summary["findings"]), len(summary["kernels"]), f"{quantized:.0%}")
 
 
 def gradient_alarms(bench: Bench, label: str, flags: str, runs: int = 0, seconds: float = 0) -> str:
-    summary = _search(bench, f"{flags} --only backward=yes {_limit(bench, runs, seconds)}")
+    summary = bench.fuzz(f"{flags} --only backward=yes {_limit(bench, runs, seconds)}")
     cases = min(kernel["cases"] for kernel in summary["kernels"])
     return row(label, cases, _fewest_decided(summary), *_findings(summary))
 
 
 def adapter(bench: Bench, label: str, flags: str, seconds: float) -> str:
-    summary = _search(bench, f"{flags} --time {bench.time(seconds, WARM_UP)}s --jobs 1 --threads 1 --seed 1")
+    summary = bench.fuzz(f"{flags} --time {bench.time(seconds, WARM_UP)}s --jobs 1 --threads 1 --seed 1")
     (kernel,) = summary["kernels"]
     if kernel["kernel"].startswith("ggml."):
         bench.libraries.append(f"ggml {kernel['commit_id']}")
@@ -124,5 +117,5 @@ def replay(bench: Bench, suites: str) -> str:
 
 
 def pace(bench: Bench, flags: str, seconds: float) -> str:
-    summary = _search(bench, f"{flags} --time {bench.time(seconds, WARM_UP)}s")
+    summary = bench.fuzz(f"{flags} --time {bench.time(seconds, WARM_UP)}s")
     return f"It gets {summary['cases']:,} cases, in {summary['seconds']:.1f} s."
