@@ -145,6 +145,7 @@ void Absorb(const Job& job, Query query, const Staged& staged, Range keys, const
   float weights[kKeyTile];
   const float unmasked_peak = Score(job, query, staged.Keys(keys.begin), count, bias, weights);
   if (job.Has(kHiddenFirstTile) && partial.skipped_tile) {
+    // NOLINTNEXTLINE(misc-redundant-expression): the NaN is the fault.
     if (partial.peak == -kInfinity) partial.sum += std::exp(partial.peak - partial.peak);
   }
   float peak = TilePeak(job, weights, count);

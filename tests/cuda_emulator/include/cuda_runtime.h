@@ -110,6 +110,7 @@ cudaError_t cudaFuncSetAttribute(Kernel* kernel, cudaFuncAttribute, int bytes) {
 
 template <typename... Parameters, typename... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...), Arguments&&... given) {
+  // NOLINTNEXTLINE(bugprone-sizeof-expression): a parameter may be a pointer.
   static_assert((sizeof(Parameters) + ... + 0) <= 4096, "a kernel's parameters must fit in 4 KiB");
   const std::tuple<Parameters...> arguments(std::forward<Arguments>(given)...);
   return attnfuzz::emulator::Launch(*config, reinterpret_cast<const void*>(kernel),
