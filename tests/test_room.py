@@ -122,8 +122,8 @@ def test_a_search_makes_way_when_others_fill_the_disk(cli, disk, unruly):
     wait_for((cli.folder / "waiting").exists)  # The run has seen the empty disk, and has logged no result.
     (small.path / "filler").write_bytes(bytes(27_500_000))
     (cli.folder / "go").touch()
-    output, errors = process.communicate()
-    assert process.returncode == 0 and "what is left of the disk" in errors and json.loads(output)["cases"] == 25_000
+    run = json.loads(process.communicate()[0])
+    assert process.returncode == 0 and "what is left of the disk" in run["text"] and run["cases"] == 25_000
 
 
 @pytest.fixture(params=["closed", "with a log that the file has no room for", "on a network"])

@@ -239,7 +239,7 @@ def test_the_merge_has_a_time_limit_that_fits_its_work(cli):
 def test_an_array_shares_the_room_among_its_tasks(cli, array):
     tiny = ["--only", "plain q_len<=4 kv_len<=8 head_dim<=8 batch=1 q_heads=1", "--jobs", 1]
     array.submit(*tiny, "--runs", 40_000, "--max-db", "1500KB", "--save-every", "1s", tasks=2)
-    assert all("keeps only a sample" in array.run(task) for task in range(2))
+    assert all("the database keeps 1 in " in array.run(task) for task in range(2))
     collected = array.collect()
     assert collected["cases"] == 80_000 and collected["one_in"] > 1 and cli.db.stat().st_size < 1_500_000
     assert "the database keeps 1 in " in cli("slurm", "--collect", array.folder).stdout
