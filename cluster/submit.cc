@@ -22,6 +22,7 @@ namespace attnfuzz {
 namespace {
 
 constexpr double kSpareMinutes = 10;  // To load the kernels, finish shrinking and save.
+constexpr int64_t kEmptyDatabaseBytes = 128 << 10;
 
 // "-p gpu" is two words, and "--comment=a b" is one.
 void AddOption(std::vector<std::string>& command, const std::string& text) {
@@ -146,7 +147,8 @@ std::vector<std::string> JobId::CancelCommand() const {
 int64_t TaskBytes(const Array& array, std::optional<int64_t> max_file_bytes) {
   const int64_t free = std::min(FreeBytes(array.folder), FreeBytes(array.plan.database)) / 2;
   if (!max_file_bytes) return free / 2 / array.tasks;
-  return std::clamp<int64_t>(*max_file_bytes - FileBytes(array.plan.database), 0, free) / array.tasks;
+  const int64_t taken = std::max(FileBytes(array.plan.database), kEmptyDatabaseBytes);  // It may not exist yet.
+  return std::clamp<int64_t>(*max_file_bytes - taken, 0, free) / array.tasks;
 }
 
 BatchJob TasksJob(const Array& array, const SbatchOptions& options) {
