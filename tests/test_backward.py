@@ -78,7 +78,7 @@ def test_a_backward_pass_of_its_own_is_tested_unless_that_is_turned_off(cli):
     assert_passes(run_script(cli))
 
 
-@pytest.mark.parametrize("layout", ["BSHD", "BSH"])
+@pytest.mark.parametrize("layout", [pytest.param("BSHD", marks=pytest.mark.slow), "BSH"])
 def test_a_backward_pass_is_found_in_every_layout(cli, layout):
     arrange = "x.transpose(1, 2)" if layout == "BSHD" else "x.unflatten(2, (num_heads, -1)).transpose(1, 2)"
     call = f"Fused.apply(*({arrange} for x in (q, k, v))).transpose(1, 2)" + ".flatten(2)" * (layout == "BSH")

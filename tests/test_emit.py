@@ -201,7 +201,13 @@ def test_script_of_a_stored_torch_finding_is_short(cli):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "length"), [("f16", 24), ("f32", 12), ("bf16", 24), ("f16", 3000), ("bf16", 3000)], ids=str
+    ("dtype", "length"),
+    [
+        ("bf16", 24),
+        ("f16", 3000),
+        *(pytest.param(*more, marks=pytest.mark.slow) for more in [("f16", 24), ("f32", 12), ("bf16", 3000)]),
+    ],
+    ids=str,
 )
 def test_script_passes_the_very_same_bits(cli, dtype, length):
     cli.write(

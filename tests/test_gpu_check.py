@@ -317,7 +317,6 @@ def exercised(entry):
 QUICK_DECLARED = {
     "cuda.split": "",
     "flash_attn3.fp8": "softcap chunk quantized",
-    "torch.flex": "softcap ALiBi chunk gradients",
 }
 SLOW_DECLARED = {
     "cuda.flash": "",
@@ -330,6 +329,7 @@ SLOW_DECLARED = {
     "flashinfer.latent": "latent",
     "flashinfer.packed": "softcap ALiBi",
     "flashinfer.paged": "softcap ALiBi sinks quantized",
+    "torch.flex": "softcap ALiBi chunk gradients",
     **dict.fromkeys(["torch.cudnn", "torch.efficient", "torch.flash", "torch.math"], "gradients"),
 }
 
@@ -378,7 +378,12 @@ def attend(q, k, v, causal=False, {parameters}):
     ("line", "cell", "reason"),
     [
         ("pass", "0/3", "found "),
-        ("if softcap: raise attnfuzz.Refused('no caps today')", "MISSED", "no decided case had softcap"),
+        pytest.param(
+            "if softcap: raise attnfuzz.Refused('no caps today')",
+            "MISSED",
+            "no decided case had softcap",
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["ignored", "refused"],
 )
@@ -390,6 +395,7 @@ def test_a_declared_option_that_is_ignored_or_refused_fails(rehearsal, monkeypat
     assert any(re.match(rf"{kernel} +{cell} .* FAIL: ", note) for note in outcome.notes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("promise", "cell", "result"), [("repeat", "broke", "rehearsed"), ("batch", "BROKE", "FAIL")])
 def test_a_broken_invariant_fails_only_if_it_was_promised(rehearsal, monkeypatch, promise, cell, result):
     line = "if len(q) == 1: out = out * (1 + 2**-11)"

@@ -64,7 +64,7 @@ def test_it_can_be_pruned_without_an_upgrade(cli):
     assert execute(cli, "PRAGMA user_version") == [(1,)]
 
 
-@pytest.mark.parametrize("journal", ["wal", "delete"])
+@pytest.mark.parametrize("journal", ["wal", pytest.param("delete", marks=pytest.mark.slow)])
 def test_a_kill_at_any_write_of_the_upgrade_loses_nothing(cli, journal):
     killer = compile_plugin(ROOT / "tests/kernels/killed_at_write.c", cli.folder / "killer.so")
     shutil.copy(cli.db, cli.folder / "same.db")
