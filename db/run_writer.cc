@@ -225,9 +225,12 @@ void RunWriter::WriteStatus(const std::string& status) {
 
 void RunWriter::Flush(const std::string& status) {
   const double start = UnixTime();
-  int64_t corpus_bytes = 0;
-  for (const Entry& entry : entries_) corpus_bytes += std::ssize(entry.corpus) * kCorpusLineBytes;
-  sampler_->MakeRoom(corpus_bytes, status == "finished" ? kLastThinSeconds : kThinSeconds);
+  int64_t other_bytes = 0;
+  for (const Entry& entry : entries_) {
+    other_bytes += std::ssize(entry.corpus) * kCorpusLineBytes;
+    for (const auto& [key, bits] : entry.combinations) other_bytes += std::ssize(bits);
+  }
+  sampler_->MakeRoom(other_bytes, status == "finished" ? kLastThinSeconds : kThinSeconds);
   Transaction transaction(database_);
   try {
     const int64_t before = database_.UsedBytes();

@@ -97,7 +97,7 @@ def test_a_size_must_have_a_unit(cli):
 
 @pytest.mark.parametrize(
     ("size", "limit"),
-    [(700_000, ["--runs", 40_000]), pytest.param(8_000_000, ["--time", "90s"], marks=pytest.mark.slow)],
+    [(1_000_000, ["--runs", 55_000]), pytest.param(8_000_000, ["--time", "90s"], marks=pytest.mark.slow)],
 )
 def test_a_search_of_ten_times_its_disk_runs_to_its_end(cli, disk, size, limit):
     small = disk(size)
